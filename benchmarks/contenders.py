@@ -1,0 +1,147 @@
+"""Time one trainer on one workload. `speed.py` runs each in a process of its own."""
+
+import json
+import multiprocessing
+import sys
+import tempfile
+import time
+from typing import Any
+
+import numpy as np
+
+from benchmarks.workloads import WORKLOADS, Workload
+
+
+class Stopwatch:
+    """Measures whole updates, after the first two, in which compilers and caches warm up."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.laps: list[tuple[float, int]] = []
+
+    def lap(self, frames: int) -> bool:
+        """Note the end of an update, and return whether there have been enough."""
+        self.laps.append((time.perf_counter(), frames))
+        return len(self.laps) > 3 and self.laps[-1][0] - self.laps[1][0] >= self.seconds
+
+    @property
+    def fps(self) -> float:
+        (start, first), (end, last) = self.laps[1], self.laps[-1]
+        return (last - first) / (end - start)
+
+
+def briskrl(workload: Workload, watch: Stopwatch, **settings: Any) -> float:
+    from briskrl import Callback, train
+
+    class Timing(Callback):
+        def on_update(self, run: Any) -> None:
+            if watch.lap(run.frames):
+                run.stop()
+
+    network = {"mlp": {}, "lstm": {"recurrent": "lstm"}, "cnn": {"hidden_size": []}}
+    with tempfile.TemporaryDirectory() as folder:
+        train(
+            env=workload.make,
+            num_envs=workload.num_envs,
+            rollout_steps=workload.steps,
+            minibatch_size=workload.minibatch,
+            ppo_epoch=workload.epochs,
+            learning_rate=3e-4,
+            normalize_obs=workload.normalized,
+            normalize_reward=workload.normalized,
+            num_frames=None,
+            eval_interval=None,
+            callbacks=[Timing()],
+            log_dir=folder,
+            wandb={"mode": "offline"},
+            **{"num_workers": 0, "device": "cpu", **network[workload.network], **settings},
+        )
+    return watch.fps
+
+
+def peer(workload: Workload, watch: Stopwatch, name: str, threads: int, vec_env: str) -> float:
+    import torch
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.callbacks import BaseCallback
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
+
+    class Timing(BaseCallback):
+        is_enough = False
+
+        def _on_rollout_start(self) -> None:
+            if self.num_timesteps:
+                self.is_enough = watch.lap(self.num_timesteps)
+
+        def _on_step(self) -> bool:
+            return not self.is_enough
+
+    torch.set_num_threads(threads)
+    envs = (DummyVecEnv if vec_env == "dummy" else SubprocVecEnv)(
+        [workload.make] * workload.num_envs
+    )
+    envs = VecNormalize(envs) if workload.normalized else envs
+    algorithm, policy, options = PPO, "CnnPolicy" if workload.network == "cnn" else "MlpPolicy", {}
+    if name == "sbx":
+        from sbx import PPO as algorithm
+    if workload.network == "lstm":
+        from sb3_contrib import RecurrentPPO as algorithm
+
+        policy, options = "MlpLstmPolicy", {"lstm_hidden_size": 64}
+    sizes = {
+        "n_steps": workload.steps,
+        "batch_size": workload.minibatch,
+        "n_epochs": workload.epochs,
+    }
+    model = algorithm(policy, envs, policy_kwargs=options, device="cpu", seed=0, **sizes)
+    model.learn(10**9, callback=Timing())
+    envs.close()
+    return watch.fps
+
+
+def _bare_steps_per_second(workload: Workload, seconds: float) -> float:
+    env = workload.make()
+    env.reset(seed=0)
+    actions = [env.action_space.sample() for _ in range(200)]
+    steps, spent = 0, 0.0
+    while spent < seconds:  # resets aside: how often they come depends on the policy
+        started = time.perf_counter()
+        for action in actions:
+            _, _, terminated, truncated, _ = env.step(action)
+            steps += 1
+            if terminated or truncated:
+                spent += time.perf_counter() - started
+                env.reset()
+                started = time.perf_counter()
+        spent += time.perf_counter() - started
+    return steps / spent
+
+
+def bare(workload: Workload, watch: Stopwatch, processes: int) -> float:
+    """Frames per second of environments alone, in so many processes at once."""
+    with multiprocessing.Pool(processes) as pool:
+        return sum(pool.starmap(_bare_steps_per_second, [(workload, watch.seconds)] * processes))
+
+
+def floor(workload: Workload, watch: Stopwatch) -> float:
+    """The bare environment plus the two networks' arithmetic at one core's SGEMM rate."""
+    from threadpoolctl import threadpool_limits
+
+    square, times = np.random.default_rng(0).random((512, 512), np.float32), []
+    with threadpool_limits(1):
+        for _ in range(100):
+            started = time.perf_counter()
+            square @ square
+            times.append(time.perf_counter() - started)
+    multiply_adds_per_second = 512**3 / float(np.median(times))
+    env = workload.make()
+    inputs, outputs = env.observation_space.shape[0], getattr(env.action_space, "n", None)
+    weights = 2 * (inputs * 64 + 64 * 64) + 64 * ((outputs or env.action_space.shape[0]) + 1)
+    passes = 1 + 3 * workload.epochs  # to collect; then in each epoch, one forward and two back
+    arithmetic = passes * weights / multiply_adds_per_second
+    return 1 / (1 / _bare_steps_per_second(workload, watch.seconds / 2) + arithmetic)
+
+
+if __name__ == "__main__":
+    function, workload_name, duration, keywords = json.loads(sys.argv[1])
+    contender: Any = {"briskrl": briskrl, "peer": peer, "bare": bare, "floor": floor}[function]
+    print(contender(WORKLOADS[workload_name], Stopwatch(duration), **keywords))

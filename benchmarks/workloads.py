@@ -1,0 +1,75 @@
+"""The workloads of the speed benchmark. Every trainer is given the same settings."""
+
+import time
+from dataclasses import dataclass, field
+
+import gymnasium as gym
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Workload:
+    env: str
+    num_envs: int
+    steps: int
+    minibatch: int
+    epochs: int
+    normalized: bool = False
+    network: str = "mlp"  # two 64x64 tanh networks; "lstm", with a core of 64 before each; "cnn"
+    # The contenders of briskrl's: a label, and the settings that it adds.
+    ours: dict[str, dict[str, object]] = field(default_factory=lambda: {"briskrl": {}})
+    peers: tuple[str, ...] = ("sb3", "sbx")
+    peer_vec_envs: tuple[str, ...] = ("dummy",)
+
+    @property
+    def title(self) -> str:
+        notes = ", normalised" * self.normalized + f", {self.network}" * (self.network != "mlp")
+        return f"{self.env}, {self.num_envs}x{self.steps}, {self.minibatch}, {self.epochs}{notes}"
+
+    def make(self) -> gym.Env:
+        if self.env == "Slow":
+            return Slow(gym.make("CartPole-v1"))
+        if self.network != "cnn":
+            return gym.make(self.env)
+        import ale_py  # noqa: F401 (registers the ids)
+
+        env = gym.wrappers.AtariPreprocessing(gym.make(self.env, frameskip=1))
+        return gym.wrappers.FrameStackObservation(env, 4)
+
+
+class Slow(gym.Wrapper):
+    """Computes for a millisecond of its own CPU time in each step."""
+
+    def step(self, action: np.int64) -> tuple:
+        until = time.thread_time() + 1e-3
+        while time.thread_time() < until:
+            pass
+        return self.env.step(action)
+
+
+_WORKERS: dict[str, dict[str, object]] = {
+    "briskrl": {},
+    "briskrl, workers": {"num_workers": "auto"},
+}
+_BOTH = ("dummy", "subproc")
+WORKLOADS = {
+    "small": Workload(
+        "CartPole-v1", 1, 2048, 64, 10, ours={"briskrl": {}, "briskrl, torch": {"backend": "torch"}}
+    ),
+    "medium": Workload("CartPole-v1", 4, 128, 128, 4),
+    "wide": Workload("CartPole-v1", 64, 32, 512, 4),
+    "mujoco": Workload("HalfCheetah-v5", 1, 2048, 64, 10, normalized=True),
+    "workers": Workload(
+        "HalfCheetah-v5", 16, 128, 256, 4, True, ours=_WORKERS, peers=("sb3",), peer_vec_envs=_BOTH
+    ),
+    "recurrent": Workload("CartPole-v1", 8, 128, 256, 4, network="lstm", peers=("sb3",)),
+    "slow": Workload("Slow", 8, 128, 256, 4, ours=_WORKERS, peers=("sb3",), peer_vec_envs=_BOTH),
+    "pong": Workload(
+        "ALE/Pong-v5",
+        *(8, 128, 256, 4),
+        network="cnn",
+        ours={"briskrl": {"num_workers": "auto"}},
+        peers=("sb3",),
+        peer_vec_envs=_BOTH,
+    ),
+}

@@ -1,0 +1,60 @@
+"""Pick the back end, by types and shapes and never by timing."""
+
+from typing import Any
+
+import torch
+
+from briskrl.backends.contract import Backend, Learner, Storage
+from briskrl.backends.pytorch import TorchBackend
+from briskrl.errors import UserError
+
+
+def choose_backend(
+    agent: Any,
+    optimizer: torch.optim.Optimizer,
+    rollouts: Storage,
+    learner: Learner,
+    replaced: list[str],
+    *,
+    backend: str,
+    max_grad_norm: float | None,
+    bf16: bool,
+    compile: bool,
+) -> tuple[Backend, str]:
+    """Return the back end and the reason for it.
+
+    Args:
+        replaced: the parts that are the user's own, such as "the optimiser".
+    """
+    loss, settings = learner.loss, learner.settings
+    obstacle: str | None
+    if backend == "torch":
+        obstacle = "as asked"
+    elif rollouts.device.type != "cpu":
+        obstacle = f"the device is {rollouts.device}"
+    elif replaced:
+        obstacle = f"{replaced[0]} is your own"
+    elif bf16 or compile:
+        obstacle = f"{'bf16' if bf16 else 'compile'}=true"
+    else:
+        # Imported only here: a run that cannot use Numba need not load it.
+        from briskrl.backends.agreement import disagreement
+        from briskrl.backends.fused.backend import FusedBackend
+        from briskrl.backends.fused.jit import announce_compilation
+        from briskrl.backends.fused.optimizers import optimizer_obstacle
+        from briskrl.backends.fused.support import agent_obstacle, shape_obstacle
+
+        obstacle = agent_obstacle(agent) or shape_obstacle(agent)
+        obstacle = obstacle or optimizer_obstacle(optimizer, agent)
+        with announce_compilation():
+            if not obstacle and (result := disagreement(agent, rollouts, loss, settings)):
+                obstacle = (
+                    "the loss in ppo.py, or the agent, has been changed:"
+                    f" {result} differs from the fused kernels'"
+                )
+            if not obstacle:
+                fused = FusedBackend(agent, rollouts, optimizer, max_grad_norm)
+                return fused, "built-in networks, loss and optimiser on the CPU"
+    if backend == "fused":
+        raise UserError(f"backend=fused is not possible: {obstacle}. Use backend=auto.")
+    return TorchBackend(agent, rollouts, loss, optimizer, max_grad_norm, bf16, compile), obstacle

@@ -1,0 +1,112 @@
+"""Forward and backward passes of a multilayer perceptron whose weights lie in one flat array.
+
+A row of `layers` is (where the weight starts, where the bias starts, inputs, outputs). `hidden`
+is a flat array that holds each hidden layer's outputs for the batch, one layer after another.
+"""
+
+import numpy as np
+
+from briskrl.backends.fused.activations import ONE, ZERO, activate, times_slope
+from briskrl.backends.fused.jit import kernel
+
+
+@kernel
+def matrix(flat: np.ndarray, start: int, rows: int, columns: int) -> np.ndarray:
+    return flat[start : start + rows * columns].reshape(rows, columns)
+
+
+@kernel
+def encode(
+    vector: np.ndarray,
+    index: np.ndarray,
+    rows: np.ndarray,
+    shift: np.ndarray,
+    scale: np.ndarray,
+    clip: np.float32,
+    index_size: int,
+    features: np.ndarray,
+) -> None:
+    """Gather rows of observations as features: the normalised vector, then the one-hot row."""
+    vector_size = len(shift)
+    for sample in range(len(rows)):
+        row = rows[sample]
+        for i in range(vector_size):
+            value = (vector[row, i] - shift[i]) * scale[i]
+            value = clip if value > clip else value
+            features[sample, i] = -clip if value < -clip else value
+        for i in range(vector_size, features.shape[1]):
+            features[sample, i] = ZERO
+        for i in range(index_size):
+            features[sample, vector_size + index[row, i]] = ONE
+
+
+@kernel
+def add_bias(outputs: np.ndarray, bias: np.ndarray) -> None:
+    for sample in range(outputs.shape[0]):
+        for i in range(outputs.shape[1]):
+            outputs[sample, i] += bias[i]
+
+
+@kernel
+def sum_rows(values: np.ndarray, total: np.ndarray) -> None:
+    for i in range(len(total)):
+        total[i] = ZERO
+    for sample in range(values.shape[0]):
+        for i in range(values.shape[1]):
+            total[i] += values[sample, i]
+
+
+@kernel
+def forward(
+    weights: np.ndarray,
+    layers: np.ndarray,
+    activation: int,
+    features: np.ndarray,
+    hidden: np.ndarray,
+    outputs: np.ndarray,
+) -> None:
+    """y = f(x W' + b) for each layer, with no f on the last."""
+    batch, x, used = len(features), features, 0
+    for number in range(len(layers)):
+        weight, bias, inputs, width = layers[number]
+        is_last = number == len(layers) - 1
+        y = outputs if is_last else matrix(hidden, used, batch, width)
+        np.dot(x, matrix(weights, weight, width, inputs).T, y)
+        add_bias(y, weights[bias : bias + width])
+        if not is_last:
+            activate(hidden[used : used + batch * width], activation)
+        x, used = y, used + batch * width
+
+
+@kernel
+def backward(
+    weights: np.ndarray,
+    layers: np.ndarray,
+    activation: int,
+    features: np.ndarray,
+    hidden: np.ndarray,
+    d_outputs: np.ndarray,
+    scratch: np.ndarray,
+    gradient: np.ndarray,
+    d_features: np.ndarray,
+) -> None:
+    """dW = dy' x, db = the sum of dy, dx = (dy W) f'(x), from the last layer to the first.
+
+    `scratch` is (2, batch * the widest layer). `d_features` is filled unless it is empty.
+    """
+    batch, dy, used = len(features), d_outputs, 0
+    for number in range(1, len(layers)):
+        used += batch * layers[number, 2]
+    for number in range(len(layers) - 1, -1, -1):
+        weight, bias, inputs, width = layers[number]
+        used -= batch * inputs
+        x = matrix(hidden, used, batch, inputs) if number else features
+        np.dot(dy.T, x, matrix(gradient, weight, width, inputs))
+        sum_rows(dy, gradient[bias : bias + width])
+        if number or len(d_features):
+            spare = scratch[number % 2]
+            dx = matrix(spare, 0, batch, inputs) if number else d_features
+            np.dot(dy, matrix(weights, weight, width, inputs), dx)
+            if number:
+                times_slope(spare[: batch * inputs], hidden[used:], activation)
+            dy = dx

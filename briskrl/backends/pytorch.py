@@ -1,0 +1,141 @@
+"""The PyTorch back end: any agent, loss, optimiser and device."""
+
+import math
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from briskrl.backends.contract import Loss, LossSettings, Minibatch, Storage
+from briskrl.spaces.observations import Fields
+
+_FINALS_AT_ONCE = 256  # bounds the memory of a forward pass on images
+
+
+class TorchBackend:
+    """See `Backend`. On CUDA, only `act` and `statistics` wait for the device.
+
+    Args:
+        bf16: whether forward passes run under autocast.
+        compiled: whether the loss goes through `torch.compile`.
+    """
+
+    name = "torch"
+
+    def __init__(
+        self,
+        agent: nn.Module,
+        rollouts: Storage,
+        loss: Loss,
+        optimizer: torch.optim.Optimizer | None = None,
+        max_grad_norm: float | None = None,
+        bf16: bool = False,
+        compiled: bool = False,
+    ) -> None:
+        self._agent, self._rollouts, self._optimizer = agent, rollouts, optimizer
+        self._loss: Any = torch.compile(loss) if compiled else loss
+        self._max_grad_norm = max_grad_norm or math.inf
+        self._device = rollouts.device
+        self._autocast = (
+            torch.autocast(self._device.type, torch.bfloat16) if bf16 else nullcontext()
+        )
+        trained = (
+            [p for group in optimizer.param_groups for p in group["params"]] if optimizer else []
+        )
+        self._parameters = list(dict.fromkeys([*agent.parameters(), *trained]))
+        sizes = [parameter.numel() for parameter in self._parameters]
+        self.gradient = torch.zeros(sum(sizes), device=self._device)
+        self._gradients = self.gradient.split(sizes)
+        self._history: list[dict[str, Tensor]] = []
+        self._norms: list[Tensor] = []
+
+    def begin(self, noise: np.ndarray) -> None:
+        self._noise = self._to_device(noise)
+        self._agent.eval()
+
+    def _to_device(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        if self._device.type == "cuda":
+            tensor = tensor.pin_memory()
+        return tensor.to(self._device, non_blocking=True)
+
+    def _forward(self, step: int) -> Any:
+        rollouts = self._rollouts
+        observations = {name: field[step] for name, field in rollouts.observations.items()}
+        with self._autocast:
+            return self._agent(observations, rollouts.states[step], rollouts.starts[step])
+
+    @torch.no_grad()
+    def act(self, step: int) -> np.ndarray | None:
+        rollouts = self._rollouts
+        policy, rollouts.values[step], rollouts.states[step + 1] = self._forward(step)
+        actions = rollouts.actions[step] = policy.sample(self._noise[step])
+        log_probs = rollouts.log_probs[step] = policy.log_prob(actions)
+        # NaN logits give a finite choice, but not a finite probability: let that show in one copy.
+        result: np.ndarray = (actions + 0 * log_probs[:, None]).cpu().numpy()
+        return result if math.isfinite(result.sum()) else None
+
+    @torch.no_grad()
+    def evaluate(self, finals: Fields, rows: np.ndarray) -> None:
+        rollouts = self._rollouts
+        rollouts.values[-1] = self._forward(rollouts.steps).values
+        for first in range(0, len(rows), _FINALS_AT_ONCE):
+            piece = slice(first, first + _FINALS_AT_ONCE)
+            chosen = self._to_device(rows[piece])
+            observations = {name: self._to_device(field[piece]) for name, field in finals.items()}
+            # The state after the episode's last step. Its reset is applied only by `starts`.
+            states = rollouts.states[1:].flatten(0, 1)[chosen]
+            with self._autocast:
+                output = self._agent(
+                    observations, states, torch.zeros_like(chosen, dtype=torch.bool)
+                )
+            rollouts.final_values.view(-1)[chosen] = output.values
+
+    def gradients(self, minibatch: Minibatch, settings: LossSettings) -> Tensor:
+        if not self._history:
+            self._start_update()
+        rows, sequences, real = minibatch
+        batch = self._rollouts.batch(
+            self._to_device(rows), sequences, None if real is None else self._to_device(real)
+        )
+        with self._autocast:
+            loss, statistics = self._loss(self._agent, batch, settings)
+        self.gradient.zero_()
+        loss.backward()
+        self._last_loss = loss.detach()
+        self._history.append({name: value.detach() for name, value in statistics.items()})
+        return self._history[-1]["approx_kl"]
+
+    def _start_update(self) -> None:
+        self._agent.train()
+        # Views of one tensor, so that zeroing, clipping and averaging are one operation each.
+        for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
+            view = gradient.as_strided(parameter.shape, parameter.stride())
+            parameter.grad = view if parameter.requires_grad else None
+
+    def apply(self) -> None:
+        assert self._optimizer is not None
+        norm = torch.linalg.vector_norm(self.gradient) + 0 * self._last_loss
+        self._norms.append(norm)
+        if self._device.type == "cpu":
+            if not math.isfinite(size := norm.item()):
+                return
+            if size + 1e-6 > self._max_grad_norm:
+                self.gradient *= self._max_grad_norm / (size + 1e-6)
+        else:  # to ask would be to wait for the device: a gradient that is not finite becomes 0
+            self.gradient *= (self._max_grad_norm / (norm + 1e-6)).clamp(max=1)
+            self.gradient.masked_fill_(~norm.isfinite(), 0)
+        self._optimizer.step()
+
+    def statistics(self) -> dict[str, float]:
+        series = {
+            name: [each[name] for each in self._history] for name in next(iter(self._history), ())
+        }
+        if self._norms:
+            series["grad_norm"] = self._norms
+        self._history, self._norms = [], []
+        self._agent.eval()
+        means = [torch.stack(values).double().mean() for values in series.values()]
+        return dict(zip(series, torch.stack(means).tolist() if means else [], strict=True))

@@ -1,0 +1,43 @@
+"""How many cores this process may use."""
+
+import os
+from pathlib import Path
+
+
+def allowed_cores() -> list[int]:
+    """Return the cores of the process's affinity."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    """Count the cores that both the affinity and a container's or scheduler's quota allow."""
+    return max(1, min([len(allowed_cores()), *cgroup_quotas()]))
+
+
+def cgroup_folders(root: Path = Path("/")) -> list[Path]:
+    """Return this process's cgroup folders and their ancestors, for cgroup versions 1 and 2."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return []
+    folders = []
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        inner = Path(group.lstrip("/"))
+        folders += [root / "sys/fs/cgroup" / controllers / each for each in (inner, *inner.parents)]
+    return folders
+
+
+def cgroup_quotas(root: Path = Path("/")) -> list[int]:
+    """Return each CPU quota that binds this process, in whole cores."""
+    quotas = []
+    for folder in cgroup_folders(root):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            try:
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+            except OSError:
+                continue
+            if quota.isdigit():  # "max" and -1 mean no quota
+                quotas.append(int(quota) // int(period))
+    return quotas

@@ -1,0 +1,173 @@
+"""The one step contract, to which every source of environments is adapted.
+
+A step that ends an episode also resets. `buffers.observations` then holds the next episode's first
+observation, and `buffers.final` the true last one. No array is shared with an environment.
+"""
+
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from briskrl.errors import UserError
+from briskrl.spaces.layout import Layout
+from briskrl.spaces.observations import Fields
+from briskrl.spaces.tree import Space
+
+UNSEEDED = -1  # in `Buffers.seeds`: reset, and let the environment's generator run on
+IDLE = -2  # in `Buffers.seeds`: play no further episode
+
+Indices = int | Iterable[int] | None
+Allocator = Callable[[tuple[int, ...], Any], np.ndarray]
+
+
+class Ending(NamedTuple):
+    """An episode has ended; by truncation, unless `terminated`."""
+
+    env: int
+    terminated: bool
+    info: dict[str, Any]  # each key's last value in the episode
+    void: bool = False  # it was no real episode: its steps must not be learnt from or reported
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """The arrays through which environments are stepped, one row each."""
+
+    observations: Fields
+    final: Fields
+    rewards: np.ndarray
+    actions: np.ndarray
+    seeds: np.ndarray  # the seed of each one's next episode, dealt in advance
+
+    @classmethod
+    def allocate(cls, layout: Layout, count: int, zeros: Allocator = np.zeros) -> "Buffers":
+        fields = layout.observations.fields.items()
+        return cls(
+            observations={name: zeros((count, *shape), dtype) for name, (shape, dtype) in fields},
+            final={name: zeros((count, *shape), dtype) for name, (shape, dtype) in fields},
+            rewards=zeros((count,), np.float64),
+            actions=zeros((count, layout.actions.width), np.float32),
+            seeds=zeros((count,), np.int64),
+        )
+
+    def rows(self, rows: slice) -> "Buffers":
+        return Buffers(
+            {name: array[rows] for name, array in self.observations.items()},
+            {name: array[rows] for name, array in self.final.items()},
+            self.rewards[rows],
+            self.actions[rows],
+            self.seeds[rows],
+        )
+
+
+class EnvFailure(UserError):
+    """An environment raised, exited, hung or returned something impossible."""
+
+    def __init__(self, envs: Sequence[int], cause: str) -> None:
+        super().__init__(list(envs), cause)
+        self.envs, self.cause = list(envs), cause
+        self.where = ""  # the seed and the frame, filled in by whoever knows them
+
+    def __str__(self) -> str:
+        if len(self.envs) == 1:
+            return f"Environment {self.envs[0]}{self.where}: {self.cause}"
+        return f"Environments {self.envs[0]} to {self.envs[-1]}{self.where}: {self.cause}"
+
+    @classmethod
+    def caused_by(cls, error: BaseException, envs: Sequence[int], doing: str) -> "EnvFailure":
+        """Describe an exception with the traceback of the user's own code."""
+        if isinstance(error, UserError):
+            return cls(envs, error.cause if isinstance(error, EnvFailure) else str(error))
+        report = traceback.TracebackException.from_exception(error)
+        ours = str(Path(__file__).parent.parent)
+        report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+        verb = "called exit()" if isinstance(error, SystemExit) else "raised an exception"
+        return cls(envs, f"it {verb} {doing}.\n{''.join(report.format()).rstrip()}")
+
+
+class Envs(ABC):
+    """Environments that step together.
+
+    Attributes:
+        seeds_each: whether one environment can be reset alone, with a seed of its own.
+        seeding_is_costly: whether a seeded reset takes much longer than another.
+        description: how they run, for the start-up line.
+    """
+
+    num_envs: int
+    layout: Layout
+    buffers: Buffers
+    seeds_each = False
+    seeding_is_costly = False
+    description: str
+
+    @property
+    def observation_space(self) -> Space:
+        return self.layout.observation_space
+
+    @property
+    def action_space(self) -> Space:
+        return self.layout.action_space
+
+    @abstractmethod
+    def reset(self, indices: Indices = None) -> None:
+        """Start episodes from `buffers.seeds`."""
+
+    @abstractmethod
+    def step(self, actions: np.ndarray) -> list[Ending]:
+        """Take one row of actions each, fill the buffers, and return the endings in index order."""
+
+    @abstractmethod
+    def get_attr(self, name: str, indices: Indices = None) -> list[Any]:
+        """Return each environment's attribute, from the outermost wrapper that has it."""
+
+    @abstractmethod
+    def set_attr(self, name: str, value: Any, indices: Indices = None) -> None:
+        """Set each environment's attribute, on the wrapper or environment that has it."""
+
+    @abstractmethod
+    def env_method(
+        self, name: str, *args: Any, indices: Indices = None, **kwargs: Any
+    ) -> list[Any]:
+        """Call each environment's method."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def replay(self, actions: Sequence[np.ndarray | None]) -> list[bool]:
+        """Reset, and repeat each environment's actions. Tell which episodes are still going."""
+        return [False] * self.num_envs
+
+    def own_states(self) -> list[Any]:
+        """Return what each environment offers by `state_dict`, or None."""
+        return [None] * self.num_envs
+
+    def restore_own_states(self, states: list[Any]) -> None:  # noqa: B027 (optional)
+        """Hand back the result of `own_states`, before a reset or a replay."""
+
+    def selected(self, indices: Indices) -> list[int]:
+        everyone = range(self.num_envs)
+        if indices is None:
+            return list(everyone)
+        chosen = indices if isinstance(indices, Iterable) else [indices]
+        return [everyone[index] for index in chosen]
+
+
+def plain_info(value: Any) -> Any:
+    """Copy an info value as plain data, which can cross processes. Other objects become None."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or type(value) in (float, bool, int, str):
+        return value
+    if isinstance(value, dict):
+        return {str(key): plain_info(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_info(item) for item in value]
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return value.item() if value.ndim == 0 else value.copy()
+    return None

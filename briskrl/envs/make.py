@@ -1,0 +1,94 @@
+"""Build one environment from the config's settings."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+
+from briskrl.envs.legacy import as_gymnasium, layers
+from briskrl.envs.registry import require, resolve_env, sets_own_time_limit
+from briskrl.errors import UserError
+from briskrl.imports import instantiate, locate, named_by
+
+EnvFactory = Callable[..., Any]  # takes `rank` and `seed`; returns an environment
+
+
+@dataclass(frozen=True)
+class EnvRecipe:
+    """How to build an environment. It pickles, so that workers can build theirs."""
+
+    builder: Callable[..., Any]
+    evaluating: bool = False
+    num_envs: int = 1
+    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    wrappers: Sequence[Any] = ()
+    max_episode_steps: int | None = None
+    frame_stack: int = 1
+    atari_preprocessing: bool = False
+
+    def __call__(self, rank: int, seed: int) -> Any:
+        context = {"rank": rank, "seed": seed, "evaluating": self.evaluating}
+        keywords = named_by(self.builder, {**context, "num_envs": self.num_envs})
+        keywords |= instantiate(dict(self.env_kwargs))
+        time_limit = self.max_episode_steps
+        if sets_own_time_limit(self.builder) and not self.atari_preprocessing:
+            keywords.setdefault("max_episode_steps", time_limit)
+            time_limit = None
+        if self.atari_preprocessing and sets_own_time_limit(self.builder):
+            keywords.setdefault("frameskip", 1)  # the wrapper skips, and pools the last two frames
+        env = self.builder(**keywords)
+        if not is_batched(env):
+            return self._wrap(as_gymnasium(env), time_limit)
+        if self.wrappers or time_limit or self.frame_stack > 1 or self.atari_preprocessing:
+            raise UserError(
+                "wrappers, max_episode_steps, frame_stack and atari_preprocessing apply to single"
+                f" environments, but `env` gave a {type(env).__name__}. Wrap it in your factory."
+            )
+        return env
+
+    def _wrap(self, env: gymnasium.Env[Any, Any], time_limit: int | None) -> Any:
+        if self.atari_preprocessing:
+            require("cv2", "atari", "atari_preprocessing")
+            env = gymnasium.wrappers.AtariPreprocessing(env)
+        if time_limit:
+            env = gymnasium.wrappers.TimeLimit(env, time_limit)
+        for wrapper in self.wrappers:
+            if isinstance(wrapper, dict):
+                if "_target_" not in wrapper:
+                    raise UserError(f"The entry {wrapper} of wrappers has no _target_.")
+                env = as_gymnasium(instantiate(wrapper, env))
+            else:
+                env = as_gymnasium((locate(wrapper) if isinstance(wrapper, str) else wrapper)(env))
+        if self.frame_stack > 1:
+            env = gymnasium.wrappers.FrameStackObservation(env, self.frame_stack)
+        return env
+
+
+def env_recipe(
+    env: Any,
+    env_kwargs: Mapping[str, Any],
+    wrappers: Sequence[Any],
+    max_episode_steps: int | None,
+    frame_stack: int,
+    atari_preprocessing: bool,
+    *,
+    evaluating: bool,
+    num_envs: int,
+) -> EnvRecipe:
+    options = wrappers, max_episode_steps, frame_stack, atari_preprocessing
+    return EnvRecipe(resolve_env(env), evaluating, num_envs, env_kwargs, *options)
+
+
+def is_batched(env: Any) -> bool:
+    """Whether this is a vector environment of any kind, rather than a single one."""
+    if hasattr(env, "all_env_ids"):  # EnvPool
+        return True
+    # A single environment may well keep the `num_envs` that its constructor was offered.
+    is_single = isinstance(env, gymnasium.Env) and not hasattr(env, "single_action_space")
+    return hasattr(env, "num_envs") and not is_single
+
+
+def seeding_is_costly(env: Any) -> bool:
+    """ALE reloads its ROM at each seeded reset, which takes twenty times as long."""
+    return type(layers(env)[-1]).__module__.startswith("ale_py")

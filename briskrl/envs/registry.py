@@ -1,0 +1,114 @@
+"""Turn the `env` setting into a callable that builds it, in any process."""
+
+import dataclasses
+import importlib
+import importlib.util
+import re
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import load_env_creator
+
+from briskrl.envs.legacy import LegacyEnv
+from briskrl.errors import UserError, did_you_mean
+from briskrl.imports import import_module, locate
+
+# Families of ids that a package registers when imported: the pattern, the module, its extra.
+_FAMILIES = (
+    (r"ALE/.*|.*NoFrameskip-v\d", "ale_py", "atari"),
+    (r"(MiniGrid|BabyAI)-.*", "minigrid", "minigrid"),
+)
+# Gymnasium's own environments that need a further package: part of the entry point, the module.
+_SIMULATORS = {".mujoco.": "mujoco", ".box2d.": "Box2D"}
+_REQUIREMENTS = {
+    "atari": "ale-py opencv-python-headless",
+    "minigrid": "minigrid",
+    "mujoco": "'gymnasium[mujoco]'",
+    "box2d": "'gymnasium[box2d]'",
+    "gym": "gym==0.26.2",
+    "envpool": "envpool",
+}
+
+
+def require(module: str, extra: str, purpose: str) -> None:
+    """Fail with the command that installs an extra, unless its module is there."""
+    if importlib.util.find_spec(module) is None:
+        raise UserError(
+            f"{purpose} needs {module}, which is not installed. Run:\n"
+            f"  {sys.executable} -m pip install {_REQUIREMENTS[extra]}"
+        )
+
+
+def resolve_env(env: str | Callable[..., Any]) -> Callable[..., Any]:
+    """Return what builds `env`. The result needs no registration in the process that calls it."""
+    if callable(env):
+        return env
+    module, _, name = env.rpartition(":")
+    if module == "envpool":
+        require("envpool", "envpool", env)
+        return partial(_make_envpool, name)
+    if module == "gym":
+        require("gym", "gym", env)
+    if module:
+        imported = import_module(module)
+        if re.fullmatch(r"[\w.]+", name) and (
+            hasattr(imported, name.partition(".")[0]) or name not in gymnasium.registry
+        ):
+            return locate(env)
+    for pattern, family, extra in _FAMILIES:
+        if re.fullmatch(pattern, name) and name not in gymnasium.registry:
+            require(family, extra, name)
+            importlib.import_module(family)
+    old_registry = sys.modules["gym"].envs.registry if "gym" in sys.modules else {}
+    if name in old_registry and (module == "gym" or name not in gymnasium.registry):
+        return partial(_make_old, old_registry[name])
+    return partial(_make_registered, _find_spec(name, env))
+
+
+def _find_spec(name: str, given: str) -> Any:
+    versions = [spec for spec in gymnasium.registry.values() if spec.id.rpartition("-v")[0] == name]
+    spec = gymnasium.registry.get(name) or max(versions, key=lambda s: s.version or 0, default=None)
+    if spec is None:
+        hint = did_you_mean(name, gymnasium.registry) or (
+            " For your own, write env=module:Class, or env=module:Id-v0 if the module registers it."
+        )
+        raise UserError(f"env={given} is not a registered environment.{hint}")
+    if not isinstance(spec.entry_point, str):
+        return spec
+    for fragment, module in _SIMULATORS.items():
+        if spec.entry_point.startswith("gymnasium.") and fragment in spec.entry_point:
+            require(module, module.lower(), name)
+    if spec.entry_point.startswith("__main__"):  # a worker's __main__ is not the user's script
+        creator: Any = load_env_creator(spec.entry_point)
+        return dataclasses.replace(spec, entry_point=creator)
+    return spec
+
+
+def _make_registered(spec: Any, max_episode_steps: int | None = None, **kwargs: Any) -> Any:
+    return gymnasium.make(spec, max_episode_steps=max_episode_steps, **kwargs)
+
+
+def _make_old(spec: Any, max_episode_steps: int | None = None, **kwargs: Any) -> Any:
+    # Not gym.make: its checker fails on NumPy 2, and its wrappers on a four-value step.
+    creator = spec.entry_point
+    creator = load_env_creator(creator) if isinstance(creator, str) else creator
+    env = LegacyEnv(creator(**{**spec.kwargs, **kwargs}))
+    limit = max_episode_steps or spec.max_episode_steps
+    return gymnasium.wrappers.TimeLimit(env, limit) if limit else env
+
+
+def _make_envpool(
+    name: str, num_envs: int, seed: int, max_episode_steps: int | None = None, **kwargs: Any
+) -> Any:
+    if max_episode_steps:
+        kwargs["max_episode_steps"] = max_episode_steps
+    envpool = importlib.import_module("envpool")
+    return envpool.make(name, env_type="gymnasium", num_envs=num_envs, seed=seed, **kwargs)
+
+
+def sets_own_time_limit(builder: Callable[..., Any]) -> bool:
+    """Whether `max_episode_steps` must go to the builder, to replace a registered limit."""
+    return getattr(builder, "func", None) in (_make_registered, _make_old, _make_envpool)

@@ -1,0 +1,126 @@
+"""Choose how a factory's environments are stepped."""
+
+import os
+import pickle
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from briskrl.cores import usable_cores
+from briskrl.envs.contract import UNSEEDED, Buffers, Envs
+from briskrl.envs.foreign import adapt
+from briskrl.envs.make import EnvFactory, is_batched
+from briskrl.envs.pool import Pool, Workforce
+from briskrl.envs.shard import Shard, build_env
+from briskrl.errors import UserError
+from briskrl.seeding import GlobalGenerators, derive_seed, separate_randomness
+from briskrl.spaces.layout import Encoding, Layout
+
+_PROBE_STEPS, _PROBE_SECONDS = 30, 0.25
+_HANDOVER_SECONDS = 150e-6  # the least work per step for which a further process pays
+_START_SECONDS = 2.0  # the least work in the whole run for which starting workers pays
+
+
+@dataclass(frozen=True)
+class Vectorization:
+    """The settings that decide who steps the environments."""
+
+    num_envs: int
+    num_workers: int | str = 0
+    vec_env: str = "builtin"
+    env_timeout: float | None = None
+    worker_restarts: int = 0
+    pin_workers: bool = False
+    num_frames: int | None = None
+
+    def for_evaluation(self, episodes: int) -> "Vectorization":
+        """Fewer environments, for a small share of the frames, and no episode is ever dropped."""
+        frames = self.num_frames and self.num_frames // 10
+        return replace(
+            self, num_envs=min(self.num_envs, episodes), num_frames=frames, worker_restarts=0
+        )
+
+
+def vectorize(factory: EnvFactory, seed: int, encoding: Encoding, how: Vectorization) -> Envs:
+    """Build the environments. A factory that returns a vector environment is called once."""
+    if how.vec_env != "builtin":
+        return adapt(_sb3_vec_env(factory, seed, how), encoding, seed)
+    pool = partial(Pool, factory, how.num_envs, seed, encoding)
+    # One environment is built first, to see what kind it is. It is the pool's first only where no
+    # worker could be used; else it is thrown away, so that the choice leaves no trace on the run.
+    guarded = how.env_timeout is not None or how.worker_restarts > 0
+    could_share = min(how.num_envs, usable_cores()) > 1 and os.name == "posix"
+    if how.num_workers == 0 or (how.num_workers == "auto" and not could_share and not guarded):
+        first = build_env(factory, 0, seed)
+        return adapt(first, encoding, seed) if is_batched(first) else pool(Workforce(), first)
+    if os.name != "posix":
+        raise UserError("Workers need Linux or macOS. Set num_workers=0, or vec_env=subproc.")
+    if how.num_workers == "auto" and not guarded:
+        with separate_randomness(derive_seed(seed, "probe")):
+            first = build_env(factory, 0, seed)
+            if is_batched(first):
+                return adapt(first, encoding, seed)
+            workers = _workers_that_pay(factory, first, seed, encoding, how)
+        return pool(Workforce(workers, parent_steps=True, pinned=how.pin_workers))
+    workers = usable_cores() if isinstance(how.num_workers, str) else how.num_workers
+    workers = min(workers, how.num_envs)
+    return pool(Workforce(workers, False, how.env_timeout, how.worker_restarts, how.pin_workers))
+
+
+def _workers_that_pay(
+    factory: EnvFactory, env: Any, seed: int, encoding: Encoding, how: Vectorization
+) -> int:
+    """Time a few steps of an environment, and close it."""
+    generators = GlobalGenerators()
+    before = _draws(generators)
+    shard = Shard(factory, range(1), seed, env)
+    try:
+        seconds = _seconds_per_step(shard, encoding)
+    finally:
+        shard.close()
+    if _draws(generators) != before:
+        return 0  # it draws from a global generator, so workers would change the result
+    if how.num_frames is not None and seconds * how.num_frames < _START_SECONDS:
+        return 0
+    try:
+        cloudpickle.dumps(factory)
+    except Exception:
+        return 0
+    shares = int(seconds * how.num_envs / _HANDOVER_SECONDS)
+    return max(0, min(shares, usable_cores(), how.num_envs) - 1)
+
+
+def _draws(generators: GlobalGenerators) -> bytes:
+    state = generators.state_dict()
+    torch_state = state["torch"].numpy() if "torch" in state else None
+    return pickle.dumps((state["python"], state["numpy"], torch_state))
+
+
+def _seconds_per_step(shard: Shard, encoding: Encoding) -> float:
+    traits = shard.traits()
+    layout = Layout(traits.observation_space, traits.action_space, encoding, traits.offers_masks)
+    buffers = Buffers.allocate(layout, 1)
+    buffers.seeds[:] = UNSEEDED
+    shard.attach(layout, buffers)
+    shard.reset([0])
+    generator, times = np.random.default_rng(0), [0.0]
+    while len(times) <= _PROBE_STEPS and sum(times) < _PROBE_SECONDS:
+        actions = layout.actions.draw_at_random(generator, 1, buffers.observations.get("mask"))
+        started = time.perf_counter()
+        shard.step(actions)
+        times.append(time.perf_counter() - started)
+    return float(np.median(times[1:]))
+
+
+def _sb3_vec_env(factory: EnvFactory, seed: int, how: Vectorization) -> Any:
+    from stable_baselines3.common import vec_env  # slow to import, and seldom needed
+
+    builders = [partial(build_env, factory, index, seed) for index in range(how.num_envs)]
+    if how.vec_env == "dummy":
+        return vec_env.DummyVecEnv(list(builders))
+    # "fork" runs no script again; the children only step environments and never call torch.
+    return vec_env.SubprocVecEnv(list(builders), "fork" if os.name == "posix" else None)

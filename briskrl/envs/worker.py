@@ -1,0 +1,111 @@
+"""The parent's handle on one worker process."""
+
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+import cloudpickle
+
+from briskrl.envs.channel import STEP, Channel
+from briskrl.envs.contract import EnvFailure
+
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
+_SPIN_SECONDS = 0.001
+_GRACE_SECONDS = 2  # for the environments' close(), before the worker is killed
+
+
+class Worker:
+    """Starts from a module of its own, so it neither imports torch nor reruns the user's script.
+
+    Args:
+        memory: the descriptor of the file that holds the shared buffers.
+        timeout: the seconds that one answer may take.
+        parent_spins: whether the parent has a core of its own on which to poll for answers.
+        core: the core to pin it to.
+    """
+
+    def __init__(
+        self,
+        indices: range,
+        memory: int,
+        timeout: float | None,
+        parent_spins: bool,
+        core: int | None,
+    ) -> None:
+        self.indices, self._timeout = indices, timeout
+        ours, theirs = socket.socketpair()
+        lifeline, self._lifeline = os.pipe()
+        descriptors = (theirs.fileno(), memory, lifeline)
+        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        module = "briskrl.envs.worker_main"
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, *map(str, descriptors), str(_SPIN_SECONDS)],
+            pass_fds=descriptors,
+            stdin=subprocess.DEVNULL,
+            env={**os.environ, **dict.fromkeys(_THREAD_LIMITS, "1"), "PYTHONPATH": path},
+        )
+        theirs.close()
+        os.close(lifeline)
+        if core is not None:
+            os.sched_setaffinity(self.process.pid, {core})
+        self._channel = Channel(ours.detach(), _SPIN_SECONDS if parent_spins else 0)
+
+    def ask(self, name: str, *arguments: Any) -> None:
+        self.send(cloudpickle.dumps((name, arguments)))
+
+    def send(self, message: bytes) -> None:
+        with suppress(ConnectionError):  # `receive` reports it
+            self._channel.connection.send_bytes(message)
+
+    def receive(self, timed: bool = True) -> Any:
+        """Return the answer to the last command, or raise what the worker raised."""
+        self._wait(self._timeout if timed else None)
+        try:
+            message = self._channel.connection.recv_bytes()
+        except (EOFError, ConnectionError):
+            raise self._died() from None
+        if message == STEP:
+            return []
+        succeeded, result = pickle.loads(message)
+        if not succeeded:
+            raise result
+        return result
+
+    def _wait(self, timeout: float | None) -> None:
+        started = time.monotonic()
+        while not self._channel.ready(min(timeout or 1, 1)):
+            if self.process.poll() is not None:  # dead, though a child of its holds the socket
+                raise self._died()
+            if timeout is not None and time.monotonic() - started >= timeout:
+                self.process.kill()
+                cause = f"the worker hangs: no answer within env_timeout={timeout:g} seconds."
+                raise EnvFailure(self.indices, cause)
+
+    def _died(self) -> EnvFailure:
+        status = self.process.wait()
+        how = (
+            f"was killed by {signal.Signals(-status).name}"
+            if status < 0
+            else f"exited with status {status}"
+        )
+        return EnvFailure(self.indices, f"the worker process {how}.")
+
+    def dismiss(self) -> None:
+        """Tell the worker to close its environments and end."""
+        self._channel.connection.close()
+
+    def join(self, deadline: float | None = None) -> None:
+        self.dismiss()
+        deadline = deadline or time.monotonic()
+        try:
+            self.process.wait(max(0, deadline + _GRACE_SECONDS - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        os.close(self._lifeline)

@@ -1,0 +1,81 @@
+"""Find the users' modules and objects that a config names."""
+
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from briskrl.errors import UserError, did_you_mean, notify
+
+ROOT = Path(__file__).resolve().parent.parent
+TOP_LEVEL = ("trainer", "agents", "ppo", "rollouts", "config")
+
+
+def import_module(name: str) -> ModuleType:
+    """Import a module, looking in the working directory too."""
+    folder = os.getcwd()
+    if folder not in sys.path:
+        sys.path.append(folder)
+        _warn_of_hidden_files(Path(folder))
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name is None or not f"{name}.".startswith(f"{error.name}."):
+            raise  # the module exists, and one of its own imports failed
+        raise UserError(f"There is no module {name!r}, installed or in {folder}.") from None
+
+
+def _warn_of_hidden_files(folder: Path) -> None:
+    if folder.resolve() == ROOT:
+        return
+    for name in TOP_LEVEL:
+        for path in (folder / f"{name}.py", folder / name / "__init__.py"):
+            if path.exists():
+                notify(f"`import {name}` gives briskrl's module, not {path}. Rename yours.")
+
+
+def locate(path: str) -> Any:
+    """Return the object at `module:name` or `module.name`."""
+    module, _, attributes = path.partition(":") if ":" in path else path.rpartition(".")
+    if not module or not attributes or module.startswith("."):
+        raise UserError(f"{path!r} is not an import path. Write it as module:name.")
+    found: Any = import_module(module)
+    for attribute in attributes.split("."):
+        if not hasattr(found, attribute):
+            hint = did_you_mean(attribute, dir(found))
+            raise UserError(f"{path}: {module} has nothing named {attribute!r}.{hint}")
+        found = getattr(found, attribute)
+    return found
+
+
+def instantiate(value: Any, *arguments: Any) -> Any:
+    """Build each mapping that has a `_target_`, at any depth, and leave other values as they are.
+
+    Hydra's own function would turn tuples into lists and copy the objects that a notebook passes.
+    """
+    if type(value) is list:
+        return [instantiate(item) for item in value]
+    if type(value) is not dict:
+        return value
+    keywords = {key: instantiate(item) for key, item in value.items()}
+    if "_target_" not in keywords:
+        return keywords
+    target = keywords.pop("_target_")
+    target = locate(target) if isinstance(target, str) else target
+    arguments = (*arguments, *keywords.pop("_args_", ()))
+    if keywords.pop("_partial_", False):
+        return lambda *later, **more: target(*arguments, *later, **{**keywords, **more})
+    return target(*arguments, **keywords)
+
+
+def named_by(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the offered arguments that the function's signature names."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # some classes written in C have no signature
+        return {}
+    return {name: value for name, value in offered.items() if name in parameters}

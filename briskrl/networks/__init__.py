@@ -1,0 +1,1 @@
+"""The modules that an agent is built from."""

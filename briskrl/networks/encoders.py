@@ -1,0 +1,126 @@
+"""Encoders turn an observation's fields into the actor's features and the critic's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from briskrl.errors import UserError, did_you_mean
+from briskrl.imports import instantiate, locate, named_by
+from briskrl.networks.images import IMAGE_ENCODERS, ImageEncoder, channels_first
+from briskrl.spaces.observations import Images, ObservationLayout, Part
+from briskrl.spaces.tree import dotted
+
+BUILT_IN = ("auto", "mlp", *IMAGE_ENCODERS)
+Observations = dict[str, Tensor]
+
+
+def images_for(encoder: Any) -> Images:
+    """Return which Boxes this `encoder` setting wants kept as images."""
+    if encoder == "mlp":
+        return "none"
+    return "all" if isinstance(encoder, str) and encoder in IMAGE_ENCODERS else "uint8"
+
+
+def build_encoder(layout: ObservationLayout, encoder: Any) -> "Encoder | UserEncoder":
+    if isinstance(encoder, str) and encoder in BUILT_IN:
+        if encoder in IMAGE_ENCODERS and not layout.images:
+            raise UserError(f"encoder={encoder} needs an image, and {layout.space} has none.")
+        return Encoder(layout, encoder)
+    if isinstance(encoder, str) and "." not in encoder and ":" not in encoder:
+        raise UserError(
+            f"encoder={encoder} is neither one of {', '.join(BUILT_IN)} nor a path such as"
+            f" my_module:MyNet.{did_you_mean(encoder, BUILT_IN)}"
+        )
+    if isinstance(encoder, dict):
+        target = encoder.get("_target_", "")
+        factory = locate(target) if isinstance(target, str) else target
+        offered = named_by(factory, {"observation_space": layout.space})
+        return UserEncoder(layout, instantiate({**offered, **encoder}))
+    factory = locate(encoder) if isinstance(encoder, str) else encoder
+    if isinstance(factory, nn.Module):
+        return UserEncoder(layout, factory)
+    return UserEncoder(layout, factory(**named_by(factory, {"observation_space": layout.space})))
+
+
+def one_hot(index: Tensor, size: int) -> Tensor:
+    return torch.zeros(len(index), size, device=index.device).scatter_(1, index.long(), 1.0)
+
+
+def _brightest(part: Part) -> float | None:
+    return float(np.max(part.space.high)) if part.space.dtype == np.uint8 else None  # type: ignore[attr-defined]
+
+
+class Encoder(nn.Module):
+    """Joins the vector, the one-hot row, and each image's features, which both networks share."""
+
+    def __init__(self, layout: ObservationLayout, kind: str) -> None:
+        super().__init__()
+        self.layout = layout
+        self.images = nn.ModuleDict()
+        self.actor_size = layout.actor_sizes[0] + layout.actor_sizes[2]
+        self.critic_size = layout.critic_sizes[0] + layout.critic_sizes[2]
+        for part in layout.images:
+            image = ImageEncoder(kind, part.space.shape or (), _brightest(part))
+            self.images[part.field] = image
+            self.critic_size += image.size
+            self.actor_size += 0 if part.critic_only else image.size
+
+    def forward(self, observations: Observations) -> tuple[Tensor, Tensor]:
+        images = {name: image(observations[name]) for name, image in self.images.items()}
+        critic = _join(observations, self.layout.critic_sizes, list(images.values()))
+        if self.actor_size == self.critic_size:
+            return critic, critic
+        public = [images[part.field] for part in self.layout.images if not part.critic_only]
+        return _join(observations, self.layout.actor_sizes, public), critic
+
+
+def _join(observations: Observations, sizes: tuple[int, int, int], images: list[Tensor]) -> Tensor:
+    vector_size, index_size, one_hot_size = sizes
+    pieces = []
+    if vector_size:
+        pieces.append(observations["vector"][:, :vector_size])
+    if index_size:
+        pieces.append(one_hot(observations["index"][:, :index_size], one_hot_size))
+    pieces += images
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
+
+
+class UserEncoder(nn.Module):
+    """Feeds a user's module float tensors shaped as the space is, and takes (batch, features)."""
+
+    def __init__(self, layout: ObservationLayout, module: Any) -> None:
+        super().__init__()
+        if not isinstance(module, nn.Module):
+            raise UserError(f"encoder must build a torch.nn.Module, not {module!r}.")
+        self.layout, self.module = layout, module
+        example = {name: torch.from_numpy(array) for name, array in layout.allocate(2).items()}
+        was_training = module.training
+        with torch.no_grad():
+            actor, critic = self.eval()(example)
+        self.train(was_training)
+        self.actor_size, self.critic_size = actor.shape[1], critic.shape[1]
+
+    def forward(self, observations: Observations) -> tuple[Tensor, Tensor]:
+        parts = {part.path: self._read(part, observations) for part in self.layout.parts}
+        hidden = [parts.pop(part.path).flatten(1) for part in self.layout.parts if part.critic_only]
+        inputs = parts[()] if () in parts else {dotted(path): x for path, x in parts.items()}
+        features = self.module(inputs)
+        if not isinstance(features, Tensor) or features.ndim != 2:
+            got = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+            raise UserError(f"The encoder must return one tensor (batch, features), not {got}.")
+        return features, torch.cat([features, *hidden], dim=1) if hidden else features
+
+    def _read(self, part: Part, observations: Observations) -> Tensor:
+        field = observations[part.field]
+        if part.field == "vector":
+            return field[:, part.columns].reshape(len(field), *(part.space.shape or (1,)))
+        if part.field == "index":
+            columns = self.layout.one_hot_columns(part)
+            return one_hot(field[:, part.columns] - columns.start, columns.stop - columns.start)
+        return channels_first(field).float() / (_brightest(part) or 1)
+
+
+EncoderSetting = str | dict[str, Any] | Callable[..., nn.Module]

@@ -1,0 +1,33 @@
+"""Multilayer perceptrons and their initialisation."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import TypeVar
+
+from torch import nn
+
+ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}
+Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+
+
+def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
+    nn.init.orthogonal_(layer.weight, gain)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+def widths(size: int | Sequence[int], num_layers: int) -> list[int]:
+    return [size] * num_layers if isinstance(size, int) else list(size)
+
+
+def mlp(
+    inputs: int, widths: Sequence[int], outputs: int, activation: str, gain: float
+) -> nn.Sequential:
+    """Build hidden layers of these widths and a linear head, whose weights start at `gain`."""
+    sizes = [inputs, *widths]
+    layers: list[nn.Module] = []
+    for before, after in pairwise(sizes):
+        layers += [orthogonal(nn.Linear(before, after)), ACTIVATIONS[activation]()]
+    return nn.Sequential(*layers, orthogonal(nn.Linear(sizes[-1], outputs), gain))

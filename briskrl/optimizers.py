@@ -1,0 +1,38 @@
+"""Build a torch optimiser from the config."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from briskrl.errors import UserError, did_you_mean
+from briskrl.imports import instantiate, locate
+
+_BY_NAME = {
+    name.lower(): kind
+    for name, kind in vars(torch.optim).items()
+    if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and name != "Optimizer"
+}
+_EPSILON = 1e-5  # as in SB3 and CleanRL
+
+
+def make_optimizer(
+    optimizer: Any, parameters: Iterable[torch.Tensor], learning_rate: float, kwargs: dict[str, Any]
+) -> torch.optim.Optimizer:
+    kind = optimizer
+    if isinstance(optimizer, str) and ("." in optimizer or ":" in optimizer):
+        kind = locate(optimizer)
+    elif isinstance(optimizer, str) and not (kind := _BY_NAME.get(optimizer.lower())):
+        hint = did_you_mean(optimizer, _BY_NAME)
+        raise UserError(f"optimizer={optimizer} is not in torch.optim, nor an import path.{hint}")
+    defaults: dict[str, Any] = {}
+    if kind in (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop):
+        defaults["eps"] = _EPSILON
+    if kind in (torch.optim.Adam, torch.optim.AdamW) and "foreach" not in kwargs:
+        defaults["fused"] = True
+    try:
+        return kind(parameters, lr=learning_rate, **(defaults | instantiate(kwargs)))
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"optimizer={optimizer} refuses optimizer_kwargs={kwargs}: {error}"
+        ) from None

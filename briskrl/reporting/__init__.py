@@ -1,0 +1,1 @@
+"""Aggregate metrics and write them out."""

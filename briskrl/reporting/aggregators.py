@@ -1,0 +1,113 @@
+"""Gather numbers between two reports. A metric with no data is left out."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from briskrl.sampling.episodes import Episode
+
+
+class Means:
+    """The mean of each key's finite values since the last `pop`."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, list[float]] = {}  # the sum and the count
+
+    def add(self, key: str, value: float) -> None:
+        if math.isfinite(value):
+            total = self._totals.setdefault(key, [0.0, 0])
+            total[0] += value
+            total[1] += 1
+
+    def pop(self, prefix: str = "") -> dict[str, float]:
+        totals, self._totals = self._totals, {}
+        return {prefix + key: total / count for key, (total, count) in totals.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"totals": self._totals}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._totals = state["totals"]
+
+
+class EpisodeAggregator(Means):
+    """`return`, `length` and `success`, as means over episodes."""
+
+    def update(self, episodes: Iterable[Episode]) -> None:
+        for episode in episodes:
+            self.add("return", episode.return_)
+            self.add("length", episode.length)
+            if episode.success is not None:
+                self.add("success", episode.success)
+
+
+class InfosAggregator(Means):
+    """`info/<key>` for each number in the infos: the mean over episodes of its last value."""
+
+    def update(self, episodes: Iterable[Episode]) -> None:
+        for episode in episodes:
+            self._add_numbers("info/", episode.info)
+
+    def _add_numbers(self, prefix: str, info: Mapping[str, Any]) -> None:
+        for key, value in info.items():
+            if isinstance(value, int | float):
+                self.add(prefix + key, value)
+            elif isinstance(value, dict):
+                self._add_numbers(f"{prefix}{key}/", value)
+
+
+def evaluation_metrics(
+    episodes: list[Episode], infos: Any, prefix: str = "eval/"
+) -> dict[str, float]:
+    """Summarise a pass. An unfinished episode counts with its return so far, and as no success."""
+    means = EpisodeAggregator()
+    means.update(episodes)
+    infos.update(episodes)
+    metrics: dict[str, float] = means.pop(prefix) | infos.pop(prefix)
+    if f"{prefix}success" in metrics:
+        metrics[f"{prefix}success"] = sum(bool(each.success) for each in episodes) / len(episodes)
+    metrics[f"{prefix}episodes"] = len(episodes)
+    metrics[f"{prefix}unfinished"] = sum(not episode.finished for episode in episodes)
+    return metrics
+
+
+class Timer:
+    """Seconds since the first step, in all and by phase, without those between processes."""
+
+    def __init__(self) -> None:
+        self._phases: dict[str, float] = {}
+        self._earlier = 0.0
+        self._started: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self._earlier + (0 if self._started is None else time.perf_counter() - self._started)
+
+    def start(self) -> None:
+        self._started = time.perf_counter()
+
+    def add(self, phase: str, seconds: float) -> None:
+        if self._started is not None:
+            self._phases[phase] = self._phases.get(phase, 0) + seconds
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.add(name, time.perf_counter() - started)
+
+    def metrics(self, frames: int) -> dict[str, float]:
+        if not frames:
+            return {}
+        seconds = self.seconds
+        phases = {f"time/{name}": spent for name, spent in self._phases.items()}
+        fps = frames / (seconds - self._phases.get("evaluate", 0))
+        return {"time/fps": fps, "time/seconds": seconds, **phases}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seconds": self.seconds, "phases": self._phases}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._earlier, self._phases = state["seconds"], state["phases"]

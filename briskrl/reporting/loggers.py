@@ -1,0 +1,50 @@
+"""What a logger is, and the one that writes `metrics.jsonl`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, Protocol
+
+from briskrl.runs.files import write_atomically
+
+
+class Logger(Protocol):
+    def write(self, row: dict[str, Any]) -> None:
+        """Take one report: flat, finite, and with `frames`."""
+
+    def close(self, summary: dict[str, Any]) -> None: ...
+
+
+class JsonLinesLogger:
+    """Appends to a file, after dropping the rows past `resumed_at` (None: all of them)."""
+
+    def __init__(self, path: Path, resumed_at: int | None) -> None:
+        rows = read_rows(path) if resumed_at is not None else []
+        kept = [json.dumps(row) + "\n" for row in rows if row["frames"] <= resumed_at]
+        write_atomically(path, "".join(kept).encode())
+        self._file = path.open("ab", buffering=0)
+
+    def write(self, row: dict[str, Any]) -> None:
+        line = json.dumps(row, allow_nan=False).encode() + b"\n"
+        while line:  # a write is short when the disk fills up; the next one then raises
+            line = line[self._file.write(line) :]
+
+    def flush(self) -> None:
+        """Put the rows on disk, before a checkpoint that follows them."""
+        os.fsync(self._file.fileno())
+
+    def close(self, summary: dict[str, Any]) -> None:
+        self._file.close()
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """Return the rows of a metrics file, without any that a kill cut short."""
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            row = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(row, dict) and "frames" in row:
+            rows.append(row)
+    return rows

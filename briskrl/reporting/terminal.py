@@ -1,0 +1,52 @@
+"""Show progress: a bar on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+_SECONDS_BETWEEN_LINES = 5
+
+
+class TerminalLogger:
+    def __init__(self, frames: int, num_frames: int | None) -> None:
+        self._total = num_frames
+        self._latest: dict[str, Any] = {}
+        self._printed = -float("inf")
+        self._progress = None
+        if sys.stdout.isatty():
+            columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
+            self._progress = Progress(*columns, console=Console(), refresh_per_second=4)
+            self._task = self._progress.add_task("", total=num_frames, completed=frames)
+            self._progress.start()
+
+    def write(self, row: dict[str, Any]) -> None:
+        self._latest |= row
+        if self._progress:
+            self._progress.update(self._task, completed=row["frames"], description=self._line())
+        elif "eval/episodes" in row or time.monotonic() - self._printed > _SECONDS_BETWEEN_LINES:
+            self._printed = time.monotonic()
+            print(self._line(), flush=True)
+
+    def _line(self) -> str:
+        latest, frames = self._latest, self._latest["frames"]
+        pieces = [f"{frames:,} frames"]
+        for name, key in (("return", "train/return"), ("eval", "eval/return")):
+            if key in latest:
+                pieces.append(f"{name} {latest[key]:.5g}")
+        if "time/fps" in latest:
+            pieces.append(f"{latest['time/fps']:,.0f} fps")
+            if self._total:
+                left = max(0, self._total - frames) * latest["time/seconds"] / frames
+                pieces.append(f"{timedelta(seconds=round(left))} left")
+        return " | ".join(pieces)
+
+    def close(self, summary: dict[str, Any]) -> None:
+        if self._progress:
+            self._progress.stop()
+        shown = [key for key in summary if key == "train/return" or key.startswith("eval/")]
+        results = "".join(f", {key} {summary[key]:.6g}" for key in shown if "/info/" not in key)
+        print(f"{summary['status']} at {summary['frames']:,} frames{results}", flush=True)

@@ -1,0 +1,200 @@
+"""The plumbing around the trainer's builder hooks."""
+
+import csv
+import io
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from briskrl.envs.contract import Envs
+from briskrl.envs.foreign import adapt
+from briskrl.envs.make import EnvFactory, env_recipe
+from briskrl.errors import UserError, notify
+from briskrl.networks.encoders import images_for
+from briskrl.networks.layers import widths
+from briskrl.reporting.loggers import JsonLinesLogger
+from briskrl.reporting.terminal import TerminalLogger
+from briskrl.reporting.wandb_logger import WandbLogger
+from briskrl.runs import resources
+from briskrl.runs.files import write_atomically
+from briskrl.runs.folder import METRICS, find_checkpoint
+from briskrl.runs.run import Run
+from briskrl.runs.weights import OptimizerState, load_agent
+from briskrl.sampling.episodes import Dealer
+from briskrl.sampling.lockstep import LockstepSampler
+from briskrl.sampling.warm_up import warm_up
+from briskrl.seeding import derive_seed, separate_randomness
+from briskrl.settings.routing import Router, is_overridden, parameters
+from briskrl.spaces.layout import Encoding, Layout
+
+ENCODING_KEYS = ("critic_only_keys", "use_action_masks")
+_BYTES_PER_PARAMETER = 16  # the weight, its gradient and Adam's two moments
+_LEAST_BYTES_PER_FRAME = 32
+
+
+def encoding(router: Router) -> Encoding:
+    images = images_for(router.arguments("build_agent")["encoder"])
+    return router.build(Encoding, images=images)
+
+
+def env_factory(router: Router, evaluating: bool, num_envs: int) -> EnvFactory:
+    """Return what builds one environment, in this process or in a worker."""
+    if is_overridden(router.owner, "make_env"):
+        small = router.only("make_env", [*parameters(router.owner, "make_env"), "num_envs"])
+        small.config["num_envs"] = num_envs
+        return partial(small.call, "make_env", evaluating=evaluating)
+    # What the hook would do, without the hook: a worker then need not import torch.
+    arguments = router.arguments("make_env") | {"num_envs": num_envs, "evaluating": evaluating}
+    if evaluating:
+        arguments["env_kwargs"] = arguments["env_kwargs"] | arguments["eval_env_kwargs"]
+    return Router(router.owner, arguments).build(env_recipe)
+
+
+def make_envs(run: Run, router: Router, evaluating: bool) -> Envs:
+    config = router.config
+    frames = config["num_envs"] * config["rollout_steps"]
+    resources.require_memory(
+        frames * _LEAST_BYTES_PER_FRAME, "A rollout", "num_envs or rollout_steps"
+    )
+    seed = derive_seed(config["seed"], evaluating)
+    with separate_randomness(seed):
+        envs = adapt(router.call("make_vec_envs", evaluating=evaluating), encoding(router), seed)
+    run.resources.callback(envs.close)
+    if (
+        evaluating
+        and hasattr(run, "envs")
+        and envs.layout.signature() != run.envs.layout.signature()
+    ):
+        raise UserError(
+            f"Evaluation has {envs.layout.signature()}, but training has"
+            f" {run.envs.layout.signature()}. One network cannot serve both."
+        )
+    return envs
+
+
+def claim_device(run: Run, router: Router, envs: Envs, minibatch_size: int) -> torch.device:
+    """Choose the device, and set the threads and the global generators for the rest of the run."""
+    config, observations = router.arguments("build_agent"), envs.layout.observations
+    inputs = observations.vector_size + observations.one_hot_size
+    layers = [
+        before * after
+        for size in (config["hidden_size"], config["critic_hidden_size"] or config["hidden_size"])
+        for before, after in pairwise([inputs, *widths(size, config["num_layers"])])
+    ]
+    if config["recurrent"]:
+        layers += [4 * config["recurrent_size"] * (inputs + config["recurrent_size"])] * 2
+    is_large = observations.images or config["encoder"] not in ("auto", "mlp")
+    work = float("inf") if is_large else minibatch_size * max(layers, default=0)
+    device = resources.choose_device(config["device"], work)
+    resources.require_memory(sum(layers) * _BYTES_PER_PARAMETER, "The network", "its sizes", device)
+    run.resources.enter_context(router.build(resources.computing, work=work))
+    run.resources.enter_context(separate_randomness(derive_seed(config["seed"], "run")))
+    return device
+
+
+def build_agent(router: Router, envs: Any, device: torch.device) -> Any:
+    agent = router.call("build_agent", envs=envs, device=device)
+    if not (isinstance(agent, torch.nn.Module) and hasattr(agent, "layout")):
+        raise UserError(
+            f"build_agent must return an Agent, not a {type(agent).__name__}. To use a module of"
+            " your own, return super().build_agent(encoder=module), or subclass agents.Agent."
+        )
+    return agent.to(device)
+
+
+def rebuild_agent(router: Router, state: dict[str, Any]) -> Any:
+    """Build a checkpoint's agent from its own record of the spaces."""
+    device = resources.choose_device(router.config["device"], work=0)
+    with separate_randomness(0):
+        agent = build_agent(router, Layout.from_state_dict(state["layout"]), device)
+    load_agent(agent, state)
+    return agent
+
+
+def require_room(storage: Any, device: torch.device) -> None:
+    """Refuse storage, given on the meta device, that the real device cannot hold."""
+    held = [*vars(storage).values(), *storage.observations.values()]
+    size = sum(each.nbytes for each in held if isinstance(each, torch.Tensor))
+    resources.require_memory(size, "A rollout", "num_envs or rollout_steps", device)
+
+
+def load_and_start(run: Run, router: Router) -> None:
+    """Build the sampler, load any checkpoint, open the loggers, and begin the episodes."""
+    config, envs = router.config, run.envs
+    seeded = config["seed_episodes"]
+    if seeded == "auto":
+        seeded = envs.seeds_each and not envs.seeding_is_costly
+    if (seeded or config["stagger_steps"]) and not envs.seeds_each:
+        key = "seed_episodes=true" if seeded else "stagger_steps"
+        raise UserError(
+            f"{key} needs single environments, and {envs.description} resets by itself."
+        )
+    dealer = Dealer(config["seed"], run.ppo.group.rank, envs.num_envs, seeded)
+    run.sampler = LockstepSampler(envs, run.rollouts, dealer, config["stagger_steps"])
+    run.infos, run.eval_infos = (router.call("build_infos_aggregator") for _ in range(2))
+    parts = {"sampler": run.sampler, "ppo": run.ppo, "schedules": run.schedules, "infos": run.infos}
+    run.parts |= {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
+    run.parts["optimizer"] = OptimizerState(run.optimizer, run.agent)
+
+    if run.folder.resume:
+        router.call("load_checkpoint", run=run, path=run.folder.resume[0])
+        run.folder.set_aside_damaged()
+        notify(f"continuing {run.log_dir} from {run.frames:,} frames.")
+    elif config["load_path"]:
+        router.call("load_checkpoint", run=run, path=find_checkpoint(config["load_path"])[0])
+    _open_loggers(run, config)
+    run.start()
+    normalizer = run.agent.obs_normalizer
+    if normalizer and not normalizer.count:
+        warm_up(normalizer, envs, dealer.run_seed, dealer.rank)
+    run.sampler.start()
+
+
+def announce(run: Run, router: Router, reason: str) -> None:
+    """Say how the run computes. This is the last thing before its first step."""
+    envs, threads = run.envs, torch.get_num_threads()
+    if left_out := envs.layout.observations.left_out:
+        notify(f"left out of the observation, as it cannot be encoded: {', '.join(left_out)}.")
+    name = {"torch": "torch, in PyTorch", "fused": "fused"}[run.backend.name]
+    notify(
+        f"backend {name} ({reason}); {run.rollouts.device}, {threads} thread{'s' * (threads > 1)}."
+    )
+    notify(
+        f"{envs.num_envs} x {run.settings['env']} in {envs.description}; writing to {run.log_dir}"
+    )
+    run.loggers.append(TerminalLogger(run.frames, router.config["num_frames"]))
+    run.restore_generators()
+
+
+def _open_loggers(run: Run, config: dict[str, Any]) -> None:
+    run.metrics_file = JsonLinesLogger(run.log_dir / METRICS, run.frames if run.resumed else None)
+    run.loggers.append(run.metrics_file)
+    if config["use_wandb"]:
+        with separate_randomness(0):  # whatever wandb draws must not move the run's generators
+            run.loggers.append(WandbLogger(run.log_dir, run.folder.run_id, run.settings))
+
+
+def evaluate_saved(run: Run, router: Router) -> None:
+    """Play one pass with the policy at `load_path`, and list its episodes in `episodes.csv`."""
+    config = router.config
+    envs = run.envs = run.eval_envs = make_envs(run, router, evaluating=True)
+    run.agent = build_agent(router, envs, claim_device(run, router, envs, envs.num_envs))
+    run.eval_infos = router.call("build_infos_aggregator")
+    router.call("load_checkpoint", run=run, path=find_checkpoint(config["load_path"])[0])
+    _open_loggers(run, config)
+    run.loggers.append(TerminalLogger(0, None))
+    run.start()
+    metrics = router.call("evaluate", run=run)
+    run.callbacks.fire("on_evaluation", run, metrics)
+    run.remember(metrics)
+    router.call("report", run=run, frames=0, metrics=metrics)
+
+    columns = ("seed", "return", "length", "success", "finished")
+    table = io.StringIO()
+    csv.writer(table).writerows(
+        [columns, *([each[c] for c in columns] for each in run.eval_episodes)]
+    )
+    write_atomically(run.log_dir / "episodes.csv", table.getvalue().encode())
+    notify(f"each episode is listed in {run.log_dir / 'episodes.csv'}")

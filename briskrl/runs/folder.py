@@ -1,0 +1,158 @@
+"""A run's folder: who owns it, and which of its checkpoints to use."""
+
+import json
+import os
+import re
+import secrets
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from briskrl.errors import UserError, notify
+from briskrl.runs.checkpoints import DamagedCheckpoint, read_checkpoint, write_checkpoint
+from briskrl.runs.files import write_atomically
+
+CHECKPOINT, BEST = "checkpoint.pt", "best.pt"
+CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
+ERROR = "error.txt"
+_ID = ".briskrl"  # marks the folder as ours, and holds the run's id
+_FILES = (CHECKPOINT, BEST, CONFIG, METRICS, SUMMARY, ERROR)
+
+
+def holds_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (_ID, *_FILES))
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Return the checkpoints that a run can continue from, newest first."""
+    numbered = [
+        path
+        for path in folder.glob("checkpoint-*.pt")
+        if re.fullmatch(r"checkpoint-\d+", path.stem)
+    ]
+    numbered.sort(key=lambda path: -int(path.stem.partition("-")[2]))
+    return [path for path in (folder / CHECKPOINT, *numbered) if path.is_file()]
+
+
+def find_checkpoint(path: Path, quiet: bool = False) -> tuple[Path, dict[str, Any]]:
+    """Read a checkpoint, or the newest one of a folder that is not damaged."""
+    if not path.exists():
+        raise UserError(f"There is no run folder or checkpoint at {path}.")
+    if not path.is_dir():
+        return path, read_checkpoint(path)
+    candidates = checkpoints_in(path)
+    if not candidates:
+        other = f" To use its best one, name {path / BEST}." if (path / BEST).exists() else ""
+        raise UserError(f"{path} holds no {CHECKPOINT}.{other}")
+    for candidate in candidates:
+        with suppress(DamagedCheckpoint):
+            state = read_checkpoint(candidate)
+            if candidate != candidates[0] and not quiet:
+                notify(f"{candidates[0]} is damaged: falling back to {candidate.name}.")
+            return candidate, state
+    raise UserError(
+        f"Every checkpoint in {path} is damaged, or is not briskrl's:"
+        f" {', '.join(each.name for each in candidates)}. Nothing was changed. To start over, give"
+        " another log_dir."
+    )
+
+
+def claim_new(folder: Path) -> Path:
+    """Return the folder, or if a run has it, one beside it. Two callers never get the same."""
+    for number in range(1, 100_000):
+        candidate = folder if number == 1 else folder.with_name(f"{folder.name}-{number}")
+        if not holds_run(candidate):
+            with suppress(FileExistsError):
+                _make(candidate)
+                (candidate / _ID).touch(exist_ok=False)
+                return candidate
+    raise UserError(f"There are too many runs beside {folder}.")
+
+
+def _make(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot use log_dir={folder}: {error.strerror}.") from None
+
+
+class RunFolder:
+    """A folder that this process alone may write to, until `close`.
+
+    Attributes:
+        resume: the checkpoint to continue from, with its contents; None for a new run.
+    """
+
+    def __init__(self, path: Path, keep_checkpoints: int) -> None:
+        self.path, self._keep = path, keep_checkpoints
+        if holds_run(path) and not (path / _ID).exists() and not checkpoints_in(path):
+            theirs = next(name for name in _FILES if (path / name).exists())
+            raise UserError(
+                f"{path} is not a run's folder, and a run would overwrite its {theirs}."
+            )
+        _make(path)
+        self._lock = FileLock(path / ".lock")
+        try:
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another process is using {path}. Give another log_dir.") from None
+        except OSError as error:
+            raise UserError(f"Cannot use log_dir={path}: {error.strerror}.") from None
+        try:
+            self.resume = find_checkpoint(path) if checkpoints_in(path) else None
+            self.run_id = self._identify()
+        except BaseException:
+            self.close()
+            raise
+        self._saved_frames = self.resume[1]["frames"] if self.resume else None
+
+    def _identify(self) -> str:
+        marker = self.path / _ID
+        if not marker.exists() or not marker.read_text():
+            write_atomically(marker, secrets.token_hex(6).encode())
+        return marker.read_text()
+
+    def set_aside_damaged(self) -> None:
+        """Rename the checkpoints newer than `resume`, so that they never displace a good one."""
+        for path in checkpoints_in(self.path):
+            if self.resume is None or path == self.resume[0]:
+                break
+            path.replace(path.with_suffix(".damaged"))
+
+    def check_can_start(self) -> None:
+        """With no checkpoint to continue from: never start over in silence, nor over a result."""
+        with suppress(OSError, ValueError, KeyError):
+            summary = json.loads((self.path / SUMMARY).read_text())
+            if summary["status"] != "failed" and summary["frames"] and (self.path / BEST).exists():
+                raise UserError(
+                    f"{self.path} holds a run of {summary['frames']:,} frames whose checkpoints are"
+                    f" gone. Give another log_dir, perhaps with load_path={self.path / BEST}."
+                )
+        if (self.path / METRICS).exists():
+            notify(f"the earlier attempt in {self.path} left no checkpoint: starting from frame 0.")
+
+    def save_newest(self, packed: dict[str, Any]) -> None:
+        """Write `checkpoint.pt`. The one that it replaces is kept under its number of frames."""
+        path = self.path / CHECKPOINT
+        kept = self.path / f"checkpoint-{self._saved_frames}.pt"
+        if (
+            path.exists()
+            and self._saved_frames not in (None, packed["frames"])
+            and not kept.exists()
+        ):
+            try:
+                os.link(path, kept)
+            except OSError:  # a file system without hard links
+                write_atomically(kept, path.read_bytes())
+        write_checkpoint(path, packed)
+        self._saved_frames = packed["frames"]
+        for old in checkpoints_in(self.path)[self._keep :]:
+            old.unlink()
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_atomically(self.path / SUMMARY, json.dumps(summary, indent=1).encode() + b"\n")
+
+    def close(self) -> None:
+        self._lock.release()

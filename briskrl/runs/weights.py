@@ -1,0 +1,73 @@
+"""Save and load an agent and its optimiser, by the names of the parameters."""
+
+from typing import Any
+
+import torch
+
+from briskrl.errors import UserError
+
+# These say how a step is computed, which depends on the device, and not what it computes.
+_NOT_SAVED = ("params", "param_names", "fused", "foreach", "capturable")
+
+
+def describe_agent(agent: Any) -> dict[str, Any]:
+    return {
+        "agent": agent.state_dict(),
+        "agent_class": type(agent).__name__,  # only ever compared, never imported
+        "layout": agent.layout.state_dict(),
+        "signature": agent.layout.signature(),
+    }
+
+
+def load_agent(agent: Any, state: dict[str, Any]) -> None:
+    if state["signature"] != agent.layout.signature():
+        raise UserError(
+            f"The checkpoint is for {state['signature']}, but this environment has"
+            f" {agent.layout.signature()}."
+        )
+    if state["agent_class"] != type(agent).__name__:
+        raise UserError(
+            f"The checkpoint holds a {state['agent_class']}, but this trainer builds a"
+            f" {type(agent).__name__}. Load it through the Trainer subclass that made it: its"
+            " cli(), main() or load_policy()."
+        )
+    ours, theirs = agent.state_dict(), state["agent"]
+    for name in {**ours, **theirs}:
+        shapes = [getattr(each.get(name), "shape", None) for each in (theirs, ours)]
+        if shapes[0] != shapes[1]:
+            saved, built = ("absent" if shape is None else list(shape) for shape in shapes)
+            raise UserError(
+                f"The checkpoint's network is not this one: {name} is {saved} there and {built}"
+                " here. Leave the network's settings out, and they come from the checkpoint. If a"
+                " Trainer subclass made it, load it through that."
+            )
+    agent.load_state_dict(theirs)
+
+
+class OptimizerState:
+    """An optimiser as a part of the checkpoint."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, agent: torch.nn.Module) -> None:
+        self._optimizer = optimizer
+        names = {parameter: name for name, parameter in agent.named_parameters()}
+        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self._names = [names.get(parameter, f"#{number}") for number, parameter in enumerate(held)]
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self._optimizer.state_dict()
+        return {
+            "state": {self._names[number]: each for number, each in state["state"].items()},
+            "groups": [
+                {key: value for key, value in group.items() if key not in _NOT_SAVED}
+                for group in state["param_groups"]
+            ],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        groups = zip(self._optimizer.state_dict()["param_groups"], state["groups"], strict=True)
+        self._optimizer.load_state_dict(
+            {
+                "state": {self._names.index(name): each for name, each in state["state"].items()},
+                "param_groups": [ours | saved for ours, saved in groups],
+            }
+        )

@@ -1,0 +1,1 @@
+"""Play episodes, for training and for evaluation."""

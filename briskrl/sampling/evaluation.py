@@ -1,0 +1,80 @@
+"""Play a fixed list of episodes, on environments of their own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from briskrl.envs.contract import IDLE, EnvFailure, Envs
+from briskrl.sampling.checks import first_non_finite
+from briskrl.sampling.episodes import Episode, success_of
+from briskrl.seeding import derive_seed, separate_randomness
+
+
+def play(
+    agent: Any, envs: Envs, seeds: Sequence[int], max_steps: int, deterministic: bool
+) -> list[Episode]:
+    """Return one episode per seed.
+
+    Each is played to its end. To keep whichever episodes end first would favour the short ones.
+    """
+    episodes = []
+    with separate_randomness(derive_seed("evaluation", *seeds)), torch.no_grad():
+        agent.eval()
+        for first in range(0, len(seeds), envs.num_envs):
+            some = seeds[first : first + envs.num_envs]
+            try:
+                episodes += _play_round(agent, envs, some, max_steps, deterministic)
+            except EnvFailure as failure:
+                seed = some[min(failure.envs[0], len(some) - 1)]
+                failure.where = f" (evaluation, seed {seed})"
+                raise
+    return episodes
+
+
+def _play_round(
+    agent: Any, envs: Envs, seeds: Sequence[int], max_steps: int, deterministic: bool
+) -> list[Episode]:
+    buffers, count, device = envs.buffers, envs.num_envs, next(agent.parameters()).device
+    buffers.seeds[:] = [*seeds, *[IDLE] * (count - len(seeds))]
+    envs.reset()
+    buffers.seeds[:] = IDLE
+    # A generator per episode, so that a seed plays the same whatever is played beside it.
+    generators = [np.random.default_rng(derive_seed(seed, "actions")) for seed in seeds]
+    noise = np.zeros((count, envs.layout.actions.width), np.float32)
+    state = torch.zeros(count, agent.state_size, device=device)
+    starts = torch.zeros(count, dtype=torch.bool, device=device)
+    returns, ended = np.zeros(count), {}
+
+    def record(env: int, length: int, info: dict[str, Any], finished: bool) -> Episode:
+        seed = seeds[env] if envs.seeds_each else None
+        return Episode(seed, float(returns[env]), length, success_of(info), info, finished)
+
+    for step in range(1, max_steps + 1):
+        _check(envs, buffers.observations)
+        observations = {
+            name: torch.from_numpy(a).to(device) for name, a in buffers.observations.items()
+        }
+        policy, _, state = agent(observations, state, starts)
+        if not deterministic:
+            noise[: len(seeds)] = [envs.layout.actions.draw_noise(each) for each in generators]
+        actions = (
+            policy.mode() if deterministic else policy.sample(torch.from_numpy(noise).to(device))
+        )
+        endings = envs.step(actions.cpu().numpy())
+        _check(envs, {"reward": buffers.rewards})
+        returns += buffers.rewards
+        for env, _, info, _ in endings:
+            if env < len(seeds) and env not in ended:
+                ended[env] = record(env, step, info, finished=True)
+        if len(ended) == len(seeds):
+            break
+    return [ended.get(env) or record(env, max_steps, {}, False) for env in range(len(seeds))]
+
+
+def _check(envs: Envs, arrays: dict[str, np.ndarray]) -> None:
+    if not all(np.isfinite(array).all() for array in arrays.values() if array.dtype.kind == "f"):
+        batched = {name: array[None] for name, array in arrays.items()}
+        if fault := first_non_finite(envs.layout.observations, batched):
+            raise fault[1]

@@ -1,0 +1,36 @@
+"""Give the observation normaliser a start, so that the first rollout is not on raw values."""
+
+import numpy as np
+import torch
+
+from briskrl.envs.contract import UNSEEDED, EnvFailure, Envs
+from briskrl.networks.normalizers import ObservationNormalizer
+from briskrl.sampling.checks import first_non_finite
+from briskrl.seeding import derive_seed, training_seed
+
+_FRAMES = 256
+_FEWEST_STEPS = 8
+
+
+def warm_up(normalizer: ObservationNormalizer, envs: Envs, seed: int, rank: int) -> None:
+    """Play a few random steps. They are not counted as frames, learnt from or reported."""
+    buffers, layout = envs.buffers, envs.layout
+    generator = np.random.default_rng(derive_seed(seed, rank, "warm-up"))
+    buffers.seeds[:] = [training_seed(seed, rank, env, 0) for env in range(envs.num_envs)]
+    seen = []
+    try:
+        envs.reset()
+        buffers.seeds[:] = UNSEEDED
+        for _ in range(max(_FEWEST_STEPS, _FRAMES // envs.num_envs)):
+            vector = buffers.observations["vector"].copy()
+            if fault := first_non_finite(layout.observations, {"vector": vector[None]}):
+                raise fault[1]
+            mask = buffers.observations.get("mask")
+            endings = envs.step(layout.actions.draw_at_random(generator, envs.num_envs, mask))
+            seen.append(np.delete(vector, [ending.env for ending in endings if ending.void], 0))
+    except EnvFailure as failure:
+        failure.where = (
+            f" (seed {training_seed(seed, rank, failure.envs[0], 0)}, warming up before frame 0)"
+        )
+        raise
+    normalizer.merge(torch.from_numpy(np.concatenate(seen)).to(normalizer.mean.device))

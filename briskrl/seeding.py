@@ -1,0 +1,67 @@
+"""Seeds for every random stream of a run, derived from the run's one seed."""
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+
+# Training episodes take seeds from HALF upwards and everything else stays below it, so no
+# evaluation meets a training seed. All fit a signed 32-bit integer, which some simulators need.
+HALF = 2**30
+
+
+def derive_seed(*names: int | str) -> int:
+    """Hash a run's seed and the name of a stream to a seed below `HALF`."""
+    digest = blake2b("/".join(map(str, names)).encode(), digest_size=4).digest()
+    return int.from_bytes(digest, "little") % HALF
+
+
+def training_seed(run_seed: int, rank: int, environment: int, episode: int) -> int:
+    return HALF + derive_seed(run_seed, rank, environment, episode)
+
+
+def evaluation_seed(run_seed: int, suite: str, episode: int) -> int:
+    return derive_seed(run_seed, "evaluation", suite, episode)
+
+
+class GlobalGenerators:
+    """The process-wide generators, which users' environments and modules may draw from."""
+
+    def seed(self, seed: int) -> None:
+        random.seed(seed)
+        np.random.seed(seed)
+        if torch := sys.modules.get("torch"):
+            torch.manual_seed(seed)
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"python": random.getstate(), "numpy": np.random.get_state()}
+        if torch := sys.modules.get("torch"):
+            state["torch"] = torch.get_rng_state()
+            if torch.cuda.is_initialized():
+                state["cuda"] = torch.cuda.get_rng_state_all()
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        if "torch" in state:
+            torch = sys.modules["torch"]
+            torch.set_rng_state(state["torch"])
+            if "cuda" in state and torch.cuda.is_initialized():
+                torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+
+
+@contextmanager
+def separate_randomness(seed: int) -> Iterator[None]:
+    """Seed the global generators for a block, then put them back as if it had never run."""
+    generators = GlobalGenerators()
+    saved = generators.state_dict()
+    generators.seed(seed)
+    try:
+        yield
+    finally:
+        generators.load_state_dict(saved)

@@ -1,0 +1,142 @@
+"""Run a trainer under Hydra, with plain errors and an honest exit status."""
+
+import inspect
+import os
+import shlex
+import sys
+import textwrap
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from briskrl.errors import UserError
+from briskrl.runs.signals import Interrupted
+from briskrl.settings.groups import CONF, choices_of
+from briskrl.settings.options import Option
+
+_FLAGS_WITH_VALUES = ("--config-path", "--config-name", "--config-dir", "--package", "--cfg")
+
+
+def launch(
+    main: Callable[[DictConfig], Any],
+    options: Mapping[str, Option],
+    added: Mapping[str, inspect.Parameter],
+) -> None:
+    """Compose the config from `sys.argv`, and call `main` with it, once for each job."""
+    typed = sys.argv[1:]
+    program = _program()
+    if "--help" in typed or "-h" in typed:
+        print(help_text(program, options.values(), added))
+        return
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra lets exceptions through to here
+
+    def job(cfg: DictConfig) -> Any:
+        return main(cfg)
+
+    try:
+        sys.argv[1:] = prepare(typed, {option.name: option for option in options.values()})
+        hydra.main(str(CONF), "config", version_base="1.3")(job)()
+    except Interrupted as stop:
+        if stop.folder:
+            again = [f"config_file={Path(stop.folder) / 'config.yaml'}", f"log_dir={stop.folder}"]
+            print(f"To continue the run:\n  {program} {shlex.join(again)}", file=sys.stderr)
+        sys.exit(128 + stop.number)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (UserError, HydraException, OmegaConfBaseException) as error:
+        message = str(error).partition("Config search path:")[0].strip()
+        if isinstance(error, HydraException) and not isinstance(error, MissingConfigException):
+            message += f"\n{error.__cause__}" if error.__cause__ else ""
+        print(f"briskrl: {message}", file=sys.stderr)
+        sys.exit(1)
+    finally:
+        sys.argv[1:] = typed
+
+
+def _program() -> str:
+    script = sys.argv[0]
+    return shlex.join([sys.executable, script] if script.endswith(".py") else [script])
+
+
+def prepare(typed: list[str], options: Mapping[str, Option]) -> list[str]:
+    """Rewrite the arguments so that Hydra takes what people type, and leaves no stray folder."""
+    is_sweep = "-m" in typed or "--multirun" in typed or "hydra.mode=MULTIRUN" in typed
+    flags, overrides = [], []
+    for before, argument in zip(["", *typed], typed, strict=False):
+        is_flag = argument.startswith("-") or (before.startswith("-") and "=" not in argument)
+        if is_flag or before in _FLAGS_WITH_VALUES:
+            flags.append(argument)
+        else:
+            overrides.append(_rewrite(argument, options, is_sweep))
+    parsed = OverridesParser.create().parse_overrides(overrides)
+    fixed = {each.key_or_group: each for each in parsed if not each.is_sweep_override()}
+    ours = []
+    if is_sweep:  # a job is named by the overrides that vary
+        ours.append(
+            f"hydra.job.config.override_dirname.exclude_keys=[{','.join(map(_quoted, fixed))}]"
+        )
+    if "log_dir" in fixed and fixed["log_dir"].value() is not None:
+        folder = _quoted(os.path.expanduser(str(fixed["log_dir"].value())))
+        ours += ["hydra.run.dir=.", f"hydra.sweep.dir={folder}", "hydra.sweep.subdir=."]
+        ours.append("hydra.output_subdir=null")
+    return [*ours, *overrides, *flags]
+
+
+def _rewrite(argument: str, options: Mapping[str, Option], is_sweep: bool) -> str:
+    key, equals, value = argument.partition("=")
+    if argument.startswith("~"):
+        return argument
+    if not equals or not key.lstrip("+"):
+        raise UserError(f"{argument!r} is not a setting. Write key=value, or see --help.")
+    name = key.lstrip("+")
+    if choices_of(name) and not value.startswith("{"):
+        return f"{name}={value}"
+    is_text = name in options and options[name].is_text
+    if is_text and not is_sweep and value != "null" and value[:1] not in ("'", '"'):
+        value = _quoted(value)  # or name=1.10 would become 1.1, and a comma a sweep
+    try:
+        OverridesParser.create().parse_override(f"key={value}")
+    except HydraException:
+        if value[:1] in ("[", "{"):
+            raise UserError(
+                f"Cannot read {argument}. Check its brackets, and put quotes around the text in it."
+            ) from None
+        value = ",".join(map(_quoted, value.split(",") if is_sweep else [value]))
+    if name.startswith(("hydra.", "hydra/")) or "/" in name:
+        return f"{key}={value}"
+    # Hydra would answer an unknown key with "try +key", which hides a misspelling. We judge keys.
+    return f"{'' if name in options else '++'}{name}={value}"
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def help_text(
+    program: str, options: Iterable[Option], added: Mapping[str, inspect.Parameter]
+) -> str:
+    lines = [
+        f"Train a PPO agent.\n\n  {program} [key=value ...]",
+        f"  {program} -m key=a,b,c    one run for each value",
+        f"  {program} --cfg job       print the config; --hydra-help lists Hydra's other flags",
+        "\nGroups:",
+    ]
+    for group in sorted(path.name for path in CONF.iterdir() if choices_of(path.name)):
+        lines.append(f"  {group}={'|'.join(choices_of(group))}")
+    lines.append("\nKeys, with their defaults:")
+    entries = [(option.name, option.default, option.help) for option in options]
+    for name, parameter in added.items():
+        default = "(required)" if parameter.default is parameter.empty else parameter.default
+        entries.append((name, default, "Added by this trainer's hooks."))
+    for name, default, meaning in entries:
+        shown = {"None": "null", "True": "true", "False": "false"}.get(str(default), default)
+        lines.append(f"  {name}={shown}")
+        lines += textwrap.wrap(meaning, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return "\n".join(lines)

@@ -1,0 +1,89 @@
+"""The settings of an earlier run: those to inherit from it, and those that must not change."""
+
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from briskrl.errors import UserError
+from briskrl.runs.folder import checkpoints_in, find_checkpoint
+from briskrl.settings.layers import interpolate, merge, nest
+from briskrl.settings.yaml_files import read_yaml
+
+
+def with_inherited(chosen: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    """Lay the chosen settings over those that `load_path` hands down."""
+    source, log_dir = chosen.get("load_path"), chosen.get("log_dir")
+    if source is None:
+        return chosen
+    if chosen.get("mode") != "eval" and log_dir and checkpoints_in(log_dir):
+        source = log_dir  # the run continues, and what it started from may be gone
+    file, state = find_checkpoint(source, quiet=True)
+    return merge(inherit(file, state["settings"], keys, chosen), chosen)
+
+
+def inherit(
+    checkpoint: Path, saved: Mapping[str, Any], keys: Iterable[str], given: Collection[str]
+) -> dict[str, Any]:
+    """Return a checkpoint's values of these keys.
+
+    A checkpoint may come from anyone, so a value that would import code is taken only from the
+    `config.yaml` beside it, which can be read, and only if the user has not `given` that key.
+    """
+    inherited = {}
+    config_file = checkpoint.with_name("config.yaml")
+    for key in keys:
+        if key not in saved or (key in given and not isinstance(saved[key], dict)):
+            continue
+        if not _imports_code(key, saved[key]):
+            inherited[key] = saved[key]
+        elif config_file.exists() and key in (readable := nest(read_yaml(config_file))):
+            inherited[key] = interpolate(readable)[key]
+        elif key not in given:
+            raise UserError(
+                f"{checkpoint} was trained with {key}={saved[key]}, and code is never imported on a"
+                f" checkpoint's word. Give {key} yourself, or put the run's config.yaml beside it."
+            )
+    return inherited
+
+
+def _imports_code(key: str, value: Any) -> bool:
+    if key == "wrappers":
+        return bool(value)
+    if key in ("env", "encoder"):
+        return not isinstance(value, str) or ":" in value or (key == "encoder" and "." in value)
+    return "_target_" in str(value)
+
+
+def refuse_changes(
+    folder: Path, saved: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str]
+) -> None:
+    """Raise if a setting differs from the run's, unless it or a mapping that holds it is `free`."""
+    before, after = _leaves(saved), _leaves(now)
+    changes = [
+        f"  {name}: {before.get(name, 'not set')} in the run, {after.get(name, 'not set')} now"
+        for name in {**before, **after}
+        if before.get(name, ...) != after.get(name, ...)
+        and not any(f"{name}.".startswith(f"{exempt}.") for exempt in free)
+    ]
+    if changes:
+        raise UserError(
+            "\n".join(
+                [
+                    f"{folder} holds a run with other settings:",
+                    *changes,
+                    f"To continue it as it was, give config_file={folder / 'config.yaml'}.",
+                    f"To start from its weights, give load_path={folder} and another log_dir.",
+                    "If a change does not matter, name the key in resume_ignore=[...].",
+                ]
+            )
+        )
+
+
+def _leaves(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    leaves: dict[str, Any] = {}
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            leaves |= _leaves(value, f"{prefix}{key}.")
+        else:
+            leaves[f"{prefix}{key}"] = value if value == value else "nan"
+    return leaves

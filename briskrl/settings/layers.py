@@ -1,0 +1,74 @@
+"""Merge layers of settings, and resolve `${...}` in the result."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from briskrl.errors import UserError
+from briskrl.settings.yaml_files import plain
+
+
+def merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay one mapping over another. Mappings merge by key, and other values are replaced."""
+    merged = dict(lower)
+    for key, value in upper.items():
+        both = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = merge(merged[key], value) if both and "_target_" not in value else value
+    return merged
+
+
+def nest(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn each key such as `env_kwargs.size` into nested mappings."""
+    nested: dict[str, Any] = {}
+    for key, value in settings.items():
+        first, *inner = key.split(".")
+        for name in reversed(inner):
+            value = {name: value}
+        nested = merge(nested, {first: value})
+    return nested
+
+
+def select(settings: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Return the parts of nested settings at these dotted names. A list is taken whole."""
+    selected = {}
+    for name in names:
+        value: Any = settings
+        path: list[str] = []
+        for key in name.split("."):
+            if not isinstance(value, Mapping):
+                break
+            if key not in value:
+                path = []
+                break
+            value, path = value[key], [*path, key]
+        if path:
+            selected[".".join(path)] = value
+    return nest(selected)
+
+
+def referenced(settings: Mapping[str, Any]) -> set[str]:
+    """Return the top-level keys that some `${...}` names."""
+    return set(re.findall(r"\$\{\s*\.*(\w+)[\s.\[}]", str(plain(settings))))
+
+
+def interpolate(settings: dict[str, Any]) -> dict[str, Any]:
+    """Resolve each `${...}`, and leave all other values the very objects that they are."""
+    if "${" not in str(plain(settings)):
+        return settings
+
+    def fill(value: Any, resolved: Any) -> Any:
+        if type(value) is dict:
+            return {key: fill(item, resolved[plain(key)]) for key, item in value.items()}
+        if type(value) is list:
+            return [fill(*pair) for pair in zip(value, resolved, strict=True)]
+        return resolved if isinstance(value, str) else value
+
+    try:
+        return fill(
+            settings, OmegaConf.to_container(OmegaConf.create(plain(settings)), resolve=True)
+        )
+    except OmegaConfBaseException as error:
+        raise UserError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}") from None

@@ -1,0 +1,79 @@
+"""Read and write YAML config files."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from briskrl.errors import UserError
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """Read a file as editors save it: UTF-8, UTF-16 or Windows-1252, with or without a BOM."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    try:
+        # Through OmegaConf, to which 3e-4 is a number, and a key given twice is an error.
+        settings = OmegaConf.to_container(OmegaConf.create(_decode(content)))
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError, AssertionError) as error:
+        problem = (
+            str(error).replace('in "<unicode string>", ', "at ").replace('in "<file>", ', "at ")
+        )
+        raise UserError(
+            f"{path} is not a YAML file of `key: value` lines.\n{problem}".strip()
+        ) from None
+    if not isinstance(settings, dict) or any(re.search(r"[=:\s]", str(key)) for key in settings):
+        raise UserError(f"{path} must hold lines of `key: value`, with a space after the colon.")
+    return {str(key): value for key, value in settings.items()}
+
+
+def _decode(content: bytes) -> str:
+    if content.startswith((b"\xff\xfe", b"\xfe\xff")):
+        text = content.decode("utf-16")
+    elif b"\0" in content[:2]:
+        text = content.decode("utf-16-be" if content[0] == 0 else "utf-16-le")
+    else:
+        try:
+            text = content.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = content.decode("cp1252")
+    return text
+
+
+def plain(value: Any) -> Any:
+    """Return a setting as YAML can hold it. A class or function becomes its import path."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, Path):
+        return str(value)
+    if hasattr(value, "func") and hasattr(value, "keywords"):  # a functools.partial
+        return f"<partial {plain(value.func)} {plain(value.args)} {plain(value.keywords)}>"
+    if hasattr(value, "__qualname__"):
+        return f"{value.__module__}:{value.__qualname__}"
+    return f"<{type(value).__module__}.{type(value).__qualname__} object>"
+
+
+def dump_yaml(settings: dict[str, Any]) -> str:
+    """Write plain settings so that they read back the same, text that holds `${` included."""
+
+    def escape(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: escape(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [escape(item) for item in value]
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+    return OmegaConf.to_yaml(escape(settings))

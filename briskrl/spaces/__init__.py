@@ -1,0 +1,1 @@
+"""Turn any Gymnasium space into flat arrays and back. Imports no torch."""

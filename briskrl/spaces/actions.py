@@ -1,0 +1,139 @@
+"""Lay any action space out as one row of floats: categorical choices, then Gaussian values."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from briskrl.errors import UserError
+from briskrl.spaces.tree import Space, assemble, choices, dotted, leaves
+
+Decoder = Callable[[np.ndarray], np.ndarray]
+
+
+class ActionLayout:
+    """Where each part of an action lies in a stored row, and how the environment receives it.
+
+    Attributes:
+        categories: the number of choices of each categorical head.
+        continuous: the number of Gaussian values.
+        centre: the middle of each Gaussian value's bounds; 0 where it has no two.
+    """
+
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        parts = list(leaves(space))
+        for path, leaf in parts:
+            if not isinstance(leaf, spaces.Box) and _choices(leaf) is None:
+                where = f" at {dotted(path)}" if path else ""
+                raise UserError(
+                    f"The action space has a {type(leaf).__name__}{where}. An action can be made of"
+                    " Box, Discrete, MultiDiscrete and MultiBinary, in any Tuple or Dict."
+                )
+        counts = [found[0] for _, leaf in parts if (found := _choices(leaf))]
+        boxes = [leaf for _, leaf in parts if isinstance(leaf, spaces.Box)]
+        self.categories = tuple(int(count) for part in counts for count in part)
+        self.centre = np.concatenate([np.zeros(0), *map(_centre, boxes)])
+        self.continuous = len(self.centre)
+        self.logits = sum(self.categories)
+        self.width = len(self.categories) + self.continuous
+        self._decoders = self._lay_out([leaf for _, leaf in parts])
+        self._nested = isinstance(space, spaces.Dict | spaces.Tuple)
+
+    def _lay_out(self, parts: list[Space]) -> list[Decoder]:
+        decoders = []
+        head, value = 0, len(self.categories)
+        for leaf in parts:
+            if isinstance(leaf, spaces.Box):
+                decoders.append(_box_decoder(leaf, value))
+                value += leaf.low.size
+            else:
+                decoders.append(_choice_decoder(leaf, head))
+                head += int(np.prod(leaf.shape or ()))
+        return decoders
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.space,)
+
+    def decode_batch(self, rows: np.ndarray) -> Any:
+        """Return new arrays, nested as the space is, each with one entry per row."""
+        return assemble(self.space, (decode(rows) for decode in self._decoders))
+
+    def decode(self, rows: np.ndarray) -> Sequence[Any] | np.ndarray:
+        """Return, for each row, an action that the space contains and that nothing else holds."""
+        if not self._nested and self.space.shape:
+            return self._decoders[0](rows)
+        parts = [decode(rows) for decode in self._decoders]
+        # A Box of shape () contains 0-d arrays and a Discrete contains scalars.
+        boxes = [isinstance(leaf, spaces.Box) for _, leaf in leaves(self.space)]
+        return [
+            assemble(
+                self.space,
+                (
+                    part[row, ...] if box else part[row]
+                    for part, box in zip(parts, boxes, strict=True)
+                ),
+            )
+            for row in range(len(rows))
+        ]
+
+    def decoder(self) -> Callable[[np.ndarray], Sequence[Any] | np.ndarray]:
+        """Return the quickest function that equals `decode`."""
+        space = self.space
+        if isinstance(space, spaces.Discrete) and space.n <= 10_000:
+            values = list(np.arange(space.n, dtype=space.dtype) + space.start)
+            return lambda rows: [values[int(choice)] for (choice,) in rows.tolist()]
+        return self._decoders[0] if space.shape else self.decode
+
+    def draw_noise(self, generator: np.random.Generator, *shape: int) -> np.ndarray:
+        """Draw what sampling needs: a uniform per categorical head, a normal per Gaussian value."""
+        uniform = generator.random((*shape, len(self.categories)), np.float32)
+        normal = generator.standard_normal((*shape, self.continuous), np.float32)
+        return np.concatenate([uniform, normal], axis=-1)
+
+    def draw_at_random(
+        self, generator: np.random.Generator, count: int, mask: np.ndarray | None
+    ) -> np.ndarray:
+        """Draw rows as an untrained policy would: any legal choice, and normal values."""
+        scores = 1 + generator.random((count, self.logits))
+        heads = np.split(scores if mask is None else scores * mask, np.cumsum(self.categories), 1)
+        values = self.centre + generator.standard_normal((count, self.continuous))
+        return np.column_stack([*(head.argmax(1) for head in heads[:-1]), values]).astype("float32")
+
+
+def _choices(space: Space) -> tuple[np.ndarray, np.ndarray] | None:
+    if isinstance(space, spaces.MultiBinary):
+        size = int(np.prod(space.shape))
+        return np.full(size, 2), np.zeros(size, np.int64)
+    return choices(space)
+
+
+def _centre(box: spaces.Box) -> np.ndarray:
+    low, high = box.low.astype(np.float64).ravel(), box.high.astype(np.float64).ravel()
+    bounded = (np.abs(low) < 1e9) & (np.abs(high) < 1e9)  # larger ones stand for "no bound"
+    return (np.where(bounded, low, 0) + np.where(bounded, high, 0)) / 2
+
+
+def _choice_decoder(space: Space, first: int) -> Decoder:
+    found = _choices(space)
+    assert found is not None
+    lowest, shape = found[1], (-1, *(space.shape or ()))
+    columns = slice(first, first + len(lowest))
+    return lambda rows: (rows[:, columns].astype(int) + lowest).astype(space.dtype).reshape(shape)
+
+
+def _box_decoder(box: spaces.Box, first: int) -> Decoder:
+    low, high = box.low.reshape(1, -1), box.high.reshape(1, -1)
+    columns, shape, dtype = slice(first, first + low.size), (-1, *box.shape), box.low.dtype
+    if first == 0 and len(box.shape) == 1 and dtype in (np.float32, np.float64):
+        return lambda rows: np.minimum(np.maximum(rows[:, columns], low), high)
+
+    def decode(rows: np.ndarray) -> np.ndarray:
+        values = rows[:, columns].astype(np.float64)
+        if dtype.kind != "f":
+            values = np.rint(values)
+        # Clip again after the cast: a float cannot hold every 64-bit bound exactly.
+        return values.clip(low, high).astype(dtype).clip(low, high).reshape(shape)
+
+    return decode

@@ -1,0 +1,96 @@
+"""Everything that a network must know of an environment: its two spaces and their encodings."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from briskrl.errors import UserError
+from briskrl.spaces.actions import ActionLayout
+from briskrl.spaces.observations import MASK_KEY, Images, ObservationLayout
+from briskrl.spaces.tree import Space, describe, rebuild
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The settings that decide how spaces are laid out."""
+
+    images: Images = "uint8"
+    critic_only_keys: Sequence[str] = ()
+    use_action_masks: bool = True
+
+
+class Layout:
+    """The observation and action layouts of one kind of environment.
+
+    Args:
+        offers_masks: whether the environment gives masks in its info or by a method.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        encoding: Encoding = Encoding(),
+        offers_masks: bool = False,
+    ) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+        self.encoding = encoding
+        self.actions = ActionLayout(action_space)
+        in_observation = (
+            isinstance(observation_space, spaces.Dict) and MASK_KEY in observation_space.spaces
+        )
+        wanted = encoding.use_action_masks and self.actions.logits > 0
+        self.masked = wanted and (offers_masks or in_observation)
+        self.mask_in_observation = self.masked and in_observation
+        self.observations = ObservationLayout(
+            observation_space,
+            encoding.images,
+            encoding.critic_only_keys,
+            mask_size=self.actions.logits if self.masked else 0,
+        )
+        self._head_starts = np.cumsum((0, *self.actions.categories[:-1]))
+
+    @property
+    def layout(self) -> "Layout":
+        """Itself, so that it can stand in for `envs` where a policy is built without any."""
+        return self
+
+    def read_mask(self, mask: Any, *batch: int) -> np.ndarray:
+        """Check a mask, given whole or as one piece per head, and return it as booleans."""
+        if isinstance(mask, tuple | list) and not batch:
+            mask = np.concatenate([np.ravel(piece) for piece in mask])
+        legal = np.asarray(mask).astype(bool)
+        if self.mask_in_observation and legal.shape[len(batch) + 1 :] == (self.actions.logits,):
+            legal = legal[..., -1, :]  # stacked frames: the newest one's
+        legal = legal.reshape(*batch, -1)
+        if legal.shape[-1] != self.actions.logits:
+            raise UserError(
+                f"the action mask has {legal.shape[-1]} entries, but {self.action_space} has"
+                f" {self.actions.logits} choices. Set use_action_masks=false to ignore it."
+            )
+        if not np.logical_or.reduceat(legal, self._head_starts, axis=-1).all():
+            raise UserError("the action mask leaves no legal action, and the episode goes on.")
+        return legal
+
+    def signature(self) -> str:
+        """Describe what a network reads and writes. Equal signatures can share weights."""
+        actions = f"choices {list(self.actions.categories)}, values {self.actions.continuous}"
+        return f"observations ({', '.join(self.observations.signature())}), actions ({actions})"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "observation_space": describe(self.observation_space),
+            "action_space": describe(self.action_space),
+            "images": self.encoding.images,
+            "critic_only_keys": list(self.encoding.critic_only_keys),
+            "masked": self.masked,
+        }
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> "Layout":
+        encoding = Encoding(state["images"], state["critic_only_keys"], state["masked"])
+        observation_space, action_space = state["observation_space"], state["action_space"]
+        return cls(rebuild(observation_space), rebuild(action_space), encoding, state["masked"])

@@ -1,0 +1,220 @@
+"""Lay any observation space out as a few dense arrays, called fields.
+
+| field | holds | type |
+|---|---|---|
+| `vector` | every Box and MultiBinary that is not an image, flattened and joined | float32 |
+| `index` | where each Discrete or MultiDiscrete entry has its 1 in a one-hot row | int32 |
+| `image0`, ... | each image, as the environment shaped it | uint8, or float32 |
+| `mask` | which choices of the categorical heads are legal | bool |
+
+A field that would be empty is absent. Parts that only the critic sees come last in each field.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import spaces
+
+from briskrl.errors import UserError, did_you_mean
+from briskrl.spaces.tree import Path, Space, choices, dotted, leaves, pick
+
+Fields = dict[str, np.ndarray]
+Images = Literal["none", "uint8", "all"]
+
+MASK_KEY = "action_mask"
+# A one-hot row of a million choices would need a first layer of 256 MB, and Adam three more. A
+# larger Discrete is written as digits, each of them one-hot, so every value keeps its own code.
+LARGEST_ONE_HOT = 4096
+DIGIT_BASE = 1024
+
+
+@dataclass(frozen=True)
+class Part:
+    """One leaf of the space, and the columns that it fills in its field."""
+
+    path: Path
+    space: Space
+    field: str
+    columns: slice
+    critic_only: bool
+
+    def read(self, observation: Any, batch: tuple[int, ...]) -> np.ndarray:
+        name = f"observation[{dotted(self.path)}]" if self.path else "observation"
+        try:
+            value = np.asarray(pick(observation, self.path))
+        except (KeyError, IndexError, TypeError, ValueError):
+            raise UserError(f"{name} is missing or ragged; its space is {self.space}.") from None
+        shape = (*batch, *(self.space.shape or ()))
+        if value.dtype.kind not in "biuf":
+            raise UserError(f"{name} is not made of numbers; its space is {self.space}.")
+        if value.shape != shape and value.squeeze().shape != tuple(n for n in shape if n != 1):
+            raise UserError(f"{name} has shape {value.shape}, but its space says {shape}.")
+        return value.reshape(shape)
+
+
+class _Digits:
+    """Maps the entries of one discrete part to positions in the one-hot row."""
+
+    def __init__(self, space: Space, first_position: int) -> None:
+        found = choices(space)
+        assert found is not None
+        self.counts, self.lowest = found
+        table = []  # per digit: its entry, its place value, its number of values
+        for entry, count in enumerate(self.counts.tolist()):
+            place, base = 1, max(count, 2) if count <= LARGEST_ONE_HOT else DIGIT_BASE
+            while place == 1 or place < count:
+                table.append((entry, place, min(base, -(-count // place))))
+                place *= base
+        self.entries, self.places, self.sizes = np.array(table).T
+        self.positions = first_position + np.cumsum(self.sizes) - self.sizes
+
+    def __call__(self, values: np.ndarray, part: Part) -> np.ndarray:
+        numbers = values - self.lowest
+        if not ((numbers >= 0) & (numbers < self.counts)).all():
+            where = f"[{dotted(part.path)}]" if part.path else ""
+            raise UserError(f"observation{where} is {values.squeeze()}, outside {part.space}.")
+        return self.positions + numbers[..., self.entries] // self.places % self.sizes
+
+
+class ObservationLayout:
+    """Where each part of an observation is stored.
+
+    Args:
+        images: which Boxes stay images: none, the uint8 ones that look like one, or all such.
+        critic_only_keys: dotted keys that the actor must not see.
+        mask_size: the width of the `mask` field; 0 for none.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        images: Images = "uint8",
+        critic_only_keys: Sequence[str] = (),
+        mask_size: int = 0,
+    ) -> None:
+        self.space = space
+        self.mask_size = mask_size
+        self.parts: list[Part] = []
+        self.left_out: list[str] = []
+        self.fields: dict[str, tuple[tuple[int, ...], np.dtype[Any]]] = {}
+        self.vector_size = self.index_size = self.one_hot_size = 0
+        self._digits: dict[Path, _Digits] = {}
+
+        found = [leaf for leaf in leaves(space) if not (mask_size and leaf[0] == (MASK_KEY,))]
+        hidden = _match_keys(critic_only_keys, [path for path, _ in found])
+        for path, leaf in found:
+            if path not in hidden:
+                self._add(path, leaf, images, critic_only=False)
+        if not self.parts:
+            raise UserError(f"The observation space {space} has nothing that the actor can read.")
+        self.actor_sizes = (self.vector_size, self.index_size, self.one_hot_size)
+        for path, leaf in found:
+            if path in hidden:
+                self._add(path, leaf, images, critic_only=True)
+        self.critic_sizes = (self.vector_size, self.index_size, self.one_hot_size)
+
+        flat = {"vector": self.vector_size, "index": self.index_size, "mask": mask_size}
+        for (name, size), dtype in zip(flat.items(), (np.float32, np.int32, bool), strict=True):
+            if size:
+                self.fields[name] = ((size,), np.dtype(dtype))
+
+    def _add(self, path: Path, leaf: Space, images: Images, critic_only: bool) -> None:
+        shape = leaf.shape or ()
+        if _is_image(leaf, images):
+            field, columns = f"image{len(self.fields)}", slice(None)
+            self.fields[field] = (shape, np.dtype("uint8" if leaf.dtype == np.uint8 else "float32"))
+        elif isinstance(leaf, spaces.Box | spaces.MultiBinary):
+            field = "vector"
+            columns = slice(self.vector_size, self.vector_size + int(np.prod(shape)))
+            self.vector_size = columns.stop
+        elif choices(leaf):
+            digits = self._digits[path] = _Digits(leaf, self.one_hot_size)
+            field, columns = "index", slice(self.index_size, self.index_size + len(digits.sizes))
+            self.index_size = columns.stop
+            self.one_hot_size += int(digits.sizes.sum())
+        else:
+            self.left_out.append(f"{dotted(path)} ({type(leaf).__name__})")
+            return
+        self.parts.append(Part(path, leaf, field, columns, critic_only))
+
+    @property
+    def images(self) -> list[Part]:
+        return [part for part in self.parts if part.field.startswith("image")]
+
+    def one_hot_columns(self, part: Part) -> slice:
+        digits = self._digits[part.path]
+        return slice(int(digits.positions[0]), int(digits.positions[-1] + digits.sizes[-1]))
+
+    def draw_index(
+        self, part: Part, generator: np.random.Generator, batch: tuple[int, ...]
+    ) -> np.ndarray:
+        """Draw valid contents for a discrete part's columns."""
+        digits = self._digits[part.path]
+        drawn = generator.integers(digits.sizes, size=(*batch, len(digits.sizes)))
+        return np.asarray(digits.positions + drawn)
+
+    def signature(self) -> list[str]:
+        """Describe the encoding. One network can read two layouts with the same signature."""
+        described = []
+        for part in self.parts:
+            digits = self._digits.get(part.path)
+            shape = list(part.space.shape or ()) if digits is None else digits.counts.tolist()
+            described.append(f"{dotted(part.path)} {part.field}{shape}".strip())
+        return described
+
+    def allocate(self, *batch: int) -> Fields:
+        return {name: np.zeros(batch + shape, kind) for name, (shape, kind) in self.fields.items()}
+
+    def write(
+        self, fields: Fields, row: int | slice, observation: Any, actor_only: bool = False
+    ) -> None:
+        """Copy one observation into a row of the fields, or a batch into a slice. Not the mask."""
+        for part in self.parts:
+            if actor_only and part.critic_only:
+                continue
+            target = fields[part.field][row]
+            batch = target.shape[:1] if isinstance(row, slice) else ()
+            value = part.read(observation, batch)
+            if part.field == "vector":
+                target[..., part.columns] = value.reshape(*batch, -1)
+            elif part.field == "index":
+                target[..., part.columns] = self._digits[part.path](value.reshape(*batch, -1), part)
+            else:
+                target[...] = value
+
+    def writer(self, fields: Fields) -> Callable[[int, Any], None]:
+        """Return the quickest function of (row, observation) that equals `write`."""
+        part, shape = self.parts[0], self.space.shape
+        if part.path or part.field == "index":
+            return lambda row, observation: self.write(fields, row, observation)
+        rows = [array.reshape(shape or ()) for array in fields[part.field]]
+
+        def write_array(row: int, observation: Any) -> None:
+            if type(observation) is np.ndarray and observation.shape == shape:
+                rows[row][...] = observation
+            else:
+                self.write(fields, row, observation)
+
+        return write_array
+
+
+def _is_image(space: Space, images: Images) -> bool:
+    if images == "none" or not isinstance(space, spaces.Box) or not 2 <= len(space.shape) <= 4:
+        return False
+    if images == "all":
+        return True
+    # A short stack of byte vectors, such as four frames of Atari RAM, is no picture.
+    return space.dtype == np.uint8 and (len(space.shape) > 2 or min(space.shape) >= 16)
+
+
+def _match_keys(keys: Sequence[str], paths: list[Path]) -> set[Path]:
+    matched: set[Path] = set()
+    for key in keys:
+        under = {path for path in paths if f"{dotted(path)}.".startswith(f"{key}.")}
+        if not under:
+            hint = did_you_mean(str(key), map(dotted, paths))
+            raise UserError(f"critic_only_keys names {key!r}, which the observation lacks.{hint}")
+        matched |= under
+    return matched

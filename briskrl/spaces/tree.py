@@ -1,0 +1,86 @@
+"""Walk nested spaces, and describe them as plain data for a checkpoint."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+Path = tuple[str | int, ...]
+Space = spaces.Space[Any]
+
+
+def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
+    """Yield each space that is neither a Dict nor a Tuple, with the keys that lead to it."""
+    if isinstance(space, spaces.Dict):
+        for key, child in space.spaces.items():
+            yield from leaves(child, (*path, key))
+    elif isinstance(space, spaces.Tuple):
+        for position, child in enumerate(space.spaces):
+            yield from leaves(child, (*path, position))
+    else:
+        yield path, space
+
+
+def pick(value: Any, path: Path) -> Any:
+    for key in path:
+        value = value[key]
+    return value
+
+
+def assemble(space: Space, values: Iterator[Any]) -> Any:
+    """Nest one value per leaf as the space is nested."""
+    if isinstance(space, spaces.Dict):
+        return {key: assemble(child, values) for key, child in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(assemble(child, values) for child in space.spaces)
+    return next(values)
+
+
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def choices(space: Space) -> tuple[np.ndarray, np.ndarray] | None:
+    """Return the flat counts and lowest values of a Discrete or MultiDiscrete space."""
+    if isinstance(space, spaces.Discrete):
+        return np.array([space.n], np.int64), np.array([space.start], np.int64)
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.nvec.astype(np.int64).ravel(), space.start.astype(np.int64).ravel()
+    return None
+
+
+def describe(space: Space) -> dict[str, Any]:
+    """Describe a space with strings, numbers and arrays alone."""
+    if isinstance(space, spaces.Dict):
+        children = {key: describe(child) for key, child in space.spaces.items()}
+        return {"type": "Dict", "spaces": children}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "spaces": [describe(child) for child in space.spaces]}
+    dtype = str(space.dtype)
+    if isinstance(space, spaces.Box):
+        return {"type": "Box", "low": space.low, "high": space.high, "dtype": dtype}
+    if isinstance(space, spaces.Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"type": "MultiDiscrete", "nvec": space.nvec, "start": space.start, "dtype": dtype}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "n": [int(size) for size in space.shape]}
+    return {"type": "Other"}
+
+
+def rebuild(description: dict[str, Any]) -> Space:
+    """Invert `describe`. A space that cannot be encoded comes back as a bare Space."""
+    arguments = dict(description)
+    kind = arguments.pop("type")
+    if kind == "Dict":  # pairs keep their order, where a dict would be sorted
+        return spaces.Dict([(key, rebuild(child)) for key, child in arguments["spaces"].items()])
+    if kind == "Tuple":
+        return spaces.Tuple([rebuild(child) for child in arguments["spaces"]])
+    types: dict[str, type[Space]] = {
+        "Box": spaces.Box,
+        "Discrete": spaces.Discrete,
+        "MultiDiscrete": spaces.MultiDiscrete,
+        "MultiBinary": spaces.MultiBinary,
+    }
+    return types.get(kind, spaces.Space)(**arguments)

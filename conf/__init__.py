@@ -1,0 +1,1 @@
+"""Hydra's config files. A package, so that a wheel ships them."""

@@ -1,0 +1,15 @@
+# The keys, their defaults and their meanings are in config.py: `python trainer.py --help` lists
+# them. A key that you add at the top level here replaces its default.
+defaults:
+  - schema
+  - algorithm: ppo
+  - _self_
+  - experiment: null
+  - override hydra/job_logging: none
+
+hydra:
+  # To the microsecond, so that runs which start together do not share a folder.
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}

@@ -1,0 +1,278 @@
+"""Every setting: its type, default and meaning; how layers of settings combine; what is refused."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from hydra.core.config_store import ConfigStore
+
+from briskrl.errors import UserError, did_you_mean
+from briskrl.settings.groups import is_choice, read_choice
+from briskrl.settings.layers import interpolate, merge, nest, referenced, select
+from briskrl.settings.options import option, options_of
+from briskrl.settings.yaml_files import read_yaml
+
+Auto = Literal["auto"]
+Factory = str | Callable[..., Any]
+Schedule = Literal["constant", "linear", "cosine"] | list[list[float]]
+
+
+# fmt: off
+@dataclass
+class Schedules:
+    learning_rate: Schedule = option("constant", "A factor on learning_rate: constant; linear or cosine, from 1 to 0 over num_frames; or a list of [frames, factor], joined by straight lines.")
+    entropy_coef: Schedule = option("constant", "A factor on entropy_coef, in the same forms.")
+    clip_param: Schedule = option("constant", "A factor on clip_param, in the same forms.")
+
+
+@dataclass
+class Wandb:
+    project: str | None = option(None, "The wandb project. If null, WANDB_PROJECT or briskrl.", free=True)
+    entity: str | None = option(None, "The wandb team or user.", free=True)
+    tags: list[str] = option([], "Tags for the wandb run.", free=True)
+    mode: Literal["auto", "online", "offline", "disabled"] = option("auto", "auto follows WANDB_MODE, and is otherwise online when you are logged in and offline when not.", free=True)
+
+
+@dataclass
+class Config:
+    # What to do
+    mode: Literal["train", "eval"] = option("train", "train, or eval to play the policy at load_path.", free=True)
+    config_file: Path | None = option(None, "A YAML file of settings, over the defaults and under the command line.", free=True)
+    algorithm: Literal["ppo"] = option("ppo", "The learning algorithm, a group in conf/algorithm.")
+    seed: int = option(0, "The seed from which every other is derived.", least=0)
+    num_frames: int | None = option(100_000, "The budget in environment steps, rounded up to whole updates. If null, until stopped.", least=1, free=True)
+
+    # The environment
+    env: Factory = option("CartPole-v1", "A registered id, module:Id-v0 or module:callable. A callable that names rank, seed, evaluating or num_envs is given them.")
+    env_kwargs: dict[str, Any] = option({}, "The environment's arguments. A mapping with a _target_ is built into an object.")
+    eval_env_kwargs: dict[str, Any] = option({}, "The arguments that differ in evaluation.", free=True)
+    wrappers: list[Any] = option([], "Wrappers, innermost first: import paths, or mappings with a _target_ and arguments.")
+    max_episode_steps: int | None = option(None, "Truncate episodes at this length, in place of any registered limit.", least=1)
+    frame_stack: int = option(1, "How many of the latest observations the agent sees.", least=1)
+    atari_preprocessing: bool = option(False, "Up to 30 no-ops at the start, a frame skip of 4, and 84x84 grey frames.")
+    use_action_masks: bool = option(True, "Obey masks from info['action_mask'], an action_mask observation key or an action_masks() method.")
+    critic_only_keys: list[str] = option([], "Keys of a Dict observation that the critic sees and the actor does not.")
+    seed_episodes: bool | Auto = option("auto", "Seed every episode, which an exact resume needs, or only the first. auto seeds them all unless that is costly or impossible.")
+    stagger_steps: int = option(0, "Cut the first episodes at even intervals over this many steps, so that episodes of that length do not all end together.", least=0)
+
+    # Who steps it
+    num_envs: int = option(8, "Environments that are stepped together.", least=1)
+    num_workers: int | Auto = option("auto", "Processes that step the environments; 0 for none. auto uses them where they pay, and steps a share in this process too.", least=0, free=True)
+    vec_env: Literal["builtin", "dummy", "subproc"] = option("builtin", "Step the environments with briskrl's own pool, or with SB3's DummyVecEnv or SubprocVecEnv.")
+    pin_workers: bool = option(False, "Pin each worker to a core of its own.", free=True)
+    env_timeout: float | None = option(None, "Seconds after which a worker that has not answered counts as hung. Needs workers.", above=0, free=True)
+    worker_restarts: int = option(0, "How many times in all a worker that fails in a step is replaced. Its episodes in progress are kept out of the loss.", least=0, free=True)
+
+    # The network
+    encoder: dict[str, Any] | Factory = option("auto", "auto, mlp, nature, impala, grid, or the import path of your own nn.Module. auto uses nature or grid for images, by their size.")
+    hidden_size: int | list[int] = option(64, "The width of the hidden layers, or a list of widths.", least=1)
+    num_layers: int = option(2, "The number of hidden layers, where a size is one number.", least=0)
+    critic_hidden_size: int | list[int] | None = option(None, "The critic's hidden_size, if it differs from the actor's.", least=1)
+    activation: Literal["tanh", "relu", "elu"] = option("tanh", "tanh, relu or elu.")
+    recurrent: bool | Literal["gru", "lstm"] = option(False, "false, gru (or true) or lstm: a core before the actor's layers and one before the critic's.")
+    recurrent_size: int = option(64, "The width of each recurrent core.", least=1)
+    log_std_init: float = option(0.0, "The logarithm of a Gaussian action's standard deviation at the start.")
+    normalize_obs: bool = option(True, "Centre and scale Box observations, other than images, by running statistics, and clip them at 10.")
+    normalize_reward: bool = option(True, "Scale rewards by the deviation of the discounted return, and clip them at 10. Reported returns stay the environment's own.")
+
+    # PPO
+    rollout_steps: int = option(256, "Steps of each environment per update.", least=1)
+    ppo_epoch: int = option(10, "Passes over each rollout.", least=1)
+    minibatch_size: int | None = option(None, "Steps per minibatch. With neither this nor num_minibatches, 64.", least=1)
+    num_minibatches: int | None = option(None, "Minibatches per pass, in place of minibatch_size.", least=1)
+    learning_rate: float = option(3e-4, "The optimiser's step size.", least=0)
+    clip_param: float = option(0.2, "How far the probability ratio may move from 1.", above=0)
+    clip_value: bool | float | None = option(False, "Clip the value loss too: true for clip_param, or a range of its own.", above=0)
+    entropy_coef: float = option(0.0, "The weight of the entropy bonus.")
+    value_loss_coef: float = option(0.5, "The weight of the value's mean squared error.", least=0)
+    normalize_advantage: bool = option(True, "Centre and scale the advantages of each minibatch.")
+    max_grad_norm: float | None = option(0.5, "Scale the gradient down to this norm. If null, never.", above=0)
+    gamma: float = option(0.99, "The discount.", least=0, most=1)
+    gae_lambda: float = option(0.95, "GAE's trade between bias (0) and variance (1).", least=0, most=1)
+    target_kl: float | None = option(None, "End an update once a minibatch's KL divergence is above 1.5 times this.", above=0)
+    optimizer: Factory = option("adam", "The name of a class in torch.optim, in any case, or an import path.")
+    optimizer_kwargs: dict[str, Any] = option({}, "The optimiser's further arguments. For adam, adamw and rmsprop, eps is 1e-5 unless given.")
+    schedule: Schedules = field(default_factory=Schedules)
+
+    # Where it computes
+    backend: Literal["auto", "fused", "torch"] = option("auto", "fused kernels, torch, or auto for fused wherever they apply. The start-up line says which, and why.", free=True)
+    sampler: Literal["lockstep"] = option("lockstep", "How rollouts are collected.")
+    device: str = option("auto", "cpu, cuda, cuda:1, or auto for CUDA where there is one and the network is large enough to gain.", free=True)
+    num_threads: int | Auto = option("auto", "Threads for the learner. auto is one for small networks and every usable core for large ones.", least=1, free=True)
+    cuda_deterministic: bool = option(False, "Use only deterministic algorithms, so that runs on CUDA repeat bit for bit.", free=True)
+    bf16: bool = option(False, "Run the networks' forward passes in bfloat16.", free=True)
+    compile: bool = option(False, "Pass the loss through torch.compile.", free=True)
+
+    # Evaluation
+    eval_interval: int | None = option(50_000, "Frames between evaluation passes, beside one at the start and one at the end. If null, none at all.", least=1, free=True)
+    eval_episodes: int = option(10, "Episodes in a pass.", least=1, free=True)
+    eval_seeds: list[int] | None = option(None, "The seeds of a pass's episodes, in place of eval_episodes derived ones.", least=0, free=True)
+    eval_steps: int = option(27_000, "Stop an evaluation episode at this length, and count it as unfinished.", least=1, free=True)
+    eval_deterministic: bool = option(True, "Take the likeliest action in evaluation.", free=True)
+    best_metric: str = option("eval/return", "The metric that best.pt, stop_at and a sweeper follow. Higher is better; with a minus before it, lower.", free=True)
+    stop_at: float | None = option(None, "Finish when best_metric reaches this value.", free=True)
+
+    # The run's folder and its reports
+    log_dir: Path | None = option(None, "The run's folder. If it holds a checkpoint, that run continues. If null, a new folder under outputs/.", free=True)
+    load_path: Path | None = option(None, "A run folder or checkpoint whose agent to start from, with its environment and network settings.", free=True)
+    resume_ignore: list[str] = option([], "Keys that may differ when a run continues, such as env_kwargs.scratch_dir.", free=True)
+    log_interval: int = option(10_000, "Frames between reports.", least=1, free=True)
+    save_interval: int | None = option(500_000, "Frames between checkpoints, beside one at the end.", least=1, free=True)
+    save_minutes: float | None = option(3.0, "The longest time between checkpoints.", above=0, free=True)
+    keep_checkpoints: int = option(2, "How many of the newest checkpoints are kept.", least=2, free=True)
+    callbacks: list[Any] = option([], "Callback objects, or mappings with a _target_.", free=True)
+    use_wandb: bool = option(True, "Report to wandb too.", free=True)
+    name: str | None = option(None, "The run's name in wandb. If null, its folder's.", free=True)
+    group: str | None = option(None, "The run's group in wandb.", free=True)
+    wandb: Wandb = field(default_factory=Wandb)
+# fmt: on
+
+
+OPTIONS = {each.name.replace(".", "_"): each for each in options_of(Config)}
+DEFAULTS = {key: each.default for key, each in OPTIONS.items()}
+SECTIONS = {each.name.partition(".")[0] for each in OPTIONS.values() if "." in each.name}
+# Other spellings: the key that each stands for, and its value for true and for false.
+RENAMED = {"num_processes": "num_envs", "train_steps": "rollout_steps"}
+SWITCHES = {"cuda": "device", "synchronous": "num_workers"}
+DEFAULT_MINIBATCH_SIZE = 64
+
+# Untyped, because Hydra would refuse 1e6 for an int and turn false into "False". `validate` checks.
+ConfigStore.instance().store(name="schema", node=asdict(Config()))
+
+
+def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn `schedule.learning_rate` into `schedule_learning_rate`. Other mappings stay whole."""
+    flat = {}
+    for key, value in nest(settings).items():
+        if key not in SECTIONS:
+            flat[key] = value
+        elif isinstance(value, Mapping):
+            flat |= {f"{key}_{inner}": item for inner, item in value.items()}
+        else:
+            inner = [each.name for each in OPTIONS.values() if each.name.startswith(f"{key}.")]
+            raise UserError(f"{key}={value} is a section, not a key. Its keys: {', '.join(inner)}.")
+    return flat
+
+
+def with_groups(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Compose Python's keyword arguments as Hydra would. Return the result and the keys given."""
+    given = {key: value for key, value in settings.items() if not is_choice(key, value)}
+    composed: dict[str, Any] = {}
+    for group in sorted(settings.keys() - given.keys(), key=lambda group: group == "experiment"):
+        composed = merge(composed, read_choice(group, settings[group]))
+    return merge(composed, nest(given)), list(given)
+
+
+def combine(
+    composed: Mapping[str, Any], typed: Collection[str] | None, added: Collection[str]
+) -> dict[str, Any]:
+    """Return the settings that the user chose, flat, resolved and checked one by one.
+
+    Args:
+        composed: nested settings, with or without the defaults.
+        typed: the dotted keys that the command line names, which win over `config_file`. If None,
+            every key that differs from its default does.
+        added: the keys that a subclass's hooks name.
+    """
+    changed = {
+        key: value
+        for key, value in flatten(composed).items()
+        if key not in DEFAULTS or type(value) is not type(DEFAULTS[key]) or value != DEFAULTS[key]
+    }
+    top = changed if typed is None else flatten(select(nest(composed), typed))
+    path = OPTIONS["config_file"].check(changed.get("config_file"))
+    chosen: dict[str, Any] = {}
+    under = {k: v for k, v in changed.items() if k not in top or isinstance(v, dict)}
+    from_file = with_groups(read_yaml(path))[0] if path else {}
+    for layer in (under, flatten(from_file), top):
+        layer = _respell(layer)
+        if layer.get("minibatch_size") or layer.get("num_minibatches"):  # either replaces the other
+            chosen |= {"minibatch_size": None, "num_minibatches": None}
+        chosen = merge(chosen, layer)
+
+    known = {*OPTIONS, *added}
+    for key in chosen.keys() - known - referenced(chosen):
+        names = [*(each.name for each in OPTIONS.values()), *added, *RENAMED, *SWITCHES]
+        typed_as = re.sub(rf"^({'|'.join(SECTIONS)})_", r"\1.", key)
+        raise UserError(f"Unknown key {typed_as}.{did_you_mean(typed_as, names) or ' See --help.'}")
+    dotted = {OPTIONS[k].name if k in OPTIONS else k: v for k, v in (DEFAULTS | chosen).items()}
+    resolved = flatten(interpolate(nest(dotted)))
+    return {
+        key: OPTIONS[key].check(resolved[key]) if key in OPTIONS else resolved[key]
+        for key in chosen
+        if key in known
+    }
+
+
+def _respell(layer: dict[str, Any]) -> dict[str, Any]:
+    layer = dict(layer)
+    for other, key in (RENAMED | SWITCHES).items():
+        if (value := layer.pop(other, None)) is None:
+            continue
+        if other in SWITCHES and not isinstance(value, bool):
+            raise UserError(f"{other}={value!r} must be true or false.")
+        if other == "cuda":
+            value = "cuda" if value and torch.cuda.is_available() else "cpu"
+        elif other == "synchronous":
+            value = 0 if value else layer.get(key, "auto")
+        if layer.setdefault(key, value) != value:
+            raise UserError(f"{other} is another spelling of {key}, and they disagree. Give one.")
+    return layer
+
+
+def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill in the defaults, and refuse settings that cannot go together."""
+    config = flatten(asdict(Config())) | dict(flat)
+    config |= {key: each.check(config[key]) for key, each in OPTIONS.items()}
+    if config["recurrent"] is True:
+        config["recurrent"] = "gru"
+    if config["mode"] == "eval" and not config["load_path"]:
+        raise UserError("mode=eval needs load_path: a run's folder or a checkpoint.")
+    if config["eval_seeds"] == []:
+        raise UserError("eval_seeds is empty. Give some seeds, or null.")
+    if config["num_workers"] == 0 and (config["env_timeout"] or config["worker_restarts"]):
+        raise UserError("env_timeout and worker_restarts need workers, but num_workers=0.")
+    follows_evaluation = config["best_metric"].lstrip("-").startswith("eval/")
+    if config["stop_at"] is not None and follows_evaluation and config["eval_interval"] is None:
+        raise UserError(f"stop_at follows {config['best_metric']}, but eval_interval=null.")
+    check_minibatches(config["num_envs"], config)
+    _check_device(config["device"])
+    for name in asdict(Schedules()):
+        _check_schedule(f"schedule.{name}", config[f"schedule_{name}"], config["num_frames"])
+    return config
+
+
+def check_minibatches(num_envs: int, config: Mapping[str, Any]) -> int:
+    """Return the size of a minibatch."""
+    samples = num_envs * int(config["rollout_steps"])
+    size, count = config["minibatch_size"], config["num_minibatches"]
+    if size and count and size * count != samples:
+        raise UserError(f"Give minibatch_size={size} or num_minibatches={count}, not both.")
+    for key in ("minibatch_size", "num_minibatches"):
+        if (config[key] or 0) > samples:
+            raise UserError(
+                f"{key}={config[key]} is more than the {samples} samples of a rollout ({num_envs}"
+                f" environments x {config['rollout_steps']} steps). Lower it, or raise rollout_steps"
+                " or num_envs."
+            )
+    return samples // count if count else size or min(samples, DEFAULT_MINIBATCH_SIZE)
+
+
+def _check_device(device: str) -> None:
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", device)
+    if not match:
+        raise UserError(f"device={device} must be auto, cpu, cuda, or cuda:N.")
+    if device.startswith("cuda") and int(match[1] or 0) >= (found := torch.cuda.device_count()):
+        raise UserError(f"device={device}, but PyTorch finds {found} GPUs. Use device=auto.")
+
+
+def _check_schedule(name: str, schedule: Any, num_frames: int | None) -> None:
+    if schedule in ("linear", "cosine") and num_frames is None:
+        raise UserError(f"{name}={schedule} runs over the budget, but num_frames=null.")
+    if isinstance(schedule, list):
+        pairs = all(len(point) == 2 and min(point) >= 0 for point in schedule)
+        if not schedule or not pairs or sorted(dict(schedule)) != [p[0] for p in schedule]:
+            raise UserError(f"{name} must be pairs of [frames, factor], with rising frames.")

@@ -1,0 +1,131 @@
+"""Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347).
+
+Change the loss in `ppo_loss`. The fused kernels are compared with it at every start, and a run
+uses PyTorch, and says so, as soon as the two differ.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from agents import Agent
+from briskrl.backends.contract import Backend, Batch, Group, LossSettings, Solo
+from briskrl.errors import UserError
+from rollouts import RolloutStorage
+
+
+def ppo_loss(
+    agent: Agent, batch: Batch, settings: LossSettings
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Return the loss of one minibatch, and the statistics that are logged as `loss/<name>`."""
+    policy, values, _ = agent(batch.observations, batch.state, batch.starts)
+    log_ratio = policy.log_prob(batch.actions)[batch.real] - batch.log_probs
+    entropy = policy.entropy()[batch.real].mean()
+    values = values[batch.real]
+
+    advantages = batch.advantages
+    if settings.normalize_advantage and len(advantages) > 1:
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+
+    ratio = log_ratio.exp()
+    clipped_ratio = ratio.clamp(1 - settings.clip_param, 1 + settings.clip_param)
+    policy_loss = -torch.min(ratio * advantages, clipped_ratio * advantages).mean()
+
+    value_errors = (values - batch.returns).square()
+    if (limit := settings.value_limit) is not None:
+        clipped_values = values.clamp(batch.values - limit, batch.values + limit)
+        value_errors = torch.max(value_errors, (clipped_values - batch.returns).square())
+    value_loss = value_errors.mean()
+
+    loss = policy_loss + settings.value_loss_coef * value_loss + agent.auxiliary_loss()
+    if settings.entropy_coef:
+        loss = loss - settings.entropy_coef * entropy
+
+    with torch.no_grad():
+        approx_kl = (ratio - 1 - log_ratio).mean()  # unbiased, and never negative
+        clip_fraction = (ratio != clipped_ratio).float().mean()
+    return loss, {
+        "policy": policy_loss,
+        "value": value_loss,
+        "entropy": entropy,
+        "approx_kl": approx_kl,
+        "clip_fraction": clip_fraction,
+    }
+
+
+@dataclass
+class PPO:
+    """Learns from one rollout at a time."""
+
+    agent: Agent
+    settings: LossSettings
+    gamma: float
+    gae_lambda: float
+    ppo_epoch: int
+    minibatch_size: float  # a fraction, where the number of minibatches does not divide a rollout
+    target_kl: float | None
+    generator: np.random.Generator
+    group: Group = field(default_factory=Solo)
+    carried_returns: Tensor | None = None  # of the episodes in progress, for the reward normaliser
+
+    def loss(
+        self, agent: Agent, batch: Batch, settings: LossSettings
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Override this in a subclass to change the loss without editing this file."""
+        return ppo_loss(agent, batch, settings)
+
+    def update(self, rollouts: RolloutStorage, backend: Backend) -> dict[str, float]:
+        """Improve the agent on a rollout, and return the mean statistics of the minibatches."""
+        rollouts.compute_targets(self._scaled_rewards(rollouts), self.gamma, self.gae_lambda)
+        minibatches = (
+            minibatch
+            for _ in range(self.ppo_epoch)
+            for minibatch in rollouts.minibatches(self.minibatch_size, self.generator)
+        )
+        for minibatch in minibatches:
+            approx_kl = backend.gradients(minibatch, self.settings)
+            if self.target_kl is not None and approx_kl > 1.5 * self.target_kl:
+                break
+            self.group.all_reduce(backend.gradient)
+            backend.apply()
+
+        statistics = backend.statistics()
+        if broken := [name for name, value in statistics.items() if not math.isfinite(value)]:
+            raise UserError(
+                f"The update is not finite in: {', '.join(broken)}. That step was not applied."
+                " Try a lower learning_rate, or normalize_obs=true normalize_reward=true."
+            )
+        # Only now, so that the rollout was both collected and learnt from with the same inputs.
+        if self.agent.obs_normalizer and statistics:
+            self.agent.obs_normalizer.merge(rollouts.real(rollouts.observations["vector"]))
+        return statistics | explained_variance(rollouts)
+
+    def _scaled_rewards(self, rollouts: RolloutStorage) -> Tensor:
+        normalizer = self.agent.reward_normalizer
+        if normalizer is None or rollouts.void.all():
+            return rollouts.rewards
+        carried = self.carried_returns
+        carried = torch.zeros_like(rollouts.rewards[0]) if carried is None else carried
+        returns = rollouts.discounted_rewards(self.gamma, carried.to(rollouts.device))
+        self.carried_returns = returns[-1].clone()
+        normalizer.merge(rollouts.real(returns))
+        return normalizer.forward(rollouts.rewards)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"generator": self.generator.bit_generator.state, "carried": self.carried_returns}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.generator.bit_generator.state = state["generator"]
+        self.carried_returns = state["carried"]
+
+
+def explained_variance(rollouts: RolloutStorage) -> dict[str, float]:
+    """Return the share of the returns' variance that the critic foresaw, if they vary at all."""
+    returns, errors = rollouts.real(rollouts.returns), rollouts.real(rollouts.advantages)
+    if len(returns) < 2 or (variance := returns.var().item()) == 0:
+        return {}
+    return {"explained_variance": 1 - errors.var().item() / variance}

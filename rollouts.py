@@ -1,0 +1,160 @@
+"""Storage for one rollout, the targets computed from it, and its minibatches."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from briskrl.backends.contract import Batch, Minibatch
+from briskrl.spaces.layout import Layout
+
+
+def discounted_sum(terms: Tensor, discounts: Tensor) -> Tensor:
+    """Solve x[t] = terms[t] + discounts[t] * x[t + 1] along the first axis, with 0 after the end.
+
+    Each pass doubles the span that is summed, so 2,048 steps take 11 passes, on any device.
+    """
+    sums, discounts = terms.clone(), discounts.clone()
+    span = 1
+    while span < len(terms):
+        sums[:-span] += discounts[:-span] * sums[span:]
+        discounts[:-span] = discounts[:-span] * discounts[span:]
+        span *= 2
+    return sums
+
+
+def gae(
+    rewards: Tensor,
+    values: Tensor,
+    final_values: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float,
+    gae_lambda: float,
+) -> Tensor:
+    """Generalised advantage estimation (Schulman et al. 2016, arXiv:1506.02438, equation 16).
+
+        delta[t] = rewards[t] + gamma * V(next observation) - values[t]
+        A[t] = delta[t] + gamma * lambda * A[t + 1], within one episode
+
+    Args:
+        values: (steps + 1, envs). The others are (steps, envs).
+        final_values: where `truncated`, the value of that episode's true last observation.
+    """
+    next_values = torch.where(truncated, final_values, values[1:]).masked_fill(terminated, 0)
+    deltas = rewards + gamma * next_values - values[:-1]
+    return discounted_sum(deltas, gamma * gae_lambda * ~(terminated | truncated))
+
+
+class RolloutStorage:
+    """Tensors of (steps, envs, ...), allocated once on the training device.
+
+    Observations, states, starts and values have one more step: the one after the last action.
+    Observations are raw, actions are as drawn, and rewards are the environment's own.
+    """
+
+    def __init__(
+        self, steps: int, num_envs: int, layout: Layout, state_size: int, device: torch.device
+    ) -> None:
+        self.steps, self.num_envs, self.layout, self.device = steps, num_envs, layout, device
+
+        def zeros(length: int, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+            return torch.zeros(length, num_envs, *shape, dtype=dtype, device=device)
+
+        self.observations = {
+            name: zeros(steps + 1, *shape, dtype=getattr(torch, dtype.name))
+            for name, (shape, dtype) in layout.observations.fields.items()
+        }
+        self.states = zeros(steps + 1, state_size)  # before the observation, and before any reset
+        self.starts = zeros(steps + 1, dtype=torch.bool)  # the observation is an episode's first
+        self.values = zeros(steps + 1)
+        self.actions = zeros(steps, layout.actions.width)
+        self.log_probs = zeros(steps)
+        self.rewards = zeros(steps)
+        self.terminated = zeros(steps, dtype=torch.bool)
+        self.truncated = zeros(steps, dtype=torch.bool)
+        self.final_values = zeros(steps)
+        self.advantages = zeros(steps)
+        self.returns = zeros(steps)
+        # Steps that were no real experience, such as a vector environment's filler after an
+        # episode. It stays on the host, where minibatches are drawn.
+        self.void = np.zeros((steps, num_envs), bool)
+
+    @property
+    def size(self) -> int:
+        return self.steps * self.num_envs
+
+    def resized(self, steps: int, num_envs: int) -> "RolloutStorage":
+        return RolloutStorage(steps, num_envs, self.layout, self.states.shape[-1], self.device)
+
+    def real(self, tensor: Tensor) -> Tensor:
+        """Return the entries of the steps that are not void, as one batch in order of time."""
+        flat = tensor[: self.steps].flatten(0, 1)
+        if not self.void.any():
+            return flat
+        return flat[torch.from_numpy(np.flatnonzero(~self.void)).to(self.device)]
+
+    def discounted_rewards(self, gamma: float, carried: Tensor) -> Tensor:
+        """Return each episode's discounted sum so far, given that sum before this rollout."""
+        discounts = gamma * ~self.starts[:-1]
+        terms = self.rewards.clone()
+        terms[0] += discounts[0] * carried
+        return discounted_sum(terms.flip(0), discounts.flip(0)).flip(0)
+
+    def compute_targets(self, rewards: Tensor, gamma: float, gae_lambda: float) -> None:
+        """Fill `advantages` and `returns`, from rewards on the critic's scale."""
+        ends = self.terminated, self.truncated
+        self.advantages.copy_(
+            gae(rewards, self.values, self.final_values, *ends, gamma, gae_lambda)
+        )
+        torch.add(self.advantages, self.values[:-1], out=self.returns)
+
+    def minibatches(self, size: float, generator: np.random.Generator) -> Iterator[Minibatch]:
+        """Split the rollout at random into minibatches of `size` steps, which may be a fraction."""
+        if self.states.shape[-1]:
+            yield from self._sequence_minibatches(size, generator)
+            return
+        rows = generator.permutation(np.flatnonzero(~self.void))
+        for piece in _split(rows, size):
+            yield Minibatch(piece)
+
+    def _sequence_minibatches(
+        self, size: float, generator: np.random.Generator
+    ) -> Iterator[Minibatch]:
+        """Keep steps in order, in the longest sequences that fit a minibatch."""
+        length = math.ceil(self.steps / math.ceil(self.steps / int(size)))
+        # If the length does not divide the rollout, the last sequence starts early and overlaps.
+        first_steps = np.arange(0, self.steps, length).clip(max=self.steps - length)
+        first_rows = (first_steps[:, None] * self.num_envs + np.arange(self.num_envs)).ravel()
+        offsets = np.arange(length)[:, None] * self.num_envs
+        for piece in _split(generator.permutation(first_rows), size / length):
+            rows = (offsets + piece).ravel()
+            void = self.void.ravel()[rows]
+            if not void.all():
+                yield Minibatch(rows, len(piece), np.flatnonzero(~void) if void.any() else None)
+
+    def batch(self, rows: Tensor, sequences: int, real: Tensor | None) -> Batch:
+        """Gather a minibatch. A row is step * num_envs + env."""
+
+        def gather(tensor: Tensor, rows: Tensor = rows) -> Tensor:
+            return tensor.flatten(0, 1).index_select(0, rows)
+
+        scored = rows if real is None else rows[real]
+        return Batch(
+            observations={name: gather(field) for name, field in self.observations.items()},
+            state=gather(self.states, rows[:sequences]),
+            starts=gather(self.starts),
+            actions=gather(self.actions),
+            real=slice(None) if real is None else real,
+            log_probs=gather(self.log_probs, scored),
+            values=gather(self.values, scored),
+            advantages=gather(self.advantages, scored),
+            returns=gather(self.returns, scored),
+        )
+
+
+def _split(items: np.ndarray, size: float) -> Iterator[np.ndarray]:
+    for number in range(math.ceil(len(items) / size - 1e-9)):
+        yield items[round(number * size) : round((number + 1) * size)]

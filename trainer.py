@@ -1,0 +1,390 @@
+"""The trainer: it routes a config onto builder hooks, and runs the loop.
+
+    python trainer.py env=Hopper-v5 num_frames=1e6
+
+To change a part, subclass `Trainer` and override its hook. An override names only the config keys
+that it uses, and a parameter with a new name becomes a new option.
+"""
+
+import inspect
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import DictConfig, OmegaConf
+
+import config as schema
+from agents import Agent
+from briskrl.backends.choose import choose_backend
+from briskrl.backends.contract import LossSettings
+from briskrl.callbacks import Callback
+from briskrl.envs.contract import Envs
+from briskrl.envs.make import env_recipe
+from briskrl.envs.vectorize import Vectorization, vectorize
+from briskrl.networks.layers import widths
+from briskrl.optimizers import make_optimizer
+from briskrl.policy import Policy
+from briskrl.reporting.aggregators import InfosAggregator, evaluation_metrics
+from briskrl.runs import assembly
+from briskrl.runs.checkpoints import read_checkpoint
+from briskrl.runs.folder import BEST, CHECKPOINT, find_checkpoint
+from briskrl.runs.lifecycle import open_run
+from briskrl.runs.run import Run
+from briskrl.runs.schedules import Schedules
+from briskrl.sampling.evaluation import play
+from briskrl.seeding import derive_seed, evaluation_seed
+from briskrl.settings import hydra_job
+from briskrl.settings.command_line import launch
+from briskrl.settings.earlier import inherit, with_inherited
+from briskrl.settings.routing import Router, hook, is_overridden, parameters
+from ppo import PPO
+from rollouts import RolloutStorage
+
+__all__ = ["Callback", "Trainer", "load_policy", "train"]
+
+HOOKS = (
+    *("args_to_methods", "structure_config", "run", "make_env", "make_vec_envs"),
+    *("build_agent", "build_optimizer", "build_rollouts", "build_ppo", "build_infos_aggregator"),
+    *("evaluate", "report", "save_checkpoint", "load_checkpoint"),
+)
+# What hooks may name beside the config's keys.
+CONTEXT = {"rank", "evaluating", "envs", "agent", "optimizer", "run", "frames", "metrics", "path"}
+CONTEXT |= {"config"}
+
+
+class Trainer:
+    """Builds the parts of a run from its config, and trains."""
+
+    # The loop
+
+    @classmethod
+    @hook
+    def run(cls, mode: str) -> dict[str, Any]:
+        """Train or evaluate, and return the summary."""
+        router = Router.current()
+        with open_run(router, schema.OPTIONS) as run:
+            if mode == "eval":
+                assembly.evaluate_saved(run, router)
+            elif not run.finished:
+                cls._build(run, router)
+                cls._train(run, router)
+        return run.summary("finished")
+
+    @classmethod
+    def _build(cls, run: Run, router: Router) -> None:
+        envs = run.envs = assembly.make_envs(run, router, evaluating=False)
+        if router.config["eval_interval"] is not None:
+            run.eval_envs = assembly.make_envs(run, router, evaluating=True)
+        minibatch_size = schema.check_minibatches(envs.num_envs, router.config)
+        device = assembly.claim_device(run, router, envs, minibatch_size)
+        run.agent = assembly.build_agent(router, envs, device)
+        parts = {"envs": envs, "device": device, "agent": run.agent}
+        run.optimizer = parts["optimizer"] = router.call("build_optimizer", **parts)
+        run.rollouts = router.call("build_rollouts", **parts)
+        run.ppo = router.call("build_ppo", **parts)
+        run.schedules = router.build(Schedules, optimizer=run.optimizer, settings=run.ppo.settings)
+        assembly.load_and_start(run, router)
+
+        is_own = {
+            "the agent": type(run.agent) is not Agent,
+            "the optimiser": is_overridden(cls, "build_optimizer"),
+            "the storage": type(run.rollouts).batch is not RolloutStorage.batch,
+            "the loss": getattr(run.ppo.loss, "__func__", None) is not PPO.loss,
+        }
+        own = [part for part in is_own if is_own[part]]
+        run.backend, reason = router.build(
+            choose_backend, run.agent, run.optimizer, run.rollouts, run.ppo, own
+        )
+        assembly.announce(run, router, reason)
+
+    @classmethod
+    def _train(cls, run: Run, router: Router) -> None:
+        if not run.resumed:
+            cls._report_and_save(run, router)
+        run.timer.start()
+        while not run.finished:
+            run.mark_boundary()
+            scheduled = run.schedules.apply(run.frames)
+            with run.timer.phase("collect"):
+                episodes = run.sampler.collect(run.backend)
+            run.record_rollout(episodes)
+            with run.timer.phase("update"):
+                statistics = run.ppo.update(run.rollouts, run.backend)
+            run.record_update(statistics, scheduled)
+            cls._report_and_save(run, router)
+
+    @classmethod
+    def _report_and_save(cls, run: Run, router: Router) -> None:
+        config = router.config
+        training = run.pop_metrics() if run.is_due(config["log_interval"]) else {}
+        is_best = run.follow(training)
+        evaluation = {}
+        if run.eval_envs and (
+            run.is_due(config["eval_interval"]) or not run.frames or run.finished
+        ):
+            with run.timer.phase("evaluate"):
+                evaluation = router.call("evaluate", run=run)
+            run.callbacks.fire("on_evaluation", run, evaluation)
+            is_best |= run.follow(evaluation)
+        if training or run.finished:
+            training |= run.pop_metrics()
+        if metrics := training | evaluation | (run.timer.metrics(run.frames) if evaluation else {}):
+            run.remember(metrics)
+            router.call("report", run=run, frames=run.frames, metrics=metrics)
+        with run.timer.phase("save"):
+            if is_best:
+                router.call("save_checkpoint", run=run, path=run.log_dir / BEST)
+            if run.finished or run.is_save_due():
+                router.call("save_checkpoint", run=run, path=run.log_dir / CHECKPOINT)
+
+    # Hooks that build
+
+    @classmethod
+    @hook
+    def make_env(
+        cls,
+        rank: int,
+        seed: int,
+        evaluating: bool,
+        env: Any,
+        env_kwargs: dict[str, Any],
+        eval_env_kwargs: dict[str, Any],
+        wrappers: list[Any],
+        max_episode_steps: int | None,
+        frame_stack: int,
+        atari_preprocessing: bool,
+    ) -> Any:
+        """Return one environment. `rank` is its index, and `seed` is its own."""
+        kwargs = env_kwargs | eval_env_kwargs if evaluating else env_kwargs
+        options = wrappers, max_episode_steps, frame_stack, atari_preprocessing
+        return Router.current().build(env_recipe, env, kwargs, *options, evaluating=evaluating)(
+            rank, seed
+        )
+
+    @classmethod
+    @hook
+    def make_vec_envs(
+        cls, evaluating: bool, seed: int, num_envs: int, num_workers: int | str
+    ) -> Any:
+        """Return the environments: `Envs`, an SB3 VecEnv or a Gymnasium VectorEnv."""
+        router = Router.current()
+        how = router.build(Vectorization, num_envs=num_envs, num_workers=num_workers)
+        how = how.for_evaluation(len(router.build(_evaluation_seeds))) if evaluating else how
+        factory = assembly.env_factory(router, evaluating, how.num_envs)
+        return vectorize(factory, derive_seed(seed, evaluating), assembly.encoding(router), how)
+
+    @classmethod
+    @hook
+    def build_agent(
+        cls,
+        envs: Envs,
+        encoder: Any,
+        hidden_size: int | list[int],
+        num_layers: int,
+        critic_hidden_size: int | list[int] | None,
+        activation: str,
+        recurrent: str | bool,
+        recurrent_size: int,
+        log_std_init: float,
+        normalize_obs: bool,
+        normalize_reward: bool,
+    ) -> Agent:
+        return Agent(
+            envs.layout,
+            encoder=encoder,
+            actor_widths=widths(hidden_size, num_layers),
+            critic_widths=widths(
+                hidden_size if critic_hidden_size is None else critic_hidden_size, num_layers
+            ),
+            activation=activation,
+            recurrent="gru" if recurrent is True else recurrent or None,
+            recurrent_size=recurrent_size,
+            log_std_init=log_std_init,
+            normalize_obs=normalize_obs,
+            normalize_reward=normalize_reward,
+        )
+
+    @classmethod
+    @hook
+    def build_optimizer(
+        cls, agent: Agent, learning_rate: float, optimizer: Any, optimizer_kwargs: dict[str, Any]
+    ) -> torch.optim.Optimizer:
+        return make_optimizer(optimizer, agent.parameters(), learning_rate, optimizer_kwargs)
+
+    @classmethod
+    @hook
+    def build_rollouts(
+        cls, envs: Envs, agent: Agent, device: torch.device, rollout_steps: int
+    ) -> RolloutStorage:
+        storage = partial(
+            RolloutStorage, rollout_steps, envs.num_envs, envs.layout, agent.state_size
+        )
+        assembly.require_room(storage(torch.device("meta")), device)
+        return storage(device)
+
+    @classmethod
+    @hook
+    def build_ppo(
+        cls,
+        agent: Agent,
+        envs: Envs,
+        seed: int,
+        rollout_steps: int,
+        ppo_epoch: int,
+        minibatch_size: int | None,
+        num_minibatches: int | None,
+        clip_param: float,
+        clip_value: bool | float,
+        entropy_coef: float,
+        value_loss_coef: float,
+        normalize_advantage: bool,
+        gamma: float,
+        gae_lambda: float,
+        target_kl: float | None,
+    ) -> PPO:
+        samples = envs.num_envs * rollout_steps
+        size = minibatch_size or min(samples, schema.DEFAULT_MINIBATCH_SIZE)
+        return PPO(
+            agent,
+            LossSettings(
+                clip_param, clip_value, entropy_coef, value_loss_coef, normalize_advantage
+            ),
+            gamma=gamma,
+            gae_lambda=gae_lambda,
+            ppo_epoch=ppo_epoch,
+            minibatch_size=samples / num_minibatches if num_minibatches else size,
+            target_kl=target_kl,
+            generator=np.random.default_rng(derive_seed(seed, "minibatches")),
+        )
+
+    @classmethod
+    @hook
+    def build_infos_aggregator(cls) -> InfosAggregator:
+        """Return an object with `update(episodes)` and `pop(prefix)`, which returns metrics."""
+        return InfosAggregator()
+
+    # Hooks that act on the run
+
+    @classmethod
+    @hook
+    def evaluate(
+        cls,
+        run: Run,
+        seed: int,
+        eval_episodes: int,
+        eval_seeds: list[int] | None,
+        eval_steps: int,
+        eval_deterministic: bool,
+    ) -> dict[str, float]:
+        """Play the same episodes as in every other pass, and return the metrics."""
+        assert run.eval_envs is not None
+        seeds = _evaluation_seeds(seed, eval_episodes, eval_seeds)
+        run.eval_episodes = play(run.agent, run.eval_envs, seeds, eval_steps, eval_deterministic)
+        return evaluation_metrics(run.eval_episodes, run.eval_infos)
+
+    @classmethod
+    @hook
+    def report(cls, run: Run, frames: int, metrics: dict[str, float]) -> None:
+        run.write(frames, metrics)
+
+    @classmethod
+    @hook
+    def save_checkpoint(cls, run: Run, path: Path) -> None:
+        run.save(path)
+
+    @classmethod
+    @hook
+    def load_checkpoint(cls, run: Run, path: Path) -> None:
+        run.load_state_dict(read_checkpoint(path))
+
+    # From a config to the hooks' arguments
+
+    @classmethod
+    @hook
+    def args_to_methods(cls) -> dict[str, list[str]]:
+        """Return the routing table: for each hook, the config keys that it names."""
+        return {
+            name: [key for key in parameters(cls, name) if key not in CONTEXT] for name in HOOKS
+        }
+
+    @classmethod
+    @hook
+    def structure_config(cls, config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        """Return, for each hook, its arguments from the flat config."""
+        table = Router.current().call("args_to_methods")
+        return {name: {key: config[key] for key in table[name] if key in config} for name in table}
+
+    @classmethod
+    def _added_options(cls) -> dict[str, inspect.Parameter]:
+        named = {key: each for name in HOOKS for key, each in parameters(cls, name).items()}
+        return {key: each for key, each in named.items() if key not in {*CONTEXT, *schema.OPTIONS}}
+
+    @classmethod
+    def _route(cls, settings: Mapping[str, Any]) -> Router:
+        router = Router(cls, schema.validate(settings))
+        router.routes = router.call("structure_config", config=dict(router.config))
+        return router
+
+    @classmethod
+    def _configure(cls, composed: Mapping[str, Any], typed: list[str] | None) -> Router:
+        chosen = schema.combine(composed, typed, cls._added_options())
+        chosen["log_dir"] = hydra_job.job_folder(chosen.get("log_dir"))
+        keys = {
+            *parameters(cls, "make_env"),
+            *parameters(cls, "build_agent"),
+            *assembly.ENCODING_KEYS,
+        }
+        return cls._route(with_inherited(chosen, keys - {"seed", "device", "log_dir"}))
+
+    # Ways in
+
+    @classmethod
+    def cli(cls) -> None:
+        """Be the command line, with the options that a subclass has added."""
+        launch(cls.main, schema.OPTIONS, cls._added_options())
+
+    @classmethod
+    def main(cls, cfg: DictConfig | Mapping[str, Any]) -> float | None:
+        """Run a composed config. Return the last value of `best_metric`, for sweepers."""
+        composed: Any = OmegaConf.to_container(cfg) if isinstance(cfg, DictConfig) else cfg
+        router = cls._configure(
+            {k: v for k, v in composed.items() if k != "hydra"}, hydra_job.typed_keys()
+        )
+        summary: dict[str, float] = router.call("run")
+        return summary.get(router.config["best_metric"].lstrip("-"))
+
+    @classmethod
+    def train(cls, **settings: Any) -> dict[str, Any]:
+        """Run with the command line's keys as arguments, and return the summary."""
+        composed, typed = schema.with_groups(settings)
+        summary: dict[str, Any] = cls._configure(composed, typed).call("run")
+        return summary
+
+    @classmethod
+    def load_policy(cls, path: str | Path, **settings: Any) -> Policy:
+        """Load the policy of a run folder or a checkpoint. No environment is made.
+
+        Args:
+            settings: `device`, or network settings that cannot be imported, such as an `encoder`.
+        """
+        file, state = find_checkpoint(Path(path).expanduser())
+        keys = parameters(cls, "build_agent").keys() - {"device"}
+        chosen = schema.combine(settings, settings, cls._added_options())
+        router = cls._route(inherit(file, state["settings"], keys, chosen) | chosen)
+        return Policy(assembly.rebuild_agent(router, state))
+
+
+def _evaluation_seeds(seed: int, eval_episodes: int, eval_seeds: list[int] | None) -> list[int]:
+    return eval_seeds or [evaluation_seed(seed, "", number) for number in range(eval_episodes)]
+
+
+train = Trainer.train
+load_policy = Trainer.load_policy
+
+if __name__ == "__main__":
+    import trainer  # so that there is one Trainer class, whoever else imports this module
+
+    trainer.Trainer.cli()
