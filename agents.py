@@ -13,6 +13,8 @@ from briskrl.networks.memory import Memory
 from briskrl.networks.normalizers import ObservationNormalizer, RewardNormalizer
 from briskrl.spaces.layout import Layout
 
+_NO_VALUES = torch.zeros(0)
+
 
 class Output(NamedTuple):
     policy: ActionDistribution
@@ -68,7 +70,9 @@ class Agent(nn.Module):
         log_std = torch.full((actions.continuous,), float(log_std_init))
         self.log_std = nn.Parameter(log_std) if actions.continuous else None
 
-    def forward(self, observations: Observations, state: Tensor, starts: Tensor) -> Output:
+    def forward(
+        self, observations: Observations, state: Tensor, starts: Tensor, with_values: bool = True
+    ) -> Output:
         """Compute the policy and the value.
 
         Args:
@@ -76,6 +80,7 @@ class Agent(nn.Module):
                 (steps * sequences), with the first step of every sequence first.
             state: (sequences, state_size), before the first step. Without memory it is ignored.
             starts: (batch,), true on the first observation of an episode.
+            with_values: if false the critic's layers are skipped, and the values are empty.
         """
         if self.obs_normalizer:
             observations = {**observations, "vector": self.obs_normalizer(observations["vector"])}
@@ -95,7 +100,8 @@ class Agent(nn.Module):
             self.log_std,
             observations.get("mask"),
         )
-        return Output(policy, self.critic(critic_features).float().squeeze(1), state)
+        values = self.critic(critic_features).float().squeeze(1) if with_values else _NO_VALUES
+        return Output(policy, values, state)
 
     def auxiliary_loss(self) -> Tensor | float:
         """Return a further loss for the last forward pass: the encoder's own, if it has one."""

@@ -1,17 +1,18 @@
 """The PyTorch back end: any agent, loss, optimiser and device."""
 
+import inspect
 import math
 from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from briskrl.backends.contract import Loss, LossSettings, Minibatch, Storage
 from briskrl.spaces.observations import Fields
 
-_FINALS_AT_ONCE = 256  # bounds the memory of a forward pass on images
+_ROWS_AT_ONCE = 512  # bounds the memory of a forward pass
 
 
 class TorchBackend:
@@ -26,7 +27,7 @@ class TorchBackend:
 
     def __init__(
         self,
-        agent: nn.Module,
+        agent: Any,
         rollouts: Storage,
         loss: Loss,
         optimizer: torch.optim.Optimizer | None = None,
@@ -50,6 +51,14 @@ class TorchBackend:
         self._gradients = self.gradient.split(sizes)
         self._history: list[dict[str, Tensor]] = []
         self._norms: list[Tensor] = []
+        # Where the critic shares no work with the actor, acting runs the actor alone, and the
+        # values and log probabilities are computed afterwards in large batches.
+        shares_work = rollouts.states.shape[-1] or any(True for _ in agent.encoder.parameters())
+        self._is_lean = (
+            not shares_work and "with_values" in inspect.signature(agent.forward).parameters
+        )
+        is_cuda = self._device.type == "cuda"
+        self._pinned = torch.zeros(rollouts.actions.shape[1:], pin_memory=True) if is_cuda else None
 
     def begin(self, noise: np.ndarray) -> None:
         self._noise = self._to_device(noise)
@@ -61,28 +70,49 @@ class TorchBackend:
             tensor = tensor.pin_memory()
         return tensor.to(self._device, non_blocking=True)
 
-    def _forward(self, step: int) -> Any:
+    def _forward(self, steps: int | slice, **options: bool) -> Any:
         rollouts = self._rollouts
-        observations = {name: field[step] for name, field in rollouts.observations.items()}
+        tensors = [*rollouts.observations.values(), rollouts.states, rollouts.starts]
+        if isinstance(steps, slice):
+            *fields, states, starts = (tensor[steps].flatten(0, 1) for tensor in tensors)
+        else:
+            *fields, states, starts = (tensor[steps] for tensor in tensors)
         with self._autocast:
-            return self._agent(observations, rollouts.states[step], rollouts.starts[step])
+            return self._agent(
+                dict(zip(rollouts.observations, fields, strict=True)), states, starts, **options
+            )
 
-    @torch.no_grad()
     def act(self, step: int) -> np.ndarray | None:
         rollouts = self._rollouts
-        policy, rollouts.values[step], rollouts.states[step + 1] = self._forward(step)
-        actions = rollouts.actions[step] = policy.sample(self._noise[step])
-        log_probs = rollouts.log_probs[step] = policy.log_prob(actions)
-        # NaN logits give a finite choice, but not a finite probability: let that show in one copy.
-        result: np.ndarray = (actions + 0 * log_probs[:, None]).cpu().numpy()
-        return result if math.isfinite(result.sum()) else None
+        with torch.inference_mode() if self._is_lean else torch.no_grad():
+            if self._is_lean:
+                policy = self._forward(step, with_values=False).policy
+            else:
+                policy, rollouts.values[step], rollouts.states[step + 1] = self._forward(step)
+            actions = rollouts.actions[step] = policy.sample(self._noise[step])
+            if not self._is_lean:
+                rollouts.log_probs[step] = policy.log_prob(actions)
+        # NaN logits still give a choice that the space contains. The update finds those.
+        result: np.ndarray = (
+            actions if self._pinned is None else self._pinned.copy_(actions)
+        ).numpy()
+        return (
+            None if rollouts.layout.actions.continuous and not np.isfinite(result).all() else result
+        )
 
     @torch.no_grad()
     def evaluate(self, finals: Fields, rows: np.ndarray) -> None:
         rollouts = self._rollouts
+        stride = max(1, _ROWS_AT_ONCE // rollouts.num_envs)
+        for first in range(0, rollouts.steps if self._is_lean else 0, stride):
+            steps = slice(first, min(first + stride, rollouts.steps))
+            policy, values, _ = self._forward(steps)
+            rollouts.values[steps] = values.view(-1, rollouts.num_envs)
+            log_probs = policy.log_prob(rollouts.actions[steps].flatten(0, 1))
+            rollouts.log_probs[steps] = log_probs.view(-1, rollouts.num_envs)
         rollouts.values[-1] = self._forward(rollouts.steps).values
-        for first in range(0, len(rows), _FINALS_AT_ONCE):
-            piece = slice(first, first + _FINALS_AT_ONCE)
+        for first in range(0, len(rows), _ROWS_AT_ONCE):
+            piece = slice(first, first + _ROWS_AT_ONCE)
             chosen = self._to_device(rows[piece])
             observations = {name: self._to_device(field[piece]) for name, field in finals.items()}
             # The state after the episode's last step. Its reset is applied only by `starts`.

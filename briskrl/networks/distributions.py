@@ -24,8 +24,8 @@ class ActionDistribution:
         mask: Tensor | None,
     ) -> None:
         split = sum(categories)
-        self.log_std = log_std
-        self.mean = outputs[:, split:] if split else outputs
+        self.log_std, self._is_masked = log_std, mask is not None
+        self.mean = outputs[:, split:] if split and log_std is not None else outputs
         logits = outputs if log_std is None else outputs[:, :split]
         if mask is not None:
             logits = logits.masked_fill(~mask, _ILLEGAL)
@@ -38,11 +38,14 @@ class ActionDistribution:
         for number, log_probs in enumerate(self.heads):
             probs = log_probs.exp()
             cumulative = probs.cumsum(dim=1)
-            reached = cumulative > noise[:, number, None] * cumulative[:, -1:]
-            columns.append((reached & (probs > 0)).byte().argmax(dim=1, keepdim=True).float())
+            reached = cumulative > noise[:, number : number + 1] * cumulative[:, -1:]
+            if self._is_masked:  # a GPU's cumsum rounds unevenly, and could rise at an illegal one
+                reached &= probs > 0
+            choices = reached.max(dim=1, keepdim=True).indices  # the first that is true
+            columns.append(choices.float())
         if self.log_std is not None:
             columns.append(self.mean + self.log_std.exp() * noise[:, len(self.heads) :])
-        return torch.cat(columns, dim=1)
+        return columns[0] if len(columns) == 1 else torch.cat(columns, dim=1)
 
     def mode(self) -> Tensor:
         columns = [log_probs.argmax(dim=1, keepdim=True).float() for log_probs in self.heads]

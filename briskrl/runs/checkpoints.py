@@ -30,7 +30,7 @@ def pack(value: Any, where: str = "state") -> Any:
     if value is None or type(value) in (bool, int, float, str, bytes):
         return value
     if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", copy=True)
+        return value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         data = torch.from_numpy(np.array(value, order="C").reshape(-1).view(np.uint8))
         shape = list(value.shape) if isinstance(value, np.ndarray) else None

@@ -32,11 +32,11 @@ class LockstepSampler:
         self._generator = np.random.default_rng(
             derive_seed(dealer.run_seed, dealer.rank, "actions")
         )
-        self._actions = np.zeros(rollouts.actions.shape, np.float32)
+        self._rewards = np.zeros(rollouts.rewards.shape)  # in float64, for the reported returns
         self._history = ActionHistory()
         self._clock = 0  # steps of each environment, before this rollout
         self._began = np.zeros(count, np.int64)  # the clock at each episode's start
-        self._returns = np.zeros(count)
+        self._returns = np.zeros(count)  # of the episodes in progress, before this rollout
         self._playing, self._next = [Ticket(None)] * count, [Ticket(None)] * count
         self._cuts: dict[int, list[int]] = {}  # by the clock
         for env in range(1, count if stagger else 0):
@@ -86,20 +86,18 @@ class LockstepSampler:
 
         # This loop's overhead is paid on every step, so what it needs is looked up once.
         act, step_envs, observe = backend.act, self.envs.step, staging.observe
-        rewards, stored, returns = self.envs.buffers.rewards, staging.rewards, self._returns
-        taken, cuts, waited, step = self._actions, self._cuts, 0.0, 0
+        rewards, stored = self.envs.buffers.rewards, self._rewards
+        cuts, waited, step = self._cuts, 0.0, 0
         observe(0)
         try:
             for step in range(rollouts.steps):
                 actions = act(step)
                 if actions is None:
                     raise UserError("The policy's output is not finite. Try a lower learning_rate.")
-                taken[step] = actions
                 started = perf_counter()
                 endings = step_envs(actions)
                 waited += perf_counter() - started
                 stored[step] = rewards
-                returns += rewards
                 for ending in endings:
                     self._end(step, ending)
                 if cuts:
@@ -115,20 +113,23 @@ class LockstepSampler:
         names = self.envs.buffers.final
         finals = zip(names, map(np.stack, zip(*self._finals.values(), strict=True)), strict=False)
         self._evaluate(backend, dict(finals))
+        is_going = np.arange(rollouts.steps)[:, None] >= self._began - self._clock
+        self._returns += stored.sum(axis=0, where=is_going)
         self._clock += rollouts.steps
         self.env_seconds = waited
         if self.dealer.seeded:
-            self._history.add(taken, self._clock - self._began)
+            self._history.add(rollouts.actions.cpu().numpy(), self._clock - self._began)
         return self._episodes
 
     def _end(self, step: int, ending: Ending, reported: bool = True) -> None:
         env, terminated, info, void = ending
         now, ticket = self._clock + step + 1, self._playing[env]
         length = now - int(self._began[env])
+        steps = slice(max(0, step + 1 - length), step + 1)
         if void:
-            self.rollouts.void[max(0, step + 1 - length) : step + 1, env] = True
+            self.rollouts.void[steps, env] = True
         elif reported:
-            total = float(self._returns[env])
+            total = float(self._returns[env] + self._rewards[steps, env].sum())
             self._episodes.append(Episode(ticket.seed, total, length, success_of(info), info))
         if terminated:
             self._staging.terminated[step, env] = True
@@ -163,6 +164,7 @@ class LockstepSampler:
 
     def _check(self, steps: int) -> None:
         """Raise if a reward or an observation of the first steps is not finite."""
+        self._staging.rewards[:] = self._rewards
         self._staging.finish()
         arrays = {name: field[: steps + 1] for name, field in self.rollouts.observations.items()}
         arrays["reward"] = self.rollouts.rewards[:steps]
@@ -212,7 +214,7 @@ class LockstepSampler:
             notify("episodes are not seeded one by one, so every environment starts a fresh one.")
             return everyone
         lengths, recent = self._clock - self._began, state["actions"]
-        recent = self._actions[:0] if recent is None else recent
+        recent = self.rollouts.actions[:0].cpu().numpy() if recent is None else recent
         self._history.add(recent, lengths)
         for env, ticket in enumerate(self._playing):
             self._hand(env, ticket)

@@ -18,6 +18,9 @@ _LN_2 = float32(np.log(2))
 _ROUNDER = float32(1.5 * 2**23)  # adding it rounds to a whole number, held in the lowest bits
 _SATURATED = float32(20)  # beyond it, exp(-x) is lost beside 1 in float32
 _C3, _C4, _C5, _C6 = (float32(1 / factorial) for factorial in (6, 24, 120, 720))
+_FLAT = float32(9)  # beyond it, tanh is 1 in float32
+_P = tuple(map(float32, (1.338398038e-01, 3.498996202e-03, 2.066126468e-05, 1.341982495e-08)))
+_Q = tuple(map(float32, (4.671730186e-01, 2.589020685e-02, 3.291038580e-04, 7.804730594e-07)))
 
 
 @intrinsic
@@ -46,13 +49,18 @@ def expm1(x: float32) -> float32:
 
 @kernel
 def tanh(x: float32) -> float32:
-    grown = expm1(x + x)
-    return grown / (grown + TWO)
+    """x P(x^2) / Q(x^2), a minimax fit on [0, 9] that is within float32's rounding."""
+    x = _FLAT if x > _FLAT else x
+    x = -_FLAT if x < -_FLAT else x
+    s = x * x
+    above = ONE + s * (_P[0] + s * (_P[1] + s * (_P[2] + s * _P[3])))
+    below = ONE + s * (_Q[0] + s * (_Q[1] + s * (_Q[2] + s * _Q[3])))
+    return x * above / below
 
 
 @kernel
 def sigmoid(x: float32) -> float32:
-    return ONE / (TWO + expm1(-x))
+    return HALF + HALF * tanh(HALF * x)
 
 
 @kernel

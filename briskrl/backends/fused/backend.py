@@ -16,8 +16,7 @@ from briskrl.backends.fused.tower import Tower
 from briskrl.errors import UserError
 from briskrl.spaces.observations import Fields
 
-_STATISTICS = ("policy", "value", "entropy", "approx_kl", "clip_fraction")
-_TILE = 128  # rows per pass when evaluating a rollout: the layers then stay in the cache
+_TILE = 256  # rows per pass when evaluating a rollout: the layers then stay in the cache
 
 
 class FusedBackend:
@@ -39,7 +38,6 @@ class FusedBackend:
         self.gradient = torch.from_numpy(flat.gradient)
         self._categories = np.array(agent.layout.actions.categories, np.int64)
         self._log_std = flat.part(flat.weights, agent.log_std)
-        self._d_log_std = flat.part(flat.gradient, agent.log_std)
         self._workspace = lru_cache(maxsize=8)(partial(_Workspace, agent, flat))
         self._history: list[tuple[float, ...]] = []
         self._norms: list[float] = []
@@ -53,11 +51,15 @@ class FusedBackend:
         self._states, self._starts = rows_of(rollouts.states), rows_of(rollouts.starts)
         self._actions, self._log_probs = rows_of(rollouts.actions), rows_of(rollouts.log_probs)
         self._values, self._final_values = rows_of(rollouts.values), rows_of(rollouts.final_values)
-        self._advantages, self._returns = rows_of(rollouts.advantages), rows_of(rollouts.returns)
+        self._loss_arguments = (
+            *(self._categories, self._log_std, flat.part(flat.gradient, agent.log_std)),
+            *(self._masks, self._actions, self._log_probs, self._values),
+            *(rows_of(rollouts.advantages), rows_of(rollouts.returns)),
+        )
         self._noise = np.zeros_like(self._actions)
-        self._step_actions = rollouts.actions.numpy()
+        self._step_actions = list(rollouts.actions.numpy())
         self._all_rows = np.arange(len(self._values))
-        self._step_rows = self._all_rows.reshape(-1, rollouts.num_envs)
+        self._step_rows = list(self._all_rows.reshape(-1, rollouts.num_envs))
 
         self._recurrent = bool(agent.state_size)
         self._acting = space = _Workspace(agent, flat, rollouts.num_envs, rollouts.num_envs)
@@ -140,7 +142,7 @@ class FusedBackend:
             space.critic.encode(vector, index, piece)
             if self._recurrent:
                 space.refresh()
-                states = self._states[np.resize(rows[piece], _TILE) + self._step_rows.shape[1]]
+                states = self._states[np.resize(rows[piece], _TILE) + len(self._step_rows[0])]
                 space.critic.remember(states, np.zeros(_TILE, bool))
             self._final_values[rows[piece]] = space.critic.forward()[: len(piece), 0]
 
@@ -164,53 +166,25 @@ class FusedBackend:
             states = self._states[rows[:sequences]]
         outputs = self._forward(space.actor, rows, states)
         values = self._forward(space.critic, rows, states)
-        if real is None:
-            statistics = self._differentiate(outputs, values, rows, space, settings)
-        else:
-            picked = outputs[real], values[real]
-            statistics = self._differentiate(*picked, rows[real], space, settings)
+        scored: Any = (
+            (outputs, values, rows) if real is None else (outputs[real], values[real], rows[real])
+        )
+        limit = settings.value_limit
+        statistics = loss.differentiate(
+            *(*scored, space.probs, space.log_probs, *self._loss_arguments),
+            normalize=bool(settings.normalize_advantage),
+            clip=float(settings.clip_param),
+            value_limit=math.inf if limit is None else float(limit),
+            value_coef=float(settings.value_loss_coef),
+            entropy_coef=float(settings.entropy_coef),
+        )
+        if real is not None:
             outputs[:], values[:] = 0, 0
-            outputs[real], values[real] = picked
+            outputs[real], values[real] = scored[:2]
         space.actor.backward()
         space.critic.backward()
         self._history.append(statistics)
         return statistics[3]
-
-    def _differentiate(
-        self,
-        outputs: np.ndarray,
-        values: np.ndarray,
-        rows: np.ndarray,
-        space: "_Workspace",
-        settings: LossSettings,
-    ) -> tuple[float, ...]:
-        """Overwrite the networks' outputs with the loss's gradient, and return the statistics."""
-        heads.log_softmax(outputs, self._categories, self._masks, rows, space.probs)
-        log_probs = self._log_probs_of(outputs, rows, space.log_probs)
-        policy, approx_kl, clip_fraction = loss.policy_loss(
-            log_probs,
-            rows,
-            self._log_probs,
-            self._advantages,
-            bool(settings.normalize_advantage),
-            float(settings.clip_param),
-        )
-        entropies = heads.backward_heads(
-            outputs,
-            space.probs,
-            self._categories,
-            self._log_std,
-            rows,
-            self._actions,
-            log_probs,
-            np.float32(-settings.entropy_coef / len(rows)),
-            self._d_log_std,
-        )
-        limit = math.inf if settings.value_limit is None else float(settings.value_limit)
-        value = loss.value_loss(
-            values, rows, self._values, self._returns, limit, float(settings.value_loss_coef)
-        )
-        return policy, value, entropies / len(rows), approx_kl, clip_fraction
 
     def apply(self) -> None:
         assert self._optimizer is not None
@@ -220,7 +194,7 @@ class FusedBackend:
             self._optimizer.step(min(1.0, self._max_grad_norm / (size + 1e-6)))
 
     def statistics(self) -> dict[str, float]:
-        series = dict(zip(_STATISTICS, zip(*self._history, strict=True), strict=False))
+        series = dict(zip(loss.STATISTICS, zip(*self._history, strict=True), strict=False))
         if self._norms:
             series["grad_norm"] = tuple(self._norms)
         self._history, self._norms = [], []

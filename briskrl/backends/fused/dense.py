@@ -9,6 +9,12 @@ import numpy as np
 from briskrl.backends.fused.activations import ONE, ZERO, activate, times_slope
 from briskrl.backends.fused.jit import kernel
 
+# OpenBLAS multiplies small matrices without first repacking them, up to twice as fast, but only
+# under this many multiply-adds and only if the second is not transposed. Narrow layers are
+# therefore multiplied a tile of rows at a time, by a transposed copy of the weights.
+_SMALL_PRODUCT = 1_000_000
+_FEWEST_ROWS = 32  # in a tile, and for the copy to pay
+
 
 @kernel
 def matrix(flat: np.ndarray, start: int, rows: int, columns: int) -> np.ndarray:
@@ -38,6 +44,46 @@ def encode(
             features[sample, i] = ZERO
         for i in range(index_size):
             features[sample, vector_size + index[row, i]] = ONE
+
+
+@kernel
+def tile_rows(batch: int, weights: int) -> int:
+    """Return how many rows to multiply at once by a matrix with this many weights."""
+    tile = _SMALL_PRODUCT // weights // _FEWEST_ROWS * _FEWEST_ROWS
+    return min(tile, 4 * _FEWEST_ROWS) if tile else batch
+
+
+@kernel
+def times_transposed(x: np.ndarray, weight: np.ndarray, y: np.ndarray) -> None:
+    """y = x W'."""
+    if len(x) < _FEWEST_ROWS or weight.size * _FEWEST_ROWS > _SMALL_PRODUCT:
+        np.dot(x, weight.T, y)
+        return
+    transposed = np.empty((weight.shape[1], weight.shape[0]), np.float32)
+    for i in range(weight.shape[1]):
+        for j in range(weight.shape[0]):
+            transposed[i, j] = weight[j, i]
+    times(x, transposed, y)
+
+
+@kernel
+def times(x: np.ndarray, weight: np.ndarray, y: np.ndarray) -> None:
+    """y = x W."""
+    tile = tile_rows(len(x), weight.size)
+    for first in range(0, len(x), tile):
+        np.dot(x[first : first + tile], weight, y[first : first + tile])
+
+
+@kernel
+def transposed_times(dy: np.ndarray, x: np.ndarray, d_weight: np.ndarray) -> None:
+    """dW = dy' x."""
+    tile = tile_rows(len(x), d_weight.size)
+    np.dot(dy[:tile].T, x[:tile], d_weight)
+    for first in range(tile, len(x), tile):
+        part = np.dot(dy[first : first + tile].T, x[first : first + tile])
+        for i in range(part.shape[0]):
+            for j in range(part.shape[1]):
+                d_weight[i, j] += part[i, j]
 
 
 @kernel
@@ -71,7 +117,7 @@ def forward(
         weight, bias, inputs, width = layers[number]
         is_last = number == len(layers) - 1
         y = outputs if is_last else matrix(hidden, used, batch, width)
-        np.dot(x, matrix(weights, weight, width, inputs).T, y)
+        times_transposed(x, matrix(weights, weight, width, inputs), y)
         add_bias(y, weights[bias : bias + width])
         if not is_last:
             activate(hidden[used : used + batch * width], activation)
@@ -101,12 +147,12 @@ def backward(
         weight, bias, inputs, width = layers[number]
         used -= batch * inputs
         x = matrix(hidden, used, batch, inputs) if number else features
-        np.dot(dy.T, x, matrix(gradient, weight, width, inputs))
+        transposed_times(dy, x, matrix(gradient, weight, width, inputs))
         sum_rows(dy, gradient[bias : bias + width])
         if number or len(d_features):
             spare = scratch[number % 2]
             dx = matrix(spare, 0, batch, inputs) if number else d_features
-            np.dot(dy, matrix(weights, weight, width, inputs), dx)
+            times(dy, matrix(weights, weight, width, inputs), dx)
             if number:
                 times_slope(spare[: batch * inputs], hidden[used:], activation)
             dy = dx

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from briskrl.backends.fused.activations import ONE, ZERO, sigmoid, tanh
-from briskrl.backends.fused.dense import add_bias, sum_rows
+from briskrl.backends.fused.dense import add_bias, sum_rows, times_transposed
 from briskrl.backends.fused.flat import FlatParameters, aligned
 from briskrl.backends.fused.jit import kernel
 
@@ -159,7 +159,7 @@ def gru_backward(
 
 @kernel
 def project(inputs: np.ndarray, weight: np.ndarray, bias: np.ndarray, outputs: np.ndarray) -> None:
-    np.dot(inputs, weight.T, outputs)
+    times_transposed(inputs, weight, outputs)
     add_bias(outputs, bias)
 
 
