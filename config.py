@@ -10,6 +10,8 @@ import torch
 from hydra.core.config_store import ConfigStore
 
 from briskrl.errors import UserError, did_you_mean
+from briskrl.networks.encoders import check_encoder
+from briskrl.optimizers import check_optimizer
 from briskrl.settings.groups import is_choice, read_choice
 from briskrl.settings.layers import interpolate, merge, nest, referenced, select
 from briskrl.settings.options import option, options_of
@@ -240,6 +242,9 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
         raise UserError(f"stop_at follows {config['best_metric']}, but eval_interval=null.")
     check_minibatches(config["num_envs"], config)
     _check_device(config["device"])
+    config["encoder"] = check_encoder(config["encoder"])
+    if (config["optimizer"], config["optimizer_kwargs"]) != ("adam", {}):
+        check_optimizer(config["optimizer"], config["optimizer_kwargs"])
     for name in asdict(Schedules()):
         _check_schedule(f"schedule.{name}", config[f"schedule_{name}"], config["num_frames"])
     return config

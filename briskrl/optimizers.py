@@ -16,6 +16,12 @@ _BY_NAME = {
 _EPSILON = 1e-5  # as in SB3 and CleanRL
 
 
+def check_optimizer(optimizer: Any, kwargs: dict[str, Any]) -> None:
+    """Refuse a name, or arguments of one of torch's own, before anything else is built."""
+    if isinstance(optimizer, str) and optimizer.isidentifier():
+        make_optimizer(optimizer, [torch.zeros(1, 1, requires_grad=True)], 1.0, kwargs)
+
+
 def make_optimizer(
     optimizer: Any, parameters: Iterable[torch.Tensor], learning_rate: float, kwargs: dict[str, Any]
 ) -> torch.optim.Optimizer:

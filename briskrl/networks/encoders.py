@@ -24,16 +24,23 @@ def images_for(encoder: Any) -> Images:
     return "all" if isinstance(encoder, str) and encoder in IMAGE_ENCODERS else "uint8"
 
 
+def check_encoder(encoder: Any) -> Any:
+    """Return the setting in its clean form, or refuse a name that is not known."""
+    if not isinstance(encoder, str) or "." in encoder or ":" in encoder:
+        return encoder
+    if encoder.lower() not in BUILT_IN:
+        raise UserError(
+            f"encoder={encoder} is neither one of {', '.join(BUILT_IN)} nor a path such as"
+            f" my_module:MyNet.{did_you_mean(encoder, BUILT_IN)}"
+        )
+    return encoder.lower()
+
+
 def build_encoder(layout: ObservationLayout, encoder: Any) -> "Encoder | UserEncoder":
     if isinstance(encoder, str) and encoder in BUILT_IN:
         if encoder in IMAGE_ENCODERS and not layout.images:
             raise UserError(f"encoder={encoder} needs an image, and {layout.space} has none.")
         return Encoder(layout, encoder)
-    if isinstance(encoder, str) and "." not in encoder and ":" not in encoder:
-        raise UserError(
-            f"encoder={encoder} is neither one of {', '.join(BUILT_IN)} nor a path such as"
-            f" my_module:MyNet.{did_you_mean(encoder, BUILT_IN)}"
-        )
     if isinstance(encoder, dict):
         target = encoder.get("_target_", "")
         factory = locate(target) if isinstance(target, str) else target

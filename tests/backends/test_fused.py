@@ -1,0 +1,151 @@
+"""The kernels against PyTorch's autograd, over random shapes and options."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from agents import Agent
+from briskrl.backends.agreement import disagreement, fill_observations, fill_targets, shaken
+from briskrl.backends.contract import LossSettings
+from briskrl.backends.fused import activations
+from briskrl.backends.fused.backend import FusedBackend
+from briskrl.backends.pytorch import TorchBackend
+from briskrl.spaces.layout import Encoding, Layout
+from ppo import ppo_loss
+from rollouts import RolloutStorage
+from tests.helpers import checkpoint_of
+
+
+def random_case(seed):
+    generator = np.random.default_rng(seed)
+    torch.manual_seed(seed)
+
+    def one_of(*choices):
+        return choices[generator.integers(len(choices))]
+
+    def size():
+        return one_of(1, 2, 3, 7, 16, 33, 64, 200)
+
+    def box():
+        return spaces.Box(-1, 1, (int(generator.integers(1, 20)),))
+
+    both = spaces.Dict(a=box(), b=spaces.MultiDiscrete([3, 5]), c=box(), d=spaces.Discrete(4))
+    observations = one_of(box(), box(), spaces.Discrete(9), both)
+    mixed = spaces.Tuple([box(), spaces.MultiDiscrete([2, 1, 4]), spaces.MultiBinary(2)])
+    actions = one_of(spaces.Discrete(size() + 1), box(), mixed)
+    hidden = one_of((), ("c", "d")) if observations is both else ()
+    layout = Layout(observations, actions, Encoding(critic_only_keys=hidden), one_of(True, False))
+    agent = Agent(
+        layout,
+        actor_widths=[size() for _ in range(generator.integers(4))],
+        critic_widths=[size() for _ in range(generator.integers(4))],
+        activation=one_of("tanh", "relu", "elu"),
+        recurrent=one_of(None, None, "gru", "lstm"),
+        recurrent_size=one_of(1, 5, 32),
+        normalize_obs=one_of(True, False),
+    )
+    steps, num_envs = one_of(1, 5, 40), one_of(2, 3, 9)
+    rollouts = RolloutStorage(steps, num_envs, layout, agent.state_size, torch.device("cpu"))
+    fill_observations(rollouts, generator)
+    rollouts.void[:] = generator.random(rollouts.void.shape) < one_of(0, 0, 0.2)
+    rollouts.void[0, 0] = False
+    settings = LossSettings(
+        one_of(0.1, 0.3),
+        one_of(False, True, 0.7),
+        one_of(0, 0.05),
+        one_of(0.5, 2),
+        one_of(True, False),
+    )
+    kind, options = one_of(
+        (torch.optim.Adam, {}),
+        (torch.optim.Adam, {"betas": (0.5, 0.9), "weight_decay": 0.1}),
+        (torch.optim.AdamW, {"weight_decay": 0.1}),
+        (torch.optim.RMSprop, {"alpha": 0.9, "weight_decay": one_of(0, 0.1)}),
+    )
+    steps_options = kind, options, one_of(None, 0.5), one_of(1, 7, 64, 300)
+    return shaken(agent), rollouts, settings, steps_options
+
+
+def close(found, expected, what, rounding=1e-6):
+    scale = expected.abs().max().item() if expected.numel() else 0
+    torch.testing.assert_close(
+        found, expected, rtol=0, atol=1e-4 * scale + rounding, msg=lambda m: f"{what}: {m}"
+    )
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_fused_equals_autograd(seed):
+    agent, rollouts, settings, (kind, options, max_norm, size) = random_case(seed)
+    twin, twin_rollouts = copy.deepcopy(agent), copy.deepcopy(rollouts)
+    optimizers = [kind(each.parameters(), lr=1e-3, eps=1e-3, **options) for each in (agent, twin)]
+    reference = TorchBackend(agent, rollouts, ppo_loss, optimizers[0], max_norm)
+    fused = FusedBackend(twin, twin_rollouts, optimizers[1], max_norm)
+
+    generator = np.random.default_rng(seed)
+    noise = rollouts.layout.actions.draw_noise(generator, rollouts.steps, rollouts.num_envs)
+    finals = {name: field[-1].numpy() for name, field in rollouts.observations.items()}
+    for backend in (reference, fused):
+        backend.begin(noise)
+        for step in range(rollouts.steps):
+            assert backend.act(step) is not None
+        backend.evaluate(finals, np.arange(rollouts.num_envs)[::-1].copy())
+    for name in ("actions", "log_probs", "values", "final_values", "states"):
+        close(getattr(twin_rollouts, name), getattr(rollouts, name), name)
+
+    fill_targets(rollouts, generator)
+    for name in ("actions", "log_probs", "values", "advantages", "returns"):
+        getattr(twin_rollouts, name).copy_(getattr(rollouts, name))
+    pairs = list(zip(agent.named_parameters(), twin.parameters(), strict=True))
+    for minibatch in (3 * list(rollouts.minibatches(size, generator)))[:3]:
+        divergences = [float(each.gradients(minibatch, settings)) for each in (fused, reference)]
+        assert divergences[0] == pytest.approx(divergences[1], rel=1e-3, abs=1e-5)
+        # A small gradient may be a difference of large terms, and carries their rounding.
+        rounding = 1e-6 * (1 + reference.gradient.abs().max().item())
+        for (name, expected), found in pairs:
+            close(found.grad, expected.grad, f"gradient of {name}", rounding)
+        reference.apply()
+        fused.apply()
+    assert fused.statistics() == pytest.approx(reference.statistics(), rel=1e-3, abs=1e-5)
+    for (name, expected), found in pairs:
+        close(found.detach(), expected.detach(), name)
+        for key, state in optimizers[0].state[expected].items():
+            close(optimizers[1].state[found][key], state, f"{key} of {name}")
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_start_up_check_raises_no_false_alarm(seed):
+    agent, rollouts, settings, _ = random_case(1000 + seed)
+    assert disagreement(agent, rollouts, ppo_loss, settings) is None
+
+
+@pytest.mark.parametrize(
+    ("code", "exact"),
+    [
+        (activations.TANH, torch.tanh),
+        (activations.RELU, torch.relu),
+        (activations.ELU, torch.nn.ELU()),
+    ],
+)
+def test_activations_are_accurate_to_float32(code, exact):
+    sizes = np.concatenate(
+        [np.linspace(0, 30, 30_001), np.logspace(-20, 30, 500), [np.inf, np.nan]]
+    )
+    values = np.concatenate([sizes, -sizes]).astype(np.float32)
+    expected = exact(torch.tensor(values, dtype=torch.float64)).numpy()
+    activations.activate(values, code)
+    np.testing.assert_allclose(values, expected, rtol=1e-6, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
+def test_whole_runs_agree(fit, env):
+    settings = {"env": env, "clip_value": True, "entropy_coef": 0.01, "max_episode_steps": 20}
+    settings |= {"schedule": {"learning_rate": "linear", "clip_param": "cosine"}}
+    fused, reference = (fit(backend=each, **settings) for each in ("fused", "torch"))
+    for key in reference:
+        if key.startswith(("loss/", "train/")):
+            assert fused[key] == pytest.approx(reference[key], rel=1e-3, abs=1e-5), key
+    states = [checkpoint_of(run["dir"])["agent"] for run in (fused, reference)]
+    torch.testing.assert_close(*states, rtol=1e-4, atol=1e-5)

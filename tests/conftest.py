@@ -1,0 +1,44 @@
+import itertools
+
+import pytest
+import torch
+
+from briskrl import Trainer
+from tests.helpers import QUICK, ROOT
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """Work in an empty folder, with wandb offline, and with `tests.tasks` importable anywhere."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+
+
+@pytest.fixture(params=["fused", "torch"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=[0, 2], ids=["no workers", "workers"])
+def num_workers(request):
+    return request.param
+
+
+@pytest.fixture
+def fit(tmp_path):
+    """Train with small settings in a new folder. The summary gains that folder, as "dir"."""
+    numbers = itertools.count()
+
+    def fit(trainer=Trainer, **settings):
+        settings = {**QUICK, "log_dir": tmp_path / f"run{next(numbers)}", **settings}
+        return trainer.train(**settings) | {"dir": settings["log_dir"]}
+
+    return fit

@@ -1,0 +1,44 @@
+"""Read an offline wandb run: a 7-byte header, then a LevelDB log of protobuf records."""
+
+import json
+import struct
+
+from wandb.proto.wandb_internal_pb2 import Record
+
+BLOCK, HEADER = 32768, 7
+WHOLE, LAST = 1, 4
+
+
+def records(path):
+    content, position, pieces = path.read_bytes(), HEADER, b""
+    while position + HEADER <= len(content):
+        if (left := BLOCK - position % BLOCK) < HEADER:
+            position += left
+            continue
+        _, length, kind = struct.unpack_from("<IHB", content, position)
+        position += HEADER + length
+        pieces += content[position - length : position]
+        if kind in (WHOLE, LAST):
+            yield Record.FromString(pieces)
+            pieces = b""
+
+
+def values(items):
+    return {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def wandb_runs(folder):
+    """Return each process's part of the folder's wandb run, oldest first."""
+    runs = []
+    for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
+        found = list(records(path))
+        runs.append(
+            {
+                "run": next(each.run for each in found if each.HasField("run")),
+                "history": [
+                    values(each.history.item) for each in found if each.HasField("history")
+                ],
+                "metrics": [each.metric for each in found if each.HasField("metric")],
+            }
+        )
+    return runs

@@ -1,0 +1,214 @@
+"""Routing, hooks, callbacks, the clocks and the run's folder."""
+
+import ast
+
+import gymnasium as gym
+import pytest
+import torch
+from hydra import compose, initialize_config_dir
+
+import briskrl
+import trainer
+from briskrl import Callback, Trainer, UserError
+from briskrl.imports import TOP_LEVEL
+from tests import tasks
+from tests.helpers import ROOT, Watch, arguments, have_same_weights, rows, run_cli, summary_of
+
+
+def test_saves_and_passes_come_at_their_frames(fit):
+    saves = []
+
+    class Noting(Trainer):
+        @classmethod
+        def save_checkpoint(cls, run, path):
+            saves.extend([run.frames] if path.name == "checkpoint.pt" else [])
+            super().save_checkpoint(run, path)
+
+    run = fit(Noting, num_frames=4096, save_interval=1024, eval_interval=1024)
+    assert saves == [1024, 2048, 3072, 4096]
+    assert [row["frames"] for row in rows(run["dir"]) if "eval/return" in row] == [0, *saves]
+
+
+def test_intervals_do_not_drift_and_the_budget_is_rounded_up(fit):
+    run = fit(num_frames=1000, log_interval=200)
+    assert [row["frames"] for row in rows(run["dir"])] == [256, 512, 640, 896, 1024]
+
+
+def test_the_folder_holds_the_run(fit):
+    run = fit(eval_interval=256)
+    folder = run.pop("dir")
+    visible = {path.name for path in folder.glob("[!.]*")}
+    assert visible == {"config.yaml", "metrics.jsonl", "summary.json", "checkpoint.pt", "best.pt"}
+    assert summary_of(folder) == run
+    assert (run["frames"], run["backend"], run["status"]) == (512, "fused", "finished")
+    assert {"time/fps", "time/seconds", "time/env", "time/update", "schedule/learning_rate"} < set(
+        run
+    )
+    assert torch.load(folder / "checkpoint.pt", weights_only=True)["format"] == 1
+
+
+def test_one_config_gives_one_result_and_its_file_runs_it_again(fit, tmp_path):
+    first = fit(env="Pendulum-v1", seed=3, name=r"\${not a reference}")
+    briskrl.train(config_file=first["dir"] / "config.yaml", log_dir=tmp_path / "again")
+    assert have_same_weights(first["dir"], tmp_path / "again")
+    assert not have_same_weights(first["dir"], fit(env="Pendulum-v1", seed=4)["dir"])
+
+
+def test_a_new_parameter_is_a_new_option_and_kwargs_receive_the_parents(fit):
+    seen = {}
+
+    class Mine(Trainer):
+        @classmethod
+        def build_agent(cls, hidden_size, widen=1, **kwargs):
+            seen.update(kwargs)
+            return super().build_agent(hidden_size=hidden_size * widen, **kwargs)
+
+        @staticmethod
+        def make_env(rank, evaluating, length):
+            return tasks.Task(length + rank)
+
+    watch = Watch()
+    fit(Mine, widen=2, length=2, hidden_size=8, callbacks=[watch])
+    assert watch.run.agent.actor[0].out_features == 16
+    assert {episode.length for episode in watch.episodes} == {2, 3, 4, 5}
+    assert {"envs", "activation"} < set(seen)
+    assert "gamma" not in seen
+    assert {"widen", "hidden_size", "activation"} < set(Mine.args_to_methods()["build_agent"])
+    with pytest.raises(UserError, match=r"Unknown key widn\. Did you mean widen"):
+        fit(Mine, widn=2, length=2)
+    with pytest.raises(UserError, match=r"Mine\.make_env needs length"):
+        fit(Mine)
+    with pytest.raises(UserError, match="Unknown key widen"):
+        fit(widen=2)
+
+
+def test_an_overridden_make_env_can_wrap_its_parents_also_in_workers(fit, num_workers):
+    class Doubling(Trainer):
+        @classmethod
+        def make_env(cls, factor=1):
+            return gym.wrappers.TransformReward(super().make_env(), lambda reward: factor * reward)
+
+    assert fit(Doubling, env=tasks.Task, factor=2, num_workers=num_workers)["train/return"] == 10
+
+
+def test_structure_config_decides_what_a_hook_gets(fit):
+    class Rerouted(Trainer):
+        @classmethod
+        def structure_config(cls, config):
+            routes = super().structure_config(config)
+            routes["build_optimizer"]["learning_rate"] = 0.125
+            return routes
+
+    assert fit(Rerouted)["schedule/learning_rate"] == 0.125
+
+
+def test_a_hook_that_is_an_instance_method_is_refused(fit):
+    class Wrong(Trainer):
+        def build_agent(self):
+            return None
+
+    with pytest.raises(UserError, match=r"Wrong\.build_agent must be a @classmethod"):
+        fit(Wrong)
+
+
+def test_report_and_the_infos_aggregator_can_be_replaced(fit):
+    class Counter:
+        count = 0
+
+        def update(self, episodes):
+            self.count += len(episodes)
+
+        def pop(self, prefix):
+            return {f"{prefix}count": self.count}
+
+    class Mine(Trainer):
+        @classmethod
+        def build_infos_aggregator(cls, log_dir):
+            assert log_dir.is_dir()
+            return Counter()
+
+        @classmethod
+        def report(cls, frames, metrics):
+            super().report(metrics={**metrics, "twice": 2 * frames})
+
+    run = fit(Mine, env=tasks.Task)
+    assert (run["twice"], run["train/count"]) == (1024, 100)
+
+
+def test_callbacks_are_called_in_order_and_can_log_and_stop(fit):
+    events = []
+
+    class Mine(Callback):
+        def on_start(self, run):
+            events.append("start")
+
+        def on_episode(self, run, episode):
+            events.extend(["episode"] * (events[-1] != "episode"))
+
+        def on_rollout(self, run):
+            events.append("rollout")
+
+        def on_update(self, run, metrics):
+            events.append("update")
+            run.log("mine", run.frames)
+            run.log("never finite", float("nan"))
+            if run.frames == 256:
+                run.stop()
+
+        def on_evaluation(self, run, metrics):
+            events.append(f"evaluation of {metrics['eval/episodes']}")
+
+        def on_end(self, run, summary):
+            events.append(summary["status"])
+
+    run = fit(callbacks=[Mine()], eval_interval=10**6)
+    loop = ["episode", "rollout", "update"]
+    assert events == ["start", "evaluation of 10", *loop, *loop, "evaluation of 10", "finished"]
+    assert (run["frames"], run["mine"], run["backend"]) == (256, 192, "fused")
+    assert "never finite" not in run
+
+
+def test_a_misspelt_callback_method_is_refused(fit):
+    class Typo(Callback):
+        def on_updates(self, run):
+            pass
+
+    with pytest.raises(UserError, match="Did you mean on_update"):
+        fit(callbacks=[Typo()])
+
+
+def test_main_runs_a_composed_config_and_returns_the_metric():
+    overrides = arguments(log_dir="a", eval_interval=512)
+    with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
+        assert Trainer.main(compose("config", overrides)) == summary_of("a")["eval/return"]
+
+
+def test_a_run_leaves_the_callers_generators_and_threads_alone(fit):
+    torch.manual_seed(1)
+    state, threads = torch.get_rng_state(), torch.get_num_threads()
+    fit(eval_interval=256, num_threads=threads + 1)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.get_num_threads() == threads
+
+
+def test_both_imports_give_the_same_objects():
+    assert all(getattr(briskrl, name) is getattr(trainer, name) for name in trainer.__all__)
+
+
+def test_the_machinery_never_imports_the_top_level_modules():
+    files = [
+        path for path in (ROOT / "briskrl").rglob("*.py") if path != ROOT / "briskrl/__init__.py"
+    ]
+    assert len(files) > 20
+    for path in files:
+        for node in ast.walk(ast.parse(path.read_text())):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            names += [node.module] if isinstance(node, ast.ImportFrom) else []
+            assert not set(names) & {*TOP_LEVEL, "briskrl"}, path
+
+
+def test_a_users_file_that_hides_one_of_ours_is_named(tmp_path):
+    (tmp_path / "agents.py").write_text("")
+    (tmp_path / "mine.py").write_text("from briskrl import train")
+    done = run_cli(script="mine.py")
+    assert f"{tmp_path / 'agents.py'} hides briskrl's module 'agents'" in done.stderr
