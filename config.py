@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from hydra.core.config_store import ConfigStore
 
+from briskrl.curricula.tasks import Task, check_task
 from briskrl.errors import UserError, did_you_mean
 from briskrl.networks.encoders import check_encoder
 from briskrl.optimizers import check_optimizer
@@ -28,6 +29,27 @@ class Schedules:
     learning_rate: Schedule = option("constant", "A factor on learning_rate: constant; linear or cosine, from 1 to 0 over num_frames; or a list of [frames, factor], joined by straight lines.")
     entropy_coef: Schedule = option("constant", "A factor on entropy_coef, in the same forms.")
     clip_param: Schedule = option("constant", "A factor on clip_param, in the same forms.")
+
+
+@dataclass
+class Curriculum:
+    kind: Literal["none", "staged", "adaptive"] = option("none", "Set by the group: curriculum=none, staged or adaptive.")
+    tasks: list[Any] = option([], "Tasks, easiest first. Each has any of env, env_kwargs, options (for reset) and setting (for the environment's set_curriculum).")
+    window: int = option(100, "Fresh episodes over which a task's success rate is taken.", least=1)
+    threshold: float = option(0.8, "staged: the success rate at which to move on.", least=0, most=1)
+    rehearsal: float = option(0.1, "staged: the share of episodes from earlier stages.", least=0, most=0.99)
+    floor: float = option(0.1, "adaptive: the share of episodes that is spread evenly over all tasks.", least=0, most=1)
+
+
+@dataclass
+class FailureBuffer:
+    size: int | None = option(None, "How many episodes to keep for playing again. If null or 0, none.", least=0)
+    priority: Literal["failure", "plr"] = option("failure", "failure keeps failed episodes until they are solved. plr is Prioritized Level Replay.")
+    target: float = option(0.75, "failure: the overall success rate that replays hold training near.", least=0, most=1)
+    share: float = option(0.5, "plr: the share of episodes that are replays.", least=0, most=0.99)
+    temperature: float = option(0.1, "plr: the lower, the more the highest ranks are preferred.", above=0)
+    staleness: float = option(0.3, "plr: the weight of the time since an episode was last played.", least=0, most=1)
+    load_path: Path | None = option(None, "A failure_buffer.jsonl, or a run folder with one, to start with.", free=True)
 
 
 @dataclass
@@ -59,6 +81,9 @@ class Config:
     critic_only_keys: list[str] = option([], "Keys of a Dict observation that the critic sees and the actor does not.")
     seed_episodes: bool | Auto = option("auto", "Seed every episode, which an exact resume needs, or only the first. auto seeds them all unless that is costly or impossible.")
     stagger_steps: int = option(0, "Cut the first episodes at even intervals over this many steps, so that episodes of that length do not all end together.", least=0)
+    success_return: float | None = option(None, "The return from which an episode is a success. If null, info['success'] or info['is_success'] says.")
+    curriculum: Curriculum = field(default_factory=Curriculum)
+    failure_buffer: FailureBuffer = field(default_factory=FailureBuffer)
 
     # Who steps it
     num_envs: int = option(8, "Environments that are stepped together.", least=1)
@@ -114,8 +139,13 @@ class Config:
     eval_seeds: list[int] | None = option(None, "The seeds of a pass's episodes, in place of eval_episodes derived ones.", least=0, free=True)
     eval_steps: int = option(27_000, "Stop an evaluation episode at this length, and count it as unfinished.", least=1, free=True)
     eval_deterministic: bool = option(True, "Take the likeliest action in evaluation.", free=True)
+    eval_suites: dict[str, Any] = option({}, "Named tasks that each pass also plays, and logs as eval/<name>/...", free=True)
     best_metric: str = option("eval/return", "The metric that best.pt, stop_at and a sweeper follow. Higher is better; with a minus before it, lower.", free=True)
     stop_at: float | None = option(None, "Finish when best_metric reaches this value.", free=True)
+    render: bool = option(False, "Show training episodes, or with mode=eval the evaluation's: in a window, or without a display as videos.", free=True)
+    render_eval: bool = option(False, "Show episodes of each evaluation pass, in the same way.", free=True)
+    render_episodes: int = option(1, "How many episodes of a pass, and of each suite, are shown.", least=1, free=True)
+    render_interval: int = option(100_000, "Frames between videos of training.", least=1, free=True)
 
     # The run's folder and its reports
     log_dir: Path | None = option(None, "The run's folder. If it holds a checkpoint, that run continues. If null, a new folder under outputs/.", free=True)
@@ -163,9 +193,12 @@ def with_groups(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]
     """Compose Python's keyword arguments as Hydra would. Return the result and the keys given."""
     given = {key: value for key, value in settings.items() if not is_choice(key, value)}
     composed: dict[str, Any] = {}
-    for group in sorted(settings.keys() - given.keys(), key=lambda group: group == "experiment"):
-        composed = merge(composed, read_choice(group, settings[group]))
-    return merge(composed, nest(given)), list(given)
+    for group in ("algorithm", "experiment", "curriculum"):  # as in conf/config.yaml
+        if group in settings and group not in given:
+            composed = merge(composed, read_choice(group, settings[group]))
+    return merge(composed, nest(given)), [
+        key if key in given else f"{key}.kind" for key in settings
+    ]
 
 
 def combine(
@@ -195,6 +228,10 @@ def combine(
             chosen |= {"minibatch_size": None, "num_minibatches": None}
         chosen = merge(chosen, layer)
 
+    if chosen.get("curriculum_tasks") and not chosen.keys() & {"curriculum_kind", "load_path"}:
+        raise UserError(
+            "curriculum.tasks is given, so add curriculum=staged or curriculum=adaptive."
+        )
     known = {*OPTIONS, *added}
     for key in chosen.keys() - known - referenced(chosen):
         names = [*(each.name for each in OPTIONS.values()), *added, *RENAMED, *SWITCHES]
@@ -241,6 +278,7 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
     if config["stop_at"] is not None and follows_evaluation and config["eval_interval"] is None:
         raise UserError(f"stop_at follows {config['best_metric']}, but eval_interval=null.")
     check_minibatches(config["num_envs"], config)
+    _check_tasks(config)
     _check_device(config["device"])
     config["encoder"] = check_encoder(config["encoder"])
     if (config["optimizer"], config["optimizer_kwargs"]) != ("adam", {}):
@@ -264,6 +302,24 @@ def check_minibatches(num_envs: int, config: Mapping[str, Any]) -> int:
                 " or num_envs."
             )
     return samples // count if count else size or min(samples, DEFAULT_MINIBATCH_SIZE)
+
+
+def _check_tasks(config: Mapping[str, Any]) -> None:
+    tasks = config["curriculum_tasks"]
+    if config["curriculum_kind"] != "none" and not tasks:
+        raise UserError(f"curriculum={config['curriculum_kind']} needs a list of curriculum.tasks.")
+    for position, task in enumerate(tasks):
+        check_task(task, f"curriculum.tasks[{position}]")
+        if Task.read(task) in map(Task.read, tasks[:position]):
+            raise UserError(f"curriculum.tasks has {task} twice.")
+    for name, task in config["eval_suites"].items():
+        check_task(task, f"eval_suites.{name}")
+        if not re.fullmatch(r"\w[\w.-]*", str(name)) or name == "info":
+            raise UserError(
+                f"The suite {name!r} needs a name of letters, digits, _ and -, and not info."
+            )
+    if config["failure_buffer_load_path"] and not config["failure_buffer_size"]:
+        raise UserError("failure_buffer.load_path needs a failure_buffer.size.")
 
 
 def _check_device(device: str) -> None:

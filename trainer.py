@@ -21,21 +21,25 @@ from agents import Agent
 from briskrl.backends.choose import choose_backend
 from briskrl.backends.contract import LossSettings
 from briskrl.callbacks import Callback
+from briskrl.curricula.buffer_file import dump_buffer
+from briskrl.curricula.builtin import Curriculum, adaptive, staged
+from briskrl.curricula.replay import FailureBuffer, LevelReplay, ReplayBuffer
 from briskrl.envs.contract import Envs
 from briskrl.envs.make import env_recipe
 from briskrl.envs.vectorize import Vectorization, vectorize
 from briskrl.networks.layers import widths
 from briskrl.optimizers import make_optimizer
 from briskrl.policy import Policy
-from briskrl.reporting.aggregators import InfosAggregator, evaluation_metrics
-from briskrl.runs import assembly
+from briskrl.reporting.aggregators import InfosAggregator
+from briskrl.runs import assembly, environments, passes
 from briskrl.runs.checkpoints import read_checkpoint
 from briskrl.runs.folder import BEST, CHECKPOINT, find_checkpoint
 from briskrl.runs.lifecycle import open_run
 from briskrl.runs.run import Run
 from briskrl.runs.schedules import Schedules
-from briskrl.sampling.evaluation import play
-from briskrl.seeding import derive_seed, evaluation_seed
+from briskrl.sampling.episodes import Judge
+from briskrl.sampling.evaluation import Player
+from briskrl.seeding import derive_seed
 from briskrl.settings import hydra_job
 from briskrl.settings.command_line import launch
 from briskrl.settings.earlier import inherit, with_inherited
@@ -48,11 +52,13 @@ __all__ = ["Callback", "Trainer", "load_policy", "train"]
 HOOKS = (
     *("args_to_methods", "structure_config", "run", "make_env", "make_vec_envs"),
     *("build_agent", "build_optimizer", "build_rollouts", "build_ppo", "build_infos_aggregator"),
+    *("initialize_curriculum", "build_failure_buffer", "dump_failure_buffer"),
     *("evaluate", "report", "save_checkpoint", "load_checkpoint"),
 )
 # What hooks may name beside the config's keys.
 CONTEXT = {"rank", "evaluating", "envs", "agent", "optimizer", "run", "frames", "metrics", "path"}
-CONTEXT |= {"config"}
+CONTEXT |= {"config", "task", "render_mode", "failure_buffer"}
+CONTEXT |= {"curriculum_setting", "curriculum_state"}
 
 
 class Trainer:
@@ -67,7 +73,7 @@ class Trainer:
         router = Router.current()
         with open_run(router, schema.OPTIONS) as run:
             if mode == "eval":
-                assembly.evaluate_saved(run, router)
+                passes.evaluate_saved(run, router)
             elif not run.finished:
                 cls._build(run, router)
                 cls._train(run, router)
@@ -75,9 +81,11 @@ class Trainer:
 
     @classmethod
     def _build(cls, run: Run, router: Router) -> None:
-        envs = run.envs = assembly.make_envs(run, router, evaluating=False)
+        saved = run.folder.resume[1]["curriculum"] if run.folder.resume else None
+        run.director = environments.start_curriculum(router, saved)
+        envs = run.envs = environments.make_envs(run, router, evaluating=False)
         if router.config["eval_interval"] is not None:
-            run.eval_envs = assembly.make_envs(run, router, evaluating=True)
+            run.eval_envs = environments.make_envs(run, router, evaluating=True)
         minibatch_size = schema.check_minibatches(envs.num_envs, router.config)
         device = assembly.claim_device(run, router, envs, minibatch_size)
         run.agent = assembly.build_agent(router, envs, device)
@@ -113,7 +121,7 @@ class Trainer:
             run.record_rollout(episodes)
             with run.timer.phase("update"):
                 statistics = run.ppo.update(run.rollouts, run.backend)
-            run.record_update(statistics, scheduled)
+            run.record_update(statistics, scheduled | run.director.advance(episodes, run.means))
             cls._report_and_save(run, router)
 
     @classmethod
@@ -139,6 +147,8 @@ class Trainer:
                 router.call("save_checkpoint", run=run, path=run.log_dir / BEST)
             if run.finished or run.is_save_due():
                 router.call("save_checkpoint", run=run, path=run.log_dir / CHECKPOINT)
+                if run.director.buffer:
+                    router.call("dump_failure_buffer", run=run, failure_buffer=run.director.buffer)
 
     # Hooks that build
 
@@ -156,25 +166,28 @@ class Trainer:
         max_episode_steps: int | None,
         frame_stack: int,
         atari_preprocessing: bool,
+        num_envs: int,
+        render_mode: str | None = None,
     ) -> Any:
         """Return one environment. `rank` is its index, and `seed` is its own."""
         kwargs = env_kwargs | eval_env_kwargs if evaluating else env_kwargs
         options = wrappers, max_episode_steps, frame_stack, atari_preprocessing
-        return Router.current().build(env_recipe, env, kwargs, *options, evaluating=evaluating)(
-            rank, seed
+        recipe = env_recipe(
+            env, kwargs, *options, evaluating=evaluating, num_envs=num_envs, render_mode=render_mode
         )
+        return recipe(rank, seed)
 
     @classmethod
     @hook
     def make_vec_envs(
-        cls, evaluating: bool, seed: int, num_envs: int, num_workers: int | str
+        cls, evaluating: bool, task: Any, seed: int, num_envs: int, num_workers: int | str
     ) -> Any:
-        """Return the environments: `Envs`, an SB3 VecEnv or a Gymnasium VectorEnv."""
+        """Return the environments: briskrl's own pool, an SB3 VecEnv or a Gymnasium VectorEnv."""
         router = Router.current()
         how = router.build(Vectorization, num_envs=num_envs, num_workers=num_workers)
-        how = how.for_evaluation(len(router.build(_evaluation_seeds))) if evaluating else how
-        factory = assembly.env_factory(router, evaluating, how.num_envs)
-        return vectorize(factory, derive_seed(seed, evaluating), assembly.encoding(router), how)
+        how = router.build(how.for_evaluation) if evaluating else how
+        factory = environments.task_variant(router, task, evaluating, num_envs=how.num_envs)
+        return vectorize(factory, derive_seed(seed, evaluating), environments.encoding(router), how)
 
     @classmethod
     @hook
@@ -266,6 +279,42 @@ class Trainer:
         """Return an object with `update(episodes)` and `pop(prefix)`, which returns metrics."""
         return InfosAggregator()
 
+    @classmethod
+    @hook
+    def initialize_curriculum(
+        cls,
+        curriculum_state: dict[str, Any],
+        curriculum_kind: str,
+        curriculum_tasks: list[Any],
+        curriculum_window: int,
+        curriculum_threshold: float,
+        curriculum_rehearsal: float,
+        curriculum_floor: float,
+    ) -> Curriculum | None:
+        """Return a generator of tasks. It keeps in `curriculum_state` what a resume needs."""
+        common = curriculum_state, curriculum_tasks, curriculum_window
+        if curriculum_kind == "staged":
+            return staged(*common, curriculum_threshold, curriculum_rehearsal)
+        return adaptive(*common, curriculum_floor) if curriculum_kind == "adaptive" else None
+
+    @classmethod
+    @hook
+    def build_failure_buffer(
+        cls,
+        failure_buffer_size: int | None,
+        failure_buffer_priority: str,
+        failure_buffer_target: float,
+        failure_buffer_share: float,
+        failure_buffer_temperature: float,
+        failure_buffer_staleness: float,
+    ) -> ReplayBuffer | None:
+        if not failure_buffer_size:
+            return None
+        if failure_buffer_priority == "failure":
+            return FailureBuffer(failure_buffer_size, failure_buffer_target)
+        ranking = failure_buffer_temperature, failure_buffer_staleness
+        return LevelReplay(failure_buffer_size, failure_buffer_share, *ranking)
+
     # Hooks that act on the run
 
     @classmethod
@@ -278,12 +327,15 @@ class Trainer:
         eval_seeds: list[int] | None,
         eval_steps: int,
         eval_deterministic: bool,
+        eval_suites: dict[str, Any],
+        success_return: float | None,
     ) -> dict[str, float]:
         """Play the same episodes as in every other pass, and return the metrics."""
         assert run.eval_envs is not None
-        seeds = _evaluation_seeds(seed, eval_episodes, eval_seeds)
-        run.eval_episodes = play(run.agent, run.eval_envs, seeds, eval_steps, eval_deterministic)
-        return evaluation_metrics(run.eval_episodes, run.eval_infos)
+        player = Player(
+            run.agent, run.eval_envs, Judge(success_return), eval_steps, eval_deterministic
+        )
+        return passes.play_suites(run, player, eval_suites, seed, eval_episodes, eval_seeds)
 
     @classmethod
     @hook
@@ -299,6 +351,11 @@ class Trainer:
     @hook
     def load_checkpoint(cls, run: Run, path: Path) -> None:
         run.load_state_dict(read_checkpoint(path))
+
+    @classmethod
+    @hook
+    def dump_failure_buffer(cls, run: Run, failure_buffer: ReplayBuffer, log_dir: Path) -> None:
+        dump_buffer(log_dir, failure_buffer, run.director.table)
 
     # From a config to the hooks' arguments
 
@@ -335,9 +392,9 @@ class Trainer:
         keys = {
             *parameters(cls, "make_env"),
             *parameters(cls, "build_agent"),
-            *assembly.ENCODING_KEYS,
+            *environments.ENVIRONMENT_KEYS,
         }
-        return cls._route(with_inherited(chosen, keys - {"seed", "device", "log_dir"}))
+        return cls._route(with_inherited(chosen, keys - {"seed", "device", "log_dir", "num_envs"}))
 
     # Ways in
 
@@ -375,10 +432,6 @@ class Trainer:
         chosen = schema.combine(settings, settings, cls._added_options())
         router = cls._route(inherit(file, state["settings"], keys, chosen) | chosen)
         return Policy(assembly.rebuild_agent(router, state))
-
-
-def _evaluation_seeds(seed: int, eval_episodes: int, eval_seeds: list[int] | None) -> list[int]:
-    return eval_seeds or [evaluation_seed(seed, "", number) for number in range(eval_episodes)]
 
 
 train = Trainer.train

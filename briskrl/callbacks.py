@@ -45,9 +45,10 @@ class Callbacks:
         self._callbacks = [each() if isinstance(each, type) else each for each in callbacks]
         self._listeners: dict[str, list[tuple[Any, bool]]] = {event: [] for event in EVENTS}
         for callback in self._callbacks:
-            self._register(callback)
+            self.add(callback)
 
-    def _register(self, callback: Any) -> None:
+    def add(self, callback: Any) -> None:
+        """Have a callback called. Only those given to the constructor are saved."""
         events = [name for name in dir(callback) if name.startswith("on_")]
         if not events:
             raise UserError(

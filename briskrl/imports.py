@@ -79,3 +79,12 @@ def named_by(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[s
     except ValueError:  # some classes written in C have no signature
         return {}
     return {name: value for name, value in offered.items() if name in parameters}
+
+
+def takes(function: Callable[..., Any], name: str) -> bool:
+    """Whether the function accepts this keyword, by name or in `**kwargs`."""
+    try:
+        inspect.signature(function).bind_partial(**{name: None})
+    except (TypeError, ValueError):
+        return False
+    return True

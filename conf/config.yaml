@@ -5,6 +5,7 @@ defaults:
   - algorithm: ppo
   - _self_
   - experiment: null
+  - curriculum: null
   - override hydra/job_logging: none
 
 hydra:

@@ -43,6 +43,7 @@ class Buffers:
     rewards: np.ndarray
     actions: np.ndarray
     seeds: np.ndarray  # the seed of each one's next episode, dealt in advance
+    tasks: np.ndarray  # and the number of its task
 
     @classmethod
     def allocate(cls, layout: Layout, count: int, zeros: Allocator = np.zeros) -> "Buffers":
@@ -53,6 +54,7 @@ class Buffers:
             rewards=zeros((count,), np.float64),
             actions=zeros((count, layout.actions.width), np.float32),
             seeds=zeros((count,), np.int64),
+            tasks=zeros((count,), np.int64),
         )
 
     def rows(self, rows: slice) -> "Buffers":
@@ -62,6 +64,7 @@ class Buffers:
             self.rewards[rows],
             self.actions[rows],
             self.seeds[rows],
+            self.tasks[rows],
         )
 
 
@@ -142,6 +145,10 @@ class Envs(ABC):
     def replay(self, actions: Sequence[np.ndarray | None]) -> list[bool]:
         """Reset, and repeat each environment's actions. Tell which episodes are still going."""
         return [False] * self.num_envs
+
+    def define_task(self, number: int, variant: Any) -> None:
+        """Learn of a `Variant` that `buffers.tasks` may name. 0 is the one they were built with."""
+        raise UserError(f"Tasks need single environments, and {self.description} resets by itself.")
 
     def own_states(self) -> list[Any]:
         """Return what each environment offers by `state_dict`, or None."""

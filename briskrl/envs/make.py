@@ -7,9 +7,9 @@ from typing import Any
 import gymnasium
 
 from briskrl.envs.legacy import as_gymnasium, layers
-from briskrl.envs.registry import require, resolve_env, sets_own_time_limit
+from briskrl.envs.registry import is_registered, require, resolve_env
 from briskrl.errors import UserError
-from briskrl.imports import instantiate, locate, named_by
+from briskrl.imports import instantiate, locate, named_by, takes
 
 EnvFactory = Callable[..., Any]  # takes `rank` and `seed`; returns an environment
 
@@ -26,16 +26,19 @@ class EnvRecipe:
     max_episode_steps: int | None = None
     frame_stack: int = 1
     atari_preprocessing: bool = False
+    render_mode: str | None = None
 
     def __call__(self, rank: int, seed: int) -> Any:
         context = {"rank": rank, "seed": seed, "evaluating": self.evaluating}
         keywords = named_by(self.builder, {**context, "num_envs": self.num_envs})
         keywords |= instantiate(dict(self.env_kwargs))
+        if self.render_mode and (is_registered(self.builder) or takes(self.builder, "render_mode")):
+            keywords["render_mode"] = self.render_mode
         time_limit = self.max_episode_steps
-        if sets_own_time_limit(self.builder) and not self.atari_preprocessing:
+        if is_registered(self.builder) and not self.atari_preprocessing:
             keywords.setdefault("max_episode_steps", time_limit)
             time_limit = None
-        if self.atari_preprocessing and sets_own_time_limit(self.builder):
+        if self.atari_preprocessing and is_registered(self.builder):
             keywords.setdefault("frameskip", 1)  # the wrapper skips, and pools the last two frames
         env = self.builder(**keywords)
         if not is_batched(env):
@@ -75,9 +78,10 @@ def env_recipe(
     *,
     evaluating: bool,
     num_envs: int,
+    render_mode: str | None = None,
 ) -> EnvRecipe:
     options = wrappers, max_episode_steps, frame_stack, atari_preprocessing
-    return EnvRecipe(resolve_env(env), evaluating, num_envs, env_kwargs, *options)
+    return EnvRecipe(resolve_env(env), evaluating, num_envs, env_kwargs, *options, render_mode)
 
 
 def is_batched(env: Any) -> bool:

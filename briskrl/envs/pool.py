@@ -52,6 +52,7 @@ class Pool(Envs):
         self._restarts_left = workforce.restarts
         self._local: Shard | None = None
         self._workers: list[Worker] = []
+        self._variants: dict[int, Any] = {}  # for a worker that is restarted
         self._memory = anonymous_file() if workforce.workers else None
         try:
             self._start(factory, first)
@@ -138,7 +139,12 @@ class Pool(Envs):
             self.buffers.seeds[new.indices] = [
                 derive_seed(self._seed, "restart", self._restarts_left, i) for i in new.indices
             ]
-        for command in (("attach", self.layout, self.num_envs), ("reset", list(new.indices))):
+        tasks: list[Any] = [("define_task", *each) for each in self._variants.items()]
+        for command in [
+            ("attach", self.layout, self.num_envs),
+            *tasks,
+            ("reset", list(new.indices)),
+        ]:
             new.ask(*command)
             new.receive(timed=False)
         self.buffers.rewards[new.indices] = 0
@@ -173,6 +179,15 @@ class Pool(Envs):
     def replay(self, actions: Sequence[np.ndarray | None]) -> list[bool]:
         parts = self._everywhere("replay", lambda s: actions[s.start : s.stop], timed=False)
         return [going for part in parts for going in part]
+
+    def define_task(self, number: int, variant: Any) -> None:
+        self._variants[number] = variant
+        for worker in self._workers:
+            worker.ask("define_task", number, variant)
+        if self._local:
+            self._local.define_task(number, variant)
+        for worker in self._workers:
+            worker.receive(timed=False)
 
     def own_states(self) -> list[Any]:
         return [

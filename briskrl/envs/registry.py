@@ -30,6 +30,7 @@ _REQUIREMENTS = {
     "box2d": "'gymnasium[box2d]'",
     "gym": "gym==0.26.2",
     "envpool": "envpool",
+    "video": "imageio-ffmpeg",
 }
 
 
@@ -109,6 +110,6 @@ def _make_envpool(
     return envpool.make(name, env_type="gymnasium", num_envs=num_envs, seed=seed, **kwargs)
 
 
-def sets_own_time_limit(builder: Callable[..., Any]) -> bool:
-    """Whether `max_episode_steps` must go to the builder, to replace a registered limit."""
+def is_registered(builder: Callable[..., Any]) -> bool:
+    """Whether it builds a registered id, and so takes `max_episode_steps` and `render_mode`."""
     return getattr(builder, "func", None) in (_make_registered, _make_old, _make_envpool)

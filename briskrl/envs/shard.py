@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from briskrl.envs.contract import IDLE, Buffers, Ending, EnvFailure, plain_info
-from briskrl.envs.legacy import as_gymnasium, convert_space, layers, owner_of
-from briskrl.envs.make import EnvFactory, is_batched, seeding_is_costly
+from briskrl.envs.legacy import convert_space, owner_of
+from briskrl.envs.make import EnvFactory, seeding_is_costly
+from briskrl.envs.variants import Place, Variant, constructor_seed
 from briskrl.errors import UserError
 from briskrl.seeding import derive_seed
 from briskrl.spaces.layout import Layout
@@ -39,39 +40,43 @@ def blaming(index: int, doing: str) -> Iterator[None]:
 
 def build_env(factory: EnvFactory, index: int, seed: int) -> Any:
     with blaming(index, "while being built"):
-        return factory(rank=index, seed=derive_seed(seed, "constructor", index))
+        return factory(rank=index, seed=constructor_seed(seed, index))
 
 
 class Shard:
-    """The environments with these indices. `attach` must be called before a reset."""
+    """The environments with these indices. `attach` must be called before a reset.
+
+    Args:
+        factory: builds the environments of task 0.
+        first: environment 0, if it has been built already.
+    """
 
     def __init__(self, factory: EnvFactory, indices: range, seed: int, first: Any = None) -> None:
         self.indices, self._seed = indices, seed
-        self.envs: list[Any] = []
+        self._variants = {0: factory if isinstance(factory, Variant) else Variant(factory)}
+        self._places: list[Place] = []
         try:
             for index in indices:
-                is_built = index == 0 and first is not None
-                built = first if is_built else build_env(factory, index, seed)
-                if is_batched(built):
-                    raise EnvFailure([index], "it is a vector environment. Set num_workers=0.")
-                self.envs.append(as_gymnasium(built))
+                built = (
+                    first if index == 0 and first is not None else build_env(factory, index, seed)
+                )
+                with blaming(index, "while being built"):
+                    self._places.append(Place(index, seed, self._variants[0], built))
         except BaseException:
             self.close()
             raise
-        self._maskers = [owner_of(env, "action_masks") for env in self.envs]
-        self._keepers = [_keeper_of_state(env) for env in self.envs]
         self._infos: list[dict[str, Any]] = [{} for _ in indices]
         self._states_at_reset: list[Any] = [None] * len(indices)
         self._restored: dict[int, dict[str, Any]] = {}
-        self._playing = [(row, env.step) for row, env in enumerate(self.envs)]
+        self._playing = list(range(len(indices)))
 
     def traits(self) -> Traits:
-        env = self.envs[0]
+        place = self._places[0]
         with blaming(self.indices[0], "in reset"):
-            _, info = _checked_reset(env.reset(seed=derive_seed(self._seed, "probe")))
-            spaces = convert_space(env.observation_space), convert_space(env.action_space)
-        offers_masks = MASK_KEY in info or self._maskers[0] is not None
-        return Traits(*spaces, offers_masks, seeding_is_costly(env))
+            place.switch(self._variants[0])
+            _, info = _checked_reset(place.reset(derive_seed(self._seed, "probe")))
+        offers_masks = MASK_KEY in info or place.masker is not None
+        return Traits(*_spaces(place.env), offers_masks, seeding_is_costly(place.env))
 
     def attach(self, layout: Layout, buffers: Buffers) -> None:
         """Take the rows of the buffers that belong to these environments."""
@@ -82,30 +87,50 @@ class Shard:
         self._write_final = layout.observations.writer(self._buffers.final)
         if layout.masked:
             self._buffers.final["mask"][:] = True  # only the critic sees a final observation
-        for index, env in zip(self.indices, self.envs, strict=True):
-            spaces = (convert_space(env.observation_space), convert_space(env.action_space))
-            ours = (layout.observation_space, layout.action_space)
-            for theirs, expected in zip(spaces, ours, strict=True):
-                if _shapes(theirs) != _shapes(expected):
-                    raise EnvFailure([index], f"its space {theirs} differs from {expected}.")
+        for index, place in zip(self.indices, self._places, strict=True):
+            with blaming(index, "while being built"):
+                self._check_spaces(place.env)
+
+    def _check_spaces(self, env: Any) -> None:
+        ours = self._layout.observation_space, self._layout.action_space
+        for theirs, expected, is_action in zip(_spaces(env), ours, (False, True), strict=True):
+            if _encoding(theirs, is_action) != _encoding(expected, is_action):
+                raise UserError(f"its space {theirs} differs from the first one's, {expected}.")
+
+    def define_task(self, number: int, variant: Variant) -> None:
+        """Learn of a task. One that needs another environment is built once now, to check it."""
+        is_known = any(variant.key == each.key for each in self._variants.values())
+        self._variants[number] = variant
+        if not is_known and 0 in self.indices:
+            built = build_env(variant, 0, self._seed)
+            with blaming(0, "while being built"):
+                trial = Place(0, self._seed, variant, built)
+                try:
+                    self._check_spaces(trial.env)
+                finally:
+                    trial.close()
 
     def reset(self, indices: Sequence[int]) -> None:
         rows = [index - self.indices.start for index in indices]
-        awake = {row for row, _ in self._playing}.union(rows)
-        self._playing = [(row, self.envs[row].step) for row in sorted(awake)]
+        self._playing = sorted({*self._playing, *rows})
         for index, row in zip(indices, rows, strict=True):
             with blaming(index, "in reset"):
                 self._reset(row)
 
-    def _reset(self, row: int) -> None:
+    def _reset(self, row: int, state: Any = None) -> None:
         self._infos[row] = {}
-        seed = int(self._buffers.seeds[row])
+        seed, place = self._buffers.seeds.item(row), self._places[row]
         if seed == IDLE:
-            self._playing = [entry for entry in self._playing if entry[0] != row]
+            self._playing = [each for each in self._playing if each != row]
             return
-        if keeper := self._keepers[row]:
-            self._states_at_reset[row] = copy.deepcopy(keeper.state_dict())
-        observation, info = self.envs[row].reset(seed=None if seed < 0 else seed)
+        variant = self._variants[self._buffers.tasks.item(row)]
+        if variant is not place.variant and place.switch(variant) and seed < 0:
+            seed = derive_seed(self._seed, variant.key, self.indices[row])  # its first reset
+        if place.keeper is not None:
+            if state is not None:
+                place.keeper.load_state_dict(copy.deepcopy(state))
+            self._states_at_reset[row] = copy.deepcopy(place.keeper.state_dict())
+        observation, info = place.reset(None if seed < 0 else seed)
         self._write(row, observation)
         if self._layout.masked:
             self._write_mask(row, observation, info)
@@ -113,22 +138,23 @@ class Shard:
     def step(self, actions: np.ndarray) -> list[Ending]:
         """Step each environment that is not idle. This loop's overhead is paid on every frame."""
         endings = []
-        decoded = self._decode(actions)
-        write, rewards, infos = self._write, self._buffers.rewards, self._infos
-        masked = self._layout.masked
+        decoded, places = self._decode(actions), self._places
+        write, rewards, masked = self._write, self._buffers.rewards, self._layout.masked
         row = 0
         try:
-            for row, step in self._playing:
-                observation, reward, terminated, truncated, info = step(decoded[row])
+            for row in self._playing:
+                observation, reward, terminated, truncated, info = places[row].env.step(
+                    decoded[row]
+                )
                 try:
                     rewards[row] = reward
                 except (TypeError, ValueError):
                     rewards[row] = _one_number(reward)
                 if info:
-                    infos[row].update(info)
+                    self._infos[row].update(info)
                 if terminated or truncated:
-                    index = self.indices[row]
-                    endings.append(Ending(index, bool(terminated), plain_info(infos[row])))
+                    seen = plain_info(self._infos[row])
+                    endings.append(Ending(self.indices[row], bool(terminated), seen))
                     if not terminated:
                         self._write_final(row, observation)
                     self._reset(row)
@@ -143,7 +169,7 @@ class Shard:
     def _write_mask(self, row: int, observation: Any, info: dict[str, Any]) -> None:
         if self._layout.mask_in_observation:
             mask = observation[MASK_KEY]
-        elif masker := self._maskers[row]:
+        elif (masker := self._places[row].masker) is not None:
             mask = masker.action_masks()
         elif (mask := info.get(MASK_KEY)) is None:
             raise UserError(f"its info has no {MASK_KEY!r}, though it had at the first reset.")
@@ -157,12 +183,10 @@ class Shard:
         return going
 
     def _replay(self, row: int, history: np.ndarray) -> bool:
-        restored = self._restored.pop(row, None)
-        if restored is not None:
-            self._load_state(row, restored["at_reset"])
+        restored = self._restored.pop(row, {})
         with blaming(self.indices[row], "in reset"):
-            self._reset(row)
-        self._playing = [(row, self.envs[row].step)]
+            self._reset(row, restored.get("at_reset"))
+        self._playing = [row]
         actions, going = np.zeros_like(self._buffers.actions), True
         for action in history:
             actions[row] = action
@@ -172,54 +196,45 @@ class Shard:
                 going = False
             if not going:
                 break
-        if restored is not None:
-            self._load_state(row, restored["now"])
+        self._load_state(row, restored.get("now"))
         return going
 
     def own_states(self) -> list[Any]:
         """Return each offered state as it is now, and as it was before the episode's reset."""
         return [
-            {"now": keeper.state_dict(), "at_reset": at_reset} if keeper else None
-            for keeper, at_reset in zip(self._keepers, self._states_at_reset, strict=True)
+            None
+            if place.keeper is None
+            else {"now": place.keeper.state_dict(), "at_reset": earlier}
+            for place, earlier in zip(self._places, self._states_at_reset, strict=True)
         ]
 
     def restore_own_states(self, states: Sequence[Any]) -> None:
-        self._restored = {
-            row: state for row, state in enumerate(states) if state and self._keepers[row]
-        }
+        self._restored = {row: state for row, state in enumerate(states) if state}
         for row, state in self._restored.items():
             self._load_state(row, state["now"])
 
     def _load_state(self, row: int, state: Any) -> None:
-        with blaming(self.indices[row], "in load_state_dict"):
-            self._keepers[row].load_state_dict(copy.deepcopy(state))
+        if state is not None and (keeper := self._places[row].keeper) is not None:
+            with blaming(self.indices[row], "in load_state_dict"):
+                keeper.load_state_dict(copy.deepcopy(state))
 
     def get_attr(self, index: int, name: str) -> Any:
-        return getattr(self._owner(index, name), name)
+        owner = owner_of(self._places[index - self.indices.start].env, name)
+        if owner is None:
+            raise AttributeError(f"Environment {index} and its wrappers have no {name!r}.")
+        return getattr(owner, name)
 
     def set_attr(self, index: int, name: str, value: Any) -> None:
-        env = self.envs[index - self.indices.start]
-        setattr(owner_of(env, name) or layers(env)[-1], name, copy.deepcopy(value))
+        self._places[index - self.indices.start].set_attr(name, value)
 
     def env_method(self, index: int, name: str, args: Any, kwargs: Any) -> Any:
         method = self.get_attr(index, name)
         with blaming(index, f"in {name}"):
             return method(*args, **kwargs)
 
-    def _owner(self, index: int, name: str) -> Any:
-        owner = owner_of(self.envs[index - self.indices.start], name)
-        if owner is None:
-            raise AttributeError(f"Environment {index} and its wrappers have no {name!r}.")
-        return owner
-
     def close(self) -> None:
-        while self.envs:
-            self.envs.pop().close()
-
-
-def _keeper_of_state(env: Any) -> Any:
-    owner = owner_of(env, "state_dict")
-    return owner if hasattr(owner, "load_state_dict") else None
+        while self._places:
+            self._places.pop().close()
 
 
 def _checked_reset(result: Any) -> tuple[Any, dict[str, Any]]:
@@ -235,5 +250,18 @@ def _one_number(reward: Any) -> float:
     return float(values.item())
 
 
-def _shapes(space: Space) -> Any:
-    return [(path, leaf.shape, str(choices(leaf))) for path, leaf in leaves(space)]
+def _spaces(env: Any) -> tuple[Space, Space]:
+    return convert_space(env.observation_space), convert_space(env.action_space)
+
+
+def _encoding(space: Space, is_action: bool) -> list[Any]:
+    """Return what must be equal in all environments. Text is not encoded, so it may differ."""
+    found: list[Any] = []
+    for path, leaf in leaves(space):
+        bounds = [getattr(leaf, name, None) for name in ("low", "high") if is_action]
+        arrays: list[Any] = [*(choices(leaf) or ()), *bounds]
+        if leaf.shape is not None:
+            found.append(
+                (path, leaf.shape, leaf.dtype == np.uint8, [np.ravel(a).tolist() for a in arrays])
+            )
+    return found

@@ -37,8 +37,9 @@ class Vectorization:
     pin_workers: bool = False
     num_frames: int | None = None
 
-    def for_evaluation(self, episodes: int) -> "Vectorization":
+    def for_evaluation(self, eval_episodes: int, eval_seeds: list[int] | None) -> "Vectorization":
         """Fewer environments, for a small share of the frames, and no episode is ever dropped."""
+        episodes = len(eval_seeds) if eval_seeds else eval_episodes
         frames = self.num_frames and self.num_frames // 10
         return replace(
             self, num_envs=min(self.num_envs, episodes), num_frames=frames, worker_restarts=0

@@ -63,6 +63,9 @@ class Worker:
         with suppress(ConnectionError):  # `receive` reports it
             self._channel.connection.send_bytes(message)
 
+    def has_answer(self) -> bool:
+        return self._channel.ready(0)
+
     def receive(self, timed: bool = True) -> Any:
         """Return the answer to the last command, or raise what the worker raised."""
         self._wait(self._timeout if timed else None)

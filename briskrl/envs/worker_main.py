@@ -13,6 +13,7 @@ import cloudpickle
 from briskrl.envs.channel import STEP, Channel, shared_buffers
 from briskrl.envs.contract import Buffers, EnvFailure
 from briskrl.envs.shard import Shard
+from briskrl.envs.viewer import show
 from briskrl.seeding import GlobalGenerators, derive_seed
 from briskrl.spaces.layout import Layout
 
@@ -35,6 +36,8 @@ class Server:
         buffers = shared_buffers(self._memory, layout, count)
         self.shard.attach(layout, buffers)
         self._actions = buffers.actions[self.shard.indices.start : self.shard.indices.stop]
+
+    show = staticmethod(show)
 
     def answer(self, message: bytes) -> bytes:
         try:

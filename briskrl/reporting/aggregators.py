@@ -1,10 +1,13 @@
 """Gather numbers between two reports. A metric with no data is left out."""
 
 import math
+import statistics
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+
+from scipy.special import stdtrit
 
 from briskrl.sampling.episodes import Episode
 
@@ -58,6 +61,21 @@ class InfosAggregator(Means):
                 self._add_numbers(f"{prefix}{key}/", value)
 
 
+def mean_interval(values: list[float]) -> tuple[float, float]:
+    """Student's 95% interval of the mean."""
+    error = statistics.stdev(values) / math.sqrt(len(values))
+    mean, reach = statistics.fmean(values), float(stdtrit(len(values) - 1, 0.975)) * error
+    return mean - reach, mean + reach
+
+
+def rate_interval(rate: float, count: int) -> tuple[float, float]:
+    """Wilson's 95% interval of a proportion, which stays honest at 0 and 1."""
+    weight = statistics.NormalDist().inv_cdf(0.975) ** 2 / count
+    reach = math.sqrt(weight * rate * (1 - rate) + weight**2 / 4)
+    low, high = ((rate + weight / 2 + side * reach) / (1 + weight) for side in (-1, 1))
+    return max(0.0, min(low, rate)), min(1.0, max(high, rate))
+
+
 def evaluation_metrics(
     episodes: list[Episode], infos: Any, prefix: str = "eval/"
 ) -> dict[str, float]:
@@ -66,8 +84,15 @@ def evaluation_metrics(
     means.update(episodes)
     infos.update(episodes)
     metrics: dict[str, float] = means.pop(prefix) | infos.pop(prefix)
+    if len(episodes) > 1:
+        interval = mean_interval([each.return_ for each in episodes])
+        metrics[f"{prefix}return_low"], metrics[f"{prefix}return_high"] = interval
     if f"{prefix}success" in metrics:
-        metrics[f"{prefix}success"] = sum(bool(each.success) for each in episodes) / len(episodes)
+        rate = metrics[f"{prefix}success"] = sum(bool(each.success) for each in episodes) / len(
+            episodes
+        )
+        interval = rate_interval(rate, len(episodes))
+        metrics[f"{prefix}success_low"], metrics[f"{prefix}success_high"] = interval
     metrics[f"{prefix}episodes"] = len(episodes)
     metrics[f"{prefix}unfinished"] = sum(not episode.finished for episode in episodes)
     return metrics

@@ -1,5 +1,6 @@
 """Show progress: a bar on a terminal, and plain lines anywhere else."""
 
+import re
 import sys
 import time
 from datetime import timedelta
@@ -34,7 +35,11 @@ class TerminalLogger:
     def _line(self) -> str:
         latest, frames = self._latest, self._latest["frames"]
         pieces = [f"{frames:,} frames"]
-        for name, key in (("return", "train/return"), ("eval", "eval/return")):
+        for name, key in (
+            ("return", "train/return"),
+            ("eval", "eval/return"),
+            ("level", "curriculum/level"),
+        ):
             if key in latest:
                 pieces.append(f"{name} {latest[key]:.5g}")
         if "time/fps" in latest:
@@ -47,6 +52,9 @@ class TerminalLogger:
     def close(self, summary: dict[str, Any]) -> None:
         if self._progress:
             self._progress.stop()
-        shown = [key for key in summary if key == "train/return" or key.startswith("eval/")]
-        results = "".join(f", {key} {summary[key]:.6g}" for key in shown if "/info/" not in key)
+        shown = [
+            key for key in summary if re.fullmatch(r"(train|eval|eval/[^/]+)/(return|success)", key)
+        ]
+        shown += [key for key in summary if key.endswith("/unfinished") and summary[key]]
+        results = "".join(f", {key} {summary[key]:.6g}" for key in shown)
         print(f"{summary['status']} at {summary['frames']:,} frames{results}", flush=True)

@@ -61,6 +61,13 @@ class WandbLogger:
             with self._tolerating():
                 self._run.log(dict(row))
 
+    def write_video(self, key: str, path: Path, frames: int) -> None:
+        if self._run:
+            with self._tolerating():
+                import wandb
+
+                self._run.log({"frames": frames, key: wandb.Video(str(path), format="mp4")})
+
     def close(self, summary: dict[str, Any]) -> None:
         if self._run:
             with self._tolerating():

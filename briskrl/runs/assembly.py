@@ -1,77 +1,32 @@
 """The plumbing around the trainer's builder hooks."""
 
-import csv
-import io
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 
+from briskrl.curricula.buffer_file import load_buffer
 from briskrl.envs.contract import Envs
-from briskrl.envs.foreign import adapt
-from briskrl.envs.make import EnvFactory, env_recipe
 from briskrl.errors import UserError, notify
-from briskrl.networks.encoders import images_for
 from briskrl.networks.layers import widths
 from briskrl.reporting.loggers import JsonLinesLogger
+from briskrl.reporting.rendering import Renderer
 from briskrl.reporting.terminal import TerminalLogger
 from briskrl.reporting.wandb_logger import WandbLogger
 from briskrl.runs import resources
-from briskrl.runs.files import write_atomically
+from briskrl.runs.environments import task_definer, task_variant
 from briskrl.runs.folder import METRICS, find_checkpoint
 from briskrl.runs.run import Run
 from briskrl.runs.weights import OptimizerState, load_agent
-from briskrl.sampling.episodes import Dealer
+from briskrl.sampling.episodes import Dealer, Judge
 from briskrl.sampling.lockstep import LockstepSampler
 from briskrl.sampling.warm_up import warm_up
 from briskrl.seeding import derive_seed, separate_randomness
-from briskrl.settings.routing import Router, is_overridden, parameters
-from briskrl.spaces.layout import Encoding, Layout
+from briskrl.settings.routing import Router
+from briskrl.spaces.layout import Layout
 
-ENCODING_KEYS = ("critic_only_keys", "use_action_masks")
 _BYTES_PER_PARAMETER = 16  # the weight, its gradient and Adam's two moments
-_LEAST_BYTES_PER_FRAME = 32
-
-
-def encoding(router: Router) -> Encoding:
-    images = images_for(router.arguments("build_agent")["encoder"])
-    return router.build(Encoding, images=images)
-
-
-def env_factory(router: Router, evaluating: bool, num_envs: int) -> EnvFactory:
-    """Return what builds one environment, in this process or in a worker."""
-    if is_overridden(router.owner, "make_env"):
-        small = router.only("make_env", [*parameters(router.owner, "make_env"), "num_envs"])
-        small.config["num_envs"] = num_envs
-        return partial(small.call, "make_env", evaluating=evaluating)
-    # What the hook would do, without the hook: a worker then need not import torch.
-    arguments = router.arguments("make_env") | {"num_envs": num_envs, "evaluating": evaluating}
-    if evaluating:
-        arguments["env_kwargs"] = arguments["env_kwargs"] | arguments["eval_env_kwargs"]
-    return Router(router.owner, arguments).build(env_recipe)
-
-
-def make_envs(run: Run, router: Router, evaluating: bool) -> Envs:
-    config = router.config
-    frames = config["num_envs"] * config["rollout_steps"]
-    resources.require_memory(
-        frames * _LEAST_BYTES_PER_FRAME, "A rollout", "num_envs or rollout_steps"
-    )
-    seed = derive_seed(config["seed"], evaluating)
-    with separate_randomness(seed):
-        envs = adapt(router.call("make_vec_envs", evaluating=evaluating), encoding(router), seed)
-    run.resources.callback(envs.close)
-    if (
-        evaluating
-        and hasattr(run, "envs")
-        and envs.layout.signature() != run.envs.layout.signature()
-    ):
-        raise UserError(
-            f"Evaluation has {envs.layout.signature()}, but training has"
-            f" {run.envs.layout.signature()}. One network cannot serve both."
-        )
-    return envs
 
 
 def claim_device(run: Run, router: Router, envs: Envs, minibatch_size: int) -> torch.device:
@@ -132,10 +87,14 @@ def load_and_start(run: Run, router: Router) -> None:
             f"{key} needs single environments, and {envs.description} resets by itself."
         )
     dealer = Dealer(config["seed"], run.ppo.group.rank, envs.num_envs, seeded)
-    run.sampler = LockstepSampler(envs, run.rollouts, dealer, config["stagger_steps"])
+    judge = router.build(Judge)
+    run.sampler = LockstepSampler(envs, run.rollouts, dealer, judge, config["stagger_steps"])
+    run.director.attach(run.sampler, task_definer(router, envs, evaluating=False))
+    _attach_buffer(run, router)
     run.infos, run.eval_infos = (router.call("build_infos_aggregator") for _ in range(2))
     parts = {"sampler": run.sampler, "ppo": run.ppo, "schedules": run.schedules, "infos": run.infos}
     run.parts |= {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
+    run.parts["curriculum"] = run.director
     run.parts["optimizer"] = OptimizerState(run.optimizer, run.agent)
 
     if run.folder.resume:
@@ -144,11 +103,11 @@ def load_and_start(run: Run, router: Router) -> None:
         notify(f"continuing {run.log_dir} from {run.frames:,} frames.")
     elif config["load_path"]:
         router.call("load_checkpoint", run=run, path=find_checkpoint(config["load_path"])[0])
-    _open_loggers(run, config)
+    open_outputs(run, router)
     run.start()
     normalizer = run.agent.obs_normalizer
     if normalizer and not normalizer.count:
-        warm_up(normalizer, envs, dealer.run_seed, dealer.rank)
+        warm_up(normalizer, envs, dealer)
     run.sampler.start()
 
 
@@ -168,33 +127,32 @@ def announce(run: Run, router: Router, reason: str) -> None:
     run.restore_generators()
 
 
-def _open_loggers(run: Run, config: dict[str, Any]) -> None:
+def _attach_buffer(run: Run, router: Router) -> None:
+    dealer = run.sampler.dealer
+    buffer = run.director.buffer = dealer.buffer = router.call("build_failure_buffer")
+    if buffer and not dealer.seeded:
+        raise UserError(
+            "The failure buffer replays an episode by its seed, and these episodes are not seeded"
+            " one by one. Set seed_episodes=true, with single environments."
+        )
+    if buffer and (path := router.config["failure_buffer_load_path"]) and not run.resumed:
+        load_buffer(path, buffer, run.director.table)
+
+
+def open_outputs(run: Run, router: Router) -> None:
+    """Open the loggers, and the renderer if one is wanted."""
+    config = router.config
+    if config["render"] or config["render_eval"]:
+        renderer = router.build(Renderer, partial(task_variant, router))
+        is_seeded = run.sampler.dealer.seeded if renderer.shows_training else run.envs.seeds_each
+        if not is_seeded:
+            raise UserError(
+                "Rendering plays an episode again from its seed. It needs single environments, and"
+                " for training episodes also seed_episodes=true."
+            )
+        run.callbacks.add(renderer)
     run.metrics_file = JsonLinesLogger(run.log_dir / METRICS, run.frames if run.resumed else None)
     run.loggers.append(run.metrics_file)
     if config["use_wandb"]:
         with separate_randomness(0):  # whatever wandb draws must not move the run's generators
             run.loggers.append(WandbLogger(run.log_dir, run.folder.run_id, run.settings))
-
-
-def evaluate_saved(run: Run, router: Router) -> None:
-    """Play one pass with the policy at `load_path`, and list its episodes in `episodes.csv`."""
-    config = router.config
-    envs = run.envs = run.eval_envs = make_envs(run, router, evaluating=True)
-    run.agent = build_agent(router, envs, claim_device(run, router, envs, envs.num_envs))
-    run.eval_infos = router.call("build_infos_aggregator")
-    router.call("load_checkpoint", run=run, path=find_checkpoint(config["load_path"])[0])
-    _open_loggers(run, config)
-    run.loggers.append(TerminalLogger(0, None))
-    run.start()
-    metrics = router.call("evaluate", run=run)
-    run.callbacks.fire("on_evaluation", run, metrics)
-    run.remember(metrics)
-    router.call("report", run=run, frames=0, metrics=metrics)
-
-    columns = ("seed", "return", "length", "success", "finished")
-    table = io.StringIO()
-    csv.writer(table).writerows(
-        [columns, *([each[c] for c in columns] for each in run.eval_episodes)]
-    )
-    write_atomically(run.log_dir / "episodes.csv", table.getvalue().encode())
-    notify(f"each episode is listed in {run.log_dir / 'episodes.csv'}")

@@ -10,6 +10,8 @@ import torch
 
 from briskrl.backends.contract import Backend
 from briskrl.callbacks import Callbacks
+from briskrl.curricula.director import Director
+from briskrl.curricula.tasks import TaskTable
 from briskrl.envs.contract import Envs
 from briskrl.errors import UserError
 from briskrl.reporting.aggregators import EpisodeAggregator, Means, Timer
@@ -42,6 +44,8 @@ class Run:
     backend: Backend
     sampler: LockstepSampler
     schedules: Schedules
+    director: Director
+    eval_tasks: TaskTable
     infos: Any  # the aggregator of training infos
     eval_infos: Any
     metrics_file: JsonLinesLogger
@@ -61,12 +65,14 @@ class Run:
         self.best: float | None = None
         self.latest: dict[str, Any] = {"backend": "torch"}  # each metric's last value
         self.current: dict[str, float] = {}  # metrics that are reported as they are, not as means
-        self.eval_episodes: list[Episode] = []  # of the latest pass
+        self.eval_episodes: dict[str, list[Episode]] = {}  # of the latest pass, by suite
+        self.replays = EpisodeAggregator()
         self.episodes, self.means, self.timer = EpisodeAggregator(), Means(), Timer()
         self.loggers: list[Logger] = []
         self.parts: dict[str, Any] = {
             "callbacks": callbacks,
             "episodes": self.episodes,
+            "replays": self.replays,
             "means": self.means,
             "timer": self.timer,
         }
@@ -123,22 +129,27 @@ class Run:
     def record_rollout(self, episodes: list[Episode]) -> None:
         self.previous_frames, self.frames = self.frames, self.frames + self.rollouts.size
         self.timer.add("env", self.sampler.env_seconds)
-        self.episodes.update(episodes)
-        self.infos.update(episodes)
+        self.director.label(episodes)
+        fresh = [episode for episode in episodes if not episode.replayed]
+        self.episodes.update(fresh)
+        self.infos.update(fresh)
+        self.replays.update(episode for episode in episodes if episode.replayed)
         for episode in episodes:
             self.callbacks.fire("on_episode", self, episode)
         self.callbacks.fire("on_rollout", self, self.rollouts)
 
-    def record_update(self, statistics: dict[str, float], scheduled: dict[str, float]) -> None:
+    def record_update(self, statistics: dict[str, float], current: dict[str, float]) -> None:
         losses = {f"loss/{name}": value for name, value in statistics.items()}
         for key, value in losses.items():
             self.means.add(key, value)
-        self.current = scheduled
+        self.current = current
         self.callbacks.fire("on_update", self, losses)
 
     def pop_metrics(self) -> dict[str, float]:
         """Return what has been gathered since the last report."""
-        training = self.episodes.pop("train/") | self.infos.pop("train/")
+        training = (
+            self.episodes.pop("train/") | self.infos.pop("train/") | self.replays.pop("replay/")
+        )
         return training | self.means.pop() | self.current | self.timer.metrics(self.frames)
 
     def remember(self, metrics: dict[str, Any]) -> None:

@@ -1,12 +1,14 @@
-"""An episode is its seed and its actions. That record resumes it, replays it and reports it."""
+"""An episode is its seed, its task and its actions. That record is enough to play it again."""
 
+import random
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from briskrl.seeding import training_seed
+from briskrl.seeding import derive_seed, training_seed
 
 SUCCESS_KEYS = ("success", "is_success")
 
@@ -15,29 +17,49 @@ class Ticket(NamedTuple):
     """What an environment needs in order to start an episode."""
 
     seed: int | None
+    task: int = 0  # its number
+    replayed: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class Episode:
-    """A finished episode. `info` holds each key's last value in it."""
+    """A finished episode. `info` holds each key's last value in it.
+
+    For users: `task`, `seed`, `return_`, `length`, `success`, `replayed` and `info`.
+    """
 
     seed: int | None
     return_: float
     length: int
     success: bool | None
     info: dict[str, Any]
+    task_number: int = 0
+    replayed: bool = False
+    task: Any = None  # as the curriculum gave it
     finished: bool = True  # false if evaluation stopped it at `eval_steps`
+    score: float = 0.0  # its mean absolute advantage, if a buffer ranks by that
+    actions: np.ndarray | None = field(default=None, repr=False)  # if it may be shown
 
     def __getitem__(self, name: str) -> Any:
         """Allow `episode["return"]`, which cannot be written as an attribute."""
         return getattr(self, "return_" if name == "return" else name)
 
 
-def success_of(info: dict[str, Any]) -> bool | None:
-    for key in SUCCESS_KEYS:
-        if info.get(key) is not None:
-            return bool(np.all(info[key]))
-    return None
+class Judge:
+    """Says whether an episode succeeded: by its return if a figure is set, else by its info."""
+
+    def __init__(self, success_return: float | None) -> None:
+        self._least = success_return
+        self.has_seen_key = False  # some environments give the key only when it is true
+
+    def __call__(self, info: dict[str, Any], total: float) -> bool | None:
+        if self._least is not None:
+            return total >= self._least
+        for key in SUCCESS_KEYS:
+            if info.get(key) is not None:
+                self.has_seen_key = True
+                return bool(np.all(info[key]))
+        return False if self.has_seen_key else None
 
 
 class Dealer:
@@ -45,23 +67,45 @@ class Dealer:
 
     Args:
         seeded: whether every episode gets a seed, or only an environment's first.
+
+    Attributes:
+        buffer: a `ReplayBuffer`, from which some tickets come.
     """
 
     def __init__(self, run_seed: int, rank: int, num_envs: int, seeded: bool) -> None:
         self.run_seed, self.rank, self.seeded = run_seed, rank, seeded
+        self.buffer: Any = None
         self._dealt = [0] * num_envs
+        self._generator = random.Random(derive_seed(run_seed, rank, "dealer"))
+        self.set_mixture([(0, 1.0)])
+
+    def set_mixture(self, shares: list[tuple[int, float]]) -> None:
+        """Set the tasks to draw from, as pairs of a number and a weight."""
+        self._tasks = [task for task, _ in shares]
+        self._cumulative = list(accumulate(weight for _, weight in shares))
+
+    def draw_task(self) -> int:
+        if len(self._tasks) == 1:
+            return self._tasks[0]
+        return self._generator.choices(self._tasks, cum_weights=self._cumulative)[0]
 
     def deal(self, env: int, first: bool = False) -> Ticket:
+        if self.buffer and self._generator.random() < self.buffer.probability:
+            seed, task = self.buffer.draw(self._generator)
+            return Ticket(seed, task, replayed=True)
         self._dealt[env] += 1
         if not (self.seeded or first):
-            return Ticket(None)
-        return Ticket(training_seed(self.run_seed, self.rank, env, self._dealt[env]))
+            return Ticket(None, self.draw_task())
+        return Ticket(
+            training_seed(self.run_seed, self.rank, env, self._dealt[env]), self.draw_task()
+        )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"dealt": self._dealt}
+        return {"dealt": self._dealt, "generator": self._generator.getstate()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._dealt = state["dealt"]
+        self._generator.setstate(state["generator"])
 
 
 class ActionHistory:
@@ -74,16 +118,15 @@ class ActionHistory:
         self._steps = 0
 
     def add(self, actions: np.ndarray, lengths: np.ndarray) -> None:
-        """Append (steps, envs, width), given each episode's length at the end of them."""
+        """Append (steps, envs, width), given each episode's length before those steps."""
+        needed = lengths[lengths <= self.LONGEST].max(initial=0)
+        while self._rollouts and self._steps - len(self._rollouts[0]) >= needed:
+            self._steps -= len(self._rollouts.popleft())
         self._rollouts.append(actions.copy())
         self._steps += len(actions)
-        needed = lengths[lengths <= self.LONGEST].max(initial=0)
-        while len(self._rollouts) > 1 and self._steps - len(self._rollouts[0]) >= needed:
-            self._steps -= len(self._rollouts.popleft())
 
-    def recent(self, lengths: np.ndarray) -> np.ndarray | None:
-        """Return (steps, envs, width), with enough steps for each episode that is not too long."""
-        if not self._rollouts:
+    def last(self, steps: int) -> np.ndarray | None:
+        """Return the last (steps, envs, width), or None if they are not all kept."""
+        if not 0 < steps <= self._steps:
             return None
-        needed = lengths[lengths <= self.LONGEST].max(initial=0)
-        return np.concatenate(self._rollouts)[max(0, self._steps - needed) :]
+        return np.concatenate(self._rollouts)[-steps:]

@@ -1,6 +1,7 @@
 """Play a fixed list of episodes, on environments of their own."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,34 +9,44 @@ import torch
 
 from briskrl.envs.contract import IDLE, EnvFailure, Envs
 from briskrl.sampling.checks import first_non_finite
-from briskrl.sampling.episodes import Episode, success_of
+from briskrl.sampling.episodes import Episode, Judge
 from briskrl.seeding import derive_seed, separate_randomness
 
 
-def play(
-    agent: Any, envs: Envs, seeds: Sequence[int], max_steps: int, deterministic: bool
-) -> list[Episode]:
-    """Return one episode per seed.
+@dataclass(frozen=True)
+class Player:
+    """Plays each seed's episode to its end. To keep the first that end would favour short ones."""
 
-    Each is played to its end. To keep whichever episodes end first would favour the short ones.
-    """
-    episodes = []
-    with separate_randomness(derive_seed("evaluation", *seeds)), torch.no_grad():
-        agent.eval()
-        for first in range(0, len(seeds), envs.num_envs):
-            some = seeds[first : first + envs.num_envs]
-            try:
-                episodes += _play_round(agent, envs, some, max_steps, deterministic)
-            except EnvFailure as failure:
-                seed = some[min(failure.envs[0], len(some) - 1)]
-                failure.where = f" (evaluation, seed {seed})"
-                raise
-    return episodes
+    agent: Any
+    envs: Envs
+    judge: Judge
+    max_steps: int
+    deterministic: bool
+
+    def play(self, seeds: Sequence[int], task: int = 0) -> list[Episode]:
+        episodes = []
+        with separate_randomness(derive_seed("evaluation", *seeds)), torch.no_grad():
+            self.agent.eval()
+            self.envs.buffers.tasks[:] = task
+            for first in range(0, len(seeds), self.envs.num_envs):
+                some = seeds[first : first + self.envs.num_envs]
+                try:
+                    episodes += _play_round(self, some)
+                except EnvFailure as failure:
+                    failure.where = (
+                        f" (evaluation, seed {some[min(failure.envs[0], len(some) - 1)]})"
+                    )
+                    raise
+        return episodes
 
 
-def _play_round(
-    agent: Any, envs: Envs, seeds: Sequence[int], max_steps: int, deterministic: bool
-) -> list[Episode]:
+def _play_round(player: Player, seeds: Sequence[int]) -> list[Episode]:
+    agent, envs, max_steps, deterministic = (
+        player.agent,
+        player.envs,
+        player.max_steps,
+        player.deterministic,
+    )
     buffers, count, device = envs.buffers, envs.num_envs, next(agent.parameters()).device
     buffers.seeds[:] = [*seeds, *[IDLE] * (count - len(seeds))]
     envs.reset()
@@ -46,10 +57,13 @@ def _play_round(
     state = torch.zeros(count, agent.state_size, device=device)
     starts = torch.zeros(count, dtype=torch.bool, device=device)
     returns, ended = np.zeros(count), {}
+    taken: list[np.ndarray] = []
 
     def record(env: int, length: int, info: dict[str, Any], finished: bool) -> Episode:
         seed = seeds[env] if envs.seeds_each else None
-        return Episode(seed, float(returns[env]), length, success_of(info), info, finished)
+        total, actions = float(returns[env]), np.array([each[env] for each in taken])
+        success = player.judge(info, total)
+        return Episode(seed, total, length, success, info, finished=finished, actions=actions)
 
     for step in range(1, max_steps + 1):
         _check(envs, buffers.observations)
@@ -62,7 +76,8 @@ def _play_round(
         actions = (
             policy.mode() if deterministic else policy.sample(torch.from_numpy(noise).to(device))
         )
-        endings = envs.step(actions.cpu().numpy())
+        taken.append(actions.cpu().numpy().copy())
+        endings = envs.step(taken[-1])
         _check(envs, {"reward": buffers.rewards})
         returns += buffers.rewards
         for env, _, info, _ in endings:

@@ -1,7 +1,7 @@
 """Collect rollouts with all environments stepping together."""
 
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,9 +9,16 @@ from briskrl.backends.contract import Backend, Storage
 from briskrl.envs.contract import UNSEEDED, Ending, EnvFailure, Envs
 from briskrl.errors import UserError, notify
 from briskrl.sampling.checks import first_non_finite
-from briskrl.sampling.episodes import ActionHistory, Dealer, Episode, Ticket, success_of
+from briskrl.sampling.episodes import ActionHistory, Dealer, Episode, Judge, Ticket
 from briskrl.sampling.staging import staging_for
 from briskrl.seeding import derive_seed
+
+
+class _Ended(NamedTuple):
+    step: int
+    env: int
+    ticket: Ticket
+    episode: Episode | None  # None if it is not reported
 
 
 class LockstepSampler:
@@ -24,9 +31,11 @@ class LockstepSampler:
         env_seconds: the time that the last rollout spent waiting for the environments.
     """
 
-    def __init__(self, envs: Envs, rollouts: Storage, dealer: Dealer, stagger: int = 0) -> None:
+    def __init__(
+        self, envs: Envs, rollouts: Storage, dealer: Dealer, judge: Judge, stagger: int = 0
+    ) -> None:
         self.envs, self.rollouts, self.dealer = envs, rollouts, dealer
-        self.env_seconds = 0.0
+        self._judge, self.env_seconds = judge, 0.0
         count = envs.num_envs
         self._staging = staging_for(rollouts, envs.buffers.observations)
         self._generator = np.random.default_rng(
@@ -41,7 +50,8 @@ class LockstepSampler:
         self._cuts: dict[int, list[int]] = {}  # by the clock
         for env in range(1, count if stagger else 0):
             self._cuts.setdefault(max(1, stagger * env // count), []).append(env)
-        self._ended: list[tuple[int, int, Ticket]] = []  # in this rollout: step, env, ticket
+        self._ended: list[_Ended] = []  # in this rollout
+        self._advantages = np.zeros(count)  # the sum of |advantage| in each episode in progress
         self._saved: dict[str, Any] | None = None
 
     def start(self) -> None:
@@ -62,7 +72,8 @@ class LockstepSampler:
         self.envs.reset(indices)
         for env in indices:
             self._deal(env)
-        self._began[indices], self._returns[indices] = self._clock, 0
+        self._began[indices] = self._clock
+        self._returns[indices] = self._advantages[indices] = 0
         self._staging.starts[-1, indices] = True
 
     def _deal(self, env: int, first: bool = False) -> Ticket:
@@ -71,14 +82,21 @@ class LockstepSampler:
     def _hand(self, env: int, ticket: Ticket) -> Ticket:
         self._next[env] = ticket
         self.envs.buffers.seeds[env] = UNSEEDED if ticket.seed is None else ticket.seed
+        self.envs.buffers.tasks[env] = ticket.task
         return ticket
+
+    def retask(self) -> None:
+        """Draw the dealt tickets' tasks again, so that a change holds from the next reset."""
+        for env, ticket in enumerate(self._next):
+            if not ticket.replayed:
+                self._hand(env, ticket._replace(task=self.dealer.draw_task()))
 
     def collect(self, backend: Backend) -> list[Episode]:
         """Fill the storage, and return the episodes that ended, in order of time and index."""
         rollouts, staging = self.rollouts, self._staging
         rollouts.states[0], staging.starts[0] = rollouts.states[-1], staging.starts[-1]
         staging.starts[1:] = staging.terminated[:] = staging.truncated[:] = rollouts.void[:] = False
-        self._episodes: list[Episode] = []
+        lengths = self._clock - self._began
         self._finals: dict[int, list[np.ndarray]] = {}
         self._ended.clear()
         shape = rollouts.steps, rollouts.num_envs
@@ -118,19 +136,22 @@ class LockstepSampler:
         self._clock += rollouts.steps
         self.env_seconds = waited
         if self.dealer.seeded:
-            self._history.add(rollouts.actions.cpu().numpy(), self._clock - self._began)
-        return self._episodes
+            self._history.add(rollouts.actions.cpu().numpy(), lengths)
+        return [ended.episode for ended in self._ended if ended.episode]
 
     def _end(self, step: int, ending: Ending, reported: bool = True) -> None:
         env, terminated, info, void = ending
         now, ticket = self._clock + step + 1, self._playing[env]
         length = now - int(self._began[env])
-        steps = slice(max(0, step + 1 - length), step + 1)
+        steps, episode = slice(max(0, step + 1 - length), step + 1), None
         if void:
             self.rollouts.void[steps, env] = True
         elif reported:
             total = float(self._returns[env] + self._rewards[steps, env].sum())
-            self._episodes.append(Episode(ticket.seed, total, length, success_of(info), info))
+            success = self._judge(info, total)
+            episode = Episode(
+                ticket.seed, total, length, success, info, ticket.task, ticket.replayed
+            )
         if terminated:
             self._staging.terminated[step, env] = True
         else:
@@ -139,7 +160,7 @@ class LockstepSampler:
             self._finals[step * self.envs.num_envs + env] = final
         self._staging.starts[step + 1, env] = True
         self._began[env], self._returns[env] = now, 0
-        self._ended.append((step, env, ticket))
+        self._ended.append(_Ended(step, env, ticket, episode))
         self._playing[env] = self._next[env]
         self._deal(env)
 
@@ -174,14 +195,34 @@ class LockstepSampler:
     def _located(self, failure: EnvFailure, step: int) -> EnvFailure:
         """Add the frame, and the seed of the episode that the environment played at that step."""
         env = failure.envs[0]
-        later = [t for when, who, t in self._ended if who == env and when >= step]
+        later = [t for when, who, t, _ in self._ended if who == env and when >= step]
         seed = (later[0] if later else self._playing[env]).seed
         known = f"seed {seed}, " if seed is not None and len(failure.envs) == 1 else ""
         failure.where = f" ({known}frame {(self._clock + step) * self.envs.num_envs + env})"
         return failure
 
+    def score_episodes(self) -> None:
+        """Give the last rollout's episodes their mean absolute advantage, after its update."""
+        sizes = self.rollouts.advantages.abs().cpu().numpy()
+        firsts = [0] * self.envs.num_envs
+        for step, env, _, episode in self._ended:
+            if episode:
+                total = self._advantages[env] + sizes[firsts[env] : step + 1, env].sum()
+                episode.score = float(total / episode.length)
+            self._advantages[env], firsts[env] = 0, step + 1
+        self._advantages += sizes.sum(axis=0, where=np.arange(len(sizes))[:, None] >= firsts)
+
+    def actions_of(self, episode: Episode) -> np.ndarray | None:
+        """Return the actions of an episode of the last rollout, if they are kept."""
+        step, env = next((each.step, each.env) for each in self._ended if each.episode is episode)
+        actions = self._history.last(self.rollouts.steps - step - 1 + episode.length)
+        return None if actions is None else actions[: episode.length, env]
+
     def state_dict(self) -> dict[str, Any]:
+        lengths = self._clock - self._began
         return {
+            "has_seen_success": self._judge.has_seen_key,
+            "advantages": self._advantages,
             "dealer": self.dealer.state_dict(),
             "generator": self._generator.bit_generator.state,
             "clock": self._clock,
@@ -189,7 +230,7 @@ class LockstepSampler:
             "returns": self._returns,
             "playing": [ticket._asdict() for ticket in self._playing],
             "next": [ticket._asdict() for ticket in self._next],
-            "actions": self._history.recent(self._clock - self._began),
+            "actions": self._history.last(lengths[lengths <= ActionHistory.LONGEST].max(initial=0)),
             "observations": self.envs.buffers.observations if self.dealer.seeded else None,
             "starts": self._staging.starts[-1],
             "states": self.rollouts.states[-1],
@@ -204,6 +245,7 @@ class LockstepSampler:
         self._cuts = {clock: envs for clock, envs in self._cuts.items() if clock > self._clock}
         self._playing = [Ticket(**ticket) for ticket in state["playing"]]
         self._staging.starts[-1], self.rollouts.states[-1] = state["starts"], state["states"]
+        self._judge.has_seen_key, self._advantages = state["has_seen_success"], state["advantages"]
         self._saved = state
 
     def _resume(self, state: dict[str, Any]) -> list[int]:

@@ -6,17 +6,19 @@ import torch
 from briskrl.envs.contract import UNSEEDED, EnvFailure, Envs
 from briskrl.networks.normalizers import ObservationNormalizer
 from briskrl.sampling.checks import first_non_finite
+from briskrl.sampling.episodes import Dealer
 from briskrl.seeding import derive_seed, training_seed
 
 _FRAMES = 256
 _FEWEST_STEPS = 8
 
 
-def warm_up(normalizer: ObservationNormalizer, envs: Envs, seed: int, rank: int) -> None:
+def warm_up(normalizer: ObservationNormalizer, envs: Envs, dealer: Dealer) -> None:
     """Play a few random steps. They are not counted as frames, learnt from or reported."""
-    buffers, layout = envs.buffers, envs.layout
+    buffers, layout, seed, rank = envs.buffers, envs.layout, dealer.run_seed, dealer.rank
     generator = np.random.default_rng(derive_seed(seed, rank, "warm-up"))
     buffers.seeds[:] = [training_seed(seed, rank, env, 0) for env in range(envs.num_envs)]
+    buffers.tasks[:] = [dealer.draw_task() for _ in range(envs.num_envs)]
     seen = []
     try:
         envs.reset()

@@ -34,10 +34,10 @@ def inherit(
     for key in keys:
         if key not in saved or (key in given and not isinstance(saved[key], dict)):
             continue
-        if not _imports_code(key, saved[key]):
+        if not imports_code(key, saved[key]):
             inherited[key] = saved[key]
-        elif config_file.exists() and key in (readable := nest(read_yaml(config_file))):
-            inherited[key] = interpolate(readable)[key]
+        elif config_file.exists() and key in (readable := _flat(read_yaml(config_file))):
+            inherited[key] = readable[key]
         elif key not in given:
             raise UserError(
                 f"{checkpoint} was trained with {key}={saved[key]}, and code is never imported on a"
@@ -46,12 +46,22 @@ def inherit(
     return inherited
 
 
-def _imports_code(key: str, value: Any) -> bool:
-    if key == "wrappers":
-        return bool(value)
-    if key in ("env", "encoder"):
-        return not isinstance(value, str) or ":" in value or (key == "encoder" and "." in value)
-    return "_target_" in str(value)
+def _flat(settings: dict[str, Any]) -> dict[str, Any]:
+    resolved = interpolate(nest(settings))
+    sections = {key: value for key, value in resolved.items() if isinstance(value, dict)}
+    return {f"{key}_{k}": v for key in sections for k, v in sections[key].items()} | resolved
+
+
+def imports_code(key: str, value: Any) -> bool:
+    """Whether using this plain setting, or one inside it, would import a module."""
+    if key == "_target_" or (key == "wrappers" and value):
+        return True
+    if isinstance(value, Mapping):
+        return any(imports_code(inner, item) for inner, item in value.items())
+    if isinstance(value, list | tuple):
+        return any(imports_code(key, item) for item in value)
+    marks = {"env": ":<", "encoder": ":<."}.get(key, "")
+    return isinstance(value, str) and any(mark in value for mark in marks)
 
 
 def refuse_changes(

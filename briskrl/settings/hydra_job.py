@@ -17,7 +17,10 @@ def typed_keys() -> list[str] | None:
         return None
     job = HydraConfig.get()
     keys = [override.partition("=")[0].lstrip("+") for override in job.overrides.task]
-    return [key for key in keys if key not in job.runtime.choices]
+    groups = job.runtime.choices
+    return [
+        f"{key}.kind" if key in groups else key for key in keys
+    ]  # a choice sets its section's kind
 
 
 def job_folder(log_dir: Path | None) -> Path | None:

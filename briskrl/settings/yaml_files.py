@@ -14,14 +14,10 @@ from briskrl.errors import UserError
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """Read a file as editors save it: UTF-8, UTF-16 or Windows-1252, with or without a BOM."""
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    text = read_text(path)
     try:
         # Through OmegaConf, to which 3e-4 is a number, and a key given twice is an error.
-        settings = OmegaConf.to_container(OmegaConf.create(_decode(content)))
+        settings = OmegaConf.to_container(OmegaConf.create(text))
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, AssertionError) as error:
         problem = (
             str(error).replace('in "<unicode string>", ', "at ").replace('in "<file>", ', "at ")
@@ -32,6 +28,16 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict) or any(re.search(r"[=:\s]", str(key)) for key in settings):
         raise UserError(f"{path} must hold lines of `key: value`, with a space after the colon.")
     return {str(key): value for key, value in settings.items()}
+
+
+def read_text(path: Path) -> str:
+    """Read a file as editors save it: UTF-8, UTF-16 or Windows-1252, with or without a BOM."""
+    try:
+        return _decode(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not a text file.") from None
 
 
 def _decode(content: bytes) -> str:

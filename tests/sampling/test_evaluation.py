@@ -13,7 +13,7 @@ class Passes(Callback):
         self.passes = []
 
     def on_evaluation(self, run):
-        self.passes.append(run.eval_episodes)
+        self.passes.append(run.eval_episodes[""])
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", tasks.GlobalNoise])

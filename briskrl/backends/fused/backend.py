@@ -51,7 +51,7 @@ class FusedBackend:
         self._states, self._starts = rows_of(rollouts.states), rows_of(rollouts.starts)
         self._actions, self._log_probs = rows_of(rollouts.actions), rows_of(rollouts.log_probs)
         self._values, self._final_values = rows_of(rollouts.values), rows_of(rollouts.final_values)
-        self._loss_arguments = (
+        self._loss_arguments: Any = (
             *(self._categories, self._log_std, flat.part(flat.gradient, agent.log_std)),
             *(self._masks, self._actions, self._log_probs, self._values),
             *(rows_of(rollouts.advantages), rows_of(rollouts.returns)),
@@ -170,14 +170,15 @@ class FusedBackend:
             (outputs, values, rows) if real is None else (outputs[real], values[real], rows[real])
         )
         limit = settings.value_limit
-        statistics = loss.differentiate(
-            *(*scored, space.probs, space.log_probs, *self._loss_arguments),
-            normalize=bool(settings.normalize_advantage),
-            clip=float(settings.clip_param),
-            value_limit=math.inf if limit is None else float(limit),
-            value_coef=float(settings.value_loss_coef),
-            entropy_coef=float(settings.entropy_coef),
+        options = (
+            bool(settings.normalize_advantage),
+            float(settings.clip_param),
+            math.inf if limit is None else float(limit),
+            float(settings.value_loss_coef),
+            float(settings.entropy_coef),
         )
+        arguments: Any = (*scored, space.probs, space.log_probs, *self._loss_arguments, *options)
+        statistics = loss.differentiate(*arguments)
         if real is not None:
             outputs[:], values[:] = 0, 0
             outputs[real], values[real] = scored[:2]

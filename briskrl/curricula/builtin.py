@@ -1,0 +1,55 @@
+"""The two built-in curricula. They are plain generators, as a user's own would be."""
+
+from collections.abc import Generator, Sequence
+from typing import Any
+
+from briskrl.errors import notify
+
+Curriculum = Generator[Any, tuple[Any, Any], None]
+
+
+def staged(
+    state: dict[str, Any], tasks: Sequence[Any], window: int, threshold: float, rehearsal: float
+) -> Curriculum:
+    """Move on when enough of the current stage's last `window` fresh episodes succeed."""
+    state.setdefault("level", 0)
+    recent = state.setdefault("recent", [])
+
+    def mixture() -> list[tuple[Any, float]]:
+        level = state["level"]
+        earlier = [(task, rehearsal / level) for task in tasks[:level]]
+        return [*earlier, (tasks[level], 1 - rehearsal)]
+
+    _, infos = yield mixture()
+    while state["level"] < len(tasks) - 1:
+        stage = tasks[state["level"]]
+        recent += [
+            each.success for each in infos.episodes if each.task == stage and not each.replayed
+        ]
+        del recent[:-window]
+        is_passed = len(recent) == window and sum(recent) / window >= threshold
+        if is_passed:
+            state["level"] += 1
+            recent.clear()
+            notify(f"curriculum: on to level {state['level']}, {tasks[state['level']]}.")
+        _, infos = yield mixture() if is_passed else None
+
+
+def adaptive(state: dict[str, Any], tasks: Sequence[Any], window: int, floor: float) -> Curriculum:
+    """Weigh each task by p (1 - p), for its recent success rate p, and share `floor` among all.
+
+    That is the learnability of Rutherford et al. (2024), "No Regrets". One success and one failure
+    are added to each task's record, so that an untried task counts as p = 1/2.
+    """
+    records = state.setdefault("recent", [[] for _ in tasks])
+    while True:
+        rates = [(sum(record) + 1) / (len(record) + 2) for record in records]
+        scores = [rate * (1 - rate) for rate in rates]
+        weights = [floor / len(tasks) + (1 - floor) * score / sum(scores) for score in scores]
+        state["level"] = sum(level * weight for level, weight in enumerate(weights))
+        _, infos = yield list(zip(tasks, weights, strict=True))
+        for episode in infos.episodes:
+            if not episode.replayed and episode.task in tasks:
+                records[tasks.index(episode.task)].append(episode.success)
+        for record in records:
+            del record[:-window]

@@ -1,0 +1,126 @@
+"""Hand finished episodes to a viewer process, so that drawing holds up neither training nor
+evaluation."""
+
+import math
+import os
+import sys
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from briskrl.envs.channel import anonymous_file
+from briskrl.envs.contract import EnvFailure
+from briskrl.envs.registry import require
+from briskrl.envs.variants import Variant
+from briskrl.envs.worker import Worker
+from briskrl.errors import notify
+from briskrl.sampling.episodes import Episode
+
+
+def has_display() -> bool:
+    return sys.platform != "linux" or any(
+        os.environ.get(name) for name in ("DISPLAY", "WAYLAND_DISPLAY")
+    )
+
+
+class Renderer:
+    """A callback that shows episodes: in a window, or without a display as MP4 files.
+
+    Args:
+        variant: returns the variant for (a task, evaluating, a render mode).
+    """
+
+    def __init__(
+        self,
+        variant: Callable[[Any, bool, str], Variant],
+        mode: str,
+        render: bool,
+        render_eval: bool,
+        render_episodes: int,
+        render_interval: int,
+    ) -> None:
+        self._variant, self._count, self._interval = variant, render_episodes, render_interval
+        self.shows_training = render and mode == "train"
+        self._shows_evaluation = render_eval or (render and mode == "eval")
+        self._has_window = has_display()
+        if not self._has_window:
+            require("imageio_ffmpeg", "video", "Rendering without a display")
+        self._queue: deque[tuple[Episode, bool, Path | None]] = deque()  # the first is being shown
+        self._worker: Worker | None = None
+        self._is_due, self._has_failed = True, False
+
+    def on_episode(self, run: Any, episode: Episode) -> None:
+        if self.shows_training and self._is_due and not self._queue:
+            episode.actions = run.sampler.actions_of(episode)
+            if episode.actions is not None:
+                self._is_due = self._has_window
+                self._add(run, episode, False, f"train-{run.frames}")
+
+    def on_update(self, run: Any) -> None:
+        self._is_due |= run.is_due(self._interval)
+        self._collect(run, wait=False)
+
+    def on_evaluation(self, run: Any) -> None:
+        # A window plays in real time, so passes that come faster than it are skipped.
+        is_behind = self._has_window and self._queue and not run.finished
+        for suite, episodes in run.eval_episodes.items():
+            for episode in (
+                episodes[: self._count] if self._shows_evaluation and not is_behind else ()
+            ):
+                self._add(
+                    run,
+                    episode,
+                    True,
+                    f"eval-{suite + '-' * bool(suite)}{run.frames}-seed{episode.seed}",
+                )
+
+    def on_end(self, run: Any, summary: dict[str, Any]) -> None:
+        is_worth_waiting = not self._has_window or any(entry[1] for entry in self._queue)
+        try:
+            self._collect(run, wait=summary["status"] == "finished" and is_worth_waiting)
+        finally:
+            if self._worker:
+                self._worker.join()
+
+    def _add(self, run: Any, episode: Episode, evaluating: bool, name: str) -> None:
+        if not self._has_failed:
+            video = None if self._has_window else run.log_dir / "videos" / f"{name}.mp4"
+            self._queue.append((episode, evaluating, video))
+            if len(self._queue) == 1:
+                self._send(run)
+
+    def _send(self, run: Any) -> None:
+        if self._worker is None:
+            memory = anonymous_file()
+            self._worker = Worker(range(1), memory, timeout=None, parent_spins=False, core=None)
+            os.close(memory)
+            os.setpriority(os.PRIO_PROCESS, self._worker.process.pid, 19)
+        episode, evaluating, video = self._queue[0]
+        variant = self._variant(episode.task, evaluating, "rgb_array" if video else "human")
+        self._worker.ask(
+            "show", variant, run.envs.layout.actions, episode.seed, episode.actions, video
+        )
+
+    def _collect(self, run: Any, wait: bool) -> None:
+        while self._worker and self._queue and (wait or self._worker.has_answer()):
+            episode, evaluating, video = self._queue.popleft()
+            try:
+                shown = self._worker.receive()
+            except EnvFailure as failure:
+                notify(f"rendering failed, and the run goes on without it: {failure.cause}")
+                self._has_failed = True
+                self._queue.clear()
+                return
+            if not math.isclose(shown, episode.return_, rel_tol=1e-4, abs_tol=1e-6):
+                notify(
+                    f"seed {episode.seed} played differently when drawn: its return was"
+                    f" {episode.return_:g}, and is {shown:g}."
+                )
+            for logger in run.loggers:
+                if video and hasattr(logger, "write_video"):
+                    logger.write_video(
+                        "video/eval" if evaluating else "video/train", video, run.frames
+                    )
+            if self._queue:
+                self._send(run)

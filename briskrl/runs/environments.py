@@ -1,0 +1,110 @@
+"""The plumbing between the trainer's environment hooks, tasks and pools."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from briskrl.curricula.builtin import adaptive, staged
+from briskrl.curricula.director import Director
+from briskrl.curricula.tasks import Task, TaskTable, key_of
+from briskrl.envs.contract import EnvFailure, Envs
+from briskrl.envs.foreign import adapt
+from briskrl.envs.make import env_recipe
+from briskrl.envs.variants import Variant
+from briskrl.errors import UserError
+from briskrl.networks.encoders import images_for
+from briskrl.runs.resources import require_memory
+from briskrl.runs.run import Run
+from briskrl.seeding import derive_seed, separate_randomness
+from briskrl.settings.routing import Router, is_overridden, parameters
+from briskrl.spaces.layout import Encoding
+
+# Beside those of `make_env`, the keys that say which environments a run had.
+ENVIRONMENT_KEYS = (
+    *("critic_only_keys", "use_action_masks", "success_return"),
+    *("curriculum_kind", "curriculum_tasks", "eval_suites"),
+)
+_LEAST_BYTES_PER_FRAME = 32
+
+
+def encoding(router: Router) -> Encoding:
+    return router.build(Encoding, images=images_for(router.arguments("build_agent")["encoder"]))
+
+
+def start_curriculum(router: Router, saved: dict[str, Any] | None) -> Director:
+    state = saved["state"] if saved else {}
+    generator = router.call("initialize_curriculum", curriculum_state=state)
+    is_built_in = getattr(generator, "gi_code", None) in (staged.__code__, adaptive.__code__)
+    return Director(generator, state, router.config["curriculum_tasks"] * is_built_in, saved)
+
+
+def task_variant(
+    router: Router, given: Any, evaluating: bool, render_mode: str | None = None, num_envs: int = 1
+) -> Variant:
+    """Return what builds a task's environment, in this process or in a worker."""
+    task = given if isinstance(given, Task) else Task.read(given)
+    arguments = router.arguments("make_env")
+    # A task's own arguments win over both the training's and the evaluation's.
+    kwargs = arguments["env_kwargs"] | (arguments["eval_env_kwargs"] if evaluating else {})
+    context = {
+        "env": task.env or arguments["env"],
+        "env_kwargs": kwargs | dict(task.env_kwargs),
+        "eval_env_kwargs": {},
+        "evaluating": evaluating,
+        "curriculum_setting": task.setting,
+        "render_mode": render_mode,
+        "num_envs": num_envs,
+    }
+    named = parameters(router.owner, "make_env")
+    takes_setting = "curriculum_setting" in named
+    if is_overridden(router.owner, "make_env"):
+        build = partial(router.only("make_env", named).call, "make_env", **context)
+    else:  # what the hook would do, without the hook: a worker then need not import torch
+        build = Router(router.owner, arguments | context).build(env_recipe)
+    key = key_of([task.env, task.env_kwargs, task.setting if takes_setting else None])
+    return Variant(build, key, task.options, task.setting, takes_setting)
+
+
+def task_definer(router: Router, envs: Envs, evaluating: bool) -> Callable[[int, Task], None]:
+    def define(number: int, task: Task) -> None:
+        try:
+            with separate_randomness(number):
+                envs.define_task(number, task_variant(router, task, evaluating))
+        except EnvFailure as failure:
+            failure.where = f" (for the task { ({k: v for k, v in vars(task).items() if v}) })"
+            raise
+
+    return define
+
+
+def make_envs(run: Run, router: Router, evaluating: bool) -> Envs:
+    """Build the training environments with the first task, or the evaluation's with the final."""
+    config = router.config
+    frames = config["num_envs"] * config["rollout_steps"]
+    require_memory(frames * _LEAST_BYTES_PER_FRAME, "A rollout", "num_envs or rollout_steps")
+    seed = derive_seed(config["seed"], evaluating)
+    given = run.director.final if evaluating else run.director.first
+    context = {
+        "evaluating": evaluating,
+        "task": given,
+        "curriculum_setting": Task.read(given).setting,
+    }
+    with separate_randomness(seed):
+        envs = adapt(router.call("make_vec_envs", **context), encoding(router), seed)
+    run.resources.callback(envs.close)
+    if run.director.is_active and not envs.seeds_each:
+        raise UserError(f"A curriculum needs single environments, not a {envs.description}.")
+    if evaluating:
+        _check_same_network(envs, getattr(run, "envs", envs))
+        run.eval_tasks = TaskTable(given, task_definer(router, envs, evaluating=True))
+        for suite in config["eval_suites"].values():
+            run.eval_tasks.number(suite)
+    return envs
+
+
+def _check_same_network(evaluation: Envs, training: Envs) -> None:
+    if evaluation.layout.signature() != training.layout.signature():
+        raise UserError(
+            f"Evaluation has {evaluation.layout.signature()}, but training has"
+            f" {training.layout.signature()}. One network cannot serve both."
+        )
