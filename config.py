@@ -126,12 +126,13 @@ class Config:
 
     # Where it computes
     backend: Literal["auto", "fused", "torch"] = option("auto", "fused kernels, torch, or auto for fused wherever they apply. The start-up line says which, and why.", free=True)
-    sampler: Literal["lockstep"] = option("lockstep", "How rollouts are collected.")
+    sampler: Literal["lockstep", "alternating"] = option("lockstep", "lockstep, or alternating: workers step half of the environments while the policy acts for the other half.", free=True)
     device: str = option("auto", "cpu, cuda, cuda:1, or auto for CUDA where there is one and the network is large enough to gain.", free=True)
     num_threads: int | Auto = option("auto", "Threads for the learner. auto is one for small networks and every usable core for large ones.", least=1, free=True)
     cuda_deterministic: bool = option(False, "Use only deterministic algorithms, so that runs on CUDA repeat bit for bit.", free=True)
     bf16: bool = option(False, "Run the networks' forward passes in bfloat16.", free=True)
     compile: bool = option(False, "Pass the loss through torch.compile.", free=True)
+    cuda_graphs: bool = option(False, "On CUDA, compile the loss and replay it as a CUDA graph.", free=True)
 
     # Evaluation
     eval_interval: int | None = option(50_000, "Frames between evaluation passes, beside one at the start and one at the end. If null, none at all.", least=1, free=True)

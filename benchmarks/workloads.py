@@ -51,12 +51,26 @@ _WORKERS: dict[str, dict[str, object]] = {
     "briskrl": {},
     "briskrl, workers": {"num_workers": "auto"},
 }
+# Starts near CartPole's own, so that the work per frame stays the same.
+_STARTS = [{"options": {"low": -reach, "high": reach}} for reach in (0.04, 0.05, 0.06)]
+_CURRICULUM: dict[str, object] = {
+    "curriculum": {"kind": "adaptive", "tasks": _STARTS},
+    "failure_buffer": {"size": 1000, "target": 0.5},
+    "success_return": 100,
+}
 _BOTH = ("dummy", "subproc")
 WORKLOADS = {
     "small": Workload(
         "CartPole-v1", 1, 2048, 64, 10, ours={"briskrl": {}, "briskrl, torch": {"backend": "torch"}}
     ),
-    "medium": Workload("CartPole-v1", 4, 128, 128, 4),
+    "medium": Workload(
+        "CartPole-v1",
+        4,
+        128,
+        128,
+        4,
+        ours={"briskrl": {}, "briskrl, curriculum and buffer": _CURRICULUM},
+    ),
     "wide": Workload("CartPole-v1", 64, 32, 512, 4),
     "mujoco": Workload("HalfCheetah-v5", 1, 2048, 64, 10, normalized=True),
     "workers": Workload(

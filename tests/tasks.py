@@ -237,3 +237,74 @@ class Whereabouts(Task):
 
     def process(self):
         return os.getpid(), "torch" in sys.modules, os.sched_getaffinity(0)
+
+
+class Level(Task):
+    """Pays its level at each step, however that was set, and succeeds at levels up to `able`."""
+
+    def __init__(self, level=0, able=99, length=4):
+        self.level = level
+        self.able, self.length = able, length
+
+    def set_curriculum(self, level):
+        self.level = level
+
+    def reset(self, *, seed=None, options=None):
+        self.level = (options or {}).get("level", self.level)
+        return super().reset(seed=seed)
+
+    def pay(self, action):
+        return float(self.level)
+
+    def info(self):
+        return {"is_success": self.level <= self.able}
+
+
+class Lottery(Task):
+    """A seed fixes the whole episode and whether it is hard. Only the hard ones can fail."""
+
+    def __init__(self, hard=0.1, solved=0.0):
+        self.hard, self.solved, self.length = hard, solved, 2
+        self.luck = np.random.default_rng(0)
+
+    def begin(self):
+        self.is_hard, self.trace = self.np_random.random() < self.hard, []
+
+    def observe(self):
+        self.trace.append(self.np_random.random())
+        return vector(self.trace[-1])
+
+    def info(self):
+        is_lucky = self.solved and self.luck.random() < self.solved
+        return {"success": not self.is_hard or is_lucky, "trace": self.trace}
+
+    def pay(self, action):
+        return float(not self.is_hard)
+
+
+class Film(Task):
+    """Draws a frame whose brightness is its number."""
+
+    metadata = {"render_modes": ["rgb_array", "human"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, render_mode=None, log=None):
+        self.render_mode, self.length, self.log = render_mode, 5, log
+
+    def pay(self, action):
+        if self.render_mode == "human":
+            with open(self.log, "a") as file:
+                file.write(f"{os.getpid()}\n")
+        return float(action) + self.np_random.random()
+
+    def render(self):
+        return np.full((31, 45, 3), 40 * self.steps, np.uint8)
+
+
+class Three(Counting):
+    """Three steps, shown as 0, 1 and 2, and a final observation of 3."""
+
+    def __init__(self):
+        self.length = 3
+
+    def info(self):
+        return {"steps": self.steps} | ({"early": 1.5} if self.steps == 1 else {})

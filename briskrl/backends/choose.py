@@ -20,6 +20,8 @@ def choose_backend(
     max_grad_norm: float | None,
     bf16: bool,
     compile: bool,
+    cuda_graphs: bool,
+    sampler: str,
 ) -> tuple[Backend, str]:
     """Return the back end and the reason for it.
 
@@ -34,6 +36,8 @@ def choose_backend(
         obstacle = f"the device is {rollouts.device}"
     elif replaced:
         obstacle = f"{replaced[0]} is your own"
+    elif sampler != "lockstep":
+        obstacle = f"sampler={sampler}"
     elif bf16 or compile:
         obstacle = f"{'bf16' if bf16 else 'compile'}=true"
     else:
@@ -57,4 +61,6 @@ def choose_backend(
                 return fused, "built-in networks, loss and optimiser on the CPU"
     if backend == "fused":
         raise UserError(f"backend=fused is not possible: {obstacle}. Use backend=auto.")
-    return TorchBackend(agent, rollouts, loss, optimizer, max_grad_norm, bf16, compile), obstacle
+    return TorchBackend(
+        agent, rollouts, loss, optimizer, max_grad_norm, bf16, compile, cuda_graphs
+    ), obstacle

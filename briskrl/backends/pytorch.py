@@ -21,6 +21,7 @@ class TorchBackend:
     Args:
         bf16: whether forward passes run under autocast.
         compiled: whether the loss goes through `torch.compile`.
+        cuda_graphs: whether, on CUDA, the compiled loss and its backward pass replay as graphs.
     """
 
     name = "torch"
@@ -34,9 +35,12 @@ class TorchBackend:
         max_grad_norm: float | None = None,
         bf16: bool = False,
         compiled: bool = False,
+        cuda_graphs: bool = False,
     ) -> None:
         self._agent, self._rollouts, self._optimizer = agent, rollouts, optimizer
-        self._loss: Any = torch.compile(loss) if compiled else loss
+        self._has_graphs = cuda_graphs and rollouts.device.type == "cuda"
+        mode = "reduce-overhead" if self._has_graphs else None
+        self._loss: Any = torch.compile(loss, mode=mode) if compiled or self._has_graphs else loss
         self._max_grad_norm = max_grad_norm or math.inf
         self._device = rollouts.device
         self._autocast = (
@@ -70,32 +74,34 @@ class TorchBackend:
             tensor = tensor.pin_memory()
         return tensor.to(self._device, non_blocking=True)
 
-    def _forward(self, steps: int | slice, **options: bool) -> Any:
+    def _forward(self, steps: int | slice, envs: slice | None = None, **options: bool) -> Any:
         rollouts = self._rollouts
         tensors = [*rollouts.observations.values(), rollouts.states, rollouts.starts]
         if isinstance(steps, slice):
             *fields, states, starts = (tensor[steps].flatten(0, 1) for tensor in tensors)
         else:
-            *fields, states, starts = (tensor[steps] for tensor in tensors)
+            where = steps if envs is None else (steps, envs)
+            *fields, states, starts = (tensor[where] for tensor in tensors)
         with self._autocast:
             return self._agent(
                 dict(zip(rollouts.observations, fields, strict=True)), states, starts, **options
             )
 
-    def act(self, step: int) -> np.ndarray | None:
+    def act(self, step: int, envs: slice | None = None) -> np.ndarray | None:
         rollouts = self._rollouts
+        now, after = (step, step + 1) if envs is None else ((step, envs), (step + 1, envs))
         with torch.inference_mode() if self._is_lean else torch.no_grad():
             if self._is_lean:
-                policy = self._forward(step, with_values=False).policy
+                policy = self._forward(step, envs, with_values=False).policy
             else:
-                policy, rollouts.values[step], rollouts.states[step + 1] = self._forward(step)
-            actions = rollouts.actions[step] = policy.sample(self._noise[step])
+                policy, rollouts.values[now], rollouts.states[after] = self._forward(step, envs)
+            actions = rollouts.actions[now] = policy.sample(self._noise[now])
             if not self._is_lean:
-                rollouts.log_probs[step] = policy.log_prob(actions)
+                rollouts.log_probs[now] = policy.log_prob(actions)
+            if self._pinned is not None:
+                actions = self._pinned[: len(actions)].copy_(actions)
         # NaN logits still give a choice that the space contains. The update finds those.
-        result: np.ndarray = (
-            actions if self._pinned is None else self._pinned.copy_(actions)
-        ).numpy()
+        result: np.ndarray = actions.numpy()
         return (
             None if rollouts.layout.actions.continuous and not np.isfinite(result).all() else result
         )
@@ -130,12 +136,16 @@ class TorchBackend:
         batch = self._rollouts.batch(
             self._to_device(rows), sequences, None if real is None else self._to_device(real)
         )
+        if self._has_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
         with self._autocast:
             loss, statistics = self._loss(self._agent, batch, settings)
         self.gradient.zero_()
         loss.backward()
         self._last_loss = loss.detach()
-        self._history.append({name: value.detach() for name, value in statistics.items()})
+        # A graph's next replay overwrites its outputs.
+        keep = (lambda value: value.detach().clone()) if self._has_graphs else Tensor.detach
+        self._history.append({name: keep(value) for name, value in statistics.items()})
         return self._history[-1]["approx_kl"]
 
     def _start_update(self) -> None:

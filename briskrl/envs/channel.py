@@ -15,6 +15,7 @@ from briskrl.spaces.layout import Layout
 
 STEP = b""  # the command to step, and the answer when no episode ended; all else is a pickle
 _CACHE_LINE = 64
+_BACK_OFF = 200  # waits without polling, after polling has made an answer late
 
 
 def anonymous_file() -> int:
@@ -50,14 +51,19 @@ class Channel:
     def __init__(self, descriptor: int, spin_seconds: float) -> None:
         self.connection = Connection(descriptor)
         self.spin_seconds = spin_seconds
+        self._waits_to_sleep = 0
         self._poll = select.poll()
         self._poll.register(descriptor, select.POLLIN)
 
     def ready(self, timeout: float | None) -> bool:
         """Wait until there is a message or the other end has closed."""
-        deadline = time.perf_counter() + self.spin_seconds
-        while time.perf_counter() < deadline:
+        self._waits_to_sleep -= 1
+        started = polled = time.perf_counter()
+        while self._waits_to_sleep < 0 and polled - started < self.spin_seconds:
+            before, polled = polled, time.perf_counter()
             if self._poll.poll(0):
+                # On a busy machine a yield costs a whole time slice, and sleeping is the faster.
+                self._waits_to_sleep = _BACK_OFF if polled - before > self.spin_seconds else 0
                 return True
             os.sched_yield()
         return bool(self._poll.poll(None if timeout is None else 1000 * timeout))

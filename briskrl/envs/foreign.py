@@ -161,8 +161,9 @@ class VectorEnvs(_Foreign):
         self._mode = str(getattr(mode, "value", mode)).replace("_", "").lower()
         self._warned = False
         self._mask_method = getattr(env, "action_masks", None)
-        if hasattr(env, "call") and all(env.call("has_wrapper_attr", "action_masks")):
-            self._mask_method = lambda: env.call("action_masks")
+        inner = getattr(env, "unwrapped", env)
+        if hasattr(inner, "call") and all(inner.call("has_wrapper_attr", "action_masks")):
+            self._mask_method = lambda: inner.call("action_masks")
         return MASK_KEY in info or self._mask_method is not None
 
     def _spaces(self) -> tuple[Space, Space]:

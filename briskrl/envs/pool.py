@@ -68,7 +68,8 @@ class Pool(Envs):
 
     def _start(self, factory: EnvFactory, first: Any) -> None:
         workers, parent_steps = self._workforce.workers, self._workforce.parent_steps
-        bounds = np.linspace(0, self.num_envs, workers + parent_steps + 1).astype(int).tolist()
+        processes = workers + parent_steps
+        bounds = [self.num_envs * number // processes for number in range(processes + 1)]
         shares = [range(start, stop) for start, stop in pairwise(bounds)]
         places = ["this process"] * parent_steps + [f"{workers} worker{'s' * (workers > 1)}"]
         self.description = " and ".join(places if workers else places[:1])
@@ -112,11 +113,27 @@ class Pool(Envs):
         local = self._local
         if local and not self._workers:
             return local.step(actions)
-        self.buffers.actions[:] = actions
-        for worker in self._workers:
-            worker.send(STEP)
+        everyone = slice(0, self.num_envs)
+        self.send(actions, everyone)
         endings = local.step(actions[: local.indices.stop]) if local else []
+        return endings + self.receive(everyone)
+
+    def can_step_apart(self, boundary: int) -> bool:
+        """Whether `send` and `receive` can serve those before the boundary and the rest in turn."""
+        return not self._local and any(each.indices.stop == boundary for each in self._workers)
+
+    def send(self, actions: np.ndarray, envs: slice) -> None:
+        """Set the workers of these environments stepping."""
+        self.buffers.actions[envs] = actions
+        for worker in self._workers:
+            if envs.start <= worker.indices.start < envs.stop:
+                worker.send(STEP)
+
+    def receive(self, envs: slice) -> list[Ending]:
+        endings: list[Ending] = []
         for position, worker in enumerate(self._workers):
+            if not envs.start <= worker.indices.start < envs.stop:
+                continue
             try:
                 endings += worker.receive()
             except EnvFailure as failure:
@@ -151,18 +168,25 @@ class Pool(Envs):
         return [Ending(index, True, {}, void=True) for index in new.indices]
 
     def _everywhere(
-        self, name: str, argument: Callable[[range], Any] | None, timed: bool
+        self, name: str, argument: Callable[[range], Any] | None, timed: bool = True
     ) -> list[Any]:
-        """Call a method of every shard, side by side, with an argument made from its indices."""
+        """Call a method of each shard, side by side, with an argument made from its indices.
+
+        A shard whose argument is None is left alone.
+        """
 
         def arguments(indices: range) -> tuple[Any, ...]:
             return () if argument is None else (argument(indices),)
 
-        for worker in self._workers:
+        asked = [
+            each for each in self._workers if not argument or argument(each.indices) is not None
+        ]
+        for worker in asked:
             worker.ask(name, *arguments(worker.indices))
-        local = self._local
-        results = [getattr(local, name)(*arguments(local.indices))] if local else []
-        return results + [worker.receive(timed) for worker in self._workers]
+        results = []
+        if self._local and (not argument or argument(self._local.indices) is not None):
+            results.append(getattr(self._local, name)(*arguments(self._local.indices)))
+        return results + [worker.receive(timed) for worker in asked]
 
     def _call(self, index: int, name: str, *arguments: Any, timed: bool = True) -> Any:
         """Call a method of the shard that holds an environment."""
@@ -174,7 +198,7 @@ class Pool(Envs):
 
     def reset(self, indices: Indices = None) -> None:
         chosen = self.selected(indices)
-        self._everywhere("reset", lambda share: [i for i in chosen if i in share], timed=True)
+        self._everywhere("reset", lambda share: [i for i in chosen if i in share] or None)
 
     def replay(self, actions: Sequence[np.ndarray | None]) -> list[bool]:
         parts = self._everywhere("replay", lambda s: actions[s.start : s.stop], timed=False)
@@ -190,12 +214,10 @@ class Pool(Envs):
             worker.receive(timed=False)
 
     def own_states(self) -> list[Any]:
-        return [
-            state for part in self._everywhere("own_states", None, timed=True) for state in part
-        ]
+        return [state for part in self._everywhere("own_states", None) for state in part]
 
     def restore_own_states(self, states: list[Any]) -> None:
-        self._everywhere("restore_own_states", lambda s: states[s.start : s.stop], timed=True)
+        self._everywhere("restore_own_states", lambda s: states[s.start : s.stop])
 
     def get_attr(self, name: str, indices: Indices = None) -> list[Any]:
         return [self._call(index, "get_attr", index, name) for index in self.selected(indices)]

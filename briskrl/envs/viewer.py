@@ -58,8 +58,9 @@ def _write(video: Path, frames: Iterator[Any], rate: float) -> None:
         for frame in frames:
             if np.ndim(frame) != 3 or np.shape(frame)[2] != 3:
                 raise UserError("its render() gives no RGB image with render_mode='rgb_array'.")
+            frame = np.asarray(frame)[: len(frame) // 2 * 2, : len(frame[0]) // 2 * 2]  # for H.264
             if writer is None:
-                size = np.shape(frame)[1::-1]
+                size = frame.shape[1::-1]
                 options = {"fps": rate, "macro_block_size": 2, "ffmpeg_log_level": "error"}
                 writer = imageio_ffmpeg.write_frames(
                     partial, size, output_params=["-threads", "1"], **options

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any, Protocol
 
-from briskrl.runs.files import write_atomically
+from briskrl.runs.files import write_atomically, writing
 
 
 class Logger(Protocol):
@@ -22,16 +22,19 @@ class JsonLinesLogger:
         rows = read_rows(path) if resumed_at is not None else []
         kept = [json.dumps(row) + "\n" for row in rows if row["frames"] <= resumed_at]
         write_atomically(path, "".join(kept).encode())
+        self._path = path
         self._file = path.open("ab", buffering=0)
 
     def write(self, row: dict[str, Any]) -> None:
         line = json.dumps(row, allow_nan=False).encode() + b"\n"
-        while line:  # a write is short when the disk fills up; the next one then raises
-            line = line[self._file.write(line) :]
+        with writing(self._path):
+            while line:  # a write is short when the disk fills up; the next one then raises
+                line = line[self._file.write(line) :]
 
     def flush(self) -> None:
         """Put the rows on disk, before a checkpoint that follows them."""
-        os.fsync(self._file.fileno())
+        with writing(self._path):
+            os.fsync(self._file.fileno())
 
     def close(self, summary: dict[str, Any]) -> None:
         self._file.close()

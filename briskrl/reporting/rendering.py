@@ -51,7 +51,7 @@ class Renderer:
         self._is_due, self._has_failed = True, False
 
     def on_episode(self, run: Any, episode: Episode) -> None:
-        if self.shows_training and self._is_due and not self._queue:
+        if self.shows_training and self._is_due and not (self._has_window and self._queue):
             episode.actions = run.sampler.actions_of(episode)
             if episode.actions is not None:
                 self._is_due = self._has_window

@@ -19,6 +19,7 @@ from briskrl.runs.environments import task_definer, task_variant
 from briskrl.runs.folder import METRICS, find_checkpoint
 from briskrl.runs.run import Run
 from briskrl.runs.weights import OptimizerState, load_agent
+from briskrl.sampling.alternating import AlternatingSampler
 from briskrl.sampling.episodes import Dealer, Judge
 from briskrl.sampling.lockstep import LockstepSampler
 from briskrl.sampling.warm_up import warm_up
@@ -88,7 +89,8 @@ def load_and_start(run: Run, router: Router) -> None:
         )
     dealer = Dealer(config["seed"], run.ppo.group.rank, envs.num_envs, seeded)
     judge = router.build(Judge)
-    run.sampler = LockstepSampler(envs, run.rollouts, dealer, judge, config["stagger_steps"])
+    sampler = AlternatingSampler if config["sampler"] == "alternating" else LockstepSampler
+    run.sampler = sampler(envs, run.rollouts, dealer, judge, config["stagger_steps"])
     run.director.attach(run.sampler, task_definer(router, envs, evaluating=False))
     _attach_buffer(run, router)
     run.infos, run.eval_infos = (router.call("build_infos_aggregator") for _ in range(2))

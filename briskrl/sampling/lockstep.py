@@ -13,6 +13,8 @@ from briskrl.sampling.episodes import ActionHistory, Dealer, Episode, Judge, Tic
 from briskrl.sampling.staging import staging_for
 from briskrl.seeding import derive_seed
 
+NOT_FINITE = "The policy's output is not finite. Try a lower learning_rate."
+
 
 class _Ended(NamedTuple):
     step: int
@@ -38,6 +40,7 @@ class LockstepSampler:
         self._judge, self.env_seconds = judge, 0.0
         count = envs.num_envs
         self._staging = staging_for(rollouts, envs.buffers.observations)
+        self._observe, self._step = self._staging.observer(slice(None)), 0
         self._generator = np.random.default_rng(
             derive_seed(dealer.run_seed, dealer.rank, "actions")
         )
@@ -102,29 +105,12 @@ class LockstepSampler:
         shape = rollouts.steps, rollouts.num_envs
         backend.begin(rollouts.layout.actions.draw_noise(self._generator, *shape))
 
-        # This loop's overhead is paid on every step, so what it needs is looked up once.
-        act, step_envs, observe = backend.act, self.envs.step, staging.observe
-        rewards, stored = self.envs.buffers.rewards, self._rewards
-        cuts, waited, step = self._cuts, 0.0, 0
-        observe(0)
         try:
-            for step in range(rollouts.steps):
-                actions = act(step)
-                if actions is None:
-                    raise UserError("The policy's output is not finite. Try a lower learning_rate.")
-                started = perf_counter()
-                endings = step_envs(actions)
-                waited += perf_counter() - started
-                stored[step] = rewards
-                for ending in endings:
-                    self._end(step, ending)
-                if cuts:
-                    self._cut(step)
-                observe(step + 1)
+            self._play(backend)
         except UserError as error:
-            self._check(step)  # a value that was not finite may be the first cause
+            self._check(self._step)  # a value that was not finite may be the first cause
             if isinstance(error, EnvFailure):
-                self._located(error, step)
+                self._located(error, self._step)
             raise
         self._check(rollouts.steps)
 
@@ -132,12 +118,32 @@ class LockstepSampler:
         finals = zip(names, map(np.stack, zip(*self._finals.values(), strict=True)), strict=False)
         self._evaluate(backend, dict(finals))
         is_going = np.arange(rollouts.steps)[:, None] >= self._began - self._clock
-        self._returns += stored.sum(axis=0, where=is_going)
+        self._returns += self._rewards.sum(axis=0, where=is_going)
         self._clock += rollouts.steps
-        self.env_seconds = waited
         if self.dealer.seeded:
             self._history.add(rollouts.actions.cpu().numpy(), lengths)
         return [ended.episode for ended in self._ended if ended.episode]
+
+    def _play(self, backend: Backend) -> None:
+        # This loop's overhead is paid on every step, so what it needs is looked up once.
+        act, step_envs, observe = backend.act, self.envs.step, self._observe
+        rewards, stored, cuts, waited = self.envs.buffers.rewards, self._rewards, self._cuts, 0.0
+        observe(0)
+        for step in range(self.rollouts.steps):
+            self._step = step
+            actions = act(step)
+            if actions is None:
+                raise UserError(NOT_FINITE)
+            started = perf_counter()
+            endings = step_envs(actions)
+            waited += perf_counter() - started
+            stored[step] = rewards
+            for ending in endings:
+                self._end(step, ending)
+            if cuts:
+                self._cut(step, slice(0, self.envs.num_envs))
+            observe(step + 1)
+        self.env_seconds = waited
 
     def _end(self, step: int, ending: Ending, reported: bool = True) -> None:
         env, terminated, info, void = ending
@@ -164,11 +170,12 @@ class LockstepSampler:
         self._playing[env] = self._next[env]
         self._deal(env)
 
-    def _cut(self, step: int) -> None:
+    def _cut(self, step: int, envs: slice) -> None:
         """Truncate first episodes, to stagger them. Their returns are partial, so not reported."""
-        buffers = self.envs.buffers
-        for env in self._cuts.pop(self._clock + step + 1, []):
-            if self._began[env] == 0:
+        buffers, now = self.envs.buffers, self._clock + step + 1
+        take = self._cuts.pop if envs.stop == self.envs.num_envs else self._cuts.get
+        for env in take(now, []):
+            if envs.start <= env < envs.stop and self._began[env] == 0:
                 for name, field in buffers.observations.items():
                     if name != "mask":
                         buffers.final[name][env] = field[env]

@@ -65,7 +65,7 @@ def describe(space: Space) -> dict[str, Any]:
     if isinstance(space, spaces.MultiDiscrete):
         return {"type": "MultiDiscrete", "nvec": space.nvec, "start": space.start, "dtype": dtype}
     if isinstance(space, spaces.MultiBinary):
-        return {"type": "MultiBinary", "n": [int(size) for size in space.shape]}
+        return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
     return {"type": "Other"}
 
 

@@ -11,13 +11,13 @@ curriculum:
     - env: MiniGrid-DoorKey-16x16-v0
   threshold: 0.95
 success_return: 0.01  # only reaching the goal pays
-num_frames: 400_000
+num_frames: 200_000
 encoder: mlp
 rollout_steps: 128
 ppo_epoch: 4
 minibatch_size: 128
 learning_rate: 1e-3
 entropy_coef: 0.01
-eval_interval: 100_000
+eval_interval: 1_000_000  # a pass that fails takes 2,560 steps an episode
 eval_episodes: 50
 eval_deterministic: false  # with no memory and a partial view, a greedy policy walks in circles
