@@ -10,13 +10,13 @@ import torch
 from hydra.core.config_store import ConfigStore
 
 from briskrl.curricula.tasks import Task, check_task
-from briskrl.errors import UserError, did_you_mean
+from briskrl.errors import UserError, did_you_mean, notify
 from briskrl.networks.encoders import check_encoder
 from briskrl.optimizers import check_optimizer
 from briskrl.settings.groups import is_choice, read_choice
 from briskrl.settings.layers import interpolate, merge, nest, referenced, select
 from briskrl.settings.options import option, options_of
-from briskrl.settings.yaml_files import read_yaml
+from briskrl.settings.yaml_files import read_yaml, refuse_placeholders
 
 Auto = Literal["auto"]
 Factory = str | Callable[..., Any]
@@ -222,17 +222,22 @@ def combine(
     path = OPTIONS["config_file"].check(changed.get("config_file"))
     chosen: dict[str, Any] = {}
     under = {k: v for k, v in changed.items() if k not in top or isinstance(v, dict)}
-    from_file = with_groups(read_yaml(path))[0] if path else {}
-    for layer in (under, flatten(from_file), top):
+    from_file = flatten(with_groups(read_yaml(path))[0]) if path else {}
+    if from_file.get("config_file"):
+        raise UserError(f"{path} has a config_file of its own. Put all settings in one file.")
+    hidden = [
+        key for key in under.keys() - top.keys() if from_file.get(key, under[key]) != under[key]
+    ]
+    if hidden and {"algorithm.kind", "experiment.kind"} & {*(typed or ())}:
+        notify(f"{path} wins over the chosen preset in {', '.join(sorted(hidden))}.")
+    for layer in (under, from_file, top):
         layer = _respell(layer)
+        if layer.get("curriculum_tasks") and chosen.get("curriculum_kind") == "none":
+            del chosen["curriculum_kind"]  # or the tasks would be ignored in silence
         if layer.get("minibatch_size") or layer.get("num_minibatches"):  # either replaces the other
             chosen |= {"minibatch_size": None, "num_minibatches": None}
         chosen = merge(chosen, layer)
 
-    if chosen.get("curriculum_tasks") and not chosen.keys() & {"curriculum_kind", "load_path"}:
-        raise UserError(
-            "curriculum.tasks is given, so add curriculum=staged or curriculum=adaptive."
-        )
     known = {*OPTIONS, *added}
     for key in chosen.keys() - known - referenced(chosen):
         names = [*(each.name for each in OPTIONS.values()), *added, *RENAMED, *SWITCHES]
@@ -267,6 +272,10 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
     """Fill in the defaults, and refuse settings that cannot go together."""
     config = flatten(asdict(Config())) | dict(flat)
     config |= {key: each.check(config[key]) for key, each in OPTIONS.items()}
+    if config["curriculum_tasks"] and "curriculum_kind" not in flat:
+        raise UserError("curriculum.tasks is given, so add curriculum=staged or adaptive.")
+    for key, value in config.items():
+        refuse_placeholders(key, value)
     if config["recurrent"] is True:
         config["recurrent"] = "gru"
     if config["mode"] == "eval" and not config["load_path"]:

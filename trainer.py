@@ -135,6 +135,7 @@ class Trainer:
         ):
             with run.timer.phase("evaluate"):
                 evaluation = router.call("evaluate", run=run)
+            passes.check_best_metric(router, evaluation)
             run.callbacks.fire("on_evaluation", run, evaluation)
             is_best |= run.follow(evaluation)
         if training or run.finished:

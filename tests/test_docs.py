@@ -28,16 +28,24 @@ def test_the_configuration_page_lists_the_schema():
     assert (ROOT / "docs/configuration.md").read_text().endswith(key_table()), key_table()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "python trainer.py" in page.read_text()], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if "python trainer.py" in page.read_text()],
+    ids=lambda page: page.name,
+)
 def test_the_commands_run(page, monkeypatch, tmp_path):
     commands = re.findall(r"^    python trainer\.py(.*)$", page.read_text(), re.MULTILINE)
     for command in commands:
-        monkeypatch.setattr(sys, "argv", ["trainer.py", *shlex.split(command, comments=True), *SHORT])
+        monkeypatch.setattr(
+            sys, "argv", ["trainer.py", *shlex.split(command, comments=True), *SHORT]
+        )
         Trainer.cli()
     assert commands and list(tmp_path.rglob("summary.json"))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
 def test_the_python_runs(page, tmp_path):
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(code.replace("100_000", "1"), {})
@@ -45,7 +53,11 @@ def test_the_python_runs(page, tmp_path):
 
 
 def test_links_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)(.+?)\)", page.read_text())]
+    links = [
+        (page, link)
+        for page in PAGES
+        for link in re.findall(r"\]\((?!http)(.+?)\)", page.read_text())
+    ]
     assert links
     for page, link in links:
         name, _, anchor = link.partition("#")

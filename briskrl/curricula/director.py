@@ -8,7 +8,7 @@ from typing import Any
 
 from briskrl.curricula.replay import ReplayBuffer
 from briskrl.curricula.tasks import Task, TaskTable, key_of, weighted
-from briskrl.errors import UserError
+from briskrl.errors import UserError, notify
 from briskrl.reporting.aggregators import Means
 from briskrl.sampling.episodes import Episode
 from briskrl.sampling.lockstep import LockstepSampler
@@ -64,7 +64,14 @@ class Director:
         """Return a checkpoint's task. One that would import code must be the curriculum's own."""
         if not imports_code("task", task):
             return task
-        return next((each for each in self._known if key_of(each) == key_of(task)), self._known[0])
+        for each in self._known:
+            if key_of(each) == key_of(task):
+                return each
+        notify(
+            f"the saved task {task} would import code, and the curriculum has not named it again"
+            " yet. Its episodes use the starting task, so the run does not continue exactly."
+        )
+        return self._known[0]
 
     @property
     def final(self) -> Any:

@@ -69,6 +69,9 @@ class Shard:
         self._states_at_reset: list[Any] = [None] * len(indices)
         self._restored: dict[int, dict[str, Any]] = {}
         self._playing = list(range(len(indices)))
+        # What is set before the first reset is set again by each process, so it is not saved.
+        self._changes: list[dict[str, Any]] = [{} for _ in indices]
+        self._has_begun = False
 
     def traits(self) -> Traits:
         place = self._places[0]
@@ -112,7 +115,7 @@ class Shard:
 
     def reset(self, indices: Sequence[int]) -> None:
         rows = [index - self.indices.start for index in indices]
-        self._playing = sorted({*self._playing, *rows})
+        self._playing, self._has_begun = sorted({*self._playing, *rows}), True
         for index, row in zip(indices, rows, strict=True):
             with blaming(index, "in reset"):
                 self._reset(row)
@@ -200,17 +203,22 @@ class Shard:
         return going
 
     def own_states(self) -> list[Any]:
-        """Return each offered state as it is now, and as it was before the episode's reset."""
+        """Return each offered state, now and before the last reset, and what `set_attr` set."""
         return [
-            None
-            if place.keeper is None
-            else {"now": place.keeper.state_dict(), "at_reset": earlier}
-            for place, earlier in zip(self._places, self._states_at_reset, strict=True)
+            {"now": place.keeper and place.keeper.state_dict(), "at_reset": earlier, "set": changes}
+            if place.keeper or changes
+            else None
+            for place, earlier, changes in zip(
+                self._places, self._states_at_reset, self._changes, strict=True
+            )
         ]
 
     def restore_own_states(self, states: Sequence[Any]) -> None:
+        self._has_begun = True
         self._restored = {row: state for row, state in enumerate(states) if state}
         for row, state in self._restored.items():
+            for name, value in state["set"].items():
+                self.set_attr(self.indices[row], name, value)
             self._load_state(row, state["now"])
 
     def _load_state(self, row: int, state: Any) -> None:
@@ -225,7 +233,11 @@ class Shard:
         return getattr(owner, name)
 
     def set_attr(self, index: int, name: str, value: Any) -> None:
-        self._places[index - self.indices.start].set_attr(name, value)
+        row = index - self.indices.start
+        self._places[row].set_attr(name, value)
+        self._changes[row].pop(name, None)
+        if self._has_begun and _is_plain(value):
+            self._changes[row][name] = copy.deepcopy(value)
 
     def env_method(self, index: int, name: str, args: Any, kwargs: Any) -> Any:
         method = self.get_attr(index, name)
@@ -241,6 +253,14 @@ def _checked_reset(result: Any) -> tuple[Any, dict[str, Any]]:
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise UserError("the reset of a gymnasium.Env must return (observation, info).")
     return result
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf"
+    return value is None or type(value) in (bool, int, float, str)
 
 
 def _one_number(reward: Any) -> float:

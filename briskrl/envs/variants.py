@@ -2,8 +2,10 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 from briskrl.envs.legacy import as_gymnasium, layers, owner_of
 from briskrl.envs.make import is_batched
@@ -11,6 +13,7 @@ from briskrl.errors import UserError
 from briskrl.seeding import derive_seed
 
 _KEPT = 8  # built environments per place. A curriculum may go back to any of its tasks
+_in_use: WeakValueDictionary[int, Any] = WeakValueDictionary()  # open environments, by id
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,26 @@ def constructor_seed(seed: int, index: int) -> int:
     return derive_seed(seed, "constructor", index)
 
 
+@dataclass(frozen=True)
+class Keeper:
+    """The layers of an environment that offer their state, outermost first."""
+
+    owners: list[Any]
+
+    @classmethod
+    def of(cls, env: Any) -> "Keeper | None":
+        offering = [each for each in layers(env) if owner_of(each, "state_dict") is each]
+        owners = [each for each in offering if hasattr(each, "load_state_dict")]
+        return cls(owners) if owners else None
+
+    def state_dict(self) -> list[Any]:
+        return [owner.state_dict() for owner in self.owners]
+
+    def load_state_dict(self, states: list[Any]) -> None:
+        for owner, state in zip(self.owners, states, strict=False):
+            owner.load_state_dict(state)
+
+
 class Place:
     """Holds the environment of the present task, and those of earlier ones for reuse."""
 
@@ -49,13 +72,21 @@ class Place:
     def _adopt(self, built: Any) -> Any:
         if is_batched(built):
             raise UserError("it is a vector environment. Set num_workers=0.")
-        return as_gymnasium(built)
+        env = as_gymnasium(built)
+        innermost = layers(env)[-1]
+        if id(innermost) in _in_use:
+            raise UserError(
+                "it is the very object that another environment is. `env` must build a new one at"
+                " each call: write `lambda: MyEnv()`, not `lambda: env`."
+            )
+        with suppress(TypeError):  # a class with __slots__ may allow no weak reference
+            _in_use[id(innermost)] = innermost
+        return env
 
     def _use(self, key: str) -> None:
         self.env = self._built[key] = self._built.pop(key)  # the most recently used comes last
         self.masker = owner_of(self.env, "action_masks")
-        keeper = owner_of(self.env, "state_dict")
-        self.keeper = keeper if hasattr(keeper, "load_state_dict") else None
+        self.keeper = Keeper.of(self.env)
 
     def switch(self, variant: Variant) -> bool:
         """Prepare for a task, before a reset. Return whether a new environment was built."""
@@ -66,7 +97,7 @@ class Place:
             for name, value in self._attributes.items():
                 _set(env, name, value)
             if len(self._built) > _KEPT:
-                self._built.pop(next(iter(self._built))).close()
+                _close(self._built.pop(next(iter(self._built))))
         if self._built[variant.key] is not self.env:
             self._use(variant.key)
         if variant.setting is not None:
@@ -93,7 +124,12 @@ class Place:
 
     def close(self) -> None:
         while self._built:
-            self._built.popitem()[1].close()
+            _close(self._built.popitem()[1])
+
+
+def _close(env: Any) -> None:
+    _in_use.pop(id(layers(env)[-1]), None)
+    env.close()
 
 
 def _set(env: Any, name: str, value: Any) -> None:

@@ -22,7 +22,7 @@ from briskrl.spaces.layout import Encoding
 # Beside those of `make_env`, the keys that say which environments a run had.
 ENVIRONMENT_KEYS = (
     *("critic_only_keys", "use_action_masks", "success_return"),
-    *("curriculum_kind", "curriculum_tasks", "eval_suites"),
+    *("curriculum_kind", "curriculum_tasks", "eval_suites", "eval_deterministic"),
 )
 _LEAST_BYTES_PER_FRAME = 32
 
@@ -61,7 +61,9 @@ def task_variant(
         build = partial(router.only("make_env", named).call, "make_env", **context)
     else:  # what the hook would do, without the hook: a worker then need not import torch
         build = Router(router.owner, arguments | context).build(env_recipe)
-    key = key_of([task.env, task.env_kwargs, task.setting if takes_setting else None])
+    # A setting stays in force once given, so tasks without one need an environment of their own.
+    setting = task.setting if takes_setting else task.setting is None
+    key = key_of([task.env, task.env_kwargs, setting])
     return Variant(build, key, task.options, task.setting, takes_setting)
 
 
@@ -94,6 +96,8 @@ def make_envs(run: Run, router: Router, evaluating: bool) -> Envs:
     run.resources.callback(envs.close)
     if run.director.is_active and not envs.seeds_each:
         raise UserError(f"A curriculum needs single environments, not a {envs.description}.")
+    if evaluating and config["eval_seeds"] and not envs.seeds_each:
+        raise UserError(f"eval_seeds needs single environments, not a {envs.description}.")
     if evaluating:
         _check_same_network(envs, getattr(run, "envs", envs))
         run.eval_tasks = TaskTable(given, task_definer(router, envs, evaluating=True))

@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from briskrl.errors import UserError, notify
+from briskrl.reporting.loggers import read_rows
 from briskrl.runs.checkpoints import DamagedCheckpoint, read_checkpoint, write_checkpoint
 from briskrl.runs.files import write_atomically
 
@@ -18,7 +19,7 @@ CHECKPOINT, BEST = "checkpoint.pt", "best.pt"
 CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
 ERROR = "error.txt"
 _ID = ".briskrl"  # marks the folder as ours, and holds the run's id
-_FILES = (CHECKPOINT, BEST, CONFIG, METRICS, SUMMARY, ERROR)
+_FILES = (CHECKPOINT, BEST, CONFIG, METRICS, SUMMARY, ERROR, "episodes.csv", "failure_buffer.jsonl")
 
 
 def holds_run(folder: Path) -> bool:
@@ -121,17 +122,37 @@ class RunFolder:
                 break
             path.replace(path.with_suffix(".damaged"))
 
+    def read_summary(self) -> dict[str, Any]:
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self.path / SUMMARY).read_text()))
+        return {}
+
+    def holds_progress(self) -> bool:
+        """Whether an attempt that did not fail has left metrics of its training."""
+        has_rows = any(row["frames"] for row in read_rows(self.path / METRICS))
+        is_readable = (self.path / CONFIG).exists()
+        return has_rows and is_readable and self.read_summary().get("status") != "failed"
+
     def check_can_start(self) -> None:
         """With no checkpoint to continue from: never start over in silence, nor over a result."""
-        with suppress(OSError, ValueError, KeyError):
-            summary = json.loads((self.path / SUMMARY).read_text())
-            if summary["status"] != "failed" and summary["frames"] and (self.path / BEST).exists():
-                raise UserError(
-                    f"{self.path} holds a run of {summary['frames']:,} frames whose checkpoints are"
-                    f" gone. Give another log_dir, perhaps with load_path={self.path / BEST}."
-                )
+        summary, best = self.read_summary(), self.path / BEST
+        is_result = summary.get("status") == "finished" or (
+            summary.get("status") == "interrupted" and best.exists()
+        )
+        if is_result and summary.get("frames"):
+            raise UserError(
+                f"{self.path} holds a run of {summary['frames']:,} frames whose checkpoints are"
+                f" gone. Give another log_dir{f', perhaps with load_path={best}' * best.exists()}."
+            )
         if (self.path / METRICS).exists():
             notify(f"the earlier attempt in {self.path} left no checkpoint: starting from frame 0.")
+
+    def best_so_far(self, metric: str) -> float | None:
+        """Return the value of `best.pt`, which may be newer than the newest checkpoint."""
+        with suppress(UserError):
+            state = read_checkpoint(self.path / BEST)
+            return state["best"] if state["settings"]["best_metric"] == metric else None
+        return None
 
     def save_newest(self, packed: dict[str, Any]) -> None:
         """Write `checkpoint.pt`. The one that it replaces is kept under its number of frames."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from briskrl.callbacks import Callbacks
-from briskrl.errors import UserError, notify
+from briskrl.errors import UserError, did_you_mean, notify
 from briskrl.imports import instantiate
 from briskrl.runs.files import write_atomically
 from briskrl.runs.folder import CHECKPOINT, CONFIG, ERROR, RunFolder, checkpoints_in, claim_new
@@ -15,10 +15,10 @@ from briskrl.runs.run import Run
 from briskrl.runs.signals import Interrupted, Signals
 from briskrl.settings import hydra_job
 from briskrl.settings.earlier import refuse_changes
-from briskrl.settings.layers import nest
+from briskrl.settings.layers import interpolate, merge, nest
 from briskrl.settings.options import Option
 from briskrl.settings.routing import Router
-from briskrl.settings.yaml_files import dump_yaml, plain
+from briskrl.settings.yaml_files import dump_yaml, plain, read_yaml
 
 
 @contextmanager
@@ -37,17 +37,19 @@ def open_run(router: Router, options: Mapping[str, Option]) -> Iterator[Run]:
         Signals() as signals,
     ):
         run = Run(folder, settings, callbacks, signals)
+        free = [each.name for each in options.values() if each.free] + config["resume_ignore"]
+        # A key that the run's release did not have yet was at its default.
+        defaults = {key: each.default for key, each in options.items() if key in settings}
         if folder.resume:
             state = folder.resume[1]
-            # A key that the run's release did not have yet was at its default.
-            saved = {key: each.default for key, each in options.items() if key in settings} | state[
-                "settings"
-            ]
-            free = [each.name for each in options.values() if each.free] + config["resume_ignore"]
-            refuse_changes(folder.path, nested(saved), nested(settings), free)
+            saved = nested(defaults | state["settings"])
+            refuse_changes(folder.path, saved, nested(settings), free)
             run.take_counters(state)
         elif config["mode"] == "train":
             folder.check_can_start()
+            if folder.holds_progress():
+                saved = merge(nested(defaults), interpolate(read_yaml(folder.path / CONFIG)))
+                refuse_changes(folder.path, saved, nested(settings), free)
         if run.finished:
             folder.write_summary(run.summary("finished"))
             notify(
@@ -89,6 +91,10 @@ def _concluding(run: Run, router: Router) -> Iterator[None]:
         if isinstance(error, SystemExit):  # it would end a whole sweep, perhaps with status 0
             raise UserError(f"Something called exit() during the run.\n{text}") from error
         raise
+    metric = run.settings["best_metric"]
+    if run.frames and run.best is None and (metric != "eval/return" or run.eval_envs):
+        hint = did_you_mean(metric.lstrip("-"), run.latest)
+        notify(f"best_metric={metric} was never reported, so there is no best.pt.{hint}")
     _conclude(run, "finished")
 
 

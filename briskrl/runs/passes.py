@@ -4,7 +4,7 @@ import csv
 import io
 from typing import Any
 
-from briskrl.errors import notify
+from briskrl.errors import UserError, did_you_mean, notify
 from briskrl.reporting.aggregators import evaluation_metrics
 from briskrl.reporting.terminal import TerminalLogger
 from briskrl.runs import assembly
@@ -14,7 +14,7 @@ from briskrl.runs.folder import find_checkpoint
 from briskrl.runs.run import Run
 from briskrl.sampling.evaluation import Player
 from briskrl.seeding import evaluation_seed
-from briskrl.settings.routing import Router
+from briskrl.settings.routing import Router, is_overridden
 
 
 def play_suites(
@@ -32,6 +32,15 @@ def play_suites(
             episodes, run.eval_infos, f"eval/{suite}/" if suite else "eval/"
         )
     return metrics
+
+
+def check_best_metric(router: Router, metrics: dict[str, float]) -> None:
+    """Refuse, at the first pass, an evaluation metric that no later pass could report."""
+    name = router.config["best_metric"].lstrip("-")
+    may_come = "success" in name or "/info/" in name or router.config["callbacks"]
+    may_come = may_come or is_overridden(router.owner, "evaluate")
+    if name.startswith("eval/") and name not in metrics and not may_come:
+        raise UserError(f"A pass does not report best_metric={name}.{did_you_mean(name, metrics)}")
 
 
 def evaluate_saved(run: Run, router: Router) -> None:

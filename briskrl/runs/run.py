@@ -203,7 +203,7 @@ class Run:
             return bool(state["settings"][key] == self.settings[key])
 
         self.stopped = state["stopped"] and is_same("num_frames") and is_same("stop_at")
-        self.best = state["best"] if is_same("best_metric") else None
+        self.best = self.folder.best_so_far(self.settings["best_metric"])
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue a checkpoint of this run's own; of any other, take only the agent."""

@@ -52,22 +52,30 @@ class OptimizerState:
         names = {parameter: name for name, parameter in agent.named_parameters()}
         held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._names = [names.get(parameter, f"#{number}") for number, parameter in enumerate(held)]
+        self._configured = self._groups()
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [
+            {key: value for key, value in group.items() if key not in _NOT_SAVED}
+            for group in self._optimizer.param_groups
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         state = self._optimizer.state_dict()
         return {
             "state": {self._names[number]: each for number, each in state["state"].items()},
-            "groups": [
-                {key: value for key, value in group.items() if key not in _NOT_SAVED}
-                for group in state["param_groups"]
-            ],
+            "groups": self._groups(),
+            "configured": self._configured,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        groups = zip(self._optimizer.state_dict()["param_groups"], state["groups"], strict=True)
+        groups = self._optimizer.state_dict()["param_groups"]
+        for ours, saved, before in zip(groups, state["groups"], state["configured"], strict=True):
+            # A setting that the user has changed, by way of resume_ignore, takes effect.
+            ours |= {k: v for k, v in saved.items() if repr(ours.get(k)) == repr(before.get(k))}
         self._optimizer.load_state_dict(
             {
                 "state": {self._names.index(name): each for name, each in state["state"].items()},
-                "param_groups": [ours | saved for ours, saved in groups],
+                "param_groups": groups,
             }
         )

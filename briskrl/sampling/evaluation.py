@@ -63,6 +63,7 @@ def _play_round(player: Player, seeds: Sequence[int]) -> list[Episode]:
         seed = seeds[env] if envs.seeds_each else None
         total, actions = float(returns[env]), np.array([each[env] for each in taken])
         success = player.judge(info, total)
+        success = success and finished
         return Episode(seed, total, length, success, info, finished=finished, actions=actions)
 
     for step in range(1, max_steps + 1):

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from briskrl.errors import UserError
+from briskrl.errors import UserError, notify
 from briskrl.runs.folder import checkpoints_in, find_checkpoint
 from briskrl.settings.layers import interpolate, merge, nest
-from briskrl.settings.yaml_files import read_yaml
+from briskrl.settings.yaml_files import plain, read_yaml
 
 
 def with_inherited(chosen: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
@@ -18,7 +18,21 @@ def with_inherited(chosen: dict[str, Any], keys: Iterable[str]) -> dict[str, Any
     if chosen.get("mode") != "eval" and log_dir and checkpoints_in(log_dir):
         source = log_dir  # the run continues, and what it started from may be gone
     file, state = find_checkpoint(source, quiet=True)
-    return merge(inherit(file, state["settings"], keys, chosen), chosen)
+    saved = state["settings"]
+    replaced = [
+        key
+        for key in ("env", "env_kwargs", "eval_env_kwargs")
+        if key in chosen and merge(saved, {key: plain(chosen[key])})[key] != saved[key]
+    ]
+    had_curriculum = saved["curriculum_kind"] != "none"
+    if not had_curriculum or (replaced and "curriculum_kind" not in chosen):
+        keys = {*keys} - {"curriculum_kind", "curriculum_tasks"}  # tasks would undo the override
+        if had_curriculum:
+            notify(f"{replaced[0]} is given, so the curriculum of {source} is left out.")
+    inherited = inherit(file, saved, keys, chosen)
+    for key in chosen.get("env_kwargs", ()) if "env_kwargs" in replaced else ():
+        inherited.get("eval_env_kwargs", {}).pop(key, None)
+    return merge(inherited, chosen)
 
 
 def inherit(

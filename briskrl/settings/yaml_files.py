@@ -12,6 +12,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from briskrl.errors import UserError
 
+_PLACEHOLDER = r"<[\w.<>]+ object>|<partial .*>|[\w.]+:[\w.]*<(lambda|locals)>[\w.<>]*"
+
 
 def read_yaml(path: Path) -> dict[str, Any]:
     text = read_text(path)
@@ -70,6 +72,18 @@ def plain(value: Any) -> Any:
     if hasattr(value, "__qualname__"):
         return f"{value.__module__}:{value.__qualname__}"
     return f"<{type(value).__module__}.{type(value).__qualname__} object>"
+
+
+def refuse_placeholders(key: str, value: Any) -> None:
+    """Refuse the text that `plain` leaves of an object which has no import path."""
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            refuse_placeholders(key, item)
+    elif isinstance(value, str) and re.fullmatch(_PLACEHOLDER, value):
+        raise UserError(
+            f"{key} holds {value}, which stands for a Python object that a file cannot hold. Pass"
+            f" {key} again from Python, or name something that can be imported."
+        )
 
 
 def dump_yaml(settings: dict[str, Any]) -> str:
