@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from briskrl.networks.distributions import ActionDistribution
 from briskrl.networks.encoders import EncoderSetting, Observations, build_encoder
-from briskrl.networks.layers import mlp
+from briskrl.networks.layers import hidden_layers, mlp
 from briskrl.networks.memory import Memory
 from briskrl.networks.normalizers import ObservationNormalizer, RewardNormalizer
 from briskrl.spaces.layout import Layout
@@ -23,11 +23,12 @@ class Output(NamedTuple):
 
 
 class Agent(nn.Module):
-    """Separate actor and critic networks on the features of one encoder.
+    """An actor and a critic on the features of one encoder.
 
     Args:
         layout: the environment's spaces and how they are stored: `envs.layout`.
         actor_widths, critic_widths: the hidden layers.
+        shared_layers: how many of the first of those are one trunk under both networks.
         recurrent: "gru" or "lstm" gives each network a core of `recurrent_size` before its layers.
     """
 
@@ -38,6 +39,7 @@ class Agent(nn.Module):
         encoder: EncoderSetting = "auto",
         actor_widths: Sequence[int] = (64, 64),
         critic_widths: Sequence[int] = (64, 64),
+        shared_layers: int = 0,
         activation: str = "tanh",
         recurrent: str | None = None,
         recurrent_size: int = 64,
@@ -60,6 +62,12 @@ class Agent(nn.Module):
         self.state_size = 2 * self.actor_memory.state_size if self.actor_memory else 0
         if recurrent:
             actor_inputs = critic_inputs = recurrent_size
+
+        shared = actor_widths[:shared_layers]
+        self.trunk = hidden_layers(actor_inputs, shared, activation)
+        if shared:
+            actor_widths, critic_widths = actor_widths[len(shared) :], critic_widths[len(shared) :]
+            actor_inputs = critic_inputs = shared[-1]
 
         # A small last layer starts the policy near uniform, or at the middle of the bounds.
         outputs = actions.logits + actions.continuous
@@ -93,6 +101,11 @@ class Agent(nn.Module):
                 critic_features, critic_state, starts
             )
             state = torch.cat([actor_state, critic_state], dim=1)
+
+        if self.trunk:
+            is_same = critic_features is actor_features
+            actor_features = self.trunk(actor_features)
+            critic_features = actor_features if is_same else self.trunk(critic_features)
 
         policy = ActionDistribution(
             self.actor(actor_features).float(),  # float32 even under autocast: ratios need it

@@ -29,7 +29,8 @@ def ppo_loss(
 
     advantages = batch.advantages
     if settings.normalize_advantage and len(advantages) > 1:
-        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        mean, deviation = batch.moments or (advantages.mean(), advantages.std())
+        advantages = (advantages - mean) / (deviation + 1e-8)
 
     ratio = log_ratio.exp()
     clipped_ratio = ratio.clamp(1 - settings.clip_param, 1 + settings.clip_param)

@@ -22,8 +22,19 @@ def check_optimizer(optimizer: Any, kwargs: dict[str, Any]) -> None:
         make_optimizer(optimizer, [torch.zeros(1, 1, requires_grad=True)], 1.0, kwargs)
 
 
+def parameter_groups(agent: torch.nn.Module, critic_rate: float | None) -> list[dict[str, Any]]:
+    """Return all parameters as one group; or if it has a rate, the critic's own as a second."""
+    if critic_rate is None:
+        return [{"params": list(agent.parameters())}]
+    named = list(agent.named_parameters())
+    return [
+        {"params": [each for name, each in named if not name.startswith("critic")]},
+        {"params": [each for name, each in named if name.startswith("critic")], "lr": critic_rate},
+    ]
+
+
 def make_optimizer(
-    optimizer: Any, parameters: Iterable[torch.Tensor], learning_rate: float, kwargs: dict[str, Any]
+    optimizer: Any, parameters: Iterable[Any], learning_rate: float, kwargs: dict[str, Any]
 ) -> torch.optim.Optimizer:
     kind = optimizer
     if isinstance(optimizer, str) and ("." in optimizer or ":" in optimizer):

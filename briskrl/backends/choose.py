@@ -36,7 +36,7 @@ def choose_backend(
         obstacle = f"the device is {rollouts.device}"
     elif replaced:
         obstacle = f"{replaced[0]} is your own"
-    elif sampler != "lockstep":
+    elif sampler == "alternating":
         obstacle = f"sampler={sampler}"
     elif bf16 or compile:
         obstacle = f"{'bf16' if bf16 else 'compile'}=true"
@@ -49,7 +49,7 @@ def choose_backend(
         from briskrl.backends.fused.support import agent_obstacle, shape_obstacle
 
         obstacle = agent_obstacle(agent) or shape_obstacle(agent)
-        obstacle = obstacle or optimizer_obstacle(optimizer, agent)
+        obstacle = obstacle or optimizer_obstacle(optimizer, agent.parameters())
         with announce_compilation():
             if not obstacle and (result := disagreement(agent, rollouts, loss, settings)):
                 obstacle = (

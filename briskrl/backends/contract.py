@@ -11,6 +11,8 @@ from torch import Tensor
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.observations import Fields
 
+Moments = tuple[float, float]  # the advantages' mean and deviation over all ranks' minibatches
+
 
 class Minibatch(NamedTuple):
     """Which steps of a rollout to learn from."""
@@ -18,6 +20,7 @@ class Minibatch(NamedTuple):
     rows: np.ndarray  # step * num_envs + env
     sequences: int = 0  # with memory, `rows` is (steps, sequences), flattened
     real: np.ndarray | None = None  # the positions in `rows` that count, if some steps are void
+    moments: Moments | None = None
 
 
 class Batch(NamedTuple):
@@ -32,6 +35,7 @@ class Batch(NamedTuple):
     values: Tensor
     advantages: Tensor
     returns: Tensor
+    moments: Moments | None = None
 
 
 @dataclass
@@ -100,6 +104,9 @@ class Backend(Protocol):
 
     def act(self, step: int) -> np.ndarray | None:
         """Store and return the step's actions, or return None if they are not finite."""
+
+    def revisit(self) -> None:
+        """In place of `begin` and `act`: go over stored actions with the present weights."""
 
     def evaluate(self, finals: Fields, rows: np.ndarray) -> None:
         """Complete the rollout's values, and those of the final observations of the given rows."""

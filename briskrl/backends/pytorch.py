@@ -107,6 +107,14 @@ class TorchBackend:
         )
 
     @torch.no_grad()
+    def revisit(self) -> None:
+        rollouts = self._rollouts
+        self._agent.eval()
+        for step in range(0 if self._is_lean else rollouts.steps):  # else `evaluate` does it all
+            policy, rollouts.values[step], rollouts.states[step + 1] = self._forward(step)
+            rollouts.log_probs[step] = policy.log_prob(rollouts.actions[step])
+
+    @torch.no_grad()
     def evaluate(self, finals: Fields, rows: np.ndarray) -> None:
         rollouts = self._rollouts
         stride = max(1, _ROWS_AT_ONCE // rollouts.num_envs)
@@ -132,10 +140,10 @@ class TorchBackend:
     def gradients(self, minibatch: Minibatch, settings: LossSettings) -> Tensor:
         if not self._history:
             self._start_update()
-        rows, sequences, real = minibatch
+        rows, sequences, real, moments = minibatch
         batch = self._rollouts.batch(
             self._to_device(rows), sequences, None if real is None else self._to_device(real)
-        )
+        )._replace(moments=moments)
         if self._has_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         with self._autocast:

@@ -22,12 +22,16 @@ def widths(size: int | Sequence[int], num_layers: int) -> list[int]:
     return [size] * num_layers if isinstance(size, int) else list(size)
 
 
+def hidden_layers(inputs: int, widths: Sequence[int], activation: str) -> nn.Sequential:
+    layers = nn.Sequential()
+    for before, after in pairwise([inputs, *widths]):
+        layers.extend([orthogonal(nn.Linear(before, after)), ACTIVATIONS[activation]()])
+    return layers
+
+
 def mlp(
     inputs: int, widths: Sequence[int], outputs: int, activation: str, gain: float
 ) -> nn.Sequential:
     """Build hidden layers of these widths and a linear head, whose weights start at `gain`."""
-    sizes = [inputs, *widths]
-    layers: list[nn.Module] = []
-    for before, after in pairwise(sizes):
-        layers += [orthogonal(nn.Linear(before, after)), ACTIVATIONS[activation]()]
-    return nn.Sequential(*layers, orthogonal(nn.Linear(sizes[-1], outputs), gain))
+    layers = hidden_layers(inputs, widths, activation)
+    return layers.append(orthogonal(nn.Linear([inputs, *widths][-1], outputs), gain))

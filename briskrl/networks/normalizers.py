@@ -37,11 +37,13 @@ class ObservationNormalizer(RunningMoments):
 
     shift: Tensor
     scale: Tensor
+    clip: Tensor
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
         self.register_buffer("shift", torch.zeros(size))
         self.register_buffer("scale", torch.ones(size))
+        self.register_buffer("clip", torch.tensor([CLIP]))
 
     def merge(self, samples: Tensor) -> None:
         super().merge(samples)
@@ -49,7 +51,7 @@ class ObservationNormalizer(RunningMoments):
         self.scale.copy_((self.variance + _EPSILON).rsqrt())
 
     def forward(self, vector: Tensor) -> Tensor:
-        return ((vector - self.shift) * self.scale).clamp(-CLIP, CLIP)
+        return ((vector - self.shift) * self.scale).clamp(-self.clip, self.clip)
 
 
 class RewardNormalizer(RunningMoments):

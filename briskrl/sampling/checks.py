@@ -1,5 +1,6 @@
 """Find values that are not finite, before they reach the weights."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -18,7 +19,7 @@ def first_non_finite(
     for name, array in arrays.items():
         values = torch.as_tensor(array)
         # A sum is quick, and is not finite if any term is not.
-        if not values.is_floating_point() or values.sum().isfinite():
+        if not values.is_floating_point() or math.isfinite(values.sum()):
             continue
         for step, env, *entry in (~values.isfinite()).nonzero()[:1].tolist():
             what = "the reward" if name == "reward" else _entry_name(layout, name, entry)

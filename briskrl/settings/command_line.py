@@ -112,7 +112,8 @@ def _rewrite(argument: str, options: Mapping[str, Option], is_sweep: bool) -> st
     if name.startswith(("hydra.", "hydra/")) or "/" in name:
         return f"{key}={value}"
     # Hydra would answer an unknown key with "try +key", which hides a misspelling. We judge keys.
-    return f"{'' if name in options else '++'}{name}={value}"
+    is_plain = name in options and not value.startswith("{")  # a mapping brings keys of its own
+    return f"{'' if is_plain else '++'}{name}={value}"
 
 
 def _quoted(text: str) -> str:

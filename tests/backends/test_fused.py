@@ -12,7 +12,9 @@ from briskrl.backends.agreement import disagreement, fill_observations, fill_tar
 from briskrl.backends.contract import LossSettings
 from briskrl.backends.fused import activations
 from briskrl.backends.fused.backend import FusedBackend
+from briskrl.backends.fused.product import add_product
 from briskrl.backends.pytorch import TorchBackend
+from briskrl.optimizers import parameter_groups
 from briskrl.spaces.layout import Encoding, Layout
 from ppo import ppo_loss
 from rollouts import RolloutStorage
@@ -38,13 +40,16 @@ def random_case(seed):
     actions = one_of(spaces.Discrete(size() + 1), box(), mixed)
     hidden = one_of((), ("c", "d")) if observations is both else ()
     layout = Layout(observations, actions, Encoding(critic_only_keys=hidden), one_of(True, False))
+    recurrent = one_of(None, None, "gru", "lstm")
+    shared = [size() for _ in range(0 if recurrent or hidden else one_of(0, 0, 1, 2))]
     agent = Agent(
         layout,
-        actor_widths=[size() for _ in range(generator.integers(4))],
-        critic_widths=[size() for _ in range(generator.integers(4))],
+        actor_widths=shared + [size() for _ in range(generator.integers(4 - len(shared)))],
+        critic_widths=shared + [size() for _ in range(generator.integers(4 - len(shared)))],
+        shared_layers=len(shared),
         activation=one_of("tanh", "relu", "elu"),
-        recurrent=one_of(None, None, "gru", "lstm"),
-        recurrent_size=one_of(1, 5, 32),
+        recurrent=recurrent,
+        recurrent_size=one_of(1, 5, 32, 80),
         normalize_obs=one_of(True, False),
     )
     steps, num_envs = one_of(1, 5, 40), one_of(2, 3, 9)
@@ -80,7 +85,10 @@ def close(found, expected, what, rounding=1e-6):
 def test_fused_equals_autograd(seed):
     agent, rollouts, settings, (kind, options, max_norm, size) = random_case(seed)
     twin, twin_rollouts = copy.deepcopy(agent), copy.deepcopy(rollouts)
-    optimizers = [kind(each.parameters(), lr=1e-3, eps=1e-3, **options) for each in (agent, twin)]
+    optimizers = [
+        kind(parameter_groups(each, 3e-3 if seed % 2 else None), lr=1e-3, eps=1e-3, **options)
+        for each in (agent, twin)
+    ]
     reference = TorchBackend(agent, rollouts, ppo_loss, optimizers[0], max_norm)
     fused = FusedBackend(twin, twin_rollouts, optimizers[1], max_norm)
 
@@ -94,12 +102,20 @@ def test_fused_equals_autograd(seed):
         backend.evaluate(finals, np.arange(rollouts.num_envs)[::-1].copy())
     for name in ("actions", "log_probs", "values", "final_values", "states"):
         close(getattr(twin_rollouts, name), getattr(rollouts, name), name)
+    for backend, storage in ((reference, rollouts), (fused, twin_rollouts)):
+        collected = {name: getattr(storage, name).clone() for name in ("log_probs", "values")}
+        storage.log_probs.zero_(), storage.values.zero_(), storage.states[1:].zero_()
+        backend.revisit()
+        backend.evaluate(finals, np.arange(0))
+        for name, expected in collected.items():
+            close(getattr(storage, name), expected, f"{name} on a second visit")
 
     fill_targets(rollouts, generator)
     for name in ("actions", "log_probs", "values", "advantages", "returns"):
         getattr(twin_rollouts, name).copy_(getattr(rollouts, name))
     pairs = list(zip(agent.named_parameters(), twin.parameters(), strict=True))
     for minibatch in (3 * list(rollouts.minibatches(size, generator)))[:3]:
+        minibatch = minibatch._replace(moments=None if seed % 3 else (0.5, 2.0))
         divergences = [float(each.gradients(minibatch, settings)) for each in (fused, reference)]
         assert divergences[0] == pytest.approx(divergences[1], rel=1e-3, abs=1e-5)
         # A small gradient may be a difference of large terms, and carries their rounding.
@@ -112,7 +128,19 @@ def test_fused_equals_autograd(seed):
     for (name, expected), found in pairs:
         close(found.detach(), expected.detach(), name)
         for key, state in optimizers[0].state[expected].items():
-            close(optimizers[1].state[found][key], state, f"{key} of {name}")
+            close(optimizers[1].state[found][key], state, f"{key} of {name}", rounding)
+
+
+def test_the_product_equals_numpys_at_every_edge_and_writes_nothing_beyond():
+    generator = np.random.default_rng(0)
+    for height, width in np.ndindex(19, 100):
+        depth = int(generator.integers(1, 9))
+        a, b = (generator.random(shape, np.float32) for shape in ((depth, height), (depth, width)))
+        memory = np.ones(height * width + 32, np.float32)
+        c = memory[:-32].reshape(height, width)
+        add_product(a.T if width % 2 else a.T.copy(), b, c)
+        np.testing.assert_allclose(c, 1 + a.T @ b, rtol=1e-5)
+        assert (memory[-32:] == 1).all()
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -1,19 +1,38 @@
-"""Forward and backward passes of a multilayer perceptron whose weights lie in one flat array.
+"""Forward and backward passes of a multilayer perceptron whose weights lie in one flat array."""
 
-A row of `layers` is (where the weight starts, where the bias starts, inputs, outputs). `hidden`
-is a flat array that holds each hidden layer's outputs for the batch, one layer after another.
-"""
+from typing import NamedTuple
 
 import numpy as np
 
 from briskrl.backends.fused.activations import ONE, ZERO, activate, times_slope
 from briskrl.backends.fused.jit import kernel
+from briskrl.backends.fused.linear import affine, by_inputs, by_weights, transpose
 
-# OpenBLAS multiplies small matrices without first repacking them, up to twice as fast, but only
-# under this many multiply-adds and only if the second is not transposed. Narrow layers are
-# therefore multiplied a tile of rows at a time, by a transposed copy of the weights.
-_SMALL_PRODUCT = 1_000_000
-_FEWEST_ROWS = 32  # in a tile, and for the copy to pay
+
+class Encoding(NamedTuple):
+    """How observations become one network's features."""
+
+    shift: np.ndarray
+    scale: np.ndarray
+    clip: np.ndarray  # one number
+    index_size: int
+    features: np.ndarray
+
+
+class Network(NamedTuple):
+    """One network, with room for a batch."""
+
+    weights: np.ndarray
+    transposed: np.ndarray  # laid out as `weights` is. See `refresh`
+    gradient: np.ndarray
+    layers: np.ndarray  # a row each: where the weight starts, where the bias does, inputs, outputs
+    activation: int
+    shared: int  # how many of the first layers add their gradient to the other network's
+    inputs: np.ndarray
+    hidden: np.ndarray  # flat: each hidden layer's outputs for the batch, one layer after another
+    outputs: np.ndarray
+    scratch: np.ndarray  # (2, batch * the widest layer)
+    d_inputs: np.ndarray  # empty, unless a memory comes before the layers
 
 
 @kernel
@@ -22,18 +41,10 @@ def matrix(flat: np.ndarray, start: int, rows: int, columns: int) -> np.ndarray:
 
 
 @kernel
-def encode(
-    vector: np.ndarray,
-    index: np.ndarray,
-    rows: np.ndarray,
-    shift: np.ndarray,
-    scale: np.ndarray,
-    clip: np.float32,
-    index_size: int,
-    features: np.ndarray,
-) -> None:
+def encode(encoding: Encoding, vector: np.ndarray, index: np.ndarray, rows: np.ndarray) -> None:
     """Gather rows of observations as features: the normalised vector, then the one-hot row."""
-    vector_size = len(shift)
+    shift, scale, limit, index_size, features = encoding
+    vector_size, clip = len(shift), limit[0]
     for sample in range(len(rows)):
         row = rows[sample]
         for i in range(vector_size):
@@ -47,112 +58,48 @@ def encode(
 
 
 @kernel
-def tile_rows(batch: int, weights: int) -> int:
-    """Return how many rows to multiply at once by a matrix with this many weights."""
-    tile = _SMALL_PRODUCT // weights // _FEWEST_ROWS * _FEWEST_ROWS
-    return min(tile, 4 * _FEWEST_ROWS) if tile else batch
+def refresh(network: Network) -> None:
+    """Call this before `forward` whenever the weights may have changed."""
+    for number in range(len(network.layers)):
+        start, _, inputs, width = network.layers[number]
+        weight = matrix(network.weights, start, width, inputs)
+        transpose(weight, matrix(network.transposed, start, inputs, width))
 
 
 @kernel
-def times_transposed(x: np.ndarray, weight: np.ndarray, y: np.ndarray) -> None:
-    """y = x W'."""
-    if len(x) < _FEWEST_ROWS or weight.size * _FEWEST_ROWS > _SMALL_PRODUCT:
-        np.dot(x, weight.T, y)
-        return
-    transposed = np.empty((weight.shape[1], weight.shape[0]), np.float32)
-    for i in range(weight.shape[1]):
-        for j in range(weight.shape[0]):
-            transposed[i, j] = weight[j, i]
-    times(x, transposed, y)
-
-
-@kernel
-def times(x: np.ndarray, weight: np.ndarray, y: np.ndarray) -> None:
-    """y = x W."""
-    tile = tile_rows(len(x), weight.size)
-    for first in range(0, len(x), tile):
-        np.dot(x[first : first + tile], weight, y[first : first + tile])
-
-
-@kernel
-def transposed_times(dy: np.ndarray, x: np.ndarray, d_weight: np.ndarray) -> None:
-    """dW = dy' x."""
-    tile = tile_rows(len(x), d_weight.size)
-    np.dot(dy[:tile].T, x[:tile], d_weight)
-    for first in range(tile, len(x), tile):
-        part = np.dot(dy[first : first + tile].T, x[first : first + tile])
-        for i in range(part.shape[0]):
-            for j in range(part.shape[1]):
-                d_weight[i, j] += part[i, j]
-
-
-@kernel
-def add_bias(outputs: np.ndarray, bias: np.ndarray) -> None:
-    for sample in range(outputs.shape[0]):
-        for i in range(outputs.shape[1]):
-            outputs[sample, i] += bias[i]
-
-
-@kernel
-def sum_rows(values: np.ndarray, total: np.ndarray) -> None:
-    for i in range(len(total)):
-        total[i] = ZERO
-    for sample in range(values.shape[0]):
-        for i in range(values.shape[1]):
-            total[i] += values[sample, i]
-
-
-@kernel
-def forward(
-    weights: np.ndarray,
-    layers: np.ndarray,
-    activation: int,
-    features: np.ndarray,
-    hidden: np.ndarray,
-    outputs: np.ndarray,
-) -> None:
+def forward(network: Network, batch: int) -> None:
     """y = f(x W' + b) for each layer, with no f on the last."""
-    batch, x, used = len(features), features, 0
+    weights, layers, hidden = network.weights, network.layers, network.hidden
+    x, used = network.inputs[:batch], 0
     for number in range(len(layers)):
-        weight, bias, inputs, width = layers[number]
+        start, bias, inputs, width = layers[number]
         is_last = number == len(layers) - 1
-        y = outputs if is_last else matrix(hidden, used, batch, width)
-        times_transposed(x, matrix(weights, weight, width, inputs), y)
-        add_bias(y, weights[bias : bias + width])
+        y = network.outputs[:batch] if is_last else matrix(hidden, used, batch, width)
+        weight = matrix(weights, start, width, inputs)
+        transposed = matrix(network.transposed, start, inputs, width)
+        affine(x, weight, transposed, weights[bias : bias + width], y)
         if not is_last:
-            activate(hidden[used : used + batch * width], activation)
+            activate(hidden[used : used + batch * width], network.activation)
         x, used = y, used + batch * width
 
 
 @kernel
-def backward(
-    weights: np.ndarray,
-    layers: np.ndarray,
-    activation: int,
-    features: np.ndarray,
-    hidden: np.ndarray,
-    d_outputs: np.ndarray,
-    scratch: np.ndarray,
-    gradient: np.ndarray,
-    d_features: np.ndarray,
-) -> None:
-    """dW = dy' x, db = the sum of dy, dx = (dy W) f'(x), from the last layer to the first.
-
-    `scratch` is (2, batch * the widest layer). `d_features` is filled unless it is empty.
-    """
-    batch, dy, used = len(features), d_outputs, 0
+def backward(network: Network) -> None:
+    """dW = dy' x, db = the sum of dy, dx = (dy W) f'(x), once `outputs` holds the last dy."""
+    layers, hidden, gradient = network.layers, network.hidden, network.gradient
+    batch, dy, used = len(network.inputs), network.outputs, 0
     for number in range(1, len(layers)):
         used += batch * layers[number, 2]
     for number in range(len(layers) - 1, -1, -1):
-        weight, bias, inputs, width = layers[number]
+        start, bias, inputs, width = layers[number]
         used -= batch * inputs
-        x = matrix(hidden, used, batch, inputs) if number else features
-        transposed_times(dy, x, matrix(gradient, weight, width, inputs))
-        sum_rows(dy, gradient[bias : bias + width])
-        if number or len(d_features):
-            spare = scratch[number % 2]
-            dx = matrix(spare, 0, batch, inputs) if number else d_features
-            times(dy, matrix(weights, weight, width, inputs), dx)
+        x = matrix(hidden, used, batch, inputs) if number else network.inputs
+        d_weight, d_bias = matrix(gradient, start, width, inputs), gradient[bias : bias + width]
+        by_weights(dy, x, d_weight, d_bias, number < network.shared)
+        if number or len(network.d_inputs):
+            spare = network.scratch[number % 2]
+            dx = matrix(spare, 0, batch, inputs) if number else network.d_inputs
+            by_inputs(dy, matrix(network.weights, start, width, inputs), dx)
             if number:
-                times_slope(spare[: batch * inputs], hidden[used:], activation)
+                times_slope(spare[: batch * inputs], hidden[used:], network.activation)
             dy = dx

@@ -1,5 +1,7 @@
 """Move a module's parameters into one flat array, of which they become views."""
 
+from itertools import pairwise
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -23,7 +25,7 @@ class FlatParameters:
         ends = np.cumsum([-(-p.numel() // _LINE) * _LINE for p in self.parameters]).tolist()
         self.size = ends[-1]
         self.starts = dict(zip(self.parameters, [0, *ends[:-1]], strict=True))
-        self.weights, self.gradient = self.zeros(), self.zeros()
+        self.weights, self.transposed, self.gradient = self.zeros(), self.zeros(), self.zeros()
         self._views = list(zip(self.views(self.weights), self.views(self.gradient), strict=True))
         self.adopt()
 
@@ -47,3 +49,12 @@ class FlatParameters:
 
     def views(self, array: np.ndarray) -> list[Tensor]:
         return [torch.from_numpy(self.part(array, parameter)) for parameter in self.parameters]
+
+    def spans(self, parameters: list[Tensor]) -> list[slice]:
+        """Return the fewest slices of a flat array that cover these parameters and no others."""
+        chosen, spans = set(map(id, parameters)), [slice(0, 0)]
+        bounds = pairwise([*self.starts.values(), self.size])
+        for parameter, (start, stop) in zip(self.parameters, bounds, strict=True):
+            if id(parameter) in chosen:
+                spans.append(slice(spans.pop().start if spans[-1].stop == start else start, stop))
+        return [span for span in spans if span.stop]

@@ -10,7 +10,6 @@ import numpy as np
 from numpy import float32
 
 from briskrl.backends.fused.activations import HALF, ONE, ZERO
-from briskrl.backends.fused.dense import encode, forward
 from briskrl.backends.fused.jit import kernel
 
 _HALF_LOG_2_PI = float32(0.5 * math.log(2 * math.pi))
@@ -145,31 +144,3 @@ def backward_heads(
         d_log_std[i] = d_sum
         total += len(rows) * (log_std[i] + HALF + _HALF_LOG_2_PI)
     return total
-
-
-@kernel
-def act(
-    rows: np.ndarray,
-    noise: np.ndarray,
-    actions: np.ndarray,
-    vector: np.ndarray,
-    index: np.ndarray,
-    masks: np.ndarray,
-    shift: np.ndarray,
-    scale: np.ndarray,
-    clip: float32,
-    index_size: int,
-    weights: np.ndarray,
-    layers: np.ndarray,
-    activation: int,
-    categories: np.ndarray,
-    log_std: np.ndarray,
-    features: np.ndarray,
-    hidden: np.ndarray,
-    outputs: np.ndarray,
-    probs: np.ndarray,
-) -> bool:
-    """One call from observations to actions, since a call costs as much as the arithmetic."""
-    encode(vector, index, rows, shift, scale, clip, index_size, features)
-    forward(weights, layers, activation, features, hidden, outputs)
-    return sample_actions(outputs, categories, log_std, masks, rows, noise, probs, actions)

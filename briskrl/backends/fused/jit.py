@@ -3,11 +3,13 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import event
+from numba.typed import List
 
 from briskrl.errors import notify
 
@@ -25,7 +27,7 @@ _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:8]
 
 def _compile(function: Function, fastmath: set[str]) -> Function:
     function.__qualname__ += f"_{_DIGEST}"
-    options: dict[str, Any] = {"fastmath": fastmath, "error_model": "numpy"}
+    options: dict[str, Any] = {"fastmath": fastmath, "error_model": "numpy", "nogil": True}
     try:
         return cast(Function, numba.njit(cache=True, **options)(function))
     except RuntimeError:  # neither the package's folder nor the user's cache can be written
@@ -40,6 +42,22 @@ def kernel(function: Function) -> Function:
 def reduction(function: Function) -> Function:
     """Compile a function whose sums may be reordered, so that they vectorise."""
     return _compile(function, _UNORDERED)
+
+
+@kernel
+def _hold(arguments: tuple[Any, ...]) -> Any:
+    held = List()
+    held.append(arguments)
+    return held
+
+
+def bind(function: Any, fixed: tuple[Any, ...], *examples: Any) -> Callable[..., Any]:
+    """Give a kernel its fixed arguments once, as `bound[0]`, so that no call unwraps them again.
+
+    The result checks no types: its arguments must be of those of the `examples`.
+    """
+    held = _hold(fixed)
+    return partial(function.compile(tuple(map(numba.typeof, (held, *examples)))), held)
 
 
 class _Announcer(event.Listener):

@@ -6,7 +6,6 @@ import numpy as np
 from numpy import float32
 
 from briskrl.backends.fused.activations import ONE, TWO, ZERO
-from briskrl.backends.fused.heads import backward_heads, log_probabilities, log_softmax
 from briskrl.backends.fused.jit import kernel
 
 STATISTICS = ("policy", "value", "entropy", "approx_kl", "clip_fraction")
@@ -30,7 +29,8 @@ def policy_loss(
     rows: np.ndarray,
     old_log_probs: np.ndarray,
     advantages: np.ndarray,
-    normalize: bool,
+    shift: float32,
+    scale: float32,
     clip: float,
 ) -> tuple[float, float, float]:
     """Overwrite `log_probs` with the gradient. Return the loss, the KL and the clipped share.
@@ -39,10 +39,6 @@ def policy_loss(
     unclipped term is the smaller, and 0 elsewhere.
     """
     count = len(rows)
-    shift, scale = ZERO, ONE
-    if normalize and count > 1:
-        mean, deviation = moments(advantages, rows)
-        shift, scale = float32(mean), float32(1 / (deviation + 1e-8))
     low, high, share = float32(1 - clip), float32(1 + clip), float32(1 / count)
     loss = divergence = clipped = 0.0
     for sample in range(count):
@@ -80,39 +76,3 @@ def value_loss(
         values[sample, 0] = ZERO if is_clipped else TWO * error * weight
         loss += clipped_error * clipped_error if is_clipped else error * error
     return loss / len(rows)
-
-
-@kernel
-def differentiate(
-    outputs: np.ndarray,
-    values: np.ndarray,
-    rows: np.ndarray,
-    probs: np.ndarray,
-    log_probs: np.ndarray,
-    categories: np.ndarray,
-    log_std: np.ndarray,
-    d_log_std: np.ndarray,
-    masks: np.ndarray,
-    actions: np.ndarray,
-    old_log_probs: np.ndarray,
-    old_values: np.ndarray,
-    advantages: np.ndarray,
-    returns: np.ndarray,
-    normalize: bool,
-    clip: float,
-    value_limit: float,
-    value_coef: float,
-    entropy_coef: float,
-) -> tuple[float, float, float, float, float]:
-    """Overwrite the two networks' outputs with the loss's gradient, and return `STATISTICS`."""
-    log_softmax(outputs, categories, masks, rows, probs)
-    log_probabilities(outputs, categories, log_std, rows, actions, log_probs)
-    policy, approx_kl, clipped = policy_loss(
-        log_probs, rows, old_log_probs, advantages, normalize, clip
-    )
-    d_entropy = float32(-entropy_coef / len(rows))
-    entropies = backward_heads(
-        outputs, probs, categories, log_std, rows, actions, log_probs, d_entropy, d_log_std
-    )
-    value = value_loss(values, rows, old_values, returns, value_limit, value_coef)
-    return policy, value, entropies / len(rows), approx_kl, clipped

@@ -1,6 +1,7 @@
 """Gradient clipping and optimiser steps on flat arrays, as `torch.optim` documents them."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -85,15 +86,17 @@ _MOMENTS: dict[type, tuple[str, ...]] = {
 }
 
 
-def optimizer_obstacle(optimizer: torch.optim.Optimizer, agent: torch.nn.Module) -> str | None:
+def optimizer_obstacle(
+    optimizer: torch.optim.Optimizer, parameters: Iterable[torch.Tensor]
+) -> str | None:
     """Say why no kernel equals this optimiser, or return None."""
     if type(optimizer) not in _MOMENTS:
         return f"the optimiser is {type(optimizer).__name__}"
-    group, *others = optimizer.param_groups
-    if others or set(group["params"]) != set(agent.parameters()):
-        return "the optimiser does not hold the agent's parameters as one group"
+    groups = optimizer.param_groups
+    if {id(each) for group in groups for each in group["params"]} != set(map(id, parameters)):
+        return "the optimiser does not hold just the agent's parameters"
     for option in ("amsgrad", "maximize", "centered", "momentum"):
-        if group.get(option):
+        if any(group.get(option) for group in groups):
             return f"the optimiser uses {option}"
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         return "the optimiser has a hook"
@@ -113,6 +116,14 @@ class FusedOptimizer:
             {"step": steps[number], **{name: views[number] for name, views in moments.items()}}
             for number in range(len(flat.parameters))
         ]
+        self._spans = [
+            (
+                number,
+                [array[span] for array in (flat.weights, flat.gradient, *self._moments.values())],
+            )
+            for number, group in enumerate(optimizer.param_groups)
+            for span in flat.spans(group["params"])
+        ]
         self.adopt()
 
     def adopt(self) -> None:
@@ -125,20 +136,19 @@ class FusedOptimizer:
 
     def step(self, clipping: float) -> None:
         self._steps += 1
-        self._run(self._flat.weights, clipping)
+        for number, arrays in self._spans:
+            self._run(self._optimizer.param_groups[number], arrays, clipping)
 
     def warm_up(self) -> None:
         """Load the kernels, changing nothing."""
         norm(self._flat.gradient)
-        self._run(self._flat.weights[:0], 1.0)
+        self._run(self._optimizer.param_groups[0], [each[:0] for each in self._spans[0][1]], 1.0)
 
-    def _run(self, weights: np.ndarray, clipping: float) -> None:
-        group: dict[str, Any] = self._optimizer.param_groups[0]
+    def _run(self, group: dict[str, Any], arrays: Any, clipping: float) -> None:
         rate, epsilon, decay = float(group["lr"]), float(group["eps"]), float(group["weight_decay"])
-        arrays = weights, self._flat.gradient, *self._moments.values()
         if "betas" in group:
             decays = (0.0, decay) if group["decoupled_weight_decay"] else (decay, 0.0)
             betas = float(group["betas"][0]), float(group["betas"][1])
-            adam(*arrays, clipping, self._steps.item(0), rate, *betas, epsilon, *decays)  # type: ignore[call-arg, arg-type]
+            adam(*(*arrays, clipping, self._steps.item(0), rate, *betas, epsilon, *decays))
         else:
-            rmsprop(*arrays, clipping, rate, float(group["alpha"]), epsilon, decay)  # type: ignore[call-arg, arg-type]
+            rmsprop(*(*arrays, clipping, rate, float(group["alpha"]), epsilon, decay))

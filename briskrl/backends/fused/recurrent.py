@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from briskrl.backends.fused.activations import ONE, ZERO, sigmoid, tanh
-from briskrl.backends.fused.dense import add_bias, sum_rows, times_transposed
 from briskrl.backends.fused.flat import FlatParameters, aligned
 from briskrl.backends.fused.jit import kernel
+from briskrl.backends.fused.linear import affine, by_inputs, by_weights, transpose
+
+Layer = tuple[np.ndarray, np.ndarray, np.ndarray]  # the weight, its transposed copy, the bias
 
 
 @kernel
@@ -25,8 +27,7 @@ def carry(source: np.ndarray, starts: np.ndarray, target: np.ndarray) -> None:
 @kernel
 def lstm_forward(
     gates: np.ndarray,
-    recurrent: np.ndarray,
-    bias: np.ndarray,
+    recurrent: Layer,
     starts: np.ndarray,
     h: np.ndarray,
     c: np.ndarray,
@@ -42,11 +43,11 @@ def lstm_forward(
     for t in range(len(gates)):
         carry(h[t], starts[t], h_in[t])
         carry(c[t], starts[t], c_in[t])
-        np.dot(h_in[t], recurrent, from_h[0])
+        affine(h_in[t], recurrent[0], recurrent[1], recurrent[2], from_h[0])
         for s in range(gates.shape[1]):
             row, added = gates[t, s], from_h[0, s]
             for j in range(4 * size):
-                row[j] += added[j] + bias[j]
+                row[j] += added[j]
             i, f, g, o = row[:size], row[size : 2 * size], row[2 * size : 3 * size], row[3 * size :]
             for j in range(2 * size):
                 row[j] = sigmoid(row[j])
@@ -90,7 +91,7 @@ def lstm_backward(
                 i[j], g[j] = by_i * i[j] * (ONE - i[j]), by_g * (ONE - g[j] * g[j])
             for j in range(size):
                 by_c[j], f[j] = by_c[j] * f[j], by_c[j] * before[j] * f[j] * (ONE - f[j])
-        np.dot(gates[t], weight, d_h)
+        by_inputs(gates[t], weight, d_h)
         carry(d_h, starts[t], d_h)
         carry(d_c, starts[t], d_c)
 
@@ -98,8 +99,7 @@ def lstm_backward(
 @kernel
 def gru_forward(
     gates: np.ndarray,
-    recurrent: np.ndarray,
-    bias: np.ndarray,
+    recurrent: Layer,
     starts: np.ndarray,
     h: np.ndarray,
     h_in: np.ndarray,
@@ -112,8 +112,7 @@ def gru_forward(
     size = h.shape[2]
     for t in range(len(gates)):
         carry(h[t], starts[t], h_in[t])
-        np.dot(h_in[t], recurrent, from_h[t])
-        add_bias(from_h[t], bias)
+        affine(h_in[t], recurrent[0], recurrent[1], recurrent[2], from_h[t])
         for s in range(gates.shape[1]):
             row, added, before, output = gates[t, s], from_h[t, s], h_in[t, s], h[t + 1, s]
             r, z, n, gated = row[:size], row[size : 2 * size], row[2 * size :], added[2 * size :]
@@ -151,24 +150,10 @@ def gru_backward(
                 r[j], gated[j] = n[j] * gated[j] * r[j] * (ONE - r[j]), n[j] * r[j]
             for j in range(2 * size):
                 added[j] = row[j]
-        np.dot(from_h[t], weight, through_gates)
+        by_inputs(from_h[t], weight, through_gates)
         for s in range(gates.shape[1]):
             for j in range(size):
                 d_h[s, j] = ZERO if starts[t, s] else d_h[s, j] + through_gates[s, j]
-
-
-@kernel
-def project(inputs: np.ndarray, weight: np.ndarray, bias: np.ndarray, outputs: np.ndarray) -> None:
-    times_transposed(inputs, weight, outputs)
-    add_bias(outputs, bias)
-
-
-@kernel
-def project_backward(
-    inputs: np.ndarray, d_outputs: np.ndarray, d_weight: np.ndarray, d_bias: np.ndarray
-) -> None:
-    np.dot(d_outputs.T, inputs, d_weight)
-    sum_rows(d_outputs, d_bias)
 
 
 class FusedMemory:
@@ -178,45 +163,41 @@ class FusedMemory:
         parameters = [
             getattr(cell, name) for name in ("weight_ih", "bias_ih", "weight_hh", "bias_hh")
         ]
-        self._weights = [flat.part(flat.weights, parameter) for parameter in parameters]
+        weights = [flat.part(flat.weights, parameter) for parameter in parameters]
+        self._from_inputs, self._recurrent = (
+            (
+                weights[n],
+                flat.part(flat.transposed, parameters[n]).reshape(weights[n].T.shape),
+                bias,
+            )
+            for n, bias in ((0, weights[1]), (2, weights[3]))
+        )
         self._gradients = [flat.part(flat.gradient, parameter) for parameter in parameters]
-        gate_size, size = self._weights[2].shape
+        gate_size, size = weights[2].shape
         self._is_lstm = gate_size == 4 * size
-        self._recurrent = aligned(size, gate_size)
         self._gates = aligned(steps, sequences, gate_size)
         self._from_h = aligned(1 if self._is_lstm else steps, sequences, gate_size)
         parts = 2 if self._is_lstm else 1  # h, and c
         self._states = aligned(parts, steps + 1, sequences, size)
         self._carried = aligned(parts, steps, sequences, size)
         self.outputs = self._states[0, 1:].reshape(-1, size)
+        self.last_state = list(self._states[:, -1])
 
     def refresh(self) -> None:
-        """Transpose the recurrent weights, which makes their many small products faster."""
-        self._recurrent[:] = self._weights[2].T
+        for weight, transposed, _ in (self._from_inputs, self._recurrent):
+            transpose(weight, transposed)
 
     def forward(self, features: np.ndarray, state: np.ndarray, starts: np.ndarray) -> None:
         """Fill `outputs`. The arguments are as `Memory.forward`'s."""
         parts, _, sequences, size = self._states.shape
         self._features, self._starts = features, starts.reshape(-1, sequences)
         self._states[:, 0] = state.reshape(sequences, parts, size).swapaxes(0, 1)
-        weight, bias, _, recurrent_bias = self._weights
-        project(features, weight, bias, self._gates.reshape(len(features), -1))
+        affine(features, *self._from_inputs, self._gates.reshape(len(features), -1))
         run: Any = lstm_forward if self._is_lstm else gru_forward
-        run(
-            self._gates,
-            self._recurrent,
-            recurrent_bias,
-            self._starts,
-            *self._states,
-            *self._carried,
-            self._from_h,
-        )
-
-    def last_state(self) -> np.ndarray:
-        return np.concatenate(self._states[:, -1], axis=1)
+        run(self._gates, self._recurrent, self._starts, *self._states, *self._carried, self._from_h)
 
     def backward(self, d_outputs: np.ndarray) -> None:
-        count, weight, h_in = len(d_outputs), self._weights[2], self._carried[0]
+        count, weight, h_in = len(d_outputs), self._recurrent[0], self._carried[0]
         d_outputs = d_outputs.reshape(h_in.shape)
         if self._is_lstm:
             lstm_backward(
@@ -226,7 +207,6 @@ class FusedMemory:
             gru_backward(self._gates, weight, self._starts, h_in, self._from_h, d_outputs)
         d_from_h = self._gates if self._is_lstm else self._from_h
         d_weight, d_bias, d_recurrent, d_recurrent_bias = self._gradients
-        project_backward(self._features, self._gates.reshape(count, -1), d_weight, d_bias)
-        project_backward(
-            h_in.reshape(count, -1), d_from_h.reshape(count, -1), d_recurrent, d_recurrent_bias
-        )
+        by_weights(self._gates.reshape(count, -1), self._features, d_weight, d_bias, False)
+        h_in, d_from_h = h_in.reshape(count, -1), d_from_h.reshape(count, -1)
+        by_weights(d_from_h, h_in, d_recurrent, d_recurrent_bias, False)
