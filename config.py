@@ -10,8 +10,10 @@ import torch
 from hydra.core.config_store import ConfigStore
 
 from briskrl.curricula.tasks import Task, check_task
+from briskrl.envs.registry import require
 from briskrl.errors import UserError, did_you_mean, notify
 from briskrl.networks.encoders import check_encoder
+from briskrl.networks.layers import widths
 from briskrl.optimizers import check_optimizer
 from briskrl.settings.groups import is_choice, read_choice
 from briskrl.settings.layers import interpolate, merge, nest, referenced, select
@@ -26,9 +28,10 @@ Schedule = Literal["constant", "linear", "cosine"] | list[list[float]]
 # fmt: off
 @dataclass
 class Schedules:
-    learning_rate: Schedule = option("constant", "A factor on learning_rate: constant; linear or cosine, from 1 to 0 over num_frames; or a list of [frames, factor], joined by straight lines.")
-    entropy_coef: Schedule = option("constant", "A factor on entropy_coef, in the same forms.")
-    clip_param: Schedule = option("constant", "A factor on clip_param, in the same forms.")
+    learning_rate: Schedule | Literal["adaptive"] = option("constant", "A factor on learning_rate: constant; linear or cosine, from 1 to 0 over num_frames; a list of [frames, factor], joined by straight lines; or adaptive, to follow kl_target.")
+    entropy_coef: Schedule = option("constant", "A factor on entropy_coef, in the same forms but adaptive.")
+    clip_param: Schedule = option("constant", "A factor on clip_param, in the same forms but adaptive.")
+    kl_target: float = option(0.01, "adaptive: the rate falls by 1.5 after an update whose KL divergence is over twice this, and rises by 1.5 after one under half.", above=0)
 
 
 @dataclass
@@ -53,19 +56,30 @@ class FailureBuffer:
 
 
 @dataclass
+class Actors:
+    inference: Literal["auto", "workers", "central"] = option("auto", "async: act in the workers, or in the learner's process in dynamic batches. auto takes the workers for small fused networks without memory.", free=True)
+    min_batch: int = option(1, "central: the environments to wait for before acting.", least=1, free=True)
+    max_batch: int = option(1024, "central: the most environments in one batch. A worker's are never split.", least=1, free=True)
+    timeout: float = option(0.002, "central: the seconds to wait for min_batch.", least=0, free=True)
+    queue: int = option(2, "async: the unrolls that a worker may have waiting before it pauses.", least=1, free=True)
+    max_lag: int = option(20, "async: drop an unroll that began more than this many updates ago.", least=0, free=True)
+
+
+@dataclass
 class Wandb:
     project: str | None = option(None, "The wandb project. If null, WANDB_PROJECT or briskrl.", free=True)
     entity: str | None = option(None, "The wandb team or user.", free=True)
     tags: list[str] = option([], "Tags for the wandb run.", free=True)
     mode: Literal["auto", "online", "offline", "disabled"] = option("auto", "auto follows WANDB_MODE, and is otherwise online when you are logged in and offline when not.", free=True)
+    save_best: bool = option(False, "At the end, upload best.pt and config.yaml as an artifact.", free=True)
 
 
 @dataclass
 class Config:
     # What to do
-    mode: Literal["train", "eval"] = option("train", "train, or eval to play the policy at load_path.", free=True)
+    mode: Literal["train", "eval", "export"] = option("train", "train; eval to play the policy at load_path; export to write it as policy.onnx.", free=True)
     config_file: Path | None = option(None, "A YAML file of settings, over the defaults and under the command line.", free=True)
-    algorithm: Literal["ppo"] = option("ppo", "The learning algorithm, a group in conf/algorithm.")
+    algorithm: Literal["ppo", "a2c", "impala"] = option("ppo", "ppo, a2c or impala: a preset of the keys below, in conf/algorithm.")
     seed: int = option(0, "The seed from which every other is derived.", least=0)
     num_frames: int | None = option(100_000, "The budget in environment steps, rounded up to whole updates. If null, until stopped.", least=1, free=True)
 
@@ -98,6 +112,7 @@ class Config:
     hidden_size: int | list[int] = option(64, "The width of the hidden layers, or a list of widths.", least=1)
     num_layers: int = option(2, "The number of hidden layers, where a size is one number.", least=0)
     critic_hidden_size: int | list[int] | None = option(None, "The critic's hidden_size, if it differs from the actor's.", least=1)
+    shared_layers: int = option(0, "How many of the first hidden layers the actor and the critic share.", least=0)
     activation: Literal["tanh", "relu", "elu"] = option("tanh", "tanh, relu or elu.")
     recurrent: bool | Literal["gru", "lstm"] = option(False, "false, gru (or true) or lstm: a core before the actor's layers and one before the critic's.")
     recurrent_size: int = option(64, "The width of each recurrent core.", least=1)
@@ -111,7 +126,8 @@ class Config:
     minibatch_size: int | None = option(None, "Steps per minibatch. With neither this nor num_minibatches, 64.", least=1)
     num_minibatches: int | None = option(None, "Minibatches per pass, in place of minibatch_size.", least=1)
     learning_rate: float = option(3e-4, "The optimiser's step size.", least=0)
-    clip_param: float = option(0.2, "How far the probability ratio may move from 1.", above=0)
+    critic_learning_rate: float | None = option(None, "The step size of the critic's own layers, if it differs.", least=0)
+    clip_param: float | None = option(0.2, "How far the probability ratio may move from 1. If null, without limit.", above=0)
     clip_value: bool | float | None = option(False, "Clip the value loss too: true for clip_param, or a range of its own.", above=0)
     entropy_coef: float = option(0.0, "The weight of the entropy bonus.")
     value_loss_coef: float = option(0.5, "The weight of the value's mean squared error.", least=0)
@@ -120,13 +136,16 @@ class Config:
     gamma: float = option(0.99, "The discount.", least=0, most=1)
     gae_lambda: float = option(0.95, "GAE's trade between bias (0) and variance (1).", least=0, most=1)
     target_kl: float | None = option(None, "End an update once a minibatch's KL divergence is above 1.5 times this.", above=0)
+    vtrace_rho: float = option(1.0, "With sampler=async, the limit on V-trace's importance weights.", above=0)
+    vtrace_c: float = option(1.0, "With sampler=async, the limit on V-trace's trace coefficients.", above=0)
     optimizer: Factory = option("adam", "The name of a class in torch.optim, in any case, or an import path.")
     optimizer_kwargs: dict[str, Any] = option({}, "The optimiser's further arguments. For adam, adamw and rmsprop, eps is 1e-5 unless given.")
     schedule: Schedules = field(default_factory=Schedules)
 
     # Where it computes
     backend: Literal["auto", "fused", "torch"] = option("auto", "fused kernels, torch, or auto for fused wherever they apply. The start-up line says which, and why.", free=True)
-    sampler: Literal["lockstep", "alternating"] = option("lockstep", "lockstep, or alternating: workers step half of the environments while the policy acts for the other half.", free=True)
+    sampler: Literal["lockstep", "alternating", "async"] = option("lockstep", "lockstep; alternating, where workers step half of the environments while the policy acts for the other half; or async, where each worker steps at its own pace, also during updates.", free=True)
+    actors: Actors = field(default_factory=Actors)
     device: str = option("auto", "cpu, cuda, cuda:1, or auto for CUDA where there is one and the network is large enough to gain.", free=True)
     num_threads: int | Auto = option("auto", "Threads for the learner. auto is one for small networks and every usable core for large ones.", least=1, free=True)
     cuda_deterministic: bool = option(False, "Use only deterministic algorithms, so that runs on CUDA repeat bit for bit.", free=True)
@@ -150,16 +169,19 @@ class Config:
 
     # The run's folder and its reports
     log_dir: Path | None = option(None, "The run's folder. If it holds a checkpoint, that run continues. If null, a new folder under outputs/.", free=True)
-    load_path: Path | None = option(None, "A run folder or checkpoint whose agent to start from, with its environment and network settings.", free=True)
+    load_path: Path | None = option(None, "A run folder or checkpoint whose agent to start from, with its environment and network settings; or the zip of an SB3 MlpPolicy.", free=True)
+    vec_normalize_path: Path | None = option(None, "The VecNormalize file that belongs to the SB3 zip at load_path.", free=True)
     resume_ignore: list[str] = option([], "Keys that may differ when a run continues, such as env_kwargs.scratch_dir.", free=True)
     log_interval: int = option(10_000, "Frames between reports.", least=1, free=True)
     save_interval: int | None = option(500_000, "Frames between checkpoints, beside one at the end.", least=1, free=True)
     save_minutes: float | None = option(3.0, "The longest time between checkpoints.", above=0, free=True)
     keep_checkpoints: int = option(2, "How many of the newest checkpoints are kept.", least=2, free=True)
     callbacks: list[Any] = option([], "Callback objects, or mappings with a _target_.", free=True)
+    html_report: bool = option(True, "End with report.html: the curves, the settings and any warnings.", free=True)
+    tensorboard: bool = option(False, "Report to TensorBoard too, in the run's folder.", free=True)
     use_wandb: bool = option(True, "Report to wandb too.", free=True)
-    name: str | None = option(None, "The run's name in wandb. If null, its folder's.", free=True)
-    group: str | None = option(None, "The run's group in wandb.", free=True)
+    name: str | None = option(None, "The run's name in wandb. If null, its folder's, or in a sweep its overrides.", free=True)
+    group: str | None = option(None, "The run's group in wandb. If null, its sweep's folder.", free=True)
     wandb: Wandb = field(default_factory=Wandb)
 # fmt: on
 
@@ -278,8 +300,15 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
         refuse_placeholders(key, value)
     if config["recurrent"] is True:
         config["recurrent"] = "gru"
-    if config["mode"] == "eval" and not config["load_path"]:
-        raise UserError("mode=eval needs load_path: a run's folder or a checkpoint.")
+    if config["mode"] != "train" and not config["load_path"]:
+        raise UserError(f"mode={config['mode']} needs load_path: a run's folder or a checkpoint.")
+    if config["clip_param"] is None and config["schedule_clip_param"] != "constant":
+        raise UserError("schedule.clip_param is a factor on clip_param, which is null.")
+    if config["tensorboard"]:
+        require("tensorboard", "tensorboard", "tensorboard=true")
+    _check_sharing(config)
+    if config["sampler"] == "async":
+        _check_async(config)
     if config["eval_seeds"] == []:
         raise UserError("eval_seeds is empty. Give some seeds, or null.")
     if config["num_workers"] == 0 and (config["env_timeout"] or config["worker_restarts"]):
@@ -293,7 +322,7 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
     config["encoder"] = check_encoder(config["encoder"])
     if (config["optimizer"], config["optimizer_kwargs"]) != ("adam", {}):
         check_optimizer(config["optimizer"], config["optimizer_kwargs"])
-    for name in asdict(Schedules()):
+    for name in ("learning_rate", "entropy_coef", "clip_param"):
         _check_schedule(f"schedule.{name}", config[f"schedule_{name}"], config["num_frames"])
     return config
 
@@ -312,6 +341,25 @@ def check_minibatches(num_envs: int, config: Mapping[str, Any]) -> int:
                 " or num_envs."
             )
     return samples // count if count else size or min(samples, DEFAULT_MINIBATCH_SIZE)
+
+
+def _check_sharing(config: Mapping[str, Any]) -> None:
+    count, sizes = config["shared_layers"], (config["hidden_size"], config["critic_hidden_size"])
+    actor, critic = (widths(size or sizes[0], config["num_layers"])[:count] for size in sizes)
+    if len(actor) < count or actor != critic:
+        raise UserError(f"shared_layers={count}, but the networks begin {actor} and {critic}.")
+    if count and config["critic_only_keys"]:
+        raise UserError("With critic_only_keys the inputs differ, so shared_layers must be 0.")
+
+
+def _check_async(config: Mapping[str, Any]) -> None:
+    for key in ("stagger_steps", "worker_restarts", "render", "vec_env"):
+        if config[key] != DEFAULTS[key]:
+            raise UserError(f"{key}={config[key]} is not possible with sampler=async.")
+    if config["num_workers"] == 0:
+        raise UserError("sampler=async needs workers, but num_workers=0.")
+    if config["actors_min_batch"] > config["actors_max_batch"]:
+        raise UserError("actors.min_batch is more than actors.max_batch.")
 
 
 def _check_tasks(config: Mapping[str, Any]) -> None:

@@ -1,5 +1,8 @@
 """Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347).
 
+A2C and IMPALA are this with one pass and no clip: at a ratio of 1, the gradient of the ratio is
+that of the log probability.
+
 Change the loss in `ppo_loss`. The fused kernels are compared with it at every start, and a run
 uses PyTorch, and says so, as soon as the two differ.
 """
@@ -13,8 +16,9 @@ import torch
 from torch import Tensor
 
 from agents import Agent
-from briskrl.backends.contract import Backend, Batch, Group, LossSettings, Solo
+from briskrl.backends.contract import Backend, Batch, LossSettings
 from briskrl.errors import UserError
+from briskrl.groups import Group
 from rollouts import RolloutStorage
 
 
@@ -70,8 +74,8 @@ class PPO:
     minibatch_size: float  # a fraction, where the number of minibatches does not divide a rollout
     target_kl: float | None
     generator: np.random.Generator
-    group: Group = field(default_factory=Solo)
-    carried_returns: Tensor | None = None  # of the episodes in progress, for the reward normaliser
+    vtrace_limits: tuple[float, float] = (1.0, 1.0)
+    group: Group = field(default_factory=Group)
 
     def loss(
         self, agent: Agent, batch: Batch, settings: LossSettings
@@ -81,15 +85,16 @@ class PPO:
 
     def update(self, rollouts: RolloutStorage, backend: Backend) -> dict[str, float]:
         """Improve the agent on a rollout, and return the mean statistics of the minibatches."""
-        rollouts.compute_targets(self._scaled_rewards(rollouts), self.gamma, self.gae_lambda)
+        rewards = self._scaled_rewards(rollouts)
+        rollouts.compute_targets(rewards, self.gamma, self.gae_lambda, self.vtrace_limits)
         minibatches = (
             minibatch
             for _ in range(self.ppo_epoch)
             for minibatch in rollouts.minibatches(self.minibatch_size, self.generator)
         )
-        for minibatch in minibatches:
+        for minibatch in self.group.align(minibatches, rollouts.advantages):
             approx_kl = backend.gradients(minibatch, self.settings)
-            if self.target_kl is not None and approx_kl > 1.5 * self.target_kl:
+            if self.target_kl is not None and self.group.mean(approx_kl) > 1.5 * self.target_kl:
                 break
             self.group.all_reduce(backend.gradient)
             backend.apply()
@@ -101,32 +106,28 @@ class PPO:
                 " Try a lower learning_rate, or normalize_obs=true normalize_reward=true."
             )
         # Only now, so that the rollout was both collected and learnt from with the same inputs.
-        if self.agent.obs_normalizer and statistics:
-            self.agent.obs_normalizer.merge(rollouts.real(rollouts.observations["vector"]))
+        if normalizer := self.agent.obs_normalizer:
+            normalizer.merge(rollouts.real(rollouts.observations["vector"]), self.group)
         return statistics | explained_variance(rollouts)
 
     def _scaled_rewards(self, rollouts: RolloutStorage) -> Tensor:
         normalizer = self.agent.reward_normalizer
-        if normalizer is None or rollouts.void.all():
+        if normalizer is None:
             return rollouts.rewards
-        carried = self.carried_returns
-        carried = torch.zeros_like(rollouts.rewards[0]) if carried is None else carried
-        returns = rollouts.discounted_rewards(self.gamma, carried.to(rollouts.device))
-        self.carried_returns = returns[-1].clone()
-        normalizer.merge(rollouts.real(returns))
+        normalizer.merge(rollouts.real(rollouts.discounted_rewards(self.gamma)), self.group)
         return normalizer.forward(rollouts.rewards)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"generator": self.generator.bit_generator.state, "carried": self.carried_returns}
+        return {"generator": self.generator.bit_generator.state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.generator.bit_generator.state = state["generator"]
-        self.carried_returns = state["carried"]
 
 
 def explained_variance(rollouts: RolloutStorage) -> dict[str, float]:
     """Return the share of the returns' variance that the critic foresaw, if they vary at all."""
-    returns, errors = rollouts.real(rollouts.returns), rollouts.real(rollouts.advantages)
+    returns = rollouts.real(rollouts.returns)
     if len(returns) < 2 or (variance := returns.var().item()) == 0:
         return {}
+    errors = returns - rollouts.real(rollouts.values)
     return {"explained_variance": 1 - errors.var().item() / variance}

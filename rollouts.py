@@ -43,9 +43,50 @@ def gae(
         values: (steps + 1, envs). The others are (steps, envs).
         final_values: where `truncated`, the value of that episode's true last observation.
     """
-    next_values = torch.where(truncated, final_values, values[1:]).masked_fill(terminated, 0)
-    deltas = rewards + gamma * next_values - values[:-1]
+    deltas = _deltas(rewards, values, final_values, terminated, truncated, gamma)
     return discounted_sum(deltas, gamma * gae_lambda * ~(terminated | truncated))
+
+
+def vtrace(
+    rewards: Tensor,
+    values: Tensor,
+    final_values: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    log_rhos: Tensor,
+    gamma: float,
+    gae_lambda: float,
+    limits: tuple[float, float],
+) -> tuple[Tensor, Tensor]:
+    """Return V-trace's advantages and value targets v (Espeholt et al. 2018, arXiv:1802.01561).
+
+        rho[t] = min(limits[0], ratio[t]), c[t] = lambda * min(limits[1], ratio[t])
+        (v - V)[t] = rho[t] * delta[t] + gamma * c[t] * (v - V)[t + 1], within one episode
+        A[t] = rho[t] * (delta[t] + gamma * lambda * (v - V)[t + 1])
+
+    With every ratio 1 this is `gae`, whose arguments it takes.
+
+    Args:
+        log_rhos: the log of each action's probability now, over that when it was taken.
+    """
+    rhos, traces = (log_rhos.exp().clamp(max=limit) for limit in limits)
+    deltas = _deltas(rewards, values, final_values, terminated, truncated, gamma)
+    discounts = gamma * gae_lambda * ~(terminated | truncated)
+    corrections = discounted_sum(rhos * deltas, discounts * traces)
+    deltas[:-1] += discounts[:-1] * corrections[1:]
+    return rhos * deltas, values[:-1] + corrections
+
+
+def _deltas(
+    rewards: Tensor,
+    values: Tensor,
+    final_values: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float,
+) -> Tensor:
+    next_values = torch.where(truncated, final_values, values[1:]).masked_fill_(terminated, 0)
+    return rewards + gamma * next_values - values[:-1]
 
 
 class RolloutStorage:
@@ -78,6 +119,8 @@ class RolloutStorage:
         self.final_values = zeros(steps)
         self.advantages = zeros(steps)
         self.returns = zeros(steps)
+        self.carried = zeros(1)[0]  # each episode's discounted rewards before this rollout
+        self.log_rhos: Tensor | None = None  # set by a sampler whose actors lag behind the learner
         # Steps that were no real experience, such as a vector environment's filler after an
         # episode. It stays on the host, where minibatches are drawn.
         self.void = np.zeros((steps, num_envs), bool)
@@ -96,20 +139,27 @@ class RolloutStorage:
             return flat
         return flat[torch.from_numpy(np.flatnonzero(~self.void)).to(self.device)]
 
-    def discounted_rewards(self, gamma: float, carried: Tensor) -> Tensor:
-        """Return each episode's discounted sum so far, given that sum before this rollout."""
+    def discounted_rewards(self, gamma: float) -> Tensor:
+        """Return each episode's discounted sum so far, and carry it on to the next rollout."""
         discounts = gamma * ~self.starts[:-1]
         terms = self.rewards.clone()
-        terms[0] += discounts[0] * carried
-        return discounted_sum(terms.flip(0), discounts.flip(0)).flip(0)
+        terms[0] += discounts[0] * self.carried
+        sums = discounted_sum(terms.flip(0), discounts.flip(0)).flip(0)
+        self.carried.copy_(sums[-1])
+        return sums
 
-    def compute_targets(self, rewards: Tensor, gamma: float, gae_lambda: float) -> None:
+    def compute_targets(
+        self, rewards: Tensor, gamma: float, gae_lambda: float, limits: tuple[float, float]
+    ) -> None:
         """Fill `advantages` and `returns`, from rewards on the critic's scale."""
-        ends = self.terminated, self.truncated
-        self.advantages.copy_(
-            gae(rewards, self.values, self.final_values, *ends, gamma, gae_lambda)
-        )
-        torch.add(self.advantages, self.values[:-1], out=self.returns)
+        steps = rewards, self.values, self.final_values, self.terminated, self.truncated
+        if self.log_rhos is None:
+            advantages = gae(*steps, gamma, gae_lambda)
+            returns = advantages + self.values[:-1]
+        else:
+            advantages, returns = vtrace(*steps, self.log_rhos, gamma, gae_lambda, limits)
+        self.advantages.copy_(advantages)
+        self.returns.copy_(returns)
 
     def minibatches(self, size: float, generator: np.random.Generator) -> Iterator[Minibatch]:
         """Split the rollout at random into minibatches of `size` steps, which may be a fraction."""

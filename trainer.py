@@ -7,6 +7,7 @@ that it uses, and a parameter with a new name becomes a new option.
 """
 
 import inspect
+import math
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -28,15 +29,15 @@ from briskrl.envs.contract import Envs
 from briskrl.envs.make import env_recipe
 from briskrl.envs.vectorize import Vectorization, vectorize
 from briskrl.networks.layers import widths
-from briskrl.optimizers import make_optimizer
+from briskrl.optimizers import make_optimizer, parameter_groups
 from briskrl.policy import Policy
 from briskrl.reporting.aggregators import InfosAggregator
 from briskrl.runs import assembly, environments, passes
-from briskrl.runs.checkpoints import read_checkpoint
-from briskrl.runs.folder import BEST, CHECKPOINT, find_checkpoint
+from briskrl.runs.folder import BEST, CHECKPOINT
 from briskrl.runs.lifecycle import open_run
 from briskrl.runs.run import Run
 from briskrl.runs.schedules import Schedules
+from briskrl.runs.sources import find_source
 from briskrl.sampling.episodes import Judge
 from briskrl.sampling.evaluation import Player
 from briskrl.seeding import derive_seed
@@ -69,8 +70,10 @@ class Trainer:
     @classmethod
     @hook
     def run(cls, mode: str) -> dict[str, Any]:
-        """Train or evaluate, and return the summary."""
+        """Train, evaluate or export, and return the summary."""
         router = Router.current()
+        if mode == "export":
+            return passes.export_saved(router)
         with open_run(router, schema.OPTIONS) as run:
             if mode == "eval":
                 passes.evaluate_saved(run, router)
@@ -121,32 +124,26 @@ class Trainer:
             run.record_rollout(episodes)
             with run.timer.phase("update"):
                 statistics = run.ppo.update(run.rollouts, run.backend)
-            run.record_update(statistics, scheduled | run.director.advance(episodes, run.means))
+            run.record_update(episodes, statistics, scheduled)
             cls._report_and_save(run, router)
 
     @classmethod
     def _report_and_save(cls, run: Run, router: Router) -> None:
-        config = router.config
-        training = run.pop_metrics() if run.is_due(config["log_interval"]) else {}
+        run.agree()
+        training = run.pop_metrics() if run.is_due(router.config["log_interval"]) else {}
         is_best = run.follow(training)
-        evaluation = {}
-        if run.eval_envs and (
-            run.is_due(config["eval_interval"]) or not run.frames or run.finished
-        ):
-            with run.timer.phase("evaluate"):
-                evaluation = router.call("evaluate", run=run)
-            passes.check_best_metric(router, evaluation)
-            run.callbacks.fire("on_evaluation", run, evaluation)
-            is_best |= run.follow(evaluation)
+        evaluation = run.evaluator.take()
+        is_best |= run.follow(evaluation)
         if training or run.finished:
             training |= run.pop_metrics()
         if metrics := training | evaluation | (run.timer.metrics(run.frames) if evaluation else {}):
             run.remember(metrics)
             router.call("report", run=run, frames=run.frames, metrics=metrics)
+        run.agree()
         with run.timer.phase("save"):
             if is_best:
                 router.call("save_checkpoint", run=run, path=run.log_dir / BEST)
-            if run.finished or run.is_save_due():
+            if run.finished or run.is_save_due:
                 router.call("save_checkpoint", run=run, path=run.log_dir / CHECKPOINT)
                 if run.director.buffer:
                     router.call("dump_failure_buffer", run=run, failure_buffer=run.director.buffer)
@@ -199,6 +196,7 @@ class Trainer:
         hidden_size: int | list[int],
         num_layers: int,
         critic_hidden_size: int | list[int] | None,
+        shared_layers: int,
         activation: str,
         recurrent: str | bool,
         recurrent_size: int,
@@ -213,6 +211,7 @@ class Trainer:
             critic_widths=widths(
                 hidden_size if critic_hidden_size is None else critic_hidden_size, num_layers
             ),
+            shared_layers=shared_layers,
             activation=activation,
             recurrent="gru" if recurrent is True else recurrent or None,
             recurrent_size=recurrent_size,
@@ -224,9 +223,15 @@ class Trainer:
     @classmethod
     @hook
     def build_optimizer(
-        cls, agent: Agent, learning_rate: float, optimizer: Any, optimizer_kwargs: dict[str, Any]
+        cls,
+        agent: Agent,
+        learning_rate: float,
+        critic_learning_rate: float | None,
+        optimizer: Any,
+        optimizer_kwargs: dict[str, Any],
     ) -> torch.optim.Optimizer:
-        return make_optimizer(optimizer, agent.parameters(), learning_rate, optimizer_kwargs)
+        groups = parameter_groups(agent, critic_learning_rate)
+        return make_optimizer(optimizer, groups, learning_rate, optimizer_kwargs)
 
     @classmethod
     @hook
@@ -250,7 +255,7 @@ class Trainer:
         ppo_epoch: int,
         minibatch_size: int | None,
         num_minibatches: int | None,
-        clip_param: float,
+        clip_param: float | None,
         clip_value: bool | float,
         entropy_coef: float,
         value_loss_coef: float,
@@ -258,19 +263,26 @@ class Trainer:
         gamma: float,
         gae_lambda: float,
         target_kl: float | None,
+        vtrace_rho: float,
+        vtrace_c: float,
     ) -> PPO:
         samples = envs.num_envs * rollout_steps
         size = minibatch_size or min(samples, schema.DEFAULT_MINIBATCH_SIZE)
         return PPO(
             agent,
             LossSettings(
-                clip_param, clip_value, entropy_coef, value_loss_coef, normalize_advantage
+                clip_param or math.inf,
+                clip_value,
+                entropy_coef,
+                value_loss_coef,
+                normalize_advantage,
             ),
             gamma=gamma,
             gae_lambda=gae_lambda,
             ppo_epoch=ppo_epoch,
             minibatch_size=samples / num_minibatches if num_minibatches else size,
             target_kl=target_kl,
+            vtrace_limits=(vtrace_rho, vtrace_c),
             generator=np.random.default_rng(derive_seed(seed, "minibatches")),
         )
 
@@ -350,8 +362,12 @@ class Trainer:
 
     @classmethod
     @hook
-    def load_checkpoint(cls, run: Run, path: Path) -> None:
-        run.load_state_dict(read_checkpoint(path))
+    def load_checkpoint(cls, run: Run, path: Path, vec_normalize_path: Path | None) -> None:
+        source = {
+            "load_path": path,
+            "vec_normalize_path": None if run.resumed else vec_normalize_path,
+        }
+        run.load_state_dict(find_source(source)[1])
 
     @classmethod
     @hook
@@ -390,11 +406,9 @@ class Trainer:
     def _configure(cls, composed: Mapping[str, Any], typed: list[str] | None) -> Router:
         chosen = schema.combine(composed, typed, cls._added_options())
         chosen["log_dir"] = hydra_job.job_folder(chosen.get("log_dir"))
-        keys = {
-            *parameters(cls, "make_env"),
-            *parameters(cls, "build_agent"),
-            *environments.ENVIRONMENT_KEYS,
-        }
+        keys = {*parameters(cls, "build_agent")}
+        if chosen.get("mode") != "export":
+            keys |= {*parameters(cls, "make_env"), *environments.ENVIRONMENT_KEYS}
         return cls._route(with_inherited(chosen, keys - {"seed", "device", "log_dir", "num_envs"}))
 
     # Ways in
@@ -408,9 +422,9 @@ class Trainer:
     def main(cls, cfg: DictConfig | Mapping[str, Any]) -> float | None:
         """Run a composed config. Return the last value of `best_metric`, for sweepers."""
         composed: Any = OmegaConf.to_container(cfg) if isinstance(cfg, DictConfig) else cfg
-        router = cls._configure(
-            {k: v for k, v in composed.items() if k != "hydra"}, hydra_job.typed_keys()
-        )
+        composed = {key: value for key, value in composed.items() if key != "hydra"}
+        with hydra_job.recording_refusal(composed.get("log_dir")):
+            router = cls._configure(composed, hydra_job.typed_keys())
         summary: dict[str, float] = router.call("run")
         return summary.get(router.config["best_metric"].lstrip("-"))
 
@@ -423,14 +437,16 @@ class Trainer:
 
     @classmethod
     def load_policy(cls, path: str | Path, **settings: Any) -> Policy:
-        """Load the policy of a run folder or a checkpoint. No environment is made.
+        """Load the policy of a run folder, a checkpoint or an SB3 zip. No environment is made.
 
         Args:
-            settings: `device`, or network settings that cannot be imported, such as an `encoder`.
+            settings: `device`, `vec_normalize_path`, or an `encoder` that cannot be imported.
         """
-        file, state = find_checkpoint(Path(path).expanduser())
         keys = parameters(cls, "build_agent").keys() - {"device"}
-        chosen = schema.combine(settings, settings, cls._added_options())
+        chosen = schema.combine(
+            {**settings, "load_path": path}, ["load_path", *settings], cls._added_options()
+        )
+        file, state = find_source(chosen)
         router = cls._route(inherit(file, state["settings"], keys, chosen) | chosen)
         return Policy(assembly.rebuild_agent(router, state))
 

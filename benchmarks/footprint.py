@@ -49,9 +49,8 @@ def main() -> None:
             )
             summary = json.loads((folder / "summary.json").read_text())
             saving = 100 * summary["time/save"] / summary["time/seconds"]
-            print(
-                f"| {name} | {seconds:.1f} | {megabytes:.0f} | {saving:.2f} | {summary['eval/return']:.0f} |"
-            )
+            score = summary["eval/return"]
+            print(f"| {name} | {seconds:.1f} | {megabytes:.0f} | {saving:.2f} | {score:.0f} |")
     seconds, megabytes = measure("-c", SB3)
     print(f"| SB3's defaults, no evaluation or logging | {seconds:.1f} | {megabytes:.0f} | | |")
 

@@ -1,7 +1,12 @@
 """How many cores this process may use."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
+
+_sharers = ContextVar("sharers", default=1)
 
 
 def allowed_cores() -> list[int]:
@@ -12,8 +17,18 @@ def allowed_cores() -> list[int]:
 
 
 def usable_cores() -> int:
-    """Count the cores that both the affinity and a container's or scheduler's quota allow."""
-    return max(1, min([len(allowed_cores()), *cgroup_quotas()]))
+    """Count this process's share of what the affinity and a container's quota both allow."""
+    return max(1, min([len(allowed_cores()), *cgroup_quotas()]) // _sharers.get())
+
+
+@contextmanager
+def shared_among(processes: int) -> Iterator[None]:
+    """Within the block, count on so many trainers having the same cores."""
+    token = _sharers.set(processes)
+    try:
+        yield
+    finally:
+        _sharers.reset(token)
 
 
 def cgroup_folders(root: Path = Path("/")) -> list[Path]:

@@ -2,7 +2,11 @@
 
 import difflib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_is_quiet = ContextVar("is_quiet", default=False)
 
 
 class UserError(Exception):
@@ -16,6 +20,16 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 
-def notify(message: str) -> None:
-    """Tell the user one line, on stderr."""
-    print(f"briskrl: {message}", file=sys.stderr, flush=True)
+def notify(message: str, any_rank: bool = False) -> None:
+    """Tell the user one line, on stderr. Most lines would be the same from every rank."""
+    if any_rank or not _is_quiet.get():
+        print(f"briskrl: {message}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)

@@ -6,6 +6,7 @@ defaults:
   - _self_
   - experiment: null
   - curriculum: null
+  - sweep: null
   - override hydra/job_logging: none
 
 hydra:

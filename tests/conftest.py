@@ -7,6 +7,10 @@ from briskrl import Trainer
 from tests.helpers import QUICK, ROOT
 
 
+def pytest_configure():
+    torch.set_num_threads(1)  # the tests share the cores, and waiting threads spin
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no GPU")

@@ -18,8 +18,10 @@ QUICK = {
     "ppo_epoch": 2,
     "num_frames": 512,
     "num_workers": 0,
+    "num_threads": 1,
     "eval_interval": None,
     "use_wandb": False,
+    "html_report": False,
     "device": "cpu",
 }
 

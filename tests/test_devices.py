@@ -35,10 +35,8 @@ def test_an_update_stays_on_the_device_and_never_reads_from_it(recurrent):
     generator = np.random.default_rng(0)
     backend.begin(layout.actions.draw_noise(generator, 4, 2))
     backend.evaluate(layout.observations.allocate(2), np.array([1, 6]))
-    agent.reward_normalizer.merge(
-        rollouts.real(rollouts.discounted_rewards(0.9, rollouts.rewards[0]))
-    )
-    rollouts.compute_targets(agent.reward_normalizer(rollouts.rewards), 0.9, 0.9)
+    agent.reward_normalizer.merge(rollouts.real(rollouts.discounted_rewards(0.9)))
+    rollouts.compute_targets(agent.reward_normalizer(rollouts.rewards), 0.9, 0.9, (1, 1))
     for minibatch in rollouts.minibatches(4, generator):
         assert backend.gradients(minibatch, LossSettings(0.2, True, 0.1, 0.5, True)).is_meta
         backend.apply()

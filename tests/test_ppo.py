@@ -10,7 +10,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from agents import Output
-from briskrl import Callback, Trainer, UserError
+from briskrl import Callback, UserError
 from briskrl.backends.contract import Batch, LossSettings
 from briskrl.networks.distributions import ActionDistribution
 from ppo import ppo_loss
@@ -46,8 +46,9 @@ def sb3_name(name):
     return f"mlp_extractor.{'policy' if network == 'actor' else 'value'}_net.{layer}.{kind}"
 
 
+@pytest.mark.parametrize("algorithm", ["ppo", "a2c"])
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
-def test_a_whole_update_equals_sb3s(fit, backend, env, monkeypatch):
+def test_a_whole_update_equals_sb3s(fit, backend, env, algorithm, monkeypatch):
     """SB3 gets our weights, steps and order of minibatches, and computes everything else itself."""
 
     class Before(Watch):
@@ -59,12 +60,17 @@ def test_a_whole_update_equals_sb3s(fit, backend, env, monkeypatch):
     before = Before()
     settings = {"num_frames": 1, "ppo_epoch": 4, "minibatch_size": 48, "entropy_coef": 0.01}
     settings |= {"normalize_obs": False, "normalize_reward": False, "learning_rate": 1e-2}
-    run = fit(env=env, backend=backend, callbacks=[before], **settings)
+    if algorithm == "a2c":
+        settings |= {"ppo_epoch": 1, "minibatch_size": 128, "learning_rate": 7e-4}
+    run = fit(env=env, algorithm=algorithm, backend=backend, callbacks=[before], **settings)
 
     envs = DummyVecEnv([lambda: gym.make(env)] * 4)
     options = {"n_epochs": 4, "batch_size": 48, "ent_coef": 0.01, "learning_rate": 1e-2}
-    with pytest.warns(UserWarning, match="truncated mini-batch"):
-        model = sb3.PPO("MlpPolicy", envs, n_steps=32, device="cpu", **options)
+    if algorithm == "a2c":
+        model = sb3.A2C("MlpPolicy", envs, n_steps=32, device="cpu", ent_coef=0.01)
+    else:
+        with pytest.warns(UserWarning, match="truncated mini-batch"):
+            model = sb3.PPO("MlpPolicy", envs, n_steps=32, device="cpu", **options)
     model.set_logger(Logger(None, []))
     model.policy.load_state_dict({sb3_name(name): each for name, each in before.weights.items()})
     ours, observations = before.rollouts, before.rollouts.observations["vector"]
@@ -89,6 +95,9 @@ def test_a_whole_update_equals_sb3s(fit, backend, env, monkeypatch):
     for name, weight in checkpoint_of(run["dir"])["agent"].items():
         assert (weight - before.weights[name]).abs().max() > 1e-3
         torch.testing.assert_close(weight, theirs[sb3_name(name)], rtol=0, atol=3e-5)
+    if algorithm == "a2c":
+        assert run["loss/value"] == pytest.approx(logged["train/value_loss"], rel=1e-3)
+        return
     assert run["loss/clip_fraction"] > 0.05
     for name, key in [("policy", "policy_gradient_loss"), ("value", "value_loss")]:
         assert run[f"loss/{name}"] == pytest.approx(logged[f"train/{key}"], rel=1e-3)
@@ -111,22 +120,16 @@ def test_num_minibatches_is_the_number_of_steps(fit):
     assert steps_taken(fit(num_frames=1, ppo_epoch=1, num_minibatches=5)) == 5
 
 
-def test_the_group_sees_each_gradient_before_it_is_applied(fit, backend):
-    class Silencing:
-        rank = 0
-
-        def all_reduce(self, gradient):
-            assert gradient.any()
-            gradient.zero_()
-
-    class Grouped(Trainer):
-        @classmethod
-        def build_ppo(cls):
-            ppo = super().build_ppo()
-            ppo.group = Silencing()
-            return ppo
-
-    assert fit(Grouped, backend=backend)["loss/grad_norm"] == 0
+def test_a_shared_trunk_learns_and_the_critic_keeps_a_rate_of_its_own(fit, backend):
+    settings = {"algorithm": "a2c", "shared_layers": 1, "backend": backend, "num_frames": 256}
+    start, end = (
+        checkpoint_of(fit(learning_rate=rate, critic_learning_rate=0, **settings)["dir"])["agent"]
+        for rate in (0, 1e-3)
+    )
+    moved = {name.partition(".")[0] for name in start if not torch.equal(start[name], end[name])}
+    assert moved - {"obs_normalizer", "reward_normalizer"} == {"trunk", "actor"}
+    with pytest.raises(UserError, match=r"shared_layers=2, but the networks begin \[64, 64\]"):
+        fit(shared_layers=2, critic_hidden_size=32)
 
 
 def test_a_loss_that_is_not_finite_never_reaches_the_weights(fit, backend, tmp_path):

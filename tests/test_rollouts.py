@@ -4,7 +4,7 @@ import torch
 from gymnasium import spaces
 
 from briskrl.spaces.layout import Layout
-from rollouts import RolloutStorage, gae
+from rollouts import RolloutStorage, gae, vtrace
 
 
 def column(*values):
@@ -54,7 +54,9 @@ def test_discounted_rewards_carry_over_and_restart():
     rollouts = storage(3, 1)
     rollouts.rewards[:] = 1
     rollouts.starts[2] = True
-    assert rollouts.discounted_rewards(0.5, torch.tensor([4.0])).flatten().tolist() == [3, 2.5, 1]
+    rollouts.carried[:] = 4
+    assert rollouts.discounted_rewards(0.5).flatten().tolist() == [3, 2.5, 1]
+    assert rollouts.carried == 1
 
 
 @pytest.mark.parametrize(("size", "sizes"), [(4, [4, 4, 2]), (10 / 3, [3, 4, 3]), (10, [10])])
@@ -84,3 +86,51 @@ def test_void_steps_are_never_scored(state_size):
     minibatches = rollouts.minibatches(4, np.random.default_rng(0))
     scored = [rows if real is None else rows[real] for rows, _, real in minibatches]
     assert sorted(np.concatenate(scored)) == [0, 4, 6]
+
+
+def random_steps(seed):
+    generator = np.random.default_rng(seed)
+    steps = int(generator.integers(1, 25))
+    rewards, finals, log_rhos = generator.normal(size=(3, steps, 1))
+    terminated, truncated = generator.random((2, steps, 1)) < 0.15
+    arrays = rewards, generator.normal(size=(steps + 1, 1)), finals, terminated, truncated, log_rhos
+    return [torch.from_numpy(array) for array in arrays]
+
+
+def paper_vtrace(rewards, values, finals, terminated, truncated, log_rhos, gamma, lam, limits):
+    """Equation 1 of the paper as a sum of products, cut at each episode's end."""
+    steps, ratios = len(rewards), np.exp(log_rhos)
+    rho, c = np.minimum(limits[0], ratios), lam * np.minimum(limits[1], ratios)
+    following = [
+        0 if terminated[t] else finals[t] if truncated[t] else values[t + 1] for t in range(steps)
+    ]
+    targets = values.copy()
+    for s in range(steps):
+        for t in range(s, steps):
+            delta = rho[t] * (rewards[t] + gamma * following[t] - values[t])
+            targets[s] += gamma ** (t - s) * np.prod(c[s:t]) * delta
+            if terminated[t] or truncated[t]:
+                break
+    ahead = np.where(terminated | truncated, following, lam * targets[1:] + (1 - lam) * values[1:])
+    return rho * (rewards + gamma * ahead - values[:-1]), targets[:-1]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_vtrace_equals_the_papers_formula(seed):
+    steps, settings = (
+        random_steps(seed),
+        (0.9, (1, 0.7)[seed % 2], ((1, 1), (2, 0.8))[seed % 3 > 0]),
+    )
+    expected = paper_vtrace(*(each.flatten().numpy() for each in steps), *settings)
+    for ours, theirs in zip(vtrace(*steps, *settings), expected, strict=True):
+        np.testing.assert_allclose(ours.flatten(), theirs, atol=1e-5)
+
+
+def test_on_policy_vtrace_is_the_n_step_return_and_gae():
+    rewards, values = torch.tensor([[1.0], [2], [4]]), torch.tensor([[9.0], [9], [9], [8]])
+    never, zeros = torch.zeros(3, 1, dtype=torch.bool), torch.zeros(3, 1)
+    _, targets = vtrace(rewards, values, zeros, never, never, zeros, 0.5, 1, (1, 1))
+    assert targets.flatten().tolist() == [1 + 1 + 1 + 1, 2 + 2 + 2, 4 + 4]
+    *steps, log_rhos = random_steps(0)
+    advantages, _ = vtrace(*steps, 0 * log_rhos, 0.9, 0.8, (1, 1))
+    torch.testing.assert_close(advantages, gae(*steps, 0.9, 0.8))

@@ -1,6 +1,5 @@
 """Compare the kernels with the Python that they stand for, which the user may have edited."""
 
-import copy
 import dataclasses
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from briskrl.backends.contract import Backend, Loss, LossSettings, Minibatch, Storage
 from briskrl.backends.fused.backend import FusedBackend
 from briskrl.backends.pytorch import TorchBackend
+from briskrl.runs.weights import copy_agent
 from briskrl.seeding import separate_randomness
 
 _STEPS, _ENVS = 8, 8
@@ -50,7 +50,7 @@ def _compare(
 
 def shaken(agent: Any) -> Any:
     """Copy the agent, far enough from its start that every term of the loss has a gradient."""
-    agent = copy.deepcopy(agent, {id(agent.layout): agent.layout})
+    agent = copy_agent(agent)
     with torch.no_grad():
         for parameter in agent.parameters():
             spread = parameter.shape[1] ** -0.5 if parameter.ndim == 2 else 0.3

@@ -86,6 +86,8 @@ class Storage(Protocol):
     final_values: Tensor
     advantages: Tensor
     returns: Tensor
+    carried: Tensor
+    log_rhos: Tensor | None
     void: np.ndarray
 
     def resized(self, steps: int, num_envs: int) -> "Storage": ...
@@ -119,21 +121,3 @@ class Backend(Protocol):
 
     def statistics(self) -> dict[str, float]:
         """Return the means of the loss's statistics and of the gradient's norm, and start anew."""
-
-
-class Group(Protocol):
-    """The processes that train one policy."""
-
-    rank: int
-
-    def all_reduce(self, tensor: Tensor) -> None:
-        """Replace the tensor by its mean over the group."""
-
-
-class Solo:
-    """A group of one."""
-
-    rank = 0
-
-    def all_reduce(self, tensor: Tensor) -> None:
-        """The mean of one tensor is that tensor."""

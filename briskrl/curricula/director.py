@@ -9,6 +9,7 @@ from typing import Any
 from briskrl.curricula.replay import ReplayBuffer
 from briskrl.curricula.tasks import Task, TaskTable, key_of, weighted
 from briskrl.errors import UserError, notify
+from briskrl.groups import Group
 from briskrl.reporting.aggregators import Means
 from briskrl.sampling.episodes import Episode
 from briskrl.sampling.lockstep import LockstepSampler
@@ -95,7 +96,11 @@ class Director:
         for episode in episodes if len(self.table.given) > 1 or self.is_active else ():
             episode.task = self.table.given[episode.task_number]
 
-    def advance(self, episodes: list[Episode], means: Means) -> dict[str, float]:
+    def score(self) -> None:
+        if self.buffer and self.buffer.needs_scores:
+            self._sampler.score_episodes()
+
+    def advance(self, episodes: list[Episode], means: Means, group: Group) -> dict[str, float]:
         """Take a rollout's episodes. Return the metrics that describe the present."""
         needs_success = self._listed or (self.buffer and not self.buffer.needs_scores)
         if needs_success and episodes and all(episode.success is None for episode in episodes):
@@ -106,16 +111,16 @@ class Director:
             )
         for episode in episodes if needs_success else ():
             episode.success = bool(episode.success)
-        metrics = self._advance_curriculum(episodes, means) if self.is_active else {}
+        metrics = self._advance_curriculum(episodes, means, group) if self.is_active else {}
         if self.buffer:
-            if self.buffer.needs_scores:
-                self._sampler.score_episodes()
             self.buffer.update(episodes)
             metrics["failure_buffer/size"] = len(self.buffer.entries())
             metrics["failure_buffer/replay_probability"] = self.buffer.probability
         return metrics
 
-    def _advance_curriculum(self, episodes: list[Episode], means: Means) -> dict[str, float]:
+    def _advance_curriculum(
+        self, episodes: list[Episode], means: Means, group: Group
+    ) -> dict[str, float]:
         for each in episodes:
             if each.success is not None and not each.replayed and each.task_number < _TASKS_LOGGED:
                 means.add(f"curriculum/success/{each.task_number}", each.success)
@@ -125,7 +130,7 @@ class Director:
             )
         except StopIteration:
             self._generator = yielded = None
-        if yielded is not None:
+        if (yielded := group.gather(yielded)[0]) is not None:  # rank 0 decides
             before = self._mixture
             self._set(weighted(yielded))
             if self._mixture != before:

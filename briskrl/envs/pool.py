@@ -1,6 +1,7 @@
 """Single environments, stepped together in this process, in workers, or in both."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -49,7 +50,8 @@ class Pool(Envs):
         first: Any = None,
     ) -> None:
         self.num_envs, self._seed, self._workforce = num_envs, seed, workforce
-        self._restarts_left = workforce.restarts
+        self._restarts_left, self._may_have_state = workforce.restarts, True
+        self._lock = threading.Lock()  # a callback may call while a pass plays in another thread
         self._local: Shard | None = None
         self._workers: list[Worker] = []
         self._variants: dict[int, Any] = {}  # for a worker that is restarted
@@ -114,9 +116,14 @@ class Pool(Envs):
         if local and not self._workers:
             return local.step(actions)
         everyone = slice(0, self.num_envs)
-        self.send(actions, everyone)
-        endings = local.step(actions[: local.indices.stop]) if local else []
-        return endings + self.receive(everyone)
+        with self._lock:
+            self.send(actions, everyone)
+            endings = local.step(actions[: local.indices.stop]) if local else []
+            return endings + self.receive(everyone)
+
+    def lend_workers(self) -> tuple[list[Worker], int]:
+        """Return the workers and the shared file, if workers step every environment."""
+        return ([], -1) if self._local or self._memory is None else (self._workers, self._memory)
 
     def can_step_apart(self, boundary: int) -> bool:
         """Whether `send` and `receive` can serve those before the boundary and the rest in turn."""
@@ -145,7 +152,10 @@ class Pool(Envs):
     def _restart(self, position: int, failure: EnvFailure) -> list[Ending]:
         """Replace a worker. Its environments start afresh, and their episodes so far are void."""
         self._restarts_left -= 1
-        notify(f"{failure}\nRestarting that worker; {self._restarts_left} more restarts allowed.")
+        notify(
+            f"{failure}\nRestarting that worker; {self._restarts_left} more restarts allowed.",
+            any_rank=True,
+        )
         old = self._workers.pop(position)
         old.join()
         new = self._launch(position, old.indices)
@@ -181,20 +191,22 @@ class Pool(Envs):
         asked = [
             each for each in self._workers if not argument or argument(each.indices) is not None
         ]
-        for worker in asked:
-            worker.ask(name, *arguments(worker.indices))
-        results = []
-        if self._local and (not argument or argument(self._local.indices) is not None):
-            results.append(getattr(self._local, name)(*arguments(self._local.indices)))
-        return results + [worker.receive(timed) for worker in asked]
+        with self._lock:
+            for worker in asked:
+                worker.ask(name, *arguments(worker.indices))
+            results = []
+            if self._local and (not argument or argument(self._local.indices) is not None):
+                results.append(getattr(self._local, name)(*arguments(self._local.indices)))
+            return results + [worker.receive(timed) for worker in asked]
 
     def _call(self, index: int, name: str, *arguments: Any, timed: bool = True) -> Any:
         """Call a method of the shard that holds an environment."""
         if self._local and index in self._local.indices:
             return getattr(self._local, name)(*arguments)
         worker = next(worker for worker in self._workers if index in worker.indices)
-        worker.ask(name, *arguments)
-        return worker.receive(timed)
+        with self._lock:
+            worker.ask(name, *arguments)
+            return worker.receive(timed)
 
     def reset(self, indices: Indices = None) -> None:
         chosen = self.selected(indices)
@@ -205,7 +217,7 @@ class Pool(Envs):
         return [going for part in parts for going in part]
 
     def define_task(self, number: int, variant: Any) -> None:
-        self._variants[number] = variant
+        self._variants[number], self._may_have_state = variant, True
         for worker in self._workers:
             worker.ask("define_task", number, variant)
         if self._local:
@@ -214,7 +226,11 @@ class Pool(Envs):
             worker.receive(timed=False)
 
     def own_states(self) -> list[Any]:
-        return [state for part in self._everywhere("own_states", None) for state in part]
+        if not self._may_have_state:  # to ask would be to wait for the slowest worker's step
+            return super().own_states()
+        states = [state for part in self._everywhere("own_states", None) for state in part]
+        self._may_have_state = any(states) or bool(self._variants)
+        return states
 
     def restore_own_states(self, states: list[Any]) -> None:
         self._everywhere("restore_own_states", lambda s: states[s.start : s.stop])
@@ -223,6 +239,7 @@ class Pool(Envs):
         return [self._call(index, "get_attr", index, name) for index in self.selected(indices)]
 
     def set_attr(self, name: str, value: Any, indices: Indices = None) -> None:
+        self._may_have_state = True
         for index in self.selected(indices):
             self._call(index, "set_attr", index, name, value)
 

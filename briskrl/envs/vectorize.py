@@ -36,13 +36,18 @@ class Vectorization:
     worker_restarts: int = 0
     pin_workers: bool = False
     num_frames: int | None = None
+    sampler: str = "lockstep"
 
     def for_evaluation(self, eval_episodes: int, eval_seeds: list[int] | None) -> "Vectorization":
         """Fewer environments, for a small share of the frames, and no episode is ever dropped."""
         episodes = len(eval_seeds) if eval_seeds else eval_episodes
         frames = self.num_frames and self.num_frames // 10
         return replace(
-            self, num_envs=min(self.num_envs, episodes), num_frames=frames, worker_restarts=0
+            self,
+            num_envs=min(self.num_envs, episodes),
+            num_frames=frames,
+            worker_restarts=0,
+            sampler="lockstep",
         )
 
 
@@ -53,7 +58,7 @@ def vectorize(factory: EnvFactory, seed: int, encoding: Encoding, how: Vectoriza
     pool = partial(Pool, factory, how.num_envs, seed, encoding)
     # One environment is built first, to see what kind it is. It is the pool's first only where no
     # worker could be used; else it is thrown away, so that the choice leaves no trace on the run.
-    guarded = how.env_timeout is not None or how.worker_restarts > 0
+    guarded = how.env_timeout is not None or how.worker_restarts > 0 or how.sampler == "async"
     could_share = min(how.num_envs, usable_cores()) > 1 and os.name == "posix"
     if how.num_workers == 0 or (how.num_workers == "auto" and not could_share and not guarded):
         first = build_env(factory, 0, seed)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
@@ -41,16 +42,20 @@ class Worker:
         self.indices, self._timeout = indices, timeout
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
-        descriptors = (theirs.fileno(), memory, lifeline)
+        # For the asynchronous sampler: one for unrolls, and one for requests to act.
+        sides = [socket.socketpair() for _ in range(2)]
+        descriptors = (theirs.fileno(), memory, lifeline, *(far.fileno() for _, far in sides))
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         module = "briskrl.envs.worker_main"
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, *map(str, descriptors), str(_SPIN_SECONDS)],
+            [sys.executable, "-P", "-m", module, str(_SPIN_SECONDS), *map(str, descriptors)],
             pass_fds=descriptors,
             stdin=subprocess.DEVNULL,
             env={**os.environ, **dict.fromkeys(_THREAD_LIMITS, "1"), "PYTHONPATH": path},
         )
-        theirs.close()
+        for far in (theirs, *(far for _, far in sides)):
+            far.close()
+        self.unrolls, self.requests = (Connection(near.detach()) for near, _ in sides)
         os.close(lifeline)
         if core is not None:
             os.sched_setaffinity(self.process.pid, {core})
@@ -72,7 +77,7 @@ class Worker:
         try:
             message = self._channel.connection.recv_bytes()
         except (EOFError, ConnectionError):
-            raise self._died() from None
+            raise self.died() from None
         if message == STEP:
             return []
         succeeded, result = pickle.loads(message)
@@ -84,13 +89,16 @@ class Worker:
         started = time.monotonic()
         while not self._channel.ready(min(timeout or 1, 1)):
             if self.process.poll() is not None:  # dead, though a child of its holds the socket
-                raise self._died()
+                raise self.died()
             if timeout is not None and time.monotonic() - started >= timeout:
-                self.process.kill()
-                cause = f"the worker hangs: no answer within env_timeout={timeout:g} seconds."
-                raise EnvFailure(self.indices, cause)
+                raise self.hung()
 
-    def _died(self) -> EnvFailure:
+    def hung(self) -> EnvFailure:
+        self.process.kill()
+        cause = f"the worker hangs: no answer within env_timeout={self._timeout:g} seconds."
+        return EnvFailure(self.indices, cause)
+
+    def died(self) -> EnvFailure:
         status = self.process.wait()
         how = (
             f"was killed by {signal.Signals(-status).name}"
@@ -101,7 +109,8 @@ class Worker:
 
     def dismiss(self) -> None:
         """Tell the worker to close its environments and end."""
-        self._channel.connection.close()
+        for connection in (self._channel.connection, self.unrolls, self.requests):
+            connection.close()
 
     def join(self, deadline: float | None = None) -> None:
         self.dismiss()

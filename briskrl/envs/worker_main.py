@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import traceback
+from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
@@ -14,6 +15,8 @@ from briskrl.envs.channel import STEP, Channel, shared_buffers
 from briskrl.envs.contract import Buffers, EnvFailure
 from briskrl.envs.shard import Shard
 from briskrl.envs.viewer import show
+from briskrl.sampling.asynchronous.actor import Actor
+from briskrl.sampling.asynchronous.messages import Brief
 from briskrl.seeding import GlobalGenerators, derive_seed
 from briskrl.spaces.layout import Layout
 
@@ -24,8 +27,9 @@ class Server:
     shard: Shard
     buffers: Buffers
 
-    def __init__(self, memory: int) -> None:
-        self._memory = memory
+    def __init__(self, memory: int, sides: tuple[int, ...]) -> None:
+        self._memory, self._sides = memory, sides
+        self.actor: Actor | None = None
 
     def build(self, factory: bytes, indices: range, seed: int) -> None:
         unpickled = pickle.loads(factory)
@@ -35,14 +39,20 @@ class Server:
     def attach(self, layout: Layout, count: int) -> None:
         buffers = shared_buffers(self._memory, layout, count)
         self.shard.attach(layout, buffers)
-        self._actions = buffers.actions[self.shard.indices.start : self.shard.indices.stop]
+        self._layout = layout
+        self.buffers = buffers.rows(slice(self.shard.indices.start, self.shard.indices.stop))
+
+    def start_acting(self, brief: Brief) -> None:
+        """From now on, step between commands without being asked to."""
+        places = self.shard, self._layout, self.buffers, self._memory
+        self.actor = Actor(brief, *places, *map(Connection, self._sides))
 
     show = staticmethod(show)
 
     def answer(self, message: bytes) -> bytes:
         try:
             if message == STEP:
-                endings = self.shard.step(self._actions)
+                endings = self.shard.step(self.buffers.actions)
                 return pickle.dumps((True, endings)) if endings else STEP
             name, arguments = pickle.loads(message)
             method = getattr(self, name, None) or getattr(self.shard, name)
@@ -58,16 +68,19 @@ def _end_with_parent(lifeline: int) -> None:
     os._exit(1)
 
 
-def main(connection: int, memory: int, lifeline: int, spin_seconds: float) -> None:
+def main(spin_seconds: float, connection: int, memory: int, lifeline: int, *sides: int) -> None:
     # A terminal or Slurm signals every process. The parent must save before the workers go.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
-    for descriptor in (connection, memory, lifeline):
+    for descriptor in (connection, memory, lifeline, *sides):
         os.set_inheritable(descriptor, False)  # a simulator's process must not hold them open
     threading.Thread(target=_end_with_parent, args=(lifeline,), daemon=True).start()
-    channel, server = Channel(connection, spin_seconds), Server(memory)
+    channel, server = Channel(connection, spin_seconds), Server(memory, sides)
     try:
-        while channel.ready(None):
+        while True:
+            if server.actor:
+                server.actor.act_until_readable(connection)
+            channel.ready(None)
             channel.connection.send_bytes(server.answer(channel.connection.recv_bytes()))
     except (EOFError, ConnectionError):
         shard: Any = getattr(server, "shard", None)
@@ -76,4 +89,4 @@ def main(connection: int, memory: int, lifeline: int, spin_seconds: float) -> No
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]))
+    main(float(sys.argv[1]), *map(int, sys.argv[2:]))

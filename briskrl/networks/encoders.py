@@ -53,7 +53,7 @@ def build_encoder(layout: ObservationLayout, encoder: Any) -> "Encoder | UserEnc
 
 
 def one_hot(index: Tensor, size: int) -> Tensor:
-    return torch.zeros(len(index), size, device=index.device).scatter_(1, index.long(), 1.0)
+    return torch.zeros(index.shape[0], size, device=index.device).scatter_(1, index.long(), 1.0)
 
 
 def _brightest(part: Part) -> float | None:
@@ -123,7 +123,7 @@ class UserEncoder(nn.Module):
     def _read(self, part: Part, observations: Observations) -> Tensor:
         field = observations[part.field]
         if part.field == "vector":
-            return field[:, part.columns].reshape(len(field), *(part.space.shape or (1,)))
+            return field[:, part.columns].reshape(-1, *(part.space.shape or (1,)))
         if part.field == "index":
             columns = self.layout.one_hot_columns(part)
             return one_hot(field[:, part.columns] - columns.start, columns.stop - columns.start)

@@ -24,8 +24,10 @@ class Memory(nn.Module):
             starts: (steps * sequences,), true where the state is zeroed before the step.
         """
         outputs = []
-        kept = (~starts).view(-1, len(state), 1)
-        for step, keep in zip(inputs.split(len(state)), kept, strict=True):
+        steps = [(inputs, ~starts[:, None])]  # so that one step exports for a batch of any size
+        if inputs.shape[0] != state.shape[0]:
+            steps = list(zip(*(each.split(len(state)) for each in steps[0]), strict=True))
+        for step, keep in steps:
             state = state * keep
             if isinstance(self.cell, nn.LSTMCell):
                 hidden, cell = self.cell(step, state.split(self.size, dim=1))

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from briskrl.groups import Group
+
 CLIP = 10.0
 _EPSILON = 1e-8
 
@@ -20,12 +22,18 @@ class RunningMoments(nn.Module):
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
 
-    def merge(self, samples: Tensor) -> None:
+    def merge(self, samples: Tensor, group: Group | None = None) -> None:
+        """Take in samples. In a group, take in every rank's, in order of rank."""
         samples = samples.double()
         mean = samples.mean(dim=0)
-        variance = (samples - mean).square().mean(dim=0)
-        self.count += len(samples)
-        share, shift = len(samples) / self.count, mean - self.mean
+        own = len(samples), mean, (samples - mean).square().mean(dim=0)
+        for count, mean, variance in group.gather(own) if group else [own]:
+            if count:
+                self._merge(count, mean.to(samples.device), variance.to(samples.device))
+
+    def _merge(self, count: int, mean: Tensor, variance: Tensor) -> None:
+        self.count += count
+        share, shift = count / self.count, mean - self.mean
         self.mean += share * shift
         self.variance.copy_(
             (1 - share) * (self.variance + share * shift.square()) + share * variance
@@ -45,8 +53,8 @@ class ObservationNormalizer(RunningMoments):
         self.register_buffer("scale", torch.ones(size))
         self.register_buffer("clip", torch.tensor([CLIP]))
 
-    def merge(self, samples: Tensor) -> None:
-        super().merge(samples)
+    def _merge(self, count: int, mean: Tensor, variance: Tensor) -> None:
+        super()._merge(count, mean, variance)
         self.shift.copy_(self.mean)
         self.scale.copy_((self.variance + _EPSILON).rsqrt())
 

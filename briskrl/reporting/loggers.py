@@ -1,4 +1,4 @@
-"""What a logger is, and the one that writes `metrics.jsonl`."""
+"""What a logger is, and those that write `metrics.jsonl` and TensorBoard's files."""
 
 import json
 import os
@@ -38,6 +38,24 @@ class JsonLinesLogger:
 
     def close(self, summary: dict[str, Any]) -> None:
         self._file.close()
+
+
+class TensorBoardLogger:
+    """Writes event files, and has TensorBoard hide the rows past `resumed_at` (None: all)."""
+
+    def __init__(self, folder: Path, resumed_at: int | None) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        first_hidden = 0 if resumed_at is None else resumed_at + 1
+        self._writer = SummaryWriter(str(folder), purge_step=first_hidden, flush_secs=10)
+
+    def write(self, row: dict[str, Any]) -> None:
+        for key, value in row.items():
+            if key != "frames":
+                self._writer.add_scalar(key, value, row["frames"])
+
+    def close(self, summary: dict[str, Any]) -> None:
+        self._writer.close()
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:

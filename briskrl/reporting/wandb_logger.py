@@ -2,12 +2,17 @@
 
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from briskrl.errors import notify
+from briskrl.runs.folder import BEST, CONFIG
+from briskrl.settings import hydra_job
 
 
 class WandbLogger:
@@ -15,6 +20,10 @@ class WandbLogger:
 
     def __init__(self, folder: Path, run_id: str, config: dict[str, Any]) -> None:
         self._run: Any = None
+        self._folder, self._saves_best = folder, config["wandb_save_best"]
+        sweep, job = hydra_job.sweep_labels()
+        if "WANDB_SWEEP_ID" in os.environ:  # a sweep agent has registered the run already
+            run_id = os.environ.get("WANDB_RUN_ID", run_id)
         with self._tolerating():
             import wandb
 
@@ -31,8 +40,8 @@ class WandbLogger:
             self._run = wandb.init(
                 project=re.sub(r"[/\\#?%:]", "-", project),
                 entity=config["wandb_entity"],
-                name=config["name"] or folder.name,
-                group=config["group"],
+                name=config["name"] or job or folder.name,
+                group=config["group"] or sweep,
                 tags=[str(tag) for tag in config["wandb_tags"]],
                 config=config,
                 dir=folder,
@@ -45,8 +54,18 @@ class WandbLogger:
             # An axis of our own may go back, as it does on a resume. wandb's `step` may not.
             self._run.define_metric("frames")
             self._run.define_metric("*", step_metric="frames")
+            self._save_config()
             if mode == "online":
                 notify(f"dashboard at {self._run.url}")
+
+    def _save_config(self) -> None:
+        """In a folder, since wandb has a `config.yaml` of its own."""
+        files = Path(self._run.dir) / "hydra"
+        files.mkdir(parents=True, exist_ok=True)
+        shutil.copy(self._folder / CONFIG, files)
+        (files / "overrides.yaml").write_text(yaml.safe_dump(hydra_job.overrides()))
+        for path in files.iterdir():
+            self._run.save(path, base_path=self._run.dir, policy="now", glob=False)
 
     @contextmanager
     def _tolerating(self) -> Iterator[None]:
@@ -72,4 +91,14 @@ class WandbLogger:
         if self._run:
             with self._tolerating():
                 self._run.summary.update(summary)
+                if self._saves_best and (self._folder / BEST).exists():
+                    self._save_best(summary)
                 self._run.finish(exit_code=int(summary["status"] == "failed"))
+
+    def _save_best(self, summary: dict[str, Any]) -> None:
+        import wandb
+
+        artifact = wandb.Artifact(f"best-{self._run.id}", "model", metadata=summary)
+        for name in (BEST, CONFIG):
+            artifact.add_file(str(self._folder / name))
+        self._run.log_artifact(artifact)

@@ -1,6 +1,5 @@
 """The plumbing around the trainer's builder hooks."""
 
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -10,16 +9,18 @@ from briskrl.curricula.buffer_file import load_buffer
 from briskrl.envs.contract import Envs
 from briskrl.errors import UserError, notify
 from briskrl.networks.layers import widths
-from briskrl.reporting.loggers import JsonLinesLogger
-from briskrl.reporting.rendering import Renderer
 from briskrl.reporting.terminal import TerminalLogger
-from briskrl.reporting.wandb_logger import WandbLogger
 from briskrl.runs import resources
-from briskrl.runs.environments import task_definer, task_variant
-from briskrl.runs.folder import METRICS, find_checkpoint
+from briskrl.runs.environments import task_definer
+from briskrl.runs.evaluators import BackgroundEvaluator, Evaluator
+from briskrl.runs.folder import STEER
+from briskrl.runs.outputs import open_outputs
 from briskrl.runs.run import Run
+from briskrl.runs.sources import find_source
+from briskrl.runs.steering import Steering
 from briskrl.runs.weights import OptimizerState, load_agent
 from briskrl.sampling.alternating import AlternatingSampler
+from briskrl.sampling.asynchronous.sampler import ActorSettings, AsyncSampler
 from briskrl.sampling.episodes import Dealer, Judge
 from briskrl.sampling.lockstep import LockstepSampler
 from briskrl.sampling.warm_up import warm_up
@@ -87,10 +88,19 @@ def load_and_start(run: Run, router: Router) -> None:
         raise UserError(
             f"{key} needs single environments, and {envs.description} resets by itself."
         )
-    dealer = Dealer(config["seed"], run.ppo.group.rank, envs.num_envs, seeded)
+    dealer = Dealer(config["seed"], run.rank, envs.num_envs, seeded)
     judge = router.build(Judge)
-    sampler = AlternatingSampler if config["sampler"] == "alternating" else LockstepSampler
-    run.sampler = sampler(envs, run.rollouts, dealer, judge, config["stagger_steps"])
+    parts: Any = envs, run.rollouts, dealer, judge, config["stagger_steps"]
+    if config["sampler"] == "async":
+        run.sampler = AsyncSampler(*parts, agent=run.agent, settings=router.build(ActorSettings))
+        run.resources.callback(run.sampler.close)
+    else:
+        is_lockstep = config["sampler"] == "lockstep"
+        run.sampler = (LockstepSampler if is_lockstep else AlternatingSampler)(*parts)
+    run.evaluator = (BackgroundEvaluator if config["sampler"] == "async" else Evaluator)(
+        run, router
+    )
+    run.ppo.group = run.group
     run.director.attach(run.sampler, task_definer(router, envs, evaluating=False))
     _attach_buffer(run, router)
     run.infos, run.eval_infos = (router.call("build_infos_aggregator") for _ in range(2))
@@ -104,12 +114,14 @@ def load_and_start(run: Run, router: Router) -> None:
         run.folder.set_aside_damaged()
         notify(f"continuing {run.log_dir} from {run.frames:,} frames.")
     elif config["load_path"]:
-        router.call("load_checkpoint", run=run, path=find_checkpoint(config["load_path"])[0])
+        router.call("load_checkpoint", run=run, path=find_source(config)[0])
     open_outputs(run, router)
+    run.steering = Steering(run.log_dir / STEER, run.schedules.configured)
     run.start()
     normalizer = run.agent.obs_normalizer
     if normalizer and not normalizer.count:
         warm_up(normalizer, envs, dealer)
+    run.group.follow_leader(run.agent)
     run.sampler.start()
 
 
@@ -125,7 +137,10 @@ def announce(run: Run, router: Router, reason: str) -> None:
     notify(
         f"{envs.num_envs} x {run.settings['env']} in {envs.description}; writing to {run.log_dir}"
     )
-    run.loggers.append(TerminalLogger(run.frames, router.config["num_frames"]))
+    if run.group.size > 1:
+        notify(f"that is on each of {run.group.size} ranks.")
+    if not run.rank:
+        run.loggers.append(TerminalLogger(run.frames, router.config["num_frames"]))
     run.restore_generators()
 
 
@@ -139,22 +154,3 @@ def _attach_buffer(run: Run, router: Router) -> None:
         )
     if buffer and (path := router.config["failure_buffer_load_path"]) and not run.resumed:
         load_buffer(path, buffer, run.director.table)
-
-
-def open_outputs(run: Run, router: Router) -> None:
-    """Open the loggers, and the renderer if one is wanted."""
-    config = router.config
-    if config["render"] or config["render_eval"]:
-        renderer = router.build(Renderer, partial(task_variant, router))
-        is_seeded = run.sampler.dealer.seeded if renderer.shows_training else run.envs.seeds_each
-        if not is_seeded:
-            raise UserError(
-                "Rendering plays an episode again from its seed. It needs single environments, and"
-                " for training episodes also seed_episodes=true."
-            )
-        run.callbacks.add(renderer)
-    run.metrics_file = JsonLinesLogger(run.log_dir / METRICS, run.frames if run.resumed else None)
-    run.loggers.append(run.metrics_file)
-    if config["use_wandb"]:
-        with separate_randomness(0):  # whatever wandb draws must not move the run's generators
-            run.loggers.append(WandbLogger(run.log_dir, run.folder.run_id, run.settings))

@@ -17,13 +17,28 @@ from briskrl.runs.files import write_atomically
 
 CHECKPOINT, BEST = "checkpoint.pt", "best.pt"
 CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
-ERROR = "error.txt"
+ERROR, REPORT, STEER = "error.txt", "report.html", "steer.yaml"
 _ID = ".briskrl"  # marks the folder as ours, and holds the run's id
-_FILES = (CHECKPOINT, BEST, CONFIG, METRICS, SUMMARY, ERROR, "episodes.csv", "failure_buffer.jsonl")
+_FILES = (
+    CHECKPOINT,
+    BEST,
+    CONFIG,
+    METRICS,
+    SUMMARY,
+    ERROR,
+    REPORT,
+    "episodes.csv",
+    "failure_buffer.jsonl",
+)
 
 
 def holds_run(folder: Path) -> bool:
     return any((folder / name).exists() for name in (_ID, *_FILES))
+
+
+def is_run_folder(folder: Path) -> bool:
+    """Whether a run wrote it. A copy may have lost the hidden marker."""
+    return (folder / _ID).exists() or all((folder / name).exists() for name in (CONFIG, METRICS))
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -70,6 +85,21 @@ def claim_new(folder: Path) -> Path:
                 (candidate / _ID).touch(exist_ok=False)
                 return candidate
     raise UserError(f"There are too many runs beside {folder}.")
+
+
+def record_refusal(folder: Path, reason: str) -> None:
+    """Mark a run that never started as failed, unless the folder holds another."""
+    if not holds_run(folder):
+        _make(folder)
+        (folder / _ID).touch()
+        write_atomically(folder / ERROR, f"{reason}\n".encode())
+        write_atomically(folder / SUMMARY, b'{"frames": 0, "status": "failed"}\n')
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / SUMMARY).read_bytes()))
+    return {}
 
 
 def _make(folder: Path) -> None:
@@ -122,20 +152,15 @@ class RunFolder:
                 break
             path.replace(path.with_suffix(".damaged"))
 
-    def read_summary(self) -> dict[str, Any]:
-        with suppress(OSError, ValueError, TypeError):
-            return dict(json.loads((self.path / SUMMARY).read_text()))
-        return {}
-
     def holds_progress(self) -> bool:
         """Whether an attempt that did not fail has left metrics of its training."""
         has_rows = any(row["frames"] for row in read_rows(self.path / METRICS))
         is_readable = (self.path / CONFIG).exists()
-        return has_rows and is_readable and self.read_summary().get("status") != "failed"
+        return has_rows and is_readable and read_summary(self.path).get("status") != "failed"
 
     def check_can_start(self) -> None:
         """With no checkpoint to continue from: never start over in silence, nor over a result."""
-        summary, best = self.read_summary(), self.path / BEST
+        summary, best = read_summary(self.path), self.path / BEST
         is_result = summary.get("status") == "finished" or (
             summary.get("status") == "interrupted" and best.exists()
         )

@@ -2,15 +2,18 @@
 
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from briskrl.callbacks import Callbacks
+from briskrl.cores import shared_among
 from briskrl.errors import UserError, did_you_mean, notify
+from briskrl.groups import joining, ranks_on_this_machine
 from briskrl.imports import instantiate
 from briskrl.runs.files import write_atomically
-from briskrl.runs.folder import CHECKPOINT, CONFIG, ERROR, RunFolder, checkpoints_in, claim_new
+from briskrl.runs.folder import CHECKPOINT, CONFIG, ERROR, checkpoints_in, claim_new
+from briskrl.runs.ranks import own_folder
 from briskrl.runs.run import Run
 from briskrl.runs.signals import Interrupted, Signals
 from briskrl.settings import hydra_job
@@ -31,12 +34,14 @@ def open_run(router: Router, options: Mapping[str, Option]) -> Iterator[Run]:
         return nest({options[key].name if key in options else key: flat[key] for key in flat})
 
     callbacks = Callbacks(instantiate(config["callbacks"]))
-    config["log_dir"] = _folder_for(config["log_dir"], config["mode"])
-    with (
-        closing(RunFolder(config["log_dir"], config["keep_checkpoints"])) as folder,
-        Signals() as signals,
-    ):
-        run = Run(folder, settings, callbacks, signals)
+    with ExitStack() as stack:
+        group = stack.enter_context(joining(config))
+        config["log_dir"] = _folder_for(config["log_dir"], config["mode"])
+        folder = stack.enter_context(own_folder(router, group, settings))
+        stack.enter_context(
+            shared_among(hydra_job.jobs_on_this_machine() * ranks_on_this_machine())
+        )
+        run = Run(folder, settings, callbacks, stack.enter_context(Signals()), group)
         free = [each.name for each in options.values() if each.free] + config["resume_ignore"]
         # A key that the run's release did not have yet was at its default.
         defaults = {key: each.default for key, each in options.items() if key in settings}
@@ -77,7 +82,7 @@ def _concluding(run: Run, router: Router) -> Iterator[None]:
     except Interrupted as stop:
         if run.roll_back():
             router.call("save_checkpoint", run=run, path=run.log_dir / CHECKPOINT)
-        if checkpoints_in(run.log_dir):
+        if checkpoints_in(run.log_dir) and not run.rank:
             stop.folder = run.log_dir
             notify(f"interrupted, and saved at {run.frames:,} frames in {run.log_dir}.")
         _conclude(run, "interrupted")

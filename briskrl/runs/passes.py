@@ -1,20 +1,23 @@
-"""Evaluation passes, during training and for `mode=eval`."""
+"""Evaluation passes during training, and the modes that use a saved policy."""
 
 import csv
 import io
 from typing import Any
 
-from briskrl.errors import UserError, did_you_mean, notify
+from briskrl.errors import notify
+from briskrl.export import export_onnx
+from briskrl.policy import Policy
 from briskrl.reporting.aggregators import evaluation_metrics
 from briskrl.reporting.terminal import TerminalLogger
 from briskrl.runs import assembly
 from briskrl.runs.environments import make_envs, start_curriculum
 from briskrl.runs.files import write_atomically
-from briskrl.runs.folder import find_checkpoint
+from briskrl.runs.outputs import open_outputs
 from briskrl.runs.run import Run
+from briskrl.runs.sources import find_source
 from briskrl.sampling.evaluation import Player
 from briskrl.seeding import evaluation_seed
-from briskrl.settings.routing import Router, is_overridden
+from briskrl.settings.routing import Router
 
 
 def play_suites(
@@ -34,25 +37,16 @@ def play_suites(
     return metrics
 
 
-def check_best_metric(router: Router, metrics: dict[str, float]) -> None:
-    """Refuse, at the first pass, an evaluation metric that no later pass could report."""
-    name = router.config["best_metric"].lstrip("-")
-    may_come = "success" in name or "/info/" in name or router.config["callbacks"]
-    may_come = may_come or is_overridden(router.owner, "evaluate")
-    if name.startswith("eval/") and name not in metrics and not may_come:
-        raise UserError(f"A pass does not report best_metric={name}.{did_you_mean(name, metrics)}")
-
-
 def evaluate_saved(run: Run, router: Router) -> None:
     """Play one pass with the policy at `load_path`, and list its episodes in `episodes.csv`."""
-    path, state = find_checkpoint(router.config["load_path"])
+    path, state = find_source(router.config)
     run.director = start_curriculum(router, state["curriculum"])
     envs = run.envs = run.eval_envs = make_envs(run, router, evaluating=True)
     device = assembly.claim_device(run, router, envs, envs.num_envs)
     run.agent = assembly.build_agent(router, envs, device)
     run.eval_infos = router.call("build_infos_aggregator")
     router.call("load_checkpoint", run=run, path=path)
-    assembly.open_outputs(run, router)
+    open_outputs(run, router)
     run.loggers.append(TerminalLogger(0, None))
     run.start()
     metrics = router.call("evaluate", run=run)
@@ -68,3 +62,11 @@ def evaluate_saved(run: Run, router: Router) -> None:
         writer.writerows([*(episode[column] for column in columns), suite] for episode in episodes)
     write_atomically(run.log_dir / "episodes.csv", table.getvalue().encode())
     notify(f"each episode is listed in {run.log_dir / 'episodes.csv'}")
+
+
+def export_saved(router: Router) -> dict[str, Any]:
+    """Write the policy at `load_path` as ONNX: in `log_dir`, or without one beside its file."""
+    file, state = find_source(router.config)
+    path = (router.config["log_dir"] or file.parent) / "policy.onnx"
+    export_onnx(Policy(assembly.rebuild_agent(router, state)), path)
+    return {"status": "finished", "path": str(path)}

@@ -1,9 +1,11 @@
 """The state of one run, which callbacks and hooks are handed."""
 
+import copy
 import math
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -14,13 +16,15 @@ from briskrl.curricula.director import Director
 from briskrl.curricula.tasks import TaskTable
 from briskrl.envs.contract import Envs
 from briskrl.errors import UserError
+from briskrl.groups import Group
 from briskrl.reporting.aggregators import EpisodeAggregator, Means, Timer
 from briskrl.reporting.loggers import JsonLinesLogger, Logger
 from briskrl.runs.checkpoints import pack, write_checkpoint
 from briskrl.runs.folder import CHECKPOINT, RunFolder
 from briskrl.runs.schedules import Schedules
 from briskrl.runs.signals import Signals
-from briskrl.runs.weights import describe_agent, load_agent
+from briskrl.runs.steering import Steering
+from briskrl.runs.weights import copy_agent, describe_agent, load_agent
 from briskrl.sampling.episodes import Episode
 from briskrl.sampling.lockstep import LockstepSampler
 from briskrl.seeding import GlobalGenerators
@@ -31,8 +35,8 @@ _SNAPSHOT_SECONDS = 1.0
 class Run:
     """The parts of a run, and its counters.
 
-    For users: `frames`, `log_dir`, `agent`, `optimizer`, `envs`, `eval_envs`, `log` and `stop`.
-    The rest is the trainer's own, and may change.
+    For users: `frames`, `log_dir`, `rank`, `agent`, `optimizer`, `envs`, `eval_envs`, `log` and
+    `stop`. The rest is the trainer's own, and may change.
     """
 
     agent: Any
@@ -44,24 +48,27 @@ class Run:
     backend: Backend
     sampler: LockstepSampler
     schedules: Schedules
+    steering: Steering
     director: Director
     eval_tasks: TaskTable
+    evaluator: Any
     infos: Any  # the aggregator of training infos
     eval_infos: Any
     metrics_file: JsonLinesLogger
     resources: ExitStack  # closed when the run ends
 
     def __init__(
-        self, folder: RunFolder, settings: dict[str, Any], callbacks: Callbacks, signals: Signals
+        self,
+        folder: RunFolder,
+        settings: dict[str, Any],
+        callbacks: Callbacks,
+        signals: Signals,
+        group: Group,
     ) -> None:
-        self.folder, self.settings, self.callbacks, self.signals = (
-            folder,
-            settings,
-            callbacks,
-            signals,
-        )
+        self.folder, self.settings, self.callbacks = folder, settings, callbacks
+        self.signals, self.group, self.rank = signals, group, group.rank
         self.frames = self.previous_frames = 0
-        self.started = self.stopped = self.resumed = False
+        self.started = self.stopped = self.resumed = self.is_save_due = False
         self.best: float | None = None
         self.latest: dict[str, Any] = {"backend": "torch"}  # each metric's last value
         self.current: dict[str, float] = {}  # metrics that are reported as they are, not as means
@@ -105,10 +112,14 @@ class Run:
         """Whether the last update passed a multiple of the interval. Counting so cannot drift."""
         return interval is not None and self.frames // interval > self.previous_frames // interval
 
-    def is_save_due(self) -> bool:
+    def agree(self) -> None:
+        """Stop, and save by the clock, if any rank would."""
         minutes = self.settings["save_minutes"]
         is_late = minutes is not None and time.monotonic() - self._save_time > 60 * minutes
-        return is_late or self.is_due(self.settings["save_interval"])
+        wishes = self.group.gather(
+            (self.stopped, is_late or self.is_due(self.settings["save_interval"]))
+        )
+        self.stopped, self.is_save_due = map(any, zip(*wishes, strict=True))
 
     def follow(self, metrics: dict[str, float]) -> bool:
         """Stop if `best_metric` has reached `stop_at`. Return whether it is the best yet."""
@@ -127,22 +138,32 @@ class Run:
         self.callbacks.fire("on_start", self)
 
     def record_rollout(self, episodes: list[Episode]) -> None:
-        self.previous_frames, self.frames = self.frames, self.frames + self.rollouts.size
+        self.previous_frames = self.frames
+        self.frames += self.rollouts.size * self.group.size
         self.timer.add("env", self.sampler.env_seconds)
+        self.director.label(episodes)
+        for episode in episodes:
+            self.callbacks.fire("on_episode", self, episode)
+        self.callbacks.fire("on_rollout", self, self.rollouts)
+
+    def record_update(
+        self, episodes: list[Episode], statistics: dict[str, float], scheduled: dict[str, float]
+    ) -> None:
+        """Take in every rank's episodes and statistics, and move the curriculum on."""
+        self.director.score()
+        own = {f"loss/{name}": value for name, value in statistics.items()}
+        shares = self.group.gather((episodes, own, self.sampler.metrics))
+        episodes = [episode for share in shares for episode in share[0]]
         self.director.label(episodes)
         fresh = [episode for episode in episodes if not episode.replayed]
         self.episodes.update(fresh)
         self.infos.update(fresh)
         self.replays.update(episode for episode in episodes if episode.replayed)
-        for episode in episodes:
-            self.callbacks.fire("on_episode", self, episode)
-        self.callbacks.fire("on_rollout", self, self.rollouts)
-
-    def record_update(self, statistics: dict[str, float], current: dict[str, float]) -> None:
-        losses = {f"loss/{name}": value for name, value in statistics.items()}
-        for key, value in losses.items():
+        losses = _mean_of([share[1] for share in shares])
+        for key, value in (losses | _mean_of([share[2] for share in shares])).items():
             self.means.add(key, value)
-        self.current = current
+        self.schedules.adapt(losses.get("loss/approx_kl"))
+        self.current = scheduled | self.director.advance(episodes, self.means, self.group)
         self.callbacks.fire("on_update", self, losses)
 
     def pop_metrics(self) -> dict[str, float]:
@@ -163,13 +184,14 @@ class Run:
 
     def summary(self, status: str) -> dict[str, Any]:
         backend = {"backend": self.backend.name} if hasattr(self, "backend") else {}
-        return {**self.latest, **backend, "frames": self.frames, "status": status}
+        best = {} if self.best is None else {"best": self.best}
+        return {**self.latest, **best, **backend, "frames": self.frames, "status": status}
 
     def save(self, path: Path) -> None:
-        state = self.state_dict()
         if path != self.log_dir / CHECKPOINT:
-            write_checkpoint(path, state)
+            write_checkpoint(path, self.state_dict())
             return
+        state = self._joint_state()
         self.metrics_file.flush()
         self.folder.save_newest(state)
         self._save_time = time.monotonic()
@@ -187,11 +209,27 @@ class Run:
             "best": self.best,
             "settings": self.settings,
             "summary": self.summary("finished" if self.finished else "interrupted"),
+            "ranks": [],
             "generators": GlobalGenerators().state_dict(),
             **describe_agent(self.agent),
             **{name: part.state_dict() for name, part in self.parts.items()},
         }
         return pack(state)
+
+    def _joint_state(self) -> dict[str, Any]:
+        """Return the state with that of the other ranks, which must all ask for it together."""
+        state = self.state_dict()
+        if self._rolled_back:
+            return state
+        own = {key: state[key] for key in state.keys() - {"agent", "optimizer", "layout", "ranks"}}
+        return state | {"ranks": self.group.gather(own if self.rank else {})[1:]}
+
+    def frozen(self) -> "Run":
+        """Return a copy whose agent and state stay as they are now."""
+        twin = copy.copy(self)
+        twin._snapshot, twin._rolled_back = self.state_dict(), True
+        twin.agent, twin.eval_episodes = copy_agent(self.agent), {}
+        return twin
 
     def take_counters(self, state: dict[str, Any]) -> None:
         """Take from the run's own checkpoint what is needed before any part is built."""
@@ -220,9 +258,14 @@ class Run:
 
     def mark_boundary(self) -> None:
         """Stop here if a signal has come. Now and then keep a copy, for one that cannot wait."""
-        if self.signals.received or time.monotonic() - self._snapshot_time > _SNAPSHOT_SECONDS:
-            self._snapshot, self._snapshot_time = self.state_dict(), time.monotonic()
-        self.signals.check()
+        is_stale = time.monotonic() - self._snapshot_time > _SNAPSHOT_SECONDS
+        news = self.group.gather((self.signals.received, is_stale, self.steering.poll()))
+        signals, stale, edits = zip(*news, strict=True)
+        if any(signals) or any(stale):
+            self._snapshot, self._snapshot_time = self._joint_state(), time.monotonic()
+        if any(signals):
+            self.signals.stop(max(signals))
+        self.schedules.steer(edits[0], self.frames)
 
     def roll_back(self) -> bool:
         """Make the boundary that was kept the run's state. Return whether there is one."""
@@ -230,6 +273,13 @@ class Run:
             self._rolled_back = True
             self.frames, self.latest = self._snapshot["frames"], dict(self._snapshot["summary"])
         return self._rolled_back
+
+
+def _mean_of(shares: list[dict[str, float]]) -> dict[str, float]:
+    if len(shares) == 1:
+        return shares[0]
+    keys = dict.fromkeys(key for share in shares for key in share)
+    return {key: fmean(share[key] for share in shares if key in share) for key in keys}
 
 
 def finite_numbers(metrics: dict[str, Any]) -> dict[str, Any]:

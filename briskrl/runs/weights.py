@@ -1,5 +1,6 @@
 """Save and load an agent and its optimiser, by the names of the parameters."""
 
+import copy
 from typing import Any
 
 import torch
@@ -17,6 +18,10 @@ def describe_agent(agent: Any) -> dict[str, Any]:
         "layout": agent.layout.state_dict(),
         "signature": agent.layout.signature(),
     }
+
+
+def copy_agent(agent: Any) -> Any:
+    return copy.deepcopy(agent, {id(agent.layout): agent.layout})
 
 
 def load_agent(agent: Any, state: dict[str, Any]) -> None:

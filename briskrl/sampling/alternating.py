@@ -6,7 +6,8 @@ from typing import Any
 from briskrl.backends.contract import Backend
 from briskrl.envs.pool import Pool
 from briskrl.errors import UserError
-from briskrl.sampling.lockstep import NOT_FINITE, LockstepSampler
+from briskrl.sampling.episodes import NOT_FINITE
+from briskrl.sampling.lockstep import LockstepSampler
 
 
 class AlternatingSampler(LockstepSampler):

@@ -1,5 +1,6 @@
 """An episode is its seed, its task and its actions. That record is enough to play it again."""
 
+import copy
 import random
 from collections import deque
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import numpy as np
 from briskrl.seeding import derive_seed, training_seed
 
 SUCCESS_KEYS = ("success", "is_success")
+NOT_FINITE = "The policy's output is not finite. Try a lower learning_rate."
 
 
 class Ticket(NamedTuple):
@@ -45,6 +47,15 @@ class Episode:
         return getattr(self, "return_" if name == "return" else name)
 
 
+class Ended(NamedTuple):
+    """Where in a rollout an episode ended."""
+
+    step: int
+    env: int  # its column
+    ticket: Ticket
+    episode: Episode | None  # None if it is not reported
+
+
 class Judge:
     """Says whether an episode succeeded: by its return if a figure is set, else by its info."""
 
@@ -75,14 +86,23 @@ class Dealer:
     def __init__(self, run_seed: int, rank: int, num_envs: int, seeded: bool) -> None:
         self.run_seed, self.rank, self.seeded = run_seed, rank, seeded
         self.buffer: Any = None
-        self._dealt = [0] * num_envs
+        self.dealt = [0] * num_envs
         self._generator = random.Random(derive_seed(run_seed, rank, "dealer"))
         self.set_mixture([(0, 1.0)])
 
     def set_mixture(self, shares: list[tuple[int, float]]) -> None:
         """Set the tasks to draw from, as pairs of a number and a weight."""
-        self._tasks = [task for task, _ in shares]
+        self.shares, self._tasks = shares, [task for task, _ in shares]
         self._cumulative = list(accumulate(weight for _, weight in shares))
+
+    def branch(self, name: int) -> "Dealer":
+        """Return a dealer for a worker, which goes on from the same counts."""
+        twin = copy.copy(self)
+        twin.buffer, twin._generator = (
+            None,
+            random.Random(derive_seed(self.run_seed, name, *self.dealt)),
+        )
+        return twin
 
     def draw_task(self) -> int:
         if len(self._tasks) == 1:
@@ -93,18 +113,18 @@ class Dealer:
         if self.buffer and self._generator.random() < self.buffer.probability:
             seed, task = self.buffer.draw(self._generator)
             return Ticket(seed, task, replayed=True)
-        self._dealt[env] += 1
+        self.dealt[env] += 1
         if not (self.seeded or first):
             return Ticket(None, self.draw_task())
         return Ticket(
-            training_seed(self.run_seed, self.rank, env, self._dealt[env]), self.draw_task()
+            training_seed(self.run_seed, self.rank, env, self.dealt[env]), self.draw_task()
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"dealt": self._dealt, "generator": self._generator.getstate()}
+        return {"dealt": self.dealt, "generator": self._generator.getstate()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._dealt = state["dealt"]
+        self.dealt = state["dealt"]
         self._generator.setstate(state["generator"])
 
 

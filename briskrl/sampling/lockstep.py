@@ -1,7 +1,7 @@
 """Collect rollouts with all environments stepping together."""
 
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -9,18 +9,17 @@ from briskrl.backends.contract import Backend, Storage
 from briskrl.envs.contract import UNSEEDED, Ending, EnvFailure, Envs
 from briskrl.errors import UserError, notify
 from briskrl.sampling.checks import first_non_finite
-from briskrl.sampling.episodes import ActionHistory, Dealer, Episode, Judge, Ticket
+from briskrl.sampling.episodes import (
+    NOT_FINITE,
+    ActionHistory,
+    Dealer,
+    Ended,
+    Episode,
+    Judge,
+    Ticket,
+)
 from briskrl.sampling.staging import staging_for
 from briskrl.seeding import derive_seed
-
-NOT_FINITE = "The policy's output is not finite. Try a lower learning_rate."
-
-
-class _Ended(NamedTuple):
-    step: int
-    env: int
-    ticket: Ticket
-    episode: Episode | None  # None if it is not reported
 
 
 class LockstepSampler:
@@ -31,6 +30,7 @@ class LockstepSampler:
 
     Attributes:
         env_seconds: the time that the last rollout spent waiting for the environments.
+        metrics: any numbers of the sampler's own about that rollout.
     """
 
     def __init__(
@@ -38,7 +38,9 @@ class LockstepSampler:
     ) -> None:
         self.envs, self.rollouts, self.dealer = envs, rollouts, dealer
         self._judge, self.env_seconds = judge, 0.0
+        self.metrics: dict[str, float] = {}
         count = envs.num_envs
+        self._sources = list(range(count))  # the environment in each column of the storage
         self._staging = staging_for(rollouts, envs.buffers.observations)
         self._observe, self._step = self._staging.observer(slice(None)), 0
         self._generator = np.random.default_rng(
@@ -53,7 +55,7 @@ class LockstepSampler:
         self._cuts: dict[int, list[int]] = {}  # by the clock
         for env in range(1, count if stagger else 0):
             self._cuts.setdefault(max(1, stagger * env // count), []).append(env)
-        self._ended: list[_Ended] = []  # in this rollout
+        self._ended: list[Ended] = []  # in this rollout
         self._advantages = np.zeros(count)  # the sum of |advantage| in each episode in progress
         self._saved: dict[str, Any] | None = None
 
@@ -166,7 +168,7 @@ class LockstepSampler:
             self._finals[step * self.envs.num_envs + env] = final
         self._staging.starts[step + 1, env] = True
         self._began[env], self._returns[env] = now, 0
-        self._ended.append(_Ended(step, env, ticket, episode))
+        self._ended.append(Ended(step, env, ticket, episode))
         self._playing[env] = self._next[env]
         self._deal(env)
 
@@ -211,13 +213,17 @@ class LockstepSampler:
     def score_episodes(self) -> None:
         """Give the last rollout's episodes their mean absolute advantage, after its update."""
         sizes = self.rollouts.advantages.abs().cpu().numpy()
-        firsts = [0] * self.envs.num_envs
-        for step, env, _, episode in self._ended:
-            if episode:
-                total = self._advantages[env] + sizes[firsts[env] : step + 1, env].sum()
-                episode.score = float(total / episode.length)
-            self._advantages[env], firsts[env] = 0, step + 1
-        self._advantages += sizes.sum(axis=0, where=np.arange(len(sizes))[:, None] >= firsts)
+        endings: dict[int, list[Ended]] = {}
+        for ended in self._ended:
+            endings.setdefault(ended.env, []).append(ended)
+        for column, env in enumerate(self._sources):
+            first = 0
+            for step, _, _, episode in endings.get(column, ()):
+                if episode:
+                    total = self._advantages[env] + sizes[first : step + 1, column].sum()
+                    episode.score = float(total / episode.length)
+                self._advantages[env], first = 0, step + 1
+            self._advantages[env] += sizes[first:, column].sum()
 
     def actions_of(self, episode: Episode) -> np.ndarray | None:
         """Return the actions of an episode of the last rollout, if they are kept."""
@@ -241,6 +247,7 @@ class LockstepSampler:
             "observations": self.envs.buffers.observations if self.dealer.seeded else None,
             "starts": self._staging.starts[-1],
             "states": self.rollouts.states[-1],
+            "carried": self.rollouts.carried,
             "envs": self.envs.own_states(),
         }
 
@@ -253,6 +260,7 @@ class LockstepSampler:
         self._playing = [Ticket(**ticket) for ticket in state["playing"]]
         self._staging.starts[-1], self.rollouts.states[-1] = state["starts"], state["states"]
         self._judge.has_seen_key, self._advantages = state["has_seen_success"], state["advantages"]
+        self.rollouts.carried.copy_(state["carried"])
         self._saved = state
 
     def _resume(self, state: dict[str, Any]) -> list[int]:
@@ -284,6 +292,8 @@ class LockstepSampler:
         if lost := [env for env in everyone if not is_back(env)]:
             notify(
                 f"{len(lost)} of {envs.num_envs} environments start a fresh episode: theirs did not"
-                f" replay to the same observation, or is over {ActionHistory.LONGEST:,} steps long."
+                f" replay to the same observation, or is over {ActionHistory.LONGEST:,} steps"
+                " long.",
+                any_rank=True,
             )
         return lost

@@ -16,12 +16,19 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from briskrl.envs.registry import require
 from briskrl.errors import UserError
 from briskrl.runs.signals import Interrupted
 from briskrl.settings.groups import CONF, choices_of
 from briskrl.settings.options import Option
 
 _FLAGS_WITH_VALUES = ("--config-path", "--config-name", "--config-dir", "--package", "--cfg")
+_PLUGINS = {
+    "joblib": ("hydra_joblib_launcher", "joblib"),
+    "optuna": ("hydra_optuna_sweeper", "optuna"),
+    "slurm": ("hydra_submitit_launcher", "submitit"),
+    "submitit_local": ("hydra_submitit_launcher", "submitit"),
+}
 
 
 def launch(
@@ -46,6 +53,9 @@ def launch(
     except Interrupted as stop:
         if stop.folder:
             again = [f"config_file={Path(stop.folder) / 'config.yaml'}", f"log_dir={stop.folder}"]
+            if _is_sweep(typed):
+                is_placed = any(each.startswith(("log_dir=", "hydra.sweep.dir=")) for each in typed)
+                again = typed + [f"hydra.sweep.dir={Path(stop.folder).parent}"] * (not is_placed)
             print(f"To continue the run:\n  {program} {shlex.join(again)}", file=sys.stderr)
         sys.exit(128 + stop.number)
     except KeyboardInterrupt:
@@ -60,6 +70,11 @@ def launch(
         sys.argv[1:] = typed
 
 
+def _is_sweep(typed: list[str]) -> bool:
+    marks = ("-m", "--multirun", "hydra.mode=MULTIRUN")
+    return any(each in marks or each.startswith("sweep=") for each in typed)
+
+
 def _program() -> str:
     script = sys.argv[0]
     return shlex.join([sys.executable, script] if script.endswith(".py") else [script])
@@ -67,7 +82,10 @@ def _program() -> str:
 
 def prepare(typed: list[str], options: Mapping[str, Option]) -> list[str]:
     """Rewrite the arguments so that Hydra takes what people type, and leaves no stray folder."""
-    is_sweep = "-m" in typed or "--multirun" in typed or "hydra.mode=MULTIRUN" in typed
+    is_sweep = _is_sweep(typed)
+    for preset, (module, extra) in _PLUGINS.items():
+        if f"sweep={preset}" in typed:
+            require(f"hydra_plugins.{module}", extra, f"sweep={preset}")
     flags, overrides = [], []
     for before, argument in zip(["", *typed], typed, strict=False):
         is_flag = argument.startswith("-") or (before.startswith("-") and "=" not in argument)
@@ -86,6 +104,8 @@ def prepare(typed: list[str], options: Mapping[str, Option]) -> list[str]:
         folder = _quoted(os.path.expanduser(str(fixed["log_dir"].value())))
         ours += ["hydra.run.dir=.", f"hydra.sweep.dir={folder}", "hydra.sweep.subdir=."]
         ours.append("hydra.output_subdir=null")
+    elif "mode" in fixed and fixed["mode"].value() == "export":
+        ours += ["hydra.run.dir=.", "hydra.output_subdir=null"]
     return [*ours, *overrides, *flags]
 
 

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from briskrl.errors import UserError, notify
-from briskrl.runs.folder import checkpoints_in, find_checkpoint
-from briskrl.settings.layers import interpolate, merge, nest
+from briskrl.runs.folder import checkpoints_in
+from briskrl.runs.sources import find_source
+from briskrl.settings.layers import interpolate, leaves, merge, nest
 from briskrl.settings.yaml_files import plain, read_yaml
 
 
@@ -15,14 +16,14 @@ def with_inherited(chosen: dict[str, Any], keys: Iterable[str]) -> dict[str, Any
     source, log_dir = chosen.get("load_path"), chosen.get("log_dir")
     if source is None:
         return chosen
-    if chosen.get("mode") != "eval" and log_dir and checkpoints_in(log_dir):
-        source = log_dir  # the run continues, and what it started from may be gone
-    file, state = find_checkpoint(source, quiet=True)
+    # If the run continues, what it started from may be gone.
+    continues = chosen.get("mode", "train") == "train" and log_dir and checkpoints_in(log_dir)
+    file, state = find_source({"load_path": log_dir} if continues else chosen, quiet=True)
     saved = state["settings"]
     replaced = [
         key
         for key in ("env", "env_kwargs", "eval_env_kwargs")
-        if key in chosen and merge(saved, {key: plain(chosen[key])})[key] != saved[key]
+        if key in chosen and merge(saved, {key: plain(chosen[key])})[key] != saved.get(key)
     ]
     had_curriculum = saved["curriculum_kind"] != "none"
     if not had_curriculum or (replaced and "curriculum_kind" not in chosen):
@@ -82,7 +83,7 @@ def refuse_changes(
     folder: Path, saved: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str]
 ) -> None:
     """Raise if a setting differs from the run's, unless it or a mapping that holds it is `free`."""
-    before, after = _leaves(saved), _leaves(now)
+    before, after = leaves(saved), leaves(now)
     changes = [
         f"  {name}: {before.get(name, 'not set')} in the run, {after.get(name, 'not set')} now"
         for name in {**before, **after}
@@ -101,13 +102,3 @@ def refuse_changes(
                 ]
             )
         )
-
-
-def _leaves(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    leaves: dict[str, Any] = {}
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            leaves |= _leaves(value, f"{prefix}{key}.")
-        else:
-            leaves[f"{prefix}{key}"] = value if value == value else "nan"
-    return leaves

@@ -2,13 +2,18 @@
 
 import hashlib
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
-from briskrl.runs.folder import claim_new
+from briskrl.cores import allowed_cores
+from briskrl.errors import UserError
+from briskrl.runs.folder import claim_new, record_refusal
 
 
 def typed_keys() -> list[str] | None:
@@ -23,13 +28,53 @@ def typed_keys() -> list[str] | None:
     ]  # a choice sets its section's kind
 
 
+def _sweep_job() -> Any:
+    is_sweep = HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
+    return HydraConfig.get() if is_sweep else None
+
+
+def _varied(job: Any) -> str:
+    return str(job.job.override_dirname).replace("+", "").replace("'", "")
+
+
+def sweep_labels() -> tuple[str | None, str | None]:
+    """Return the sweep's name and this job's; outside a sweep, None for both."""
+    if not (job := _sweep_job()):
+        return None, None
+    return "/".join(Path(job.sweep.dir).absolute().parts[-2:]), _varied(job)
+
+
+def jobs_on_this_machine() -> int:
+    """Return how many of a sweep's jobs may run here at once."""
+    launcher = job.launcher if (job := _sweep_job()) else {}
+    kind = str(launcher.get("_target_")).rpartition(".")[2]
+    if kind == "JoblibLauncher" and launcher.n_jobs > 0:
+        return int(launcher.n_jobs)
+    return len(allowed_cores()) if kind in ("JoblibLauncher", "LocalLauncher") else 1
+
+
+def overrides() -> list[str]:
+    return list(HydraConfig.get().overrides.task) if HydraConfig.initialized() else []
+
+
+@contextmanager
+def recording_refusal(log_dir: Any) -> Iterator[None]:
+    """In a sweep, leave in the job's folder why its settings were refused."""
+    try:
+        yield
+    except UserError as error:
+        if _sweep_job() and (folder := job_folder(log_dir and Path(str(log_dir)).expanduser())):
+            record_refusal(folder, str(error))
+        raise
+
+
 def job_folder(log_dir: Path | None) -> Path | None:
     """Return this job's own folder in a sweep; outside one, `log_dir`."""
-    if not HydraConfig.initialized() or (job := HydraConfig.get()).mode != RunMode.MULTIRUN:
+    if not (job := _sweep_job()):
         return log_dir
     if log_dir is None:
         return Path(job.runtime.output_dir)
-    overrides = job.job.override_dirname.replace("+", "").replace("'", "")
+    overrides = _varied(job)
     if "log_dir=" in overrides:  # it is swept, so each job has its own already
         return log_dir
     name = re.sub(r"[^\w=,.\-]", "_", overrides)

@@ -72,3 +72,14 @@ def interpolate(settings: dict[str, Any]) -> dict[str, Any]:
         )
     except OmegaConfBaseException as error:
         raise UserError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}") from None
+
+
+def leaves(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Invert `nest`. NaN becomes text, so that it equals itself."""
+    found: dict[str, Any] = {}
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            found |= leaves(value, f"{prefix}{key}.")
+        else:
+            found[f"{prefix}{key}"] = value if value == value else "nan"
+    return found

@@ -81,6 +81,13 @@ class Router:
         folder = {"log_dir": self.config["log_dir"]} if self.config.get("log_dir") else {}
         return {**self.config, **self.routes.get(name, {}), **folder}
 
+    def override(self, changes: Mapping[str, Any]) -> None:
+        self.config |= changes
+        self.routes = {
+            name: {key: changes.get(key, value) for key, value in route.items()}
+            for name, route in self.routes.items()
+        }
+
     def call(self, name: str, /, **context: Any) -> Any:
         """Call a hook. `**kwargs` in an override receives what its parent names."""
         offered, arguments = self.arguments(name) | context, {}

@@ -100,7 +100,7 @@ class ObservationLayout:
         self.left_out: list[str] = []
         self.fields: dict[str, tuple[tuple[int, ...], np.dtype[Any]]] = {}
         self.vector_size = self.index_size = self.one_hot_size = 0
-        self._digits: dict[Path, _Digits] = {}
+        self.digits: dict[Path, _Digits] = {}
 
         found = [leaf for leaf in leaves(space) if not (mask_size and leaf[0] == (MASK_KEY,))]
         hidden = _match_keys(critic_only_keys, [path for path, _ in found])
@@ -130,7 +130,7 @@ class ObservationLayout:
             columns = slice(self.vector_size, self.vector_size + int(np.prod(shape)))
             self.vector_size = columns.stop
         elif choices(leaf):
-            digits = self._digits[path] = _Digits(leaf, self.one_hot_size)
+            digits = self.digits[path] = _Digits(leaf, self.one_hot_size)
             field, columns = "index", slice(self.index_size, self.index_size + len(digits.sizes))
             self.index_size = columns.stop
             self.one_hot_size += int(digits.sizes.sum())
@@ -144,14 +144,14 @@ class ObservationLayout:
         return [part for part in self.parts if part.field.startswith("image")]
 
     def one_hot_columns(self, part: Part) -> slice:
-        digits = self._digits[part.path]
+        digits = self.digits[part.path]
         return slice(int(digits.positions[0]), int(digits.positions[-1] + digits.sizes[-1]))
 
     def draw_index(
         self, part: Part, generator: np.random.Generator, batch: tuple[int, ...]
     ) -> np.ndarray:
         """Draw valid contents for a discrete part's columns."""
-        digits = self._digits[part.path]
+        digits = self.digits[part.path]
         drawn = generator.integers(digits.sizes, size=(*batch, len(digits.sizes)))
         return np.asarray(digits.positions + drawn)
 
@@ -159,7 +159,7 @@ class ObservationLayout:
         """Describe the encoding. One network can read two layouts with the same signature."""
         described = []
         for part in self.parts:
-            digits = self._digits.get(part.path)
+            digits = self.digits.get(part.path)
             shape = list(part.space.shape or ()) if digits is None else digits.counts.tolist()
             described.append(f"{dotted(part.path)} {part.field}{shape}".strip())
         return described
@@ -180,7 +180,7 @@ class ObservationLayout:
             if part.field == "vector":
                 target[..., part.columns] = value.reshape(*batch, -1)
             elif part.field == "index":
-                target[..., part.columns] = self._digits[part.path](value.reshape(*batch, -1), part)
+                target[..., part.columns] = self.digits[part.path](value.reshape(*batch, -1), part)
             else:
                 target[...] = value
 

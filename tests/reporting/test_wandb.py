@@ -1,8 +1,14 @@
 import os
 
+import pytest
 import wandb
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
-from tests.helpers import arguments, have_same_weights, rows, run_cli
+from briskrl.workspace import build
+from tests import tasks
+from tests.helpers import ROOT, arguments, have_same_weights, rows, run_cli
 from tests.reporting.wandb_files import values, wandb_runs
 
 
@@ -49,3 +55,47 @@ def test_a_failure_of_wandb_never_stops_training(fit, monkeypatch, capsys):
     run = fit(use_wandb=True, log_interval=128)
     assert (run["status"], len(rows(run["dir"]))) == ("finished", 4)
     assert capsys.readouterr().err.count("wandb failed") == 1
+
+
+def test_the_config_file_the_summary_and_on_request_the_best_checkpoint_are_kept(
+    fit, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path))
+    run = fit(
+        use_wandb=True, eval_interval=256, wandb={"save_best": True}, log_dir=tmp_path / "[a]"
+    )
+    (logged,) = wandb_runs(run["dir"])
+    assert "hydra/config.yaml" in logged["files"]
+    assert logged["summary"]["best"] == max(row.get("eval/return", 0) for row in rows(run["dir"]))
+    (artifact,) = logged["artifacts"]
+    assert {entry.path for entry in artifact.manifest.contents} == {"best.pt", "config.yaml"}
+
+
+def test_the_sweep_example_gives_a_command_that_trains_under_the_agents_id(tmp_path):
+    sweep = yaml.safe_load((ROOT / "examples/wandb_sweep.yaml").read_text())
+    chosen = {
+        key: {"value": each.get("value") or each.get("max") or each["values"][-1]}
+        for key, each in sweep["parameters"].items()
+    }
+    words = create_sweep_command_args({"args": chosen})[sweep["command"][-1].strip("${}")]
+    agent = os.environ | {"WANDB_SWEEP_ID": "s1", "WANDB_RUN_ID": "r1"}
+    done = run_cli(*words, "log_dir=a", script=ROOT / sweep["program"], env=agent)
+    assert done.returncode == 0, done.stderr
+    (logged,) = wandb_runs(tmp_path / "a")
+    assert (logged["run"].run_id, logged["run"].sweep_id) == ("r1", "s1")
+    assert logged["history"][-1][sweep["metric"]["name"]] > 100
+
+
+def test_the_workspace_plots_metrics_that_runs_report_against_frames(fit):
+    curriculum = {"kind": "staged", "tasks": [1, 2]}
+    run = fit(env=tasks.Level, curriculum=curriculum, eval_interval=512)
+    sections = {section.name: section.panels for section in build("me", "mine").sections}
+    assert list(sections) == ["Returns", "Losses", "Speed", "Curriculum"]
+    assert all(panels[0].x == "frames" and panels[0].y[0] in run for panels in sections.values())
+
+
+def test_tensorboard_reads_every_row(fit):
+    folder = fit(tensorboard=True, log_interval=128)["dir"]
+    events = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("loss/value")
+    assert [event.step for event in events] == [128, 256, 384, 512]
+    assert [each.value for each in events] == pytest.approx([r["loss/value"] for r in rows(folder)])

@@ -38,6 +38,9 @@ def wandb_runs(folder):
                 "history": [
                     values(each.history.item) for each in found if each.HasField("history")
                 ],
+                "files": [file.path for each in found for file in each.files.files],
+                "artifacts": [each.artifact for each in found if each.HasField("artifact")],
+                "summary": values(item for each in found for item in each.summary.update),
                 "metrics": [each.metric for each in found if each.HasField("metric")],
             }
         )

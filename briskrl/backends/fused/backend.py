@@ -45,8 +45,7 @@ class FusedBackend:
 
         fields = {name: rows_of(field) for name, field in rollouts.observations.items()}
         self._frames = frames = steps.Frames(
-            *_vector_and_index(fields),
-            masks=fields.get("mask", np.zeros((0, 0), bool)),
+            *steps.flat_fields(fields),
             noise=np.zeros_like(rows_of(rollouts.actions)),
             rows=np.arange(rollouts.values.numel()).reshape(rollouts.values.shape),
             **{
@@ -78,6 +77,10 @@ class FusedBackend:
 
     def act(self, step: int) -> np.ndarray | None:
         return self._step_actions[step] if self._act(step) else None
+
+    def portable_actor(self, batch: int) -> tuple[Any, ...]:
+        """Return what `steps.act` needs beside the frames. It pickles, for a worker."""
+        return tuple(self.workspace(batch, batch).acting[1:])
 
     def _act_with_memory(self, step: int) -> bool:
         rows = self._frames.rows[step]
@@ -118,7 +121,7 @@ class FusedBackend:
             # The state after the episode's last step. Its reset is applied only by `starts`.
             states = self._states[np.resize(rows[piece], _TILE) + frames.rows.shape[1]]
             values = critic.forward(
-                *_vector_and_index(finals), piece, states, np.zeros(_TILE, bool)
+                *steps.flat_fields(finals)[:2], piece, states, np.zeros(_TILE, bool)
             )
             self._final_values[rows[piece]] = values[:, 0]
 
@@ -209,11 +212,3 @@ class Workspace:
 
 def _tiles(rows: np.ndarray) -> list[np.ndarray]:
     return [rows[first : first + _TILE] for first in range(0, len(rows), _TILE)]
-
-
-def _vector_and_index(fields: Fields) -> tuple[np.ndarray, np.ndarray]:
-    """Return the two fields, with an empty one for any that is absent, so one kernel serves all."""
-    return (
-        fields.get("vector", np.zeros((0, 0), np.float32)),
-        fields.get("index", np.zeros((0, 0), np.int32)),
-    )

@@ -20,7 +20,7 @@ _INDEX, _LANE = ir.IntType(64), ir.IntType(32)
 
 
 class _Matrix:
-    """Emits the loads and stores of one matrix. Those of a vector obey the mask, if there is one."""
+    """Emits the loads and stores of one matrix. Those of a vector obey the mask, if any."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
         array = context.make_array(kind)(context, builder, value)

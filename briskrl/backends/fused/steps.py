@@ -34,6 +34,15 @@ class Frames(NamedTuple):
     rows: np.ndarray  # (steps + 1, envs): each frame's own number
 
 
+def flat_fields(fields: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the first three of `Frames`, empty where absent, so that one kernel serves all."""
+    return (
+        fields.get("vector", np.zeros((0, 0), np.float32)),
+        fields.get("index", np.zeros((0, 0), np.int32)),
+        fields.get("mask", np.zeros((0, 0), bool)),
+    )
+
+
 class Heads(NamedTuple):
     """The action distribution, with room for a batch."""
 

@@ -1,0 +1,152 @@
+"""Write a policy as ONNX: from raw observations to the greedy action that the environment takes."""
+
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from briskrl.envs.registry import require
+from briskrl.errors import UserError, notify
+from briskrl.policy import Policy
+from briskrl.runs.files import write_atomically, writing
+from briskrl.spaces import tree
+from briskrl.spaces.layout import Layout
+
+_SAMPLES = 16
+
+
+def _name(prefix: str, path: tree.Path) -> str:
+    return tree.dotted((prefix, *path))
+
+
+class _Greedy(nn.Module):
+    """What `Policy.predict` does, in tensors alone."""
+
+    def __init__(self, agent: Any) -> None:
+        super().__init__()
+        self.agent = agent
+        self.layout: Layout = agent.layout
+        self.parts = [part for part in self.layout.observations.parts if not part.critic_only]
+        self.inputs = [_name("observation", part.path) for part in self.parts]
+        self.inputs += ["action_mask"] * self.layout.masked
+        self.inputs += ["state", "episode_start"] * bool(agent.state_size)
+        self.outputs = [_name("action", path) for path, _ in tree.leaves(self.layout.action_space)]
+        self.outputs += ["next_state"] * bool(agent.state_size)
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        given, count = dict(zip(self.inputs, tensors, strict=True)), tensors[0].shape[0]
+        fields = self._fields(given, count)
+        state = given.get("state", torch.zeros(count, 0))
+        starts = given.get("episode_start", torch.zeros(count, dtype=torch.bool))
+        policy, _, state = self.agent(fields, state, starts)
+        return *self._actions(policy.mode()), *[state] * bool(self.agent.state_size)
+
+    def _fields(self, given: dict[str, Tensor], count: int) -> dict[str, Tensor]:
+        layout, pieces = self.layout.observations, dict[str, list[Tensor]]()
+        for part in layout.parts:
+            value = given.get(_name("observation", part.path))
+            if value is None:  # only the critic reads it
+                blank = torch.from_numpy(layout.allocate(1)[part.field][:, part.columns])
+                value = blank.expand(count, *blank.shape[1:])
+            elif part.field == "vector":
+                value = value.reshape(count, -1).float()
+            elif part.field == "index":
+                digits = layout.digits[part.path]
+                lowest, entries, places, sizes, positions = (
+                    torch.tensor(getattr(digits, name))
+                    for name in ("lowest", "entries", "places", "sizes", "positions")
+                )
+                value = (
+                    positions + (value.reshape(count, -1) - lowest)[:, entries] // places % sizes
+                ).int()
+            pieces.setdefault(part.field, []).append(value)
+        mask = {"mask": given["action_mask"]} if self.layout.masked else {}
+        return {field: torch.cat(each, dim=1) for field, each in pieces.items()} | mask
+
+    def _actions(self, rows: Tensor) -> list[Tensor]:
+        actions, head, value = [], 0, len(self.layout.actions.categories)
+        for _, space in tree.leaves(self.layout.action_space):
+            size = int(np.prod(space.shape or ()))
+            if isinstance(space, spaces.Box):
+                low, high = (
+                    torch.tensor(each).flatten().float() for each in (space.low, space.high)
+                )
+                action, value = rows[:, value : value + size].clamp(low, high), value + size
+                action = action if space.low.dtype.kind == "f" else action.round().long()
+            else:
+                lowest = torch.tensor(np.ravel(getattr(space, "start", 0))).long()
+                action, head = rows[:, head : head + size].long() + lowest, head + size
+            actions.append(action.reshape(-1, *(space.shape or ())))
+        return actions
+
+    def sample(self, count: int) -> dict[str, np.ndarray]:
+        """Draw inputs, in the types that the model takes."""
+        generator, samples = np.random.default_rng(count), []
+        for part in self.parts:
+            part.space.seed(count)
+            dtype = {"index": np.dtype("int64")}.get(part.field)
+            dtype = dtype or self.layout.observations.fields[part.field][1]
+            samples.append(np.array([part.space.sample() for _ in range(count)], dtype))
+        if self.layout.masked:
+            samples.append(generator.random((count, self.layout.actions.logits)) < 0.5)
+            samples[-1][:, np.cumsum(self.layout.actions.categories) - 1] = True
+        if size := self.agent.state_size:
+            samples.append(generator.uniform(-1, 1, (count, size)).astype(np.float32))
+            samples.append(generator.random(count) < 0.3)
+        return dict(zip(self.inputs, samples, strict=True))
+
+
+def export_onnx(policy: Policy, path: Path) -> None:
+    """Write the model, once onnxruntime has shown that it acts as the policy does."""
+    for module in ("onnx", "onnxscript", "onnxruntime"):
+        require(module, "onnx", "mode=export")
+    greedy = _Greedy(policy.agent.cpu()).eval()
+    example = tuple(map(torch.from_numpy, greedy.sample(3).values()))
+    batch = torch.export.Dim("batch")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            program: Any = torch.onnx.export(
+                greedy,
+                example,
+                input_names=greedy.inputs,
+                output_names=greedy.outputs,
+                dynamic_shapes=(tuple({0: batch} for _ in example),),
+                verbose=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            raise UserError(f"PyTorch cannot export this agent: {error.__cause__}") from None
+    model = program.model_proto.SerializeToString()
+    _check(model, greedy, policy)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, model)
+    notify(f"wrote {path}: {', '.join(greedy.inputs)} -> {', '.join(greedy.outputs)}.")
+
+
+def _check(model: bytes, greedy: _Greedy, policy: Policy) -> None:
+    import onnxruntime
+
+    inputs = greedy.sample(_SAMPLES)
+    found = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"]).run(
+        None, inputs
+    )
+    space = policy.observation_space
+    parts = (inputs.get(_name("observation", path)) for path, _ in tree.leaves(space))
+    memory = inputs.get("state"), inputs.get("episode_start")
+    action, state = policy.predict(
+        tree.assemble(space, parts), *memory, True, inputs.get("action_mask")
+    )
+    expected = [tree.pick(action, path) for path, _ in tree.leaves(policy.action_space)]
+    for name, ours, theirs in zip(greedy.outputs, [*expected, state], found, strict=False):
+        # Rounding may tip a near tie between two choices, so one sample may differ.
+        differs = ~np.isclose(theirs, ours, 1e-3, 1e-4).reshape(_SAMPLES, -1).all(axis=1)
+        if differs.sum() > 1:
+            raise UserError(
+                f"In onnxruntime, {name} differs from the policy's. Nothing was written."
+            )

@@ -1,0 +1,120 @@
+"""The processes that train one policy: this one alone, or the ranks that torchrun started."""
+
+import math
+import os
+import pickle
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import Tensor, distributed
+
+from briskrl.backends.contract import Minibatch
+from briskrl.errors import UserError
+
+Value = TypeVar("Value")
+
+
+class Group:
+    """A group of one. In a larger one, every rank must make the same calls in the same order."""
+
+    rank, size = 0, 1
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Replace the tensor by its mean over the ranks."""
+
+    def gather(self, value: Value) -> list[Value]:
+        """Return every rank's value, in order of rank."""
+        return [value]
+
+    def mean(self, number: float | Tensor) -> float | Tensor:
+        return number
+
+    def align(self, minibatches: Iterable[Minibatch], advantages: Tensor) -> Iterable[Minibatch]:
+        """Give the ranks as many minibatches each, with the joined ones' advantage moments."""
+        return minibatches
+
+    def follow_leader(self, module: torch.nn.Module) -> None:
+        """Take rank 0's weights and buffers."""
+
+
+class Ranks(Group):
+    """CPU tensors and objects go through gloo, and CUDA tensors through NCCL."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        with self._exchanging():
+            distributed.all_reduce(tensor)
+        tensor /= self.size
+
+    def gather(self, value: Value) -> list[Value]:
+        # Tensors go as CPU tensors' bytes: unpickling one on CUDA would open the sender's GPU.
+        sent = cloudpickle.dumps(_on_host(value))
+        received: list[Any] = [None] * self.size
+        with self._exchanging():
+            distributed.all_gather_object(received, sent)
+        return [value if n == self.rank else pickle.loads(each) for n, each in enumerate(received)]
+
+    def mean(self, number: float | Tensor) -> float:
+        return sum(self.gather(float(number))) / self.size
+
+    def align(self, minibatches: Iterable[Minibatch], advantages: Tensor) -> Iterator[Minibatch]:
+        listed, values = list(minibatches), advantages.flatten().double().cpu().numpy()
+        samples = (values[m.rows if m.real is None else m.rows[m.real]] for m in listed)
+        sums = self.gather([(len(each), float(each.sum()), float(each @ each)) for each in samples])
+        for minibatch, *shares in zip(listed, *sums, strict=False):  # void steps leave some fewer
+            count, total, squares = np.sum(shares, axis=0).tolist()
+            variance = max(0, squares - total * total / count) / (count - 1)
+            yield minibatch._replace(moments=(total / count, math.sqrt(variance)))
+
+    def follow_leader(self, module: torch.nn.Module) -> None:
+        module.load_state_dict(self.gather(None if self.rank else module.state_dict())[0] or {})
+
+    @contextmanager
+    def _exchanging(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise UserError(
+                f"Rank {self.rank} has lost another rank, whose own output says why. The last"
+                " checkpoint stands."
+            ) from error
+
+
+def _on_host(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_on_host, value))
+    if isinstance(value, dict) and all(isinstance(each, Tensor) for each in value.values()):
+        return {key: each.cpu() for key, each in value.items()}
+    return value.cpu() if isinstance(value, Tensor) else value
+
+
+def ranks_on_this_machine() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+@contextmanager
+def joining(config: dict[str, Any]) -> Iterator[Group]:
+    """Yield the ranks that torchrun started, or without it a group of one."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
+        yield Group()
+        return
+    if config["mode"] != "train" or config["log_dir"] is None:
+        raise UserError("torchrun needs mode=train and a log_dir, from which a restart continues.")
+    has_gpus = torch.cuda.is_available() and config["device"] != "cpu"
+    if has_gpus:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    store, rank, size = next(distributed.rendezvous("env://"))
+    # The store may outlive a restart, and then still holds the addresses of the ranks that died.
+    attempt = distributed.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    backend = "cpu:gloo,cuda:nccl" if has_gpus else "gloo"
+    distributed.init_process_group(backend, store=attempt, rank=rank, world_size=size)
+    try:
+        yield Ranks()
+    finally:
+        distributed.destroy_process_group()

@@ -1,0 +1,134 @@
+"""Group runs by the settings that differ, and summarise each group over its seeds."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.stats import trim_mean
+
+from briskrl.errors import UserError, did_you_mean
+from briskrl.reporting.loggers import read_rows
+from briskrl.runs.folder import CONFIG, ERROR, METRICS, is_run_folder, read_summary
+from briskrl.settings.layers import interpolate, leaves
+from briskrl.settings.yaml_files import read_yaml
+
+# Settings that tell runs apart without making them different experiments.
+_LABELS = {"seed", "name", "group", "wandb", "use_wandb", "tensorboard", "html_report", "render"}
+_LABELS |= {"log_interval", "save_interval", "save_minutes", "keep_checkpoints", "resume_ignore"}
+_RESAMPLES, _POINTS = 2000, 100
+
+Statistic = Callable[[np.ndarray], np.ndarray]  # over the last axis
+STATISTICS: dict[str, Statistic] = {
+    "mean": lambda values: values.mean(axis=-1),
+    "IQM": lambda values: trim_mean(values, 0.25, axis=-1),
+}
+
+
+@dataclass
+class Result:
+    """One run, as its folder has it."""
+
+    folder: Path
+    settings: dict[str, Any]
+    rows: list[dict[str, Any]]
+    status: str  # finished, unfinished, failed or unreadable
+    detail: str
+
+    @classmethod
+    def read(cls, folder: Path) -> "Result":
+        rows, status = read_rows(folder / METRICS), read_summary(folder).get("status")
+        status = status if status in ("finished", "failed") else "unfinished"
+        detail = f"at {rows[-1]['frames'] if rows else 0:,} frames"
+        if status == "failed" and (folder / ERROR).exists():
+            lines = (folder / ERROR).read_text(errors="replace").strip().splitlines()
+            detail += "".join(f": {line}" for line in lines[-1:])
+        try:
+            settings = leaves(interpolate(read_yaml(folder / CONFIG)))
+        except UserError as error:
+            if status == "failed":
+                return cls(folder, {}, [], status, detail)
+            return cls(folder, {}, [], "unreadable", f"because: {error}")
+        return cls(folder, settings, rows, status, detail)
+
+    def curve(self, metric: str, x: str) -> np.ndarray:
+        """Return the x and the metric of each report that has it, as (2, reports)."""
+        return np.array([(row.get(x, 0), row[metric]) for row in self.rows if metric in row]).T
+
+
+def find_results(folders: Iterable[Path]) -> list[Result]:
+    """Read the training runs in or under these folders."""
+    found: dict[Path, Path] = {}
+    for folder in folders:
+        if not folder.is_dir():
+            raise UserError(f"{folder} is not a folder.")
+        for parent, children, _ in os.walk(folder):
+            children[:] = sorted(each for each in children if each not in ("wandb", ".hydra"))
+            if is_run_folder(Path(parent)):
+                found.setdefault(Path(parent).resolve(), Path(parent))
+    results = list(map(Result.read, found.values()))
+    results = [each for each in results if each.settings.get("mode", "train") == "train"]
+    if not results:
+        raise UserError(f"There is no training run in {', '.join(map(str, folders))}.")
+    return results
+
+
+def choose_metric(results: list[Result], wanted: str | None) -> str:
+    known = [{key for row in each.rows for key in row} for each in results if each.rows]
+    metric = wanted or ("eval/return" if all("eval/return" in k for k in known) else "train/return")
+    if not any(metric in keys for keys in known):
+        states = "".join(f"\n  {each.folder} is {each.status} {each.detail}" for each in results)
+        hint = did_you_mean(metric, set().union(*known)) or states
+        raise UserError(f"No run has reported {metric}.{hint}")
+    return metric
+
+
+def interval(values: np.ndarray, statistic: Statistic) -> np.ndarray:
+    """Return the statistic over the last axis, and its 95% percentile bootstrap interval."""
+    count = values.shape[-1]
+    resampled = values[..., np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))]
+    return np.array([statistic(values), *np.quantile(statistic(resampled), [0.025, 0.975], -1)])
+
+
+@dataclass
+class Group:
+    """Runs of the same settings. The finished ones count; if there are none, all with data do."""
+
+    label: str
+    results: list[Result]
+    metric: str
+
+    def __post_init__(self) -> None:
+        usable = [each for each in self.results if each.curve(self.metric, "frames").size]
+        finished = [each for each in usable if each.status == "finished"]
+        self.counted, self.is_partial = finished or usable, not finished
+
+    def last(self, x: str = "frames") -> np.ndarray:
+        """Return each counted run's last x and last value, as (2, runs)."""
+        return np.array([each.curve(self.metric, x)[:, -1] for each in self.counted]).T
+
+    def band(self, x: str, statistic: Statistic) -> np.ndarray:
+        """Return x, the statistic and its interval, as far as every counted run reaches."""
+        curves = [each.curve(self.metric, x) for each in self.counted]
+        end = min(curve[0, -1] for curve in curves)
+        grid = np.linspace(min(end, max(curve[0, 0] for curve in curves)), end, _POINTS)
+        values = np.array([np.interp(grid, *curve) for curve in curves]).T
+        return np.vstack([grid, interval(values, statistic)])
+
+
+def group_results(results: list[Result], metric: str) -> list[Group]:
+    results = [each for each in results if each.settings]
+    keys = dict.fromkeys(key for each in results for key in each.settings)
+    varied = [
+        key
+        for key in keys
+        if key.partition(".")[0] not in _LABELS
+        and len({repr(each.settings.get(key)) for each in results}) > 1
+    ]
+    members: dict[str, list[Result]] = {}
+    for each in results:
+        label = " ".join(f"{key}={each.settings.get(key, 'unset')}" for key in varied)
+        members.setdefault(label or "all runs", []).append(each)
+    return [Group(label, members[label], metric) for label in members]

@@ -1,0 +1,54 @@
+"""Say in plain words what a run's metrics suggest has gone wrong."""
+
+import math
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Any
+
+from briskrl.spaces.actions import ActionLayout
+
+Rows = list[dict[str, Any]]
+
+
+def _recent(rows: Rows, key: str) -> float | None:
+    """Return the mean over the last quarter of the reports that have the key."""
+    values = [row[key] for row in rows if key in row]
+    return fmean(values[len(values) * 3 // 4 :]) if values else None
+
+
+def _collapse_threshold(actions: ActionLayout) -> float:
+    """The entropy of 2% of a uniform choice's, and of Gaussians with a deviation of 0.02."""
+    choices = sum(map(math.log, actions.categories))
+    return 0.02 * choices + actions.continuous * math.log(0.02 * math.sqrt(2 * math.pi * math.e))
+
+
+def warnings_of(rows: Rows, summary: dict[str, Any], actions: ActionLayout) -> Iterator[str]:
+    entropy = _recent(rows, "loss/entropy")
+    if entropy is not None and entropy < _collapse_threshold(actions):
+        yield (
+            f"The entropy has collapsed to {entropy:.3g}: the policy no longer explores. If its"
+            " return is not yet good, raise entropy_coef or lower learning_rate."
+        )
+    divergence = _recent(rows, "loss/approx_kl")
+    if divergence is not None and divergence > 0.05:
+        yield (
+            f"The KL divergence is too large, at {divergence:.3g} an update. Lower learning_rate or"
+            " ppo_epoch, or set target_kl."
+        )
+    explained = _recent(rows, "loss/explained_variance")
+    if explained is not None and explained < 0.05:
+        yield (
+            f"The critic explains nothing: {explained:.3g} of the returns' variance. That is"
+            " harmless once every episode earns the same. Otherwise the observation may lack what"
+            " the reward depends on: try frame_stack or recurrent."
+        )
+    if summary["frames"] and not any("train/return" in row for row in rows):
+        yield "No episode ever ended in training. If none can, set max_episode_steps."
+    if unfinished := summary.get("eval/unfinished"):
+        yield f"{unfinished} episodes of the last pass were cut at eval_steps, before their end."
+    share = summary.get("time/env", 0) / summary.get("time/seconds", math.inf)
+    if share > 0.8:
+        yield (
+            f"The environment is the bottleneck, with {share:.0%} of the time. More cores and"
+            " num_workers would help, or sampler=async if its steps vary in length."
+        )

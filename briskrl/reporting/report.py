@@ -1,0 +1,99 @@
+"""`report.html`: a run's curves, settings and warnings in one page."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from briskrl.errors import notify
+from briskrl.reporting import pages
+from briskrl.reporting.diagnostics import Rows, warnings_of
+from briskrl.reporting.loggers import read_rows
+from briskrl.runs.files import write_atomically
+from briskrl.runs.folder import CONFIG, ERROR, METRICS, REPORT
+from briskrl.settings.layers import interpolate, leaves
+from briskrl.settings.yaml_files import read_yaml
+from briskrl.spaces.actions import ActionLayout
+
+_MOST_PANELS, _MOST_POINTS, _COLUMNS = 24, 500, 4
+_NOT_DRAWN = ("frames", "time/", "eval/episodes", "eval/unfinished", "loss/grad_norm")
+
+
+class ReportWriter:
+    """A logger that waits for the end, and then reads the rows of all the run's processes."""
+
+    def __init__(self, folder: Path, actions: ActionLayout) -> None:
+        self._folder, self._actions = folder, actions
+
+    def write(self, row: dict[str, Any]) -> None:
+        """`metrics.jsonl` keeps the rows."""
+
+    def close(self, summary: dict[str, Any]) -> None:
+        try:
+            write_atomically(self._folder / REPORT, self._page(summary))
+        except Exception as error:  # the run itself is safe, and must not be called a failure
+            notify(f"{REPORT} was not written: {type(error).__name__}: {error}")
+
+    def _page(self, summary: dict[str, Any]) -> bytes:
+        rows = read_rows(self._folder / METRICS)
+        settings = leaves(interpolate(read_yaml(self._folder / CONFIG)))
+        warnings = list(warnings_of(rows, summary, self._actions))
+        if (error := self._folder / ERROR).exists():
+            warnings.insert(0, error.read_text(errors="replace").strip())
+        numbers = [(k, f"{v:.6g}") for k, v in sorted(summary.items()) if not isinstance(v, str)]
+        outcome = f"{settings['env']}: {summary['status']} at {summary['frames']:,} frames."
+        return pages.page(
+            settings["name"] or self._folder.name,
+            pages.element("p", outcome + " No warnings." * (not warnings)),
+            pages.notes(warnings),
+            *(pages.element("h2", "Curves"), _curves(rows)),
+            pages.element("h2", "Time by phase"),
+            pages.table(("phase", "seconds", "share"), _phases(summary)),
+            *(pages.element("h2", "Last values"), pages.table(("metric", "value"), numbers)),
+            *(pages.element("h2", "Settings"), pages.table(("key", "value"), settings.items())),
+        )
+
+
+def _phases(summary: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+    spent = {key: summary.get(f"time/{key}", 0) for key in ("env", "collect", "update")}
+    phases = {
+        "environments": spent["env"],
+        "acting and storing": spent["collect"] - spent["env"],
+        "learning": spent["update"],
+        "evaluating": summary.get("time/evaluate", 0),
+        "saving": summary.get("time/save", 0),
+    }
+    if total := summary.get("time/seconds"):
+        phases["the rest"] = max(0, total - sum(phases.values()))
+        yield from ((name, f"{each:.2f}", f"{each / total:.0%}") for name, each in phases.items())
+
+
+def _curves(rows: Rows) -> str:
+    present = dict.fromkeys(key for row in rows for key in row)
+    usual = [key for keys in pages.SECTIONS.values() for key in keys if key in present]
+    keys = [
+        key
+        for key in dict.fromkeys([*usual, *present])
+        if key == "time/fps" or not (key.startswith(_NOT_DRAWN) or key.endswith(("_low", "_high")))
+    ][:_MOST_PANELS]
+    if not keys:
+        return pages.element("p", "Nothing was reported.")
+    height = 2.1 * (lines := math.ceil(len(keys) / _COLUMNS))
+    with pages.new_figure(12, height) as figure:
+        # Fixed margins: a layout engine would draw everything twice.
+        figure.subplots_adjust(0.06, 0.3 / height, 0.99, 1 - 0.3 / height, 0.35, 0.45)
+        for number, key in enumerate(keys, 1):
+            axis = figure.add_subplot(lines, _COLUMNS, number)
+            points = [row for row in rows if key in row]
+            points = points[:: -math.ceil(len(points) / _MOST_POINTS)]
+            frames = [row["frames"] for row in points]
+            axis.plot(frames, [row[key] for row in points], marker="." * (len(points) < 30))
+            if f"{key}_low" in present:
+                ends = (
+                    [row.get(key + end, row[key]) for row in points] for end in ("_low", "_high")
+                )
+                axis.fill_between(frames, *ends, alpha=0.2, linewidth=0)
+            axis.set_title(key, y=1)
+            axis.locator_params("y", nbins=4)
+            pages.count_axis(axis)
+        return pages.image(figure, f"Against frames: {', '.join(keys)}")

@@ -1,0 +1,11 @@
+# @package _global_
+# MiniGrid's DoorKey on 5x5. Needs the minigrid extra.
+env: MiniGrid-DoorKey-5x5-v0
+num_frames: 100_000
+encoder: mlp
+rollout_steps: 128
+gamma: 0.95
+entropy_coef: 0.01
+learning_rate: 1e-3
+schedule:
+  learning_rate: linear

@@ -1,0 +1,6 @@
+# @package _global_
+# Version 4, as in the published scores; add env=Hopper-v5 for the newest. Needs the mujoco extra.
+env: Hopper-v4
+num_frames: 1_000_000
+schedule:
+  learning_rate: linear

@@ -1,0 +1,105 @@
+"""report.html and the comparison of runs."""
+
+import csv
+import json
+import re
+import sys
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+import yaml
+
+from briskrl import UserError, compare
+from briskrl.reporting.comparison import STATISTICS, interval
+from tests import tasks
+
+HOSTILE = "<script>alert(1)</script> [bold] $\\frac$ \x1b[31m"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text, self.links = set(), "", []
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data + "\n"
+
+
+def test_the_report_is_self_contained_and_names_stay_text(fit):
+    page = Page(fit(html_report=True, name=HOSTILE, eval_interval=256)["dir"] / "report.html")
+    assert "script" not in page.tags and HOSTILE in page.text
+    assert page.links and all(link.startswith("data:") for link in page.links)
+    assert all(each in page.text for each in ("finished at 512", "learning", "gae_lambda"))
+    assert not re.search("collapsed|too large|No episode|bottleneck", page.text)
+
+
+@pytest.mark.parametrize(
+    ("settings", "warning"),
+    [
+        ({"env": "Pendulum-v1", "log_std_init": -5}, "entropy has collapsed"),
+        ({"learning_rate": 0.3, "num_frames": 128}, "KL divergence is too large"),
+        ({"env": tasks.Strict, "gamma": 0, "learning_rate": 0}, "critic explains nothing"),
+        ({"env": tasks.Task, "env_kwargs": {"length": 999}}, "No episode ever ended"),
+        ({"env": tasks.Sleepy, "env_kwargs": {"seconds": 0.003}, "num_frames": 128}, "bottleneck"),
+    ],
+)
+def test_the_report_warns(fit, settings, warning):
+    assert warning in Page(fit(html_report=True, **settings)["dir"] / "report.html").text
+
+
+def test_a_failed_runs_report_gives_the_cause(fit, tmp_path):
+    with pytest.raises(UserError):
+        fit(env=tasks.Faulty, env_kwargs={"fault": "raise"}, html_report=True)
+    assert "the simulator is on fire" in Page(tmp_path / "run0/report.html").text
+
+
+def write_run(folder, value, status="finished", **settings):
+    folder.mkdir(parents=True)
+    (folder / "config.yaml").write_text(yaml.safe_dump(settings))
+    rows = [{"frames": n, "time/seconds": n / 50, "eval/return": value * n / 100} for n in (0, 100)]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"fr')
+    (folder / "summary.json").write_text(json.dumps({"status": status}))
+
+
+def run_compare(monkeypatch, *words):
+    monkeypatch.setattr(sys, "argv", ["compare", *map(str, words)])
+    compare.main()
+
+
+def test_runs_are_grouped_and_summarised_and_the_odd_ones_named(tmp_path, monkeypatch, capsys):
+    for seed, value in enumerate([0, 10, 20, 90]):
+        write_run(tmp_path / f"sweep/a{seed}", value, seed=seed, gamma=0.9, **{"@kind": "plain"})
+    write_run(tmp_path / "sweep/a4", 1000, "failed", seed=4, gamma=0.9, **{"@kind": "plain"})
+    write_run(tmp_path / "sweep/b", 7, "interrupted", seed=0, gamma=0.9, **{"@kind": HOSTILE})
+    run_compare(monkeypatch, "sweep")
+    with open("sweep/compare.csv") as file:
+        first, second = csv.DictReader(file)
+    assert (first["settings"], first["runs"], first["counted"]) == ("'@kind=plain", "5", "4")
+    assert [float(first[key]) for key in ("mean", "IQM", "frames", "seconds")] == [30, 15, 100, 2]
+    assert 0 <= float(first["mean low"]) < 30 < float(first["mean high"]) <= 90
+    assert (second["mean"], second["mean low"], second["finished"]) == ("7.0", "", "0")
+    printed, page = capsys.readouterr().out, Page(tmp_path / "sweep/compare.html")
+    for text in (printed, page.text):
+        assert "a4 is failed" in text and "b is unfinished at 100 frames" in text
+        assert "<script>alert(1)</script> [bold]" in text and "\x1b" not in text
+    assert "script" not in page.tags
+    assert (tmp_path / "sweep/compare.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_interval_of_a_large_sample_is_the_normal_one():
+    values = np.random.default_rng(0).normal(size=400)
+    mean, low, high = interval(values, STATISTICS["mean"])
+    assert (mean - low, high - mean) == pytest.approx([1.96 * values.std() / 20] * 2, rel=0.1)
+
+
+def test_a_comparison_names_what_is_missing(fit, monkeypatch):
+    with pytest.raises(SystemExit, match="no training run in"):
+        run_compare(monkeypatch, ".")
+    with pytest.raises(SystemExit, match="Did you mean train/return"):
+        run_compare(monkeypatch, fit()["dir"], "--metric", "train/retrun")

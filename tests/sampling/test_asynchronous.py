@@ -1,0 +1,183 @@
+"""The asynchronous sampler, with real workers."""
+
+import os
+import time
+from collections import Counter
+
+import psutil
+import pytest
+import torch
+
+from briskrl import Callback, Trainer, UserError, load_policy
+from briskrl.runs.checkpoints import read_checkpoint
+from tests import tasks
+from tests.helpers import Crash, CrashAt, Watch, checkpoint_of, rows
+
+ASYNC = {"sampler": "async", "num_workers": 2}
+CENTRAL = ASYNC | {"actors": {"inference": "central"}}
+
+
+class Keep(Watch):
+    """Keeps a copy of each rollout's tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.rollouts = []
+
+    def on_rollout(self, run, rollouts):
+        named = vars(rollouts) | rollouts.observations
+        self.rollouts.append({k: v.clone() for k, v in named.items() if torch.is_tensor(v)})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [ASYNC, CENTRAL | {"recurrent": "lstm"}, ASYNC | {"recurrent": "gru", "backend": "torch"}],
+    ids=["in workers", "central lstm", "central gru in torch"],
+)
+def test_with_still_weights_the_learner_finds_the_actors_probabilities(fit, settings):
+    """With memory, that holds only if each unroll brings the state that it began with."""
+
+    class Shake(Keep):
+        def on_start(self, run):
+            with torch.no_grad():
+                run.agent.actor[-1].weight *= 300
+
+    keep = Shake()
+    still = {"learning_rate": 0, "normalize_obs": False, "gamma": 0.5, "rollout_steps": 8}
+    run = fit(env=tasks.Counting, env_kwargs={"length": 21}, callbacks=[keep], **still, **settings)
+    assert run["train/return"] == run["train/length"] == 21
+    for rollout in keep.rollouts:
+        assert rollout["log_probs"].std() > 0.05 and rollout["log_rhos"].abs().max() < 1e-4
+        steps = rollout["vector"][..., 0]
+        assert torch.equal(rollout["starts"], steps == 0)
+        assert torch.equal(rollout["truncated"], steps[:-1] == 20)
+        expected = 2 - 2 * 0.5 ** steps[0]  # the discounted sum of that many rewards of 1
+        torch.testing.assert_close(rollout["carried"], expected)
+
+
+@pytest.mark.parametrize("settings", [ASYNC, CENTRAL], ids=["in workers", "central"])
+def test_time_limits_are_bootstrapped_and_new_weights_reach_the_actors(fit, settings):
+    quick = {"learning_rate": 3e-3, "normalize_reward": False, "num_frames": 6000, **settings}
+    policy = load_policy(fit(env=tasks.TwoStates, gamma=0.5, **quick)["dir"])
+    assert [policy.value([0]), policy.value([1])] == pytest.approx([0.5, 1], abs=0.06)
+    assert fit(env=tasks.NameIt, log_interval=1000, **quick)["train/return"] > 0.9
+
+
+def test_impala_learns_and_its_actors_lag(fit):
+    keep, preset = Keep(), {"rollout_steps": 20, "ppo_epoch": 1, "num_workers": 2}
+    run = fit(algorithm="impala", num_frames=40_000, log_interval=5000, callbacks=[keep], **preset)
+    assert max(row["train/return"] for row in rows(run["dir"])) > 100
+    assert any(rollout["log_rhos"].abs().max() > 1e-3 for rollout in keep.rollouts)
+    assert {"async/lag", "async/queue", "async/learner_wait", "async/actor_wait"} <= run.keys()
+
+
+def test_the_queue_and_the_lag_are_bounded(fit):
+    class Dawdle(Callback):
+        def on_update(self, run):
+            time.sleep(0.05)
+
+    settings = {"callbacks": [Dawdle()], "log_interval": 128, "num_frames": 1280, **ASYNC}
+    found = rows(fit(actors={"queue": 4}, **settings)["dir"])
+    assert max(row["async/queue"] for row in found) <= 8
+    assert max(row["async/lag"] for row in found) > 1
+    found = rows(fit(actors={"queue": 4, "max_lag": 1}, **settings)["dir"])
+    assert max(row["async/lag"] for row in found) <= 1
+    assert max(row["async/dropped"] for row in found) > 0
+
+
+def test_a_stuck_environment_holds_up_nobody(fit):
+    keep = Keep()
+    env_kwargs = {"fault": "hang", "at": 70}
+    settings = {"num_envs": 2, "num_frames": 2000, "normalize_obs": False}
+    assert fit(env=tasks.Faulty, env_kwargs=env_kwargs, callbacks=[keep], **ASYNC, **settings)
+    assert len(keep.rollouts) == 32
+
+
+@pytest.mark.parametrize(
+    ("limits", "size"), [({"min_batch": 4, "timeout": 0.5}, 4), ({"max_batch": 1}, 2)]
+)
+def test_dynamic_batches_keep_to_their_limits(fit, limits, size):
+    run = fit(**ASYNC, actors={"inference": "central", "queue": 50, **limits})
+    assert run["async/batch"] == pytest.approx(size, abs=0.1)
+
+
+def test_a_curriculum_advances_and_failures_are_replayed(fit):
+    watch, stages = Watch(), {"kind": "staged", "tasks": [1, 2, 3], "window": 20}
+    run = fit(env=tasks.Level, curriculum=stages, num_frames=4000, callbacks=[watch], **ASYNC)
+    assert run["curriculum/level"] == 2 and {each.task for each in watch.episodes} == {1, 2, 3}
+    assert all(each.return_ == 4 * each.task for each in watch.episodes)
+    watch = Watch()
+    fit(env=tasks.Lottery, failure_buffer={"size": 50}, num_frames=4000, callbacks=[watch], **ASYNC)
+    fresh = {each.seed: each.info["trace"] for each in watch.episodes if not each.replayed}
+    replays = [each for each in watch.episodes if each.replayed]
+    assert len(replays) > 50 and all(each.info["trace"] == fresh[each.seed] for each in replays)
+
+
+def test_training_goes_on_during_a_pass_and_best_holds_the_weights_that_played(fit):
+    watch = Watch()
+
+    class Patient(Trainer):
+        @classmethod
+        def evaluate(cls, run):
+            weight = run.agent.critic[0].weight.sum().item()
+            while run.frames == 256 and len(watch.updates) < 4:
+                time.sleep(0.01)
+            return super().evaluate() | {"eval/mark": run.frames == 256, "eval/weight": weight}
+
+    settings = {"eval_interval": 256, "best_metric": "eval/mark", "num_frames": 1024, **ASYNC}
+    folder = fit(Patient, callbacks=[watch], eval_steps=5, **settings)["dir"]
+    (row,) = [row for row in rows(folder) if row.get("eval/mark")]
+    best = read_checkpoint(folder / "best.pt")
+    assert row["eval/frames"] == best["frames"] == 256 < row["frames"]
+    assert best["agent"]["critic.0.weight"].sum().item() == row["eval/weight"]
+
+
+def test_a_resume_keeps_the_episodes_in_progress_and_deals_no_seed_twice(fit, tmp_path, capsys):
+    settings = {"env": "Pendulum-v1", "log_dir": tmp_path / "a", "save_interval": 1024}
+    settings |= {"num_frames": 3072, "recurrent": "gru", "recurrent_size": 8, **ASYNC}
+    before, after = Watch(), Watch()
+    with pytest.raises(Crash):
+        fit(callbacks=[before, CrashAt(1152)], **settings)
+    playing = {each["seed"] for each in checkpoint_of(tmp_path / "a")["sampler"]["playing"]}
+    assert fit(callbacks=[after], **settings)["frames"] == 3072
+    assert "fresh" not in capsys.readouterr().err
+    assert {each.length for each in after.episodes} == {200}
+    assert playing <= {each.seed for each in after.episodes}
+    seeds = Counter(each.seed for each in before.episodes + after.episodes)
+    assert {seed for seed in seeds if seeds[seed] > 1} <= playing
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("raise", r"(?s)Environment 1 \(seed \d+, after.*on fire"),
+        ("crash", "Environments 0 to 1 .* killed by SIGKILL"),
+        ("hang", "Environments 0 to 1 .* env_timeout=1"),
+        ("nan observation", "Environment 1 .* observation is not finite"),
+        ("nan reward", "Environment 1 .* the reward is nan"),
+    ],
+)
+def test_a_fault_in_an_actor_ends_the_run_and_leaves_no_process(fit, fault, message):
+    others = psutil.Process(os.getpid()).children()
+    with pytest.raises(UserError, match=message):
+        fit(
+            env=tasks.Faulty, env_kwargs={"fault": fault}, env_timeout=1, num_frames=None, **CENTRAL
+        )
+    assert psutil.Process(os.getpid()).children() == others
+
+
+def test_a_fault_in_central_inference_ends_the_run(fit):
+    class Fragile(torch.nn.Flatten):
+        def forward(self, inputs):
+            if inputs.max() > 3:
+                raise Crash
+            return inputs
+
+    with pytest.raises(Crash):
+        fit(env=tasks.Counting, encoder=Fragile(), normalize_obs=False, **ASYNC)
+
+
+@pytest.mark.parametrize("settings", [{"num_workers": 0}, {"stagger_steps": 5}, {"render": True}])
+def test_what_it_cannot_do_is_refused(fit, settings):
+    with pytest.raises(UserError, match="sampler=async"):
+        fit(**ASYNC | settings)

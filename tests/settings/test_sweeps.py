@@ -1,0 +1,78 @@
+"""Hydra's launchers and its Optuna sweeper, for real."""
+
+import os
+import signal
+import subprocess
+
+import yaml
+
+from briskrl import Callback
+from briskrl.cores import usable_cores
+from tests.helpers import (
+    arguments,
+    command,
+    have_same_weights,
+    rows,
+    run_cli,
+    summary_of,
+    wait_for,
+)
+from tests.reporting.wandb_files import wandb_runs
+
+
+class Census(Callback):
+    def on_update(self, run):
+        run.log("cores", usable_cores())
+        run.log("process", os.getpid())
+
+
+CENSUS = f"[{{_target_:{__name__}.Census}}]"
+
+
+def test_parallel_jobs_share_the_cores_and_equal_runs_made_alone(fit, tmp_path):
+    words = arguments(seed="0,1,2,-1", use_wandb=True, log_dir="sweep", callbacks=CENSUS)
+    done = run_cli("sweep=joblib", "hydra.launcher.n_jobs=2", *words)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert "must be at least 0" in (tmp_path / "sweep/seed=-1/error.txt").read_text()
+    records = []
+    for seed in range(3):
+        folder = tmp_path / f"sweep/seed={seed}"
+        assert have_same_weights(folder, fit(seed=seed)["dir"])
+        assert summary_of(folder)["cores"] == max(1, usable_cores() // 2)
+        records += [each["run"] for each in wandb_runs(folder)]
+    assert [each.display_name for each in records] == ["seed=0", "seed=1", "seed=2"]
+    assert {each.run_group for each in records} == {f"{tmp_path.name}/sweep"}
+    assert len({each.run_id for each in records}) == 3
+
+
+def test_a_job_that_submitit_requeues_continues_its_run(fit, tmp_path):
+    settings = {"num_frames": 40_000, "log_interval": 1000}
+    words = arguments(callbacks=CENSUS, **settings)
+    process = subprocess.Popen(command("sweep=submitit_local", "hydra.sweep.dir=sweep", *words))
+    try:
+        metrics = tmp_path / "sweep/0/metrics.jsonl"
+        wait_for(lambda: metrics.exists() and "\n" in metrics.read_text())
+        os.kill(int(rows(metrics.parent)[0]["process"]), signal.SIGUSR2)
+        assert process.wait(120) == 0
+    finally:
+        process.kill()
+    first, *_, last = rows(metrics.parent)
+    assert first["process"] != last["process"]
+    assert have_same_weights(metrics.parent, fit(**settings)["dir"])
+
+
+def test_optuna_finds_the_job_with_the_best_metric_and_a_repeat_trains_nothing(tmp_path):
+    words = "sweep=optuna", "hydra.sweeper.n_trials=3", "best_metric=train/return"
+    assert run_cli(*words, *arguments(log_dir="search")).returncode == 0
+    returns = [
+        summary_of(path.parent)["train/return"] for path in tmp_path.glob("*/*/summary.json")
+    ]
+    best = yaml.safe_load((tmp_path / "search/optimization_results.yaml").read_text())
+    assert len(returns) == 3 and best["best_value"] == max(returns)
+    assert run_cli(*words, *arguments(log_dir="search")).stderr.count("finished at 512") == 3
+
+
+def test_the_slurm_preset_composes():
+    done = run_cli("sweep=slurm", "--cfg", "hydra", "--package", "hydra.launcher")
+    launcher = yaml.safe_load(done.stdout)
+    assert launcher["_target_"].endswith("SlurmLauncher") and launcher["max_num_timeout"] > 0

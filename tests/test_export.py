@@ -1,0 +1,56 @@
+import numpy as np
+import onnxruntime
+import pytest
+from gymnasium import spaces
+
+from briskrl import load_policy, train
+from tests import tasks
+
+
+def exported(folder):
+    path = train(mode="export", load_path=folder)["path"]
+    assert path == str(folder / "policy.onnx")
+    return onnxruntime.InferenceSession(path), load_policy(folder)
+
+
+def test_normalisation_and_clipping_are_inside(fit):
+    bounds = spaces.Box(-0.002, 0.001, (2,))
+    env_kwargs = {"observation_space": spaces.Box(990, 1010, (3,)), "action_space": bounds}
+    session, policy = exported(fit(env=lambda: tasks.Strict(**env_kwargs), log_std_init=-5)["dir"])
+    observations = np.random.default_rng(0).uniform(900, 1100, (40, 3)).astype(np.float32)
+    (actions,) = session.run(["action"], {"observation": observations})
+    np.testing.assert_allclose(actions, policy.predict(observations)[0], atol=1e-6)
+    assert (actions.min(), actions.max()) == (bounds.low[0], bounds.high[0])
+
+
+@pytest.mark.parametrize("recurrent", ["gru", "lstm"])
+def test_an_episode_with_masks_and_memory_plays_the_same(fit, recurrent):
+    run = fit(env=tasks.Masked, env_kwargs={"by": "key", "choices": 30}, recurrent=recurrent)
+    session, policy = exported(run["dir"])
+    env, state = tasks.Masked("key", 30), None
+    ours = np.ones((1, policy.agent.state_size), np.float32)
+    observation, _ = env.reset(seed=0)
+    for step in range(5):
+        action, state = policy.predict(observation, state, step == 0)
+        inputs = {"observation.x": observation["x"], "action_mask": observation["action_mask"] > 0}
+        inputs = {name: each[None] for name, each in inputs.items()}
+        found, ours = session.run(None, inputs | {"state": ours, "episode_start": [step == 0]})
+        assert found == [action]
+        np.testing.assert_allclose(ours, state, atol=1e-5)
+        observation, *_ = env.step(found[0])
+
+
+def test_nested_spaces_get_an_input_and_an_output_for_each_part(fit):
+    observations = spaces.Dict(
+        camera=spaces.Box(0, 255, (7, 7, 3), np.uint8),
+        cell=spaces.Discrete(9000, start=-2),
+        secret=spaces.Box(-1, 1, (2,)),
+    )
+    actions = spaces.Tuple([spaces.Box(-1, 1, (2,)), spaces.MultiDiscrete([3, 4], start=[5, -1])])
+    run = fit(env=lambda: tasks.Strict(observations, actions), critic_only_keys=["secret"])
+    session, policy = exported(run["dir"])
+    sample = observations.sample()
+    inputs = {f"observation.{key}": np.array([sample[key]]) for key in ("camera", "cell")}
+    found = session.run(["action.0", "action.1"], inputs)
+    for ours, theirs in zip(policy.predict(sample)[0], found, strict=True):
+        np.testing.assert_allclose(theirs[0], ours, atol=1e-5)
