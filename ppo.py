@@ -126,8 +126,11 @@ class PPO:
 
 def explained_variance(rollouts: RolloutStorage) -> dict[str, float]:
     """Return the share of the returns' variance that the critic foresaw, if they vary at all."""
-    returns = rollouts.real(rollouts.returns)
-    if len(returns) < 2 or (variance := returns.var().item()) == 0:
+    real = ~rollouts.void
+    returns = rollouts.returns.cpu().numpy()[real].astype(float)
+    errors = returns - rollouts.values.cpu().numpy()[:-1][real]
+    if len(returns) < 2:
         return {}
-    errors = returns - rollouts.real(rollouts.values)
-    return {"explained_variance": 1 - errors.var().item() / variance}
+    returns, errors = (each - each.sum() / len(each) for each in (returns, errors))
+    spread = float(returns @ returns)
+    return {"explained_variance": 1 - float(errors @ errors) / spread} if spread else {}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,13 +17,14 @@ def discounted_sum(terms: Tensor, discounts: Tensor) -> Tensor:
 
     Each pass doubles the span that is summed, so 2,048 steps take 11 passes, on any device.
     """
-    sums, discounts = terms.clone(), discounts.clone()
-    span = 1
-    while span < len(terms):
-        sums[:-span] += discounts[:-span] * sums[span:]
-        discounts[:-span] = discounts[:-span] * discounts[span:]
-        span *= 2
-    return sums
+    result = terms.clone()
+    # On the CPU, through NumPy's views of the same memory: its calls cost a fifth of torch's.
+    pair: Any = result, discounts.clone()
+    sums, factors = (each.numpy() if each.is_cpu else each for each in pair)
+    for span in (2**power for power in range((len(terms) - 1).bit_length())):
+        sums[:-span] += factors[:-span] * sums[span:]
+        factors[:-span] = factors[:-span] * factors[span:]
+    return result
 
 
 def gae(
@@ -86,7 +88,7 @@ def _deltas(
     gamma: float,
 ) -> Tensor:
     next_values = torch.where(truncated, final_values, values[1:]).masked_fill_(terminated, 0)
-    return rewards + gamma * next_values - values[:-1]
+    return torch.add(rewards, next_values, alpha=gamma).sub_(values[:-1])
 
 
 class RolloutStorage:

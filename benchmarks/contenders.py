@@ -38,7 +38,11 @@ def briskrl(workload: Workload, watch: Stopwatch, **settings: Any) -> float:
             if watch.lap(run.frames):
                 run.stop()
 
-    network = {"mlp": {}, "lstm": {"recurrent": "lstm"}, "cnn": {"hidden_size": []}}
+    network = {
+        "mlp": {"hidden_size": workload.width},
+        "lstm": {"recurrent": "lstm"},
+        "cnn": {"hidden_size": []},
+    }
     with tempfile.TemporaryDirectory() as folder:
         train(
             env=workload.make,
@@ -46,11 +50,12 @@ def briskrl(workload: Workload, watch: Stopwatch, **settings: Any) -> float:
             rollout_steps=workload.steps,
             minibatch_size=workload.minibatch,
             ppo_epoch=workload.epochs,
-            learning_rate=3e-4,
+            algorithm=workload.algorithm,
             normalize_obs=workload.normalized,
             normalize_reward=workload.normalized,
             num_frames=None,
             eval_interval=None,
+            html_report=False,
             callbacks=[Timing()],
             log_dir=folder,
             wandb={"mode": "offline"},
@@ -61,7 +66,7 @@ def briskrl(workload: Workload, watch: Stopwatch, **settings: Any) -> float:
 
 def peer(workload: Workload, watch: Stopwatch, name: str, threads: int, vec_env: str) -> float:
     import torch
-    from stable_baselines3 import PPO
+    from stable_baselines3 import A2C, PPO
     from stable_baselines3.common.callbacks import BaseCallback
     from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
@@ -92,6 +97,10 @@ def peer(workload: Workload, watch: Stopwatch, name: str, threads: int, vec_env:
         "batch_size": workload.minibatch,
         "n_epochs": workload.epochs,
     }
+    if workload.width != 64:
+        options = {"net_arch": [workload.width] * 2}
+    if workload.algorithm == "a2c":
+        algorithm, sizes = A2C, {"n_steps": workload.steps}
     model = algorithm(policy, envs, policy_kwargs=options, device="cpu", seed=0, **sizes)
     model.learn(10**9, callback=Timing())
     envs.close()

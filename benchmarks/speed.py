@@ -27,7 +27,7 @@ def entries(workload: Workload) -> Iterator[tuple[str, str, dict]]:
         yield label, "briskrl", settings
     if len(workload.peer_vec_envs) > 1:
         yield f"bare environments, {cores} cores", "bare", {"processes": cores}
-    elif workload.network == "mlp":
+    elif "sbx" in workload.peers:
         yield "floor, 1 core", "floor", {}
 
 

@@ -20,15 +20,18 @@ class Workload:
     ours: dict[str, dict[str, object]] = field(default_factory=lambda: {"briskrl": {}})
     peers: tuple[str, ...] = ("sb3", "sbx")
     peer_vec_envs: tuple[str, ...] = ("dummy",)
+    algorithm: str = "ppo"
+    width: int = 64
 
     @property
     def title(self) -> str:
         notes = ", normalised" * self.normalized + f", {self.network}" * (self.network != "mlp")
+        notes += ", A2C" * (self.algorithm == "a2c") + f", width {self.width}" * (self.width != 64)
         return f"{self.env}, {self.num_envs}x{self.steps}, {self.minibatch}, {self.epochs}{notes}"
 
     def make(self) -> gym.Env:
-        if self.env == "Slow":
-            return Slow(gym.make("CartPole-v1"))
+        if self.env in ("Slow", "Waiting"):
+            return (Slow if self.env == "Slow" else Waiting)(gym.make("CartPole-v1"))
         if self.network != "cnn":
             return gym.make(self.env)
         import ale_py  # noqa: F401 (registers the ids)
@@ -47,6 +50,15 @@ class Slow(gym.Wrapper):
         return self.env.step(action)
 
 
+class Waiting(gym.Wrapper):
+    """Waits 1 ms in each step, and one time in twenty 20 ms."""
+
+    def step(self, action: np.int64) -> tuple:
+        time.sleep(0.02 if self.np_random.random() < 0.05 else 0.001)
+        return self.env.step(action)
+
+
+_BACKENDS: dict[str, dict[str, object]] = {"briskrl": {}, "briskrl, torch": {"backend": "torch"}}
 _WORKERS: dict[str, dict[str, object]] = {
     "briskrl": {},
     "briskrl, workers": {"num_workers": "auto"},
@@ -60,9 +72,7 @@ _CURRICULUM: dict[str, object] = {
 }
 _BOTH = ("dummy", "subproc")
 WORKLOADS = {
-    "small": Workload(
-        "CartPole-v1", 1, 2048, 64, 10, ours={"briskrl": {}, "briskrl, torch": {"backend": "torch"}}
-    ),
+    "small": Workload("CartPole-v1", 1, 2048, 64, 10, ours=_BACKENDS),
     "medium": Workload(
         "CartPole-v1",
         4,
@@ -71,13 +81,25 @@ WORKLOADS = {
         4,
         ours={"briskrl": {}, "briskrl, curriculum and buffer": _CURRICULUM},
     ),
-    "wide": Workload("CartPole-v1", 64, 32, 512, 4),
+    "wide": Workload("CartPole-v1", 64, 32, 512, 4, ours=_WORKERS),
     "mujoco": Workload("HalfCheetah-v5", 1, 2048, 64, 10, normalized=True),
     "workers": Workload(
         "HalfCheetah-v5", 16, 128, 256, 4, True, ours=_WORKERS, peers=("sb3",), peer_vec_envs=_BOTH
     ),
     "recurrent": Workload("CartPole-v1", 8, 128, 256, 4, network="lstm", peers=("sb3",)),
     "slow": Workload("Slow", 8, 128, 256, 4, ours=_WORKERS, peers=("sb3",), peer_vec_envs=_BOTH),
+    "a2c": Workload("CartPole-v1", 1, 5, 5, 1, algorithm="a2c", peers=("sb3",)),
+    "waiting": Workload(
+        *("Waiting", 16, 128, 256, 4),
+        ours={
+            "briskrl, lockstep": {"num_workers": 16},
+            "briskrl, async": {"num_workers": 16, "sampler": "async"},
+        },
+        peers=("sb3",),
+        peer_vec_envs=("subproc",),
+    ),
+    "256": Workload("CartPole-v1", 8, 256, 64, 4, width=256, ours=_BACKENDS, peers=("sb3",)),
+    "512": Workload("CartPole-v1", 32, 256, 2048, 4, width=512, ours=_BACKENDS, peers=("sb3",)),
     "pong": Workload(
         "ALE/Pong-v5",
         *(8, 128, 256, 4),

@@ -86,7 +86,7 @@ class _Greedy(nn.Module):
 
     def sample(self, count: int) -> dict[str, np.ndarray]:
         """Draw inputs, in the types that the model takes."""
-        generator, samples = np.random.default_rng(count), []
+        generator, samples = np.random.default_rng(count), list[np.ndarray]()
         for part in self.parts:
             part.space.seed(count)
             dtype = {"index": np.dtype("int64")}.get(part.field)
@@ -142,7 +142,7 @@ def _check(model: bytes, greedy: _Greedy, policy: Policy) -> None:
     action, state = policy.predict(
         tree.assemble(space, parts), *memory, True, inputs.get("action_mask")
     )
-    expected = [tree.pick(action, path) for path, _ in tree.leaves(policy.action_space)]
+    expected: list[Any] = [tree.pick(action, path) for path, _ in tree.leaves(policy.action_space)]
     for name, ours, theirs in zip(greedy.outputs, [*expected, state], found, strict=False):
         # Rounding may tip a near tie between two choices, so one sample may differ.
         differs = ~np.isclose(theirs, ours, 1e-3, 1e-4).reshape(_SAMPLES, -1).all(axis=1)

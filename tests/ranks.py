@@ -22,7 +22,7 @@ class Witness(Callback):
             if not (path := Path(f"gradient{run.rank}.pt")).exists():
                 torch.save([each.grad for each in run.agent.parameters()], path)
 
-        if isinstance(run.ppo, Recording):
+        if run.settings.get("recording"):
             run.optimizer.register_step_pre_hook(keep_gradient)
 
     def on_episode(self, run, episode):

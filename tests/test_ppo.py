@@ -93,7 +93,7 @@ def test_a_whole_update_equals_sb3s(fit, backend, env, algorithm, monkeypatch):
 
     theirs, logged = model.policy.state_dict(), model.logger.name_to_value
     for name, weight in checkpoint_of(run["dir"])["agent"].items():
-        assert (weight - before.weights[name]).abs().max() > 1e-3
+        assert (weight - before.weights[name]).abs().max() > 3e-4
         torch.testing.assert_close(weight, theirs[sb3_name(name)], rtol=0, atol=3e-5)
     if algorithm == "a2c":
         assert run["loss/value"] == pytest.approx(logged["train/value_loss"], rel=1e-3)

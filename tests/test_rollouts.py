@@ -71,7 +71,7 @@ def test_minibatches_hold_each_step_once(size, sizes):
 )
 def test_recurrent_minibatches_are_sequences_that_cover_the_rollout(steps, num_envs, size):
     seen = set()
-    for rows, sequences, _ in storage(steps, num_envs, 2).minibatches(
+    for rows, sequences, *_ in storage(steps, num_envs, 2).minibatches(
         size, np.random.default_rng(0)
     ):
         assert (np.diff(rows.reshape(-1, sequences), axis=0) == num_envs).all()
@@ -84,7 +84,7 @@ def test_void_steps_are_never_scored(state_size):
     rollouts = storage(4, 2, state_size)
     rollouts.void[1, 0] = rollouts.void[:, 1] = True
     minibatches = rollouts.minibatches(4, np.random.default_rng(0))
-    scored = [rows if real is None else rows[real] for rows, _, real in minibatches]
+    scored = [rows if real is None else rows[real] for rows, _, real, _ in minibatches]
     assert sorted(np.concatenate(scored)) == [0, 4, 6]
 
 

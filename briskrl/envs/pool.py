@@ -110,12 +110,11 @@ class Pool(Envs):
             worker.receive(timed=False)
         if self._local:
             self._local.attach(self.layout, self.buffers)
+        if self._local and not self._workers:
+            vars(self)["step"] = self._local.step  # a call less on every frame
 
     def step(self, actions: np.ndarray) -> list[Ending]:
-        local = self._local
-        if local and not self._workers:
-            return local.step(actions)
-        everyone = slice(0, self.num_envs)
+        local, everyone = self._local, slice(0, self.num_envs)
         with self._lock:
             self.send(actions, everyone)
             endings = local.step(actions[: local.indices.stop]) if local else []

@@ -17,9 +17,10 @@ def first_non_finite(
     """Search "reward" and fields of (steps, envs, ...). Return the earliest fault and its step."""
     faults = []
     for name, array in arrays.items():
+        if isinstance(array, np.ndarray) and (array.dtype.kind != "f" or np.isfinite(array).all()):
+            continue
         values = torch.as_tensor(array)
-        # A sum is quick, and is not finite if any term is not.
-        if not values.is_floating_point() or math.isfinite(values.sum()):
+        if not values.is_floating_point() or math.isfinite(values.sum()):  # one read from a GPU
             continue
         for step, env, *entry in (~values.isfinite()).nonzero()[:1].tolist():
             what = "the reward" if name == "reward" else _entry_name(layout, name, entry)

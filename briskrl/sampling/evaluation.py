@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from briskrl.envs.contract import IDLE, EnvFailure, Envs
+from briskrl.imports import named_by
 from briskrl.sampling.checks import first_non_finite
 from briskrl.sampling.episodes import Episode, Judge
 from briskrl.seeding import derive_seed, separate_randomness
@@ -58,6 +59,7 @@ def _play_round(player: Player, seeds: Sequence[int]) -> list[Episode]:
     starts = torch.zeros(count, dtype=torch.bool, device=device)
     returns, ended = np.zeros(count), {}
     taken: list[np.ndarray] = []
+    lean = named_by(agent.forward, {"with_values": False})
 
     def record(env: int, length: int, info: dict[str, Any], finished: bool) -> Episode:
         seed = seeds[env] if envs.seeds_each else None
@@ -71,7 +73,7 @@ def _play_round(player: Player, seeds: Sequence[int]) -> list[Episode]:
         observations = {
             name: torch.from_numpy(a).to(device) for name, a in buffers.observations.items()
         }
-        policy, _, state = agent(observations, state, starts)
+        policy, _, state = agent(observations, state, starts, **lean)
         if not deterministic:
             noise[: len(seeds)] = [envs.layout.actions.draw_noise(each) for each in generators]
         actions = (

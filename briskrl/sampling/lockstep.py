@@ -99,7 +99,9 @@ class LockstepSampler:
     def collect(self, backend: Backend) -> list[Episode]:
         """Fill the storage, and return the episodes that ended, in order of time and index."""
         rollouts, staging = self.rollouts, self._staging
-        rollouts.states[0], staging.starts[0] = rollouts.states[-1], staging.starts[-1]
+        staging.starts[0] = staging.starts[-1]
+        if rollouts.states.numel():
+            rollouts.states[0] = rollouts.states[-1]
         staging.starts[1:] = staging.terminated[:] = staging.truncated[:] = rollouts.void[:] = False
         lengths = self._clock - self._began
         self._finals: dict[int, list[np.ndarray]] = {}
@@ -196,8 +198,8 @@ class LockstepSampler:
         """Raise if a reward or an observation of the first steps is not finite."""
         self._staging.rewards[:] = self._rewards
         self._staging.finish()
-        arrays = {name: field[: steps + 1] for name, field in self.rollouts.observations.items()}
-        arrays["reward"] = self.rollouts.rewards[:steps]
+        arrays = {name: field[: steps + 1] for name, field in self._staging.stored.items()}
+        arrays["reward"] = self._staging.rewards[:steps]
         if fault := first_non_finite(self.rollouts.layout.observations, arrays):
             raise self._located(fault[1], fault[0]) from None
 

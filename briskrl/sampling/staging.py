@@ -1,6 +1,7 @@
 """Carry what the environments give, on the host, into storage on the training device."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,10 @@ class Staging:
 
     def __init__(self, rollouts: Storage, observations: Fields) -> None:
         self._rollouts, self._observations = rollouts, observations
+        self.stored: dict[str, Any] = {
+            name: field.numpy() if field.is_cpu else field
+            for name, field in rollouts.observations.items()
+        }
         self.starts = self._host(rollouts.starts)
         self.rewards, self.terminated, self.truncated = (
             self._host(getattr(rollouts, name)) for name in _PER_ROLLOUT
@@ -28,7 +33,7 @@ class Staging:
     def observer(self, envs: slice) -> Observer:
         """Return what stores these environments' observations at a step, and their `starts`."""
         pairs = [
-            (self._rollouts.observations[name].numpy()[:, envs], current[envs])
+            (self.stored[name][:, envs], current[envs])
             for name, current in self._observations.items()
         ]
 

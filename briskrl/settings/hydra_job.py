@@ -46,7 +46,7 @@ def sweep_labels() -> tuple[str | None, str | None]:
 
 def jobs_on_this_machine() -> int:
     """Return how many of a sweep's jobs may run here at once."""
-    launcher = job.launcher if (job := _sweep_job()) else {}
+    launcher: Any = job.launcher if (job := _sweep_job()) else {}
     kind = str(launcher.get("_target_")).rpartition(".")[2]
     if kind == "JoblibLauncher" and launcher.n_jobs > 0:
         return int(launcher.n_jobs)

@@ -89,6 +89,8 @@ class ActionLayout:
     def draw_noise(self, generator: np.random.Generator, *shape: int) -> np.ndarray:
         """Draw what sampling needs: a uniform per categorical head, a normal per Gaussian value."""
         uniform = generator.random((*shape, len(self.categories)), np.float32)
+        if not self.continuous:
+            return uniform
         normal = generator.standard_normal((*shape, self.continuous), np.float32)
         return np.concatenate([uniform, normal], axis=-1)
 

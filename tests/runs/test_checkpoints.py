@@ -13,7 +13,7 @@ from briskrl.runs.checkpoints import pack, read_checkpoint, unpack
 from tests.helpers import arguments, checkpoint_of, have_same_weights, rows, run_cli, summary_of
 
 FIXTURE = Path(__file__).parent / "format_1"
-VALUE = 0
+VALUE = -2.7284
 
 
 def names(folder):

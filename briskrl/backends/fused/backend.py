@@ -65,7 +65,7 @@ class FusedBackend:
 
     def begin(self, noise: np.ndarray) -> None:
         self._frames.noise[:] = noise.reshape(self._frames.noise.shape)
-        self._follow_changes()
+        self._flat.adopt()
         self._acting.refresh()
 
     def _follow_changes(self) -> None:
@@ -99,7 +99,7 @@ class FusedBackend:
         return tower.forward(self._frames.vector, self._frames.one_hot, rows, *memory)
 
     def revisit(self) -> None:
-        self._follow_changes()
+        self._flat.adopt()
         frames = self._frames
         space = self._acting if self._recurrent else self.workspace(_TILE, _TILE)
         space.refresh()

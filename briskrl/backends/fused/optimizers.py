@@ -149,6 +149,8 @@ class FusedOptimizer:
         if "betas" in group:
             decays = (0.0, decay) if group["decoupled_weight_decay"] else (decay, 0.0)
             betas = float(group["betas"][0]), float(group["betas"][1])
-            adam(*(*arrays, clipping, self._steps.item(0), rate, *betas, epsilon, *decays))
+            arguments: Any = *arrays, clipping, self._steps.item(0), rate, *betas, epsilon, *decays
+            adam(*arguments)
         else:
-            rmsprop(*(*arrays, clipping, rate, float(group["alpha"]), epsilon, decay))
+            arguments = *arrays, clipping, rate, float(group["alpha"]), epsilon, decay
+            rmsprop(*arguments)

@@ -1,0 +1,93 @@
+"""Whole runs through the command line: `python -m benchmarks.scaling [STUDY ...]`."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from briskrl.cores import allowed_cores
+from briskrl.imports import ROOT
+from briskrl.reporting.loggers import read_rows
+from briskrl.runs.folder import read_summary
+
+BARE = "use_wandb=false html_report=false"
+ONE_CORE = f"{BARE} eval_interval=null num_workers=0 num_threads=1"
+
+
+def run(settings: str, folder: Path, ranks: int = 1, cores: int | None = None) -> dict:
+    launcher = f"-m torch.distributed.run --nproc-per-node={ranks} --master-addr=127.0.0.1"
+    words = [*(launcher.split() if ranks > 1 else ()), ROOT / "trainer.py", *settings.split()]
+    done = subprocess.run(
+        [sys.executable, *words, f"log_dir={folder}"],
+        env=os.environ | {"WANDB_MODE": "offline", "GLOO_SOCKET_IFNAME": "lo"},
+        preexec_fn=lambda: os.sched_setaffinity(0, allowed_cores()[:cores]),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode:
+        sys.exit(f"{settings} failed:\n{done.stderr}")
+    return read_summary(folder)
+
+
+def solving(scratch: Path) -> None:
+    """The final greedy return on CartPole-v1 after 200,000 frames, by seed."""
+    ways = {"algorithm=a2c": 1, "algorithm=impala": 1, "sampler=async": 1, "algorithm=ppo": 2}
+    for way, ranks in ways.items():
+        settings = f"{way} {BARE} num_frames=2e5 eval_interval=1e9 eval_episodes=32"
+        runs = [run(f"{settings} seed={n}", scratch / f"{way}{n}", ranks) for n in (1, 2, 3)]
+        print(f"{way}, {ranks} rank(s): {[each['eval/return'] for each in runs]}", flush=True)
+
+
+def ranks(scratch: Path) -> None:
+    """Frames per second on HalfCheetah-v5, with a core and the same work for each rank."""
+    settings = f"env=HalfCheetah-v5 num_envs=16 rollout_steps=128 minibatch_size=256 {ONE_CORE}"
+    rates: dict[int, list[float]] = {1: [], 2: []}
+    for turn in range(3):
+        for count, found in rates.items():
+            budget, folder = f"ppo_epoch=4 num_frames={count * 61_440}", scratch / f"{turn}-{count}"
+            found.append(run(f"{settings} {budget}", folder, count, count)["time/fps"])
+    one, two = map(median, rates.values())
+    print(f"1 rank: {one:,.0f}; 2 ranks: {two:,.0f}; ratio {two / one:.2f}")
+
+
+def sweep(scratch: Path) -> None:
+    """Seconds for ten seeds of CartPole-v1 at SB3's settings, with evaluation, wandb and reports."""
+    settings = "num_envs=1 rollout_steps=2048 normalize_obs=false normalize_reward=false"
+    run(f"{settings} num_frames=1", scratch / "compile")
+    started = time.perf_counter()
+    run(f"sweep=joblib seed=range(10) {settings}", scratch)
+    print(f"{time.perf_counter() - started:.1f}")
+
+
+def growth(scratch: Path) -> None:
+    """Microseconds per frame on CartPole-v1, with a minibatch of 512 and 4 epochs."""
+    settings = f"rollout_steps=32 minibatch_size=512 ppo_epoch=4 log_interval=102400 {ONE_CORE}"
+    for count, frames in ((64, 10_240_000), (640, 2_048_000)):
+        run(f"{settings} num_envs={count} num_frames={frames}", scratch / str(count))
+        rows = read_rows(scratch / str(count) / "metrics.jsonl")
+        times = [0, *(row["time/seconds"] for row in rows)]
+        costs = [(times[n + 1] - times[n]) / 0.1024 for n in range(len(rows))]
+        spans = f"first 100k {costs[0]:.1f}, first 1M {median(costs[:10]):.1f}"
+        print(f"{count} environments: {spans}, last 1M of {frames:,} {median(costs[-10:]):.1f}")
+
+
+def main() -> None:
+    studies = {each.__name__: each for each in (solving, ranks, sweep, growth)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("studies", nargs="*", help=f"any of {', '.join(studies)}; default all")
+    chosen = parser.parse_args().studies or list(studies)
+    if unknown := set(chosen) - studies.keys():
+        parser.error(f"no study is named {', '.join(unknown)}")
+    for name in chosen:
+        print(studies[name].__doc__, flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            studies[name](Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
