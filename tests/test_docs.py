@@ -8,11 +8,12 @@ import pytest
 import yaml
 
 import config as schema
-from briskrl import Trainer
+from briskrl import Trainer, compare
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SHORT = ["num_frames=1", "rollout_steps=8", "ppo_epoch=1", "eval_steps=5", "use_wandb=false"]
+SHORT += ["html_report=false", "minibatch_size=8", "num_threads=1"]
 
 
 def key_table():
@@ -34,12 +35,14 @@ def test_the_configuration_page_lists_the_schema():
     ids=lambda page: page.name,
 )
 def test_the_commands_run(page, monkeypatch, tmp_path):
-    commands = re.findall(r"^    python trainer\.py(.*)$", page.read_text(), re.MULTILINE)
-    for command in commands:
-        monkeypatch.setattr(
-            sys, "argv", ["trainer.py", *shlex.split(command, comments=True), *SHORT]
-        )
-        Trainer.cli()
+    commands = re.findall(
+        r"^    python (trainer\.py|-m briskrl\.compare)(.*)$", page.read_text(), re.MULTILINE
+    )
+    for program, command in commands:
+        is_trainer = program == "trainer.py"
+        words = [program, *shlex.split(command, comments=True), *SHORT * is_trainer]
+        monkeypatch.setattr(sys, "argv", words)
+        (Trainer.cli if is_trainer else compare.main)()
     assert commands and list(tmp_path.rglob("summary.json"))
 
 

@@ -3,5 +3,7 @@
 env: HalfCheetah-v4
 num_frames: 1_000_000
 log_std_init: -1
+rollout_steps: 128
+gamma: 0.98
 schedule:
   learning_rate: linear
