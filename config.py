@@ -216,7 +216,7 @@ def with_groups(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]
     """Compose Python's keyword arguments as Hydra would. Return the result and the keys given."""
     given = {key: value for key, value in settings.items() if not is_choice(key, value)}
     composed: dict[str, Any] = {}
-    for group in ("algorithm", "experiment", "curriculum"):  # as in conf/config.yaml
+    for group in ("experiment", "algorithm", "curriculum"):  # as in conf/config.yaml
         if group in settings and group not in given:
             composed = merge(composed, read_choice(group, settings[group]))
     return merge(composed, nest(given)), [
@@ -316,7 +316,15 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
     follows_evaluation = config["best_metric"].lstrip("-").startswith("eval/")
     if config["stop_at"] is not None and follows_evaluation and config["eval_interval"] is None:
         raise UserError(f"stop_at follows {config['best_metric']}, but eval_interval=null.")
-    check_minibatches(config["num_envs"], config)
+    samples = config["num_envs"] * config["rollout_steps"]
+    is_one_step = (
+        check_minibatches(config["num_envs"], config) == samples and config["ppo_epoch"] == 1
+    )
+    if is_one_step and (config["target_kl"] or config["schedule_learning_rate"] == "adaptive"):
+        raise UserError(
+            "target_kl and an adaptive rate follow the KL divergence before each step, which is 0"
+            " when an update is one step. Raise ppo_epoch or num_minibatches."
+        )
     _check_tasks(config)
     _check_device(config["device"])
     config["encoder"] = check_encoder(config["encoder"])

@@ -130,7 +130,8 @@ class Trainer:
     @classmethod
     def _report_and_save(cls, run: Run, router: Router) -> None:
         run.agree()
-        training = run.pop_metrics() if run.is_due(router.config["log_interval"]) else {}
+        is_due = run.is_due(router.config["log_interval"]) or run.finished
+        training = run.pop_metrics() if is_due else {}
         is_best = run.follow(training)
         evaluation = run.evaluator.take()
         is_best |= run.follow(evaluation)
@@ -420,13 +421,16 @@ class Trainer:
 
     @classmethod
     def main(cls, cfg: DictConfig | Mapping[str, Any]) -> float | None:
-        """Run a composed config. Return the last value of `best_metric`, for sweepers."""
+        """Run a composed config. Return the last `best_metric`, with its sign, for a sweeper."""
         composed: Any = OmegaConf.to_container(cfg) if isinstance(cfg, DictConfig) else cfg
         composed = {key: value for key, value in composed.items() if key != "hydra"}
         with hydra_job.recording_refusal(composed.get("log_dir")):
             router = cls._configure(composed, hydra_job.typed_keys())
         summary: dict[str, float] = router.call("run")
-        return summary.get(router.config["best_metric"].lstrip("-"))
+        name = router.config["best_metric"]
+        if name.lstrip("-") not in summary:
+            return hydra_job.refuse_if_searching(name)
+        return -summary[name[1:]] if name.startswith("-") else summary[name]
 
     @classmethod
     def train(cls, **settings: Any) -> dict[str, Any]:

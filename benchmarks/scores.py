@@ -49,7 +49,7 @@ CLEANRL = {"clip_value": True, "value_loss_coef": 0.25, "schedule": {"learning_r
 CLEANRL_MUJOCO = {"num_envs": 1, "rollout_steps": 2048, "num_minibatches": 32, "num_frames": 1e6}
 CLEANRL_DISCRETE = {"num_envs": 4, "rollout_steps": 128, "num_minibatches": 4, "ppo_epoch": 4}
 CLEANRL_DISCRETE |= {"learning_rate": 2.5e-4, "entropy_coef": 0.01, "num_frames": 5e5, **RAW}
-DEFAULTS_BUDGET = 200_000
+DEFAULTS_BUDGET = 100_000
 
 
 def settings_of(task: str, arm: str) -> dict | None:

@@ -96,6 +96,8 @@ def compare(folders: list[Path], metric: str | None, output: Path) -> None:
         for each in results
         if each.status != "finished"
     ]
+    repeats = [each.folder for group in groups for each in group.repeats]
+    notes += [_printable(f"{folder} is left out: a later run has its seed") for folder in repeats]
     title = f"The last {_printable(metric)}, over seeds"
 
     console = Console(width=None if sys.stdout.isatty() else 1000)

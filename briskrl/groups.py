@@ -3,6 +3,8 @@
 import math
 import os
 import pickle
+import secrets
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -98,6 +100,24 @@ def ranks_on_this_machine() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+def _name_attempt(store: Any, rank: int, size: int) -> str:
+    """Agree on a new prefix. After a restart the store still holds the dead ranks' addresses."""
+    own = secrets.token_hex(8)
+    if rank:
+        store.set(f"asks/{rank}", own)
+        name = str(store.get(f"answer/{own}").decode())
+        store.add(f"{name}/told", 1)
+        return name
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while store.add(f"{own}/told", 0) < size - 1:  # a question may be a dead rank's, so go round
+        for other in range(1, size):
+            store.set(f"answer/{store.get(f'asks/{other}').decode()}", own)
+        if time.monotonic() > deadline:
+            raise RuntimeError("not all of them came in time.")
+        time.sleep(0.02)
+    return own
+
+
 @contextmanager
 def joining(config: dict[str, Any]) -> Iterator[Group]:
     """Yield the ranks that torchrun started, or without it a group of one."""
@@ -109,11 +129,13 @@ def joining(config: dict[str, Any]) -> Iterator[Group]:
     has_gpus = torch.cuda.is_available() and config["device"] != "cpu"
     if has_gpus:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    store, rank, size = next(distributed.rendezvous("env://"))
-    # The store may outlive a restart, and then still holds the addresses of the ranks that died.
-    attempt = distributed.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
     backend = "cpu:gloo,cuda:nccl" if has_gpus else "gloo"
-    distributed.init_process_group(backend, store=attempt, rank=rank, world_size=size)
+    try:
+        store, rank, size = next(distributed.rendezvous("env://"))
+        attempt = distributed.PrefixStore(_name_attempt(store, rank, size), store)
+        distributed.init_process_group(backend, store=attempt, rank=rank, world_size=size)
+    except RuntimeError as error:
+        raise UserError(f"The ranks could not meet: {str(error).splitlines()[0]}") from None
     try:
         yield Ranks()
     finally:

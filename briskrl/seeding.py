@@ -4,6 +4,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from hashlib import blake2b
 from typing import Any
 
@@ -12,6 +13,8 @@ import numpy as np
 # Training episodes take seeds from HALF upwards and everything else stays below it, so no
 # evaluation meets a training seed. All fit a signed 32-bit integer, which some simulators need.
 HALF = 2**30
+# True in a thread that must not seed or rewind the generators which training draws from meanwhile.
+is_beside_training = ContextVar("is_beside_training", default=False)
 
 
 def derive_seed(*names: int | str) -> int:
@@ -58,6 +61,9 @@ class GlobalGenerators:
 @contextmanager
 def separate_randomness(seed: int) -> Iterator[None]:
     """Seed the global generators for a block, then put them back as if it had never run."""
+    if is_beside_training.get():
+        yield
+        return
     generators = GlobalGenerators()
     saved = generators.state_dict()
     generators.seed(seed)

@@ -2,9 +2,9 @@
 # them. A key that you add at the top level here replaces its default.
 defaults:
   - schema
-  - algorithm: ppo
   - _self_
   - experiment: null
+  - algorithm: ppo  # after the experiment, whose settings are tuned for PPO
   - curriculum: null
   - sweep: null
   - override hydra/job_logging: none

@@ -1,6 +1,7 @@
 """A trainer for torchrun that leaves, in the working directory, what each rank saw."""
 
 import os
+import time
 from pathlib import Path
 
 import torch
@@ -18,6 +19,8 @@ class Recording(PPO):
 
 class Witness(Callback):
     def on_start(self, run):
+        self.deadly = Path("kill").exists() and Path("kill").read_text()
+
         def keep_gradient(*_):
             if not (path := Path(f"gradient{run.rank}.pt")).exists():
                 torch.save([each.grad for each in run.agent.parameters()], path)
@@ -32,10 +35,12 @@ class Witness(Callback):
     def on_update(self, run):
         state = b"".join(each.numpy().tobytes() for each in run.agent.state_dict().values())
         Path(f"state{run.rank}-{run.frames}").write_bytes(state)
-        marker = Path("kill")
-        if run.rank == 1 and marker.exists() and run.frames == int(marker.read_text()):
-            marker.unlink()
-            os.kill(os.getpid(), 9)
+        if self.deadly == str(run.frames):
+            if run.rank == 0:
+                time.sleep(60)  # so that its agent restarts it without having seen it fail
+            else:
+                Path("kill").unlink()
+                os.kill(os.getpid(), 9)
 
 
 class Ranked(Trainer):

@@ -22,7 +22,8 @@ def _on_loopback(monkeypatch):
 def torchrun(launches, **settings):
     """Start one torchrun agent for each list of options, and wait for all to succeed."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        meeting = "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"
+        endpoint = f"--rdzv-endpoint=127.0.0.1:{probe.getsockname()[1]}"
+    meeting = "--rdzv-backend=c10d", "--local-addr=127.0.0.1", endpoint
     words = (
         ROOT / "tests/ranks.py",
         *arguments(callbacks="[{_target_:tests.ranks.Witness}]", **settings),
@@ -43,7 +44,7 @@ def episodes_of(rank):
 
 
 def test_two_nodes_train_one_policy(fit):
-    nodes = [["--nnodes=2", "--nproc-per-node=1", f"--node-rank={rank}"] for rank in (0, 1)]
+    nodes = [["--nnodes=2", "--nproc-per-node=1"]] * 2
     own = {"log_dir": "a", "recording": True, "max_grad_norm": None, "target_kl": 1e-4}
     torchrun(nodes, num_frames=1024, eval_interval=512, **own)
     for frames in (256, 512, 768, 1024):
@@ -75,10 +76,11 @@ def test_after_a_rank_is_killed_the_restart_continues_to_the_same_result():
     settings = {"env": "examples.custom_env:Maze", "num_frames": 2048, "save_interval": 512}
     settings |= {"curriculum": "adaptive", "curriculum.tasks": "[1,2,3]", "log_interval": 256}
     settings |= {"failure_buffer.size": 20, "failure_buffer.priority": "plr"}
-    launch = [["--nproc-per-node=2", "--max-restarts=1"]]
-    torchrun(launch, log_dir="whole", **settings)
+    torchrun([["--nproc-per-node=2"]], log_dir="whole", **settings)
     Path("kill").write_text("1280")
-    torchrun(launch, log_dir="killed", **settings)
+    torchrun(
+        [["--nnodes=2", "--nproc-per-node=1", "--max-restarts=3"]] * 2, log_dir="killed", **settings
+    )
     assert not Path("kill").exists() and summary_of("killed")["backend"] == "fused"
     assert have_same_weights("killed", "whole") and timeless_rows("killed") == timeless_rows(
         "whole"

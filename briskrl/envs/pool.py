@@ -50,7 +50,8 @@ class Pool(Envs):
         first: Any = None,
     ) -> None:
         self.num_envs, self._seed, self._workforce = num_envs, seed, workforce
-        self._restarts_left, self._may_have_state = workforce.restarts, True
+        self._restarts_left = workforce.restarts
+        self._may_have_state, self._task_has_state = True, False
         self._lock = threading.Lock()  # a callback may call while a pass plays in another thread
         self._local: Shard | None = None
         self._workers: list[Worker] = []
@@ -216,19 +217,19 @@ class Pool(Envs):
         return [going for part in parts for going in part]
 
     def define_task(self, number: int, variant: Any) -> None:
-        self._variants[number], self._may_have_state = variant, True
+        self._variants[number] = variant
         for worker in self._workers:
             worker.ask("define_task", number, variant)
-        if self._local:
-            self._local.define_task(number, variant)
-        for worker in self._workers:
-            worker.receive(timed=False)
+        offers = [self._local.define_task(number, variant)] if self._local else []
+        offers += [worker.receive(timed=False) for worker in self._workers]
+        self._task_has_state |= any(offers)
 
     def own_states(self) -> list[Any]:
-        if not self._may_have_state:  # to ask would be to wait for the slowest worker's step
+        # To ask is to wait for the slowest worker's step.
+        if not (self._may_have_state or self._task_has_state):
             return super().own_states()
         states = [state for part in self._everywhere("own_states", None) for state in part]
-        self._may_have_state = any(states) or bool(self._variants)
+        self._may_have_state = any(states)
         return states
 
     def restore_own_states(self, states: list[Any]) -> None:

@@ -100,8 +100,8 @@ class Shard:
             if _encoding(theirs, is_action) != _encoding(expected, is_action):
                 raise UserError(f"its space {theirs} differs from the first one's, {expected}.")
 
-    def define_task(self, number: int, variant: Variant) -> None:
-        """Learn of a task. One that needs another environment is built once now, to check it."""
+    def define_task(self, number: int, variant: Variant) -> bool:
+        """Learn of a task, and check any new kind of environment. Tell if that offers a state."""
         is_known = any(variant.key == each.key for each in self._variants.values())
         self._variants[number] = variant
         if not is_known and 0 in self.indices:
@@ -112,6 +112,8 @@ class Shard:
                     self._check_spaces(trial.env)
                 finally:
                     trial.close()
+            return trial.keeper is not None
+        return False
 
     def reset(self, indices: Sequence[int]) -> None:
         rows = [index - self.indices.start for index in indices]

@@ -94,7 +94,7 @@ def interval(values: np.ndarray, statistic: Statistic) -> np.ndarray:
 
 @dataclass
 class Group:
-    """Runs of the same settings. The finished ones count; if there are none, all with data do."""
+    """Runs of the same settings. One per seed counts: a finished one, if any has finished."""
 
     label: str
     results: list[Result]
@@ -103,7 +103,10 @@ class Group:
     def __post_init__(self) -> None:
         usable = [each for each in self.results if each.curve(self.metric, "frames").size]
         finished = [each for each in usable if each.status == "finished"]
-        self.counted, self.is_partial = finished or usable, not finished
+        by_seed = {repr(each.settings.get("seed")): each for each in finished or usable}
+        self.counted, self.is_partial = list(by_seed.values()), not finished
+        kept = {each.folder for each in self.counted}
+        self.repeats = [each for each in finished or usable if each.folder not in kept]
 
     def last(self, x: str = "frames") -> np.ndarray:
         """Return each counted run's last x and last value, as (2, runs)."""

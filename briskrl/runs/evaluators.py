@@ -7,6 +7,7 @@ from typing import Any
 from briskrl.errors import UserError, did_you_mean
 from briskrl.runs.folder import BEST
 from briskrl.runs.run import Run
+from briskrl.seeding import is_beside_training
 from briskrl.settings.routing import Router, is_overridden
 
 Metrics = dict[str, float]
@@ -68,6 +69,7 @@ class BackgroundEvaluator(Evaluator):
         return {}
 
     def _play(self, twin: Run, result: Future[Metrics]) -> None:
+        is_beside_training.set(True)
         try:
             result.set_result(self._router.call("evaluate", run=twin))
         except BaseException as error:

@@ -12,7 +12,7 @@ from briskrl.errors import UserError, did_you_mean, notify
 from briskrl.groups import joining, ranks_on_this_machine
 from briskrl.imports import instantiate
 from briskrl.runs.files import write_atomically
-from briskrl.runs.folder import CHECKPOINT, CONFIG, ERROR, checkpoints_in, claim_new
+from briskrl.runs.folder import CHECKPOINT, CONFIG, ERROR, checkpoints_in, claim_new, read_summary
 from briskrl.runs.ranks import own_folder
 from briskrl.runs.run import Run
 from briskrl.runs.signals import Interrupted, Signals
@@ -37,7 +37,8 @@ def open_run(router: Router, options: Mapping[str, Option]) -> Iterator[Run]:
     with ExitStack() as stack:
         group = stack.enter_context(joining(config))
         config["log_dir"] = _folder_for(config["log_dir"], config["mode"])
-        folder = stack.enter_context(own_folder(router, group, settings))
+        fixed = {k: v for k, v in settings.items() if k not in options or not options[k].free}
+        folder = stack.enter_context(own_folder(router, group, fixed))
         stack.enter_context(
             shared_among(hydra_job.jobs_on_this_machine() * ranks_on_this_machine())
         )
@@ -64,6 +65,8 @@ def open_run(router: Router, options: Mapping[str, Option]) -> Iterator[Run]:
             return
         write_atomically(folder.path / CONFIG, dump_yaml(nested(settings)).encode())
         (folder.path / ERROR).unlink(missing_ok=True)
+        if read_summary(folder.path):  # as it must read if this process is killed
+            folder.write_summary(run.summary("interrupted"))
         with ExitStack() as run.resources, _concluding(run, router):
             yield run
 

@@ -21,6 +21,7 @@ _FOLLOWER = {**dict.fromkeys(_OUTPUTS, False), "eval_interval": None}
 def own_folder(router: Router, group: Group, settings: dict[str, Any]) -> Iterator[RunFolder]:
     """Open this rank's folder. A follower's starts with its share of rank 0's checkpoint."""
     config = router.config
+    settings = settings | {"num_frames": config["num_frames"]}
     with ExitStack() as stack:
         if group.rank == 0:
             folder = RunFolder(config["log_dir"], config["keep_checkpoints"])
@@ -34,9 +35,8 @@ def own_folder(router: Router, group: Group, settings: dict[str, Any]) -> Iterat
             group.gather((settings, state))
         else:
             leading, state = group.gather((settings, None))[0]
-            sizes = ("num_frames", "rollout_steps", "num_envs", "ppo_epoch", "target_kl")
-            for key in (*sizes, "minibatch_size", "num_minibatches"):
-                if leading[key] != settings[key]:
+            for key in settings.keys() - {"env_kwargs"}:  # those may hold a machine's own paths
+                if repr(leading.get(key)) != repr(settings[key]):
                     raise UserError(f"Rank {group.rank} and rank 0 are given different {key}.")
             path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="briskrl-")))
             if state:

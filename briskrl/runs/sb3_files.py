@@ -74,6 +74,11 @@ def read_sb3(path: Path, vec_normalize: Path | None) -> dict[str, Any]:
         raise UserError(f"Cannot load {path}: {error}") from None
     except Exception as error:
         raise UserError(f"{path} is damaged, or is not an SB3 model ({error!r}).") from None
+    if data.get("_last_original_obs") is not None and not vec_normalize:
+        raise UserError(
+            f"{path} was trained under VecNormalize, and would act wrongly without it. Give its"
+            " file as vec_normalize_path."
+        )
     agent |= _normalizers(vec_normalize, layout) if vec_normalize else {}
     settings = {
         "encoder": "mlp",

@@ -6,6 +6,8 @@ import shlex
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from briskrl.envs.registry import require
 from briskrl.errors import UserError
 from briskrl.runs.signals import Interrupted
 from briskrl.settings.groups import CONF, choices_of
+from briskrl.settings.joblib_jobs import run_job, waiting_for_jobs
 from briskrl.settings.options import Option
 
 _FLAGS_WITH_VALUES = ("--config-path", "--config-name", "--config-dir", "--package", "--cfg")
@@ -44,20 +47,29 @@ def launch(
         return
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra lets exceptions through to here
 
-    def job(cfg: DictConfig) -> Any:
-        return main(cfg)
+    launcher, is_joblib = os.getpid(), {"sweep=joblib", "hydra/launcher=joblib"} & {*typed}
 
+    def job(cfg: DictConfig) -> Any:
+        return run_job(main, cfg, launcher)
+
+    is_placed = any(each.startswith(("log_dir=", "hydra.sweep.dir=")) for each in typed)
+    folder = f"multirun/{datetime.now():%Y-%m-%d/%H-%M-%S-%f}"  # named here, to name it again
+    whole = typed + [f"hydra.sweep.dir={folder}"] * (_is_sweep(typed) and not is_placed)
     try:
-        sys.argv[1:] = prepare(typed, {option.name: option for option in options.values()})
-        hydra.main(str(CONF), "config", version_base="1.3")(job)()
+        sys.argv[1:] = prepare(whole, {option.name: option for option in options.values()})
+        with waiting_for_jobs() if is_joblib else nullcontext():
+            hydra.main(str(CONF), "config", version_base="1.3")(job)()
     except Interrupted as stop:
-        if stop.folder:
+        if _is_sweep(typed):
+            print(f"To continue the sweep:\n  {program} {shlex.join(whole)}", file=sys.stderr)
+        elif stop.folder:
             again = [f"config_file={Path(stop.folder) / 'config.yaml'}", f"log_dir={stop.folder}"]
-            if _is_sweep(typed):
-                is_placed = any(each.startswith(("log_dir=", "hydra.sweep.dir=")) for each in typed)
-                again = typed + [f"hydra.sweep.dir={Path(stop.folder).parent}"] * (not is_placed)
             print(f"To continue the run:\n  {program} {shlex.join(again)}", file=sys.stderr)
         sys.exit(128 + stop.number)
+    except ValueError as error:
+        if "No trials are completed" not in str(error):  # Optuna's words
+            raise
+        sys.exit("briskrl: every trial failed. error.txt in each job's folder says why.")
     except KeyboardInterrupt:
         sys.exit(130)
     except (UserError, HydraException, OmegaConfBaseException) as error:

@@ -12,7 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
 from briskrl.cores import allowed_cores
-from briskrl.errors import UserError
+from briskrl.errors import UserError, notify
 from briskrl.runs.folder import claim_new, record_refusal
 
 
@@ -51,6 +51,14 @@ def jobs_on_this_machine() -> int:
     if kind == "JoblibLauncher" and launcher.n_jobs > 0:
         return int(launcher.n_jobs)
     return len(allowed_cores()) if kind in ("JoblibLauncher", "LocalLauncher") else 1
+
+
+def refuse_if_searching(metric: str) -> Any:
+    """Fail a job that has no value for a sweeper that searches. Otherwise return None."""
+    if (job := _sweep_job()) and not job.sweeper._target_.endswith("BasicSweeper"):
+        message = f"The sweeper needs best_metric={metric}, which the run never reported."
+        notify(message)
+        raise UserError(message)
 
 
 def overrides() -> list[str]:

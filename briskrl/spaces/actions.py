@@ -84,6 +84,9 @@ class ActionLayout:
         if isinstance(space, spaces.Discrete) and space.n <= 10_000:
             values = list(np.arange(space.n, dtype=space.dtype) + space.start)
             return lambda rows: [values[int(choice)] for (choice,) in rows.tolist()]
+        if isinstance(space, spaces.Box) and len(space.shape) == 1 and space.dtype == np.float32:
+            low, high = space.low[None], space.high[None]
+            return lambda rows: np.minimum(np.maximum(rows, low), high)
         return self._decoders[0] if space.shape else self.decode
 
     def draw_noise(self, generator: np.random.Generator, *shape: int) -> np.ndarray:
@@ -128,8 +131,6 @@ def _choice_decoder(space: Space, first: int) -> Decoder:
 def _box_decoder(box: spaces.Box, first: int) -> Decoder:
     low, high = box.low.reshape(1, -1), box.high.reshape(1, -1)
     columns, shape, dtype = slice(first, first + low.size), (-1, *box.shape), box.low.dtype
-    if first == 0 and len(box.shape) == 1 and dtype in (np.float32, np.float64):
-        return lambda rows: np.minimum(np.maximum(rows[:, columns], low), high)
 
     def decode(rows: np.ndarray) -> np.ndarray:
         values = rows[:, columns].astype(np.float64)

@@ -5,6 +5,7 @@ sampler: async
 rollout_steps: 20
 ppo_epoch: 1
 num_minibatches: 1
+minibatch_size: null
 clip_param: null
 gae_lambda: 1.0
 normalize_advantage: false

@@ -1,5 +1,5 @@
 # @package _global_
-# Optuna searches for the highest best_metric. Needs the optuna extra.
+# Optuna searches for the best value of best_metric. Needs the optuna extra.
 defaults:
   - override /hydra/sweeper: optuna
 hydra:
@@ -8,6 +8,7 @@ hydra:
     direction: maximize
     n_trials: 20
     n_jobs: 1
+    max_failure_rate: 1.0  # a trial that diverges ends no search
     sampler:
       seed: 0  # so that repeating an interrupted search meets the same trials again
     params:

@@ -75,17 +75,19 @@ def run_compare(monkeypatch, *words):
 def test_runs_are_grouped_and_summarised_and_the_odd_ones_named(tmp_path, monkeypatch, capsys):
     for seed, value in enumerate([0, 10, 20, 90]):
         write_run(tmp_path / f"sweep/a{seed}", value, seed=seed, gamma=0.9, **{"@kind": "plain"})
+    write_run(tmp_path / "sweep/_", 500, seed=0, gamma=0.9, **{"@kind": "plain"})
     write_run(tmp_path / "sweep/a4", 1000, "failed", seed=4, gamma=0.9, **{"@kind": "plain"})
     write_run(tmp_path / "sweep/b", 7, "interrupted", seed=0, gamma=0.9, **{"@kind": HOSTILE})
     run_compare(monkeypatch, "sweep")
     with open("sweep/compare.csv") as file:
         first, second = csv.DictReader(file)
-    assert (first["settings"], first["runs"], first["counted"]) == ("'@kind=plain", "5", "4")
+    assert (first["settings"], first["runs"], first["counted"]) == ("'@kind=plain", "6", "4")
     assert [float(first[key]) for key in ("mean", "IQM", "frames", "seconds")] == [30, 15, 100, 2]
     assert 0 <= float(first["mean low"]) < 30 < float(first["mean high"]) <= 90
     assert (second["mean"], second["mean low"], second["finished"]) == ("7.0", "", "0")
     printed, page = capsys.readouterr().out, Page(tmp_path / "sweep/compare.html")
     for text in (printed, page.text):
+        assert "_ is left out: a later run has its seed" in text
         assert "a4 is failed" in text and "b is unfinished at 100 frames" in text
         assert "<script>alert(1)</script> [bold]" in text and "\x1b" not in text
     assert "script" not in page.tags

@@ -6,7 +6,7 @@ import pytest
 from briskrl import Callback, UserError, train
 from briskrl.runs.checkpoints import read_checkpoint
 from tests import tasks
-from tests.helpers import Crash, CrashAt, Watch, checkpoint_of
+from tests.helpers import Crash, CrashAt, Watch, checkpoint_of, summary_of
 from tests.runs.test_resume import RHYTHM, assert_same_run, crash_and_continue
 
 LEVELS = {"kind": "staged", "tasks": [{"env_kwargs": {"level": n}} for n in (1, 2)]}
@@ -138,3 +138,26 @@ def test_one_object_cannot_be_several_environments(fit):
     with pytest.raises(UserError, match="must build a new one"):
         fit(env=lambda: env)
     assert fit(env=lambda: env, num_envs=1)["train/return"] == 5
+
+
+def test_an_algorithm_wins_over_an_experiments_settings_for_ppo(tmp_path):
+    quiet = {"use_wandb": False, "html_report": False, "eval_interval": None, "log_dir": "a"}
+    train(algorithm="a2c", experiment="acrobot", num_frames=80, **quiet)
+    state = checkpoint_of("a")
+    assert state["settings"]["env"] == "Acrobot-v1"
+    assert state["optimizer"]["state"]["actor.0.weight"]["step"] == 2
+
+
+def test_a_kl_target_is_refused_where_the_divergence_is_always_zero(fit):
+    with pytest.raises(UserError, match="when an update is one step"):
+        fit(algorithm="a2c", ppo_epoch=1, schedule={"learning_rate": "adaptive"})
+
+
+def test_a_run_that_is_being_extended_does_not_read_as_finished(fit):
+    class Look(Callback):
+        def on_update(self, run):
+            self.status = summary_of(run.log_dir)["status"]
+
+    look = Look()
+    fit(log_dir=fit()["dir"], num_frames=640, callbacks=[look])
+    assert look.status == "interrupted"

@@ -63,6 +63,8 @@ def test_a_zip_is_evaluated_trained_on_and_resumed(fit):
         observation, _, terminated, truncated, _ = env.step(action)
         steps, is_over = steps + 1, terminated or truncated
     assert fit(mode="eval", eval_seeds=[3], **source)["eval/return"] == steps
+    with pytest.raises(UserError, match="trained under VecNormalize"):
+        load_policy("model.zip")
     folder = fit(**source)["dir"]
     assert fit(log_dir=folder, num_frames=640, **source)["backend"] == "fused"
 

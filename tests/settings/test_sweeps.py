@@ -62,13 +62,13 @@ def test_a_job_that_submitit_requeues_continues_its_run(fit, tmp_path):
 
 
 def test_optuna_finds_the_job_with_the_best_metric_and_a_repeat_trains_nothing(tmp_path):
-    words = "sweep=optuna", "hydra.sweeper.n_trials=3", "best_metric=train/return"
+    words = "sweep=optuna", "hydra.sweeper.n_trials=3", "best_metric=-train/return"
     assert run_cli(*words, *arguments(log_dir="search")).returncode == 0
     returns = [
         summary_of(path.parent)["train/return"] for path in tmp_path.glob("*/*/summary.json")
     ]
     best = yaml.safe_load((tmp_path / "search/optimization_results.yaml").read_text())
-    assert len(returns) == 3 and best["best_value"] == max(returns)
+    assert len(returns) == 3 and best["best_value"] == -min(returns)
     assert run_cli(*words, *arguments(log_dir="search")).stderr.count("finished at 512") == 3
 
 
@@ -76,3 +76,21 @@ def test_the_slurm_preset_composes():
     done = run_cli("sweep=slurm", "--cfg", "hydra", "--package", "hydra.launcher")
     launcher = yaml.safe_load(done.stdout)
     assert launcher["_target_"].endswith("SlurmLauncher") and launcher["max_num_timeout"] > 0
+
+
+def test_ctrl_c_saves_every_running_job_of_a_parallel_sweep_and_starts_no_other(tmp_path):
+    words = arguments(seed="0,1,2", num_frames=None, log_interval=1000, hidden_size=8)
+    process = subprocess.Popen(
+        command("sweep=joblib", "hydra.launcher.n_jobs=2", *words),
+        **{"stderr": subprocess.PIPE, "text": True, "start_new_session": True},
+    )
+    try:
+        wait_for(lambda: sum(bool(each.read_text()) for each in tmp_path.rglob("*.jsonl")) == 2)
+        os.killpg(process.pid, signal.SIGINT)
+        printed = process.communicate(timeout=60)[1]
+    finally:
+        process.kill()
+    assert process.returncode == 130 and "Traceback" not in printed
+    folders = [path.parent for path in tmp_path.rglob("checkpoint.pt")]
+    assert [summary_of(folder)["status"] for folder in folders] == ["interrupted"] * 2
+    assert f"hydra.sweep.dir={folders[0].parent.relative_to(tmp_path)}" in printed

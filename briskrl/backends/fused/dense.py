@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
+from numba import carray
 
 from briskrl.backends.fused.activations import ONE, ZERO, activate, times_slope
-from briskrl.backends.fused.jit import kernel
+from briskrl.backends.fused.jit import address, kernel
 from briskrl.backends.fused.linear import affine, by_inputs, by_weights, transpose
 
 
@@ -37,7 +38,8 @@ class Network(NamedTuple):
 
 @kernel
 def matrix(flat: np.ndarray, start: int, rows: int, columns: int) -> np.ndarray:
-    return flat[start : start + rows * columns].reshape(rows, columns)
+    """Return a view that does not keep `flat` alive. `reshape` would call out to C each time."""
+    return carray(address(flat[start:]), (rows, columns))
 
 
 @kernel

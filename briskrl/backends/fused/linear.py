@@ -21,9 +21,9 @@ def transpose(weight: np.ndarray, transposed: np.ndarray) -> None:
 
 @kernel
 def clear(values: np.ndarray) -> None:
-    flat = values.reshape(values.size)
-    for i in range(len(flat)):
-        flat[i] = ZERO
+    for i in range(values.shape[0]):
+        for j in range(values.shape[1]):
+            values[i, j] = ZERO
 
 
 @kernel
