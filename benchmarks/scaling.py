@@ -56,12 +56,14 @@ def ranks(scratch: Path) -> None:
 
 
 def sweep(scratch: Path) -> None:
-    """Seconds for ten seeds of CartPole-v1 at SB3's settings, with evaluation, wandb and reports."""
+    """Seconds for ten seeds of CartPole-v1 at SB3's settings."""
     settings = "num_envs=1 rollout_steps=2048 normalize_obs=false normalize_reward=false"
     run(f"{settings} num_frames=1", scratch / "compile")
-    started = time.perf_counter()
-    run(f"sweep=joblib seed=range(10) {settings}", scratch)
-    print(f"{time.perf_counter() - started:.1f}")
+    arms = {"with evaluation, wandb and reports": "", "without": f"{BARE} eval_interval=null"}
+    for name, extra in arms.items():
+        started = time.perf_counter()
+        run(f"sweep=joblib seed=range(10) {settings} {extra}", scratch / name.split()[0])
+        print(f"{name}: {time.perf_counter() - started:.1f}")
 
 
 def growth(scratch: Path) -> None:

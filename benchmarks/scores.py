@@ -100,9 +100,7 @@ def cell(values: list[float], published: float | None = None) -> str:
 
 
 def report(folder: Path) -> None:
-    print(
-        "| task | settings | frames | seeds | training return | CleanRL | greedy | RL Zoo | seconds |"
-    )
+    print("| task | settings | frames | seeds | training | CleanRL | greedy | RL Zoo | seconds |")
     print("|---|---|--:|--:|--:|---|--:|---|--:|")
     with pages.new_figure(13, 5.4) as figure:
         figure.set_layout_engine("constrained")

@@ -3,7 +3,8 @@
 env: Acrobot-v1
 num_frames: 500_000
 minibatch_size: 256
-gae_lambda: 0.9
-learning_rate: 1e-3
+gae_lambda: 0.85
+entropy_coef: 0.003
+learning_rate: 2e-3
 schedule:
   learning_rate: linear

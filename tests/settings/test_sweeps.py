@@ -82,7 +82,9 @@ def test_ctrl_c_saves_every_running_job_of_a_parallel_sweep_and_starts_no_other(
     words = arguments(seed="0,1,2", num_frames=None, log_interval=1000, hidden_size=8)
     process = subprocess.Popen(
         command("sweep=joblib", "hydra.launcher.n_jobs=2", *words),
-        **{"stderr": subprocess.PIPE, "text": True, "start_new_session": True},
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
     )
     try:
         wait_for(lambda: sum(bool(each.read_text()) for each in tmp_path.rglob("*.jsonl")) == 2)

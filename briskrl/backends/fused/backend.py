@@ -10,9 +10,9 @@ import torch
 from briskrl.backends.contract import LossSettings, Minibatch, Storage
 from briskrl.backends.fused import steps
 from briskrl.backends.fused.flat import FlatParameters, aligned
-from briskrl.backends.fused.jit import bind
 from briskrl.backends.fused.loss import STATISTICS
 from briskrl.backends.fused.optimizers import FusedOptimizer, norm
+from briskrl.backends.fused.pointers import bind
 from briskrl.backends.fused.support import Watchdog
 from briskrl.backends.fused.tower import Tower
 from briskrl.spaces.observations import Fields

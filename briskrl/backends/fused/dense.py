@@ -6,8 +6,9 @@ import numpy as np
 from numba import carray
 
 from briskrl.backends.fused.activations import ONE, ZERO, activate, times_slope
-from briskrl.backends.fused.jit import address, kernel
+from briskrl.backends.fused.jit import kernel
 from briskrl.backends.fused.linear import affine, by_inputs, by_weights, transpose
+from briskrl.backends.fused.pointers import address
 
 
 class Encoding(NamedTuple):

@@ -26,7 +26,7 @@ class OwnPolicy:
     """Acts in this process, with the fused kernels and the newest shared weights."""
 
     def __init__(self, network: Any, board: Board, arrays: Fields, noise: np.ndarray) -> None:
-        from briskrl.backends.fused import dense, jit, steps  # slow to import
+        from briskrl.backends.fused import dense, pointers, steps  # slow to import
 
         rows = {name: array.reshape(-1, *array.shape[2:]) for name, array in arrays.items()}
         unused = np.zeros(0, np.float32)
@@ -35,7 +35,7 @@ class OwnPolicy:
             *(noise.reshape(-1, noise.shape[-1]), rows["actions"], rows["log_probs"]),
             *(unused, unused, unused, np.arange(arrays["starts"].size).reshape(-1, noise.shape[1])),
         )
-        self._act, self._refresh = jit.bind(steps.act, (frames, *network), 0), dense.refresh
+        self._act, self._refresh = pointers.bind(steps.act, (frames, *network), 0), dense.refresh
         self._network, self._board, self.version = network, board, -1
 
     def act(self, step: int, states: np.ndarray) -> bool:
