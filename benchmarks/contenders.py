@@ -13,24 +13,33 @@ from benchmarks.workloads import WORKLOADS, Workload
 
 
 class Stopwatch:
-    """Measures whole updates, after the first two, in which compilers and caches warm up."""
+    """Measures whole updates, in turns. After each it prints the rate, and waits for a line."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self.laps: list[tuple[float, int]] = []
+        self.unmeasured = 0  # updates at the start of each turn
+        self._laps: list[tuple[float, int]] = []
+        self._is_warm = False
 
     def lap(self, frames: int) -> bool:
-        """Note the end of an update, and return whether there have been enough."""
-        self.laps.append((time.perf_counter(), frames))
-        return len(self.laps) > 3 and self.laps[-1][0] - self.laps[1][0] >= self.seconds
+        """Note the end of an update, and return whether there are no more turns."""
+        self._laps.append((time.perf_counter(), frames))
+        laps = self._laps[self.unmeasured :]
+        (start, first), (end, last) = (laps or self._laps)[0], self._laps[-1]
+        if len(laps) < 2 or (self._is_warm and end - start < self.seconds):
+            return False
+        is_over = not self.report((last - first) / (end - start))
+        self._laps = [(time.perf_counter(), frames)]
+        return is_over
 
-    @property
-    def fps(self) -> float:
-        (start, first), (end, last) = self.laps[1], self.laps[-1]
-        return (last - first) / (end - start)
+    def report(self, fps: float) -> bool:
+        """The first report is of a warm-up, and only says that the contender is ready."""
+        self._is_warm = True
+        print(f"\nrate {fps}", flush=True)
+        return bool(sys.stdin.readline())
 
 
-def briskrl(workload: Workload, watch: Stopwatch, **settings: Any) -> float:
+def briskrl(workload: Workload, watch: Stopwatch, **settings: Any) -> None:
     from briskrl import Callback, train
 
     class Timing(Callback):
@@ -38,6 +47,8 @@ def briskrl(workload: Workload, watch: Stopwatch, **settings: Any) -> float:
             if watch.lap(run.frames):
                 run.stop()
 
+    if settings.get("sampler") == "async":
+        watch.unmeasured = 4  # its workers have filled their queues during the others' turns
     network = {
         "mlp": {"hidden_size": workload.width},
         "lstm": {"recurrent": "lstm"},
@@ -61,10 +72,9 @@ def briskrl(workload: Workload, watch: Stopwatch, **settings: Any) -> float:
             wandb={"mode": "offline"},
             **{"num_workers": 0, "device": "cpu", **network[workload.network], **settings},
         )
-    return watch.fps
 
 
-def peer(workload: Workload, watch: Stopwatch, name: str, threads: int, vec_env: str) -> float:
+def peer(workload: Workload, watch: Stopwatch, name: str, threads: int, vec_env: str) -> None:
     import torch
     from stable_baselines3 import A2C, PPO
     from stable_baselines3.common.callbacks import BaseCallback
@@ -104,7 +114,6 @@ def peer(workload: Workload, watch: Stopwatch, name: str, threads: int, vec_env:
     model = algorithm(policy, envs, policy_kwargs=options, device="cpu", seed=0, **sizes)
     model.learn(10**9, callback=Timing())
     envs.close()
-    return watch.fps
 
 
 def _bare_steps_per_second(workload: Workload, seconds: float) -> float:
@@ -125,19 +134,26 @@ def _bare_steps_per_second(workload: Workload, seconds: float) -> float:
     return steps / spent
 
 
-def bare(workload: Workload, watch: Stopwatch, processes: int) -> float:
+def bare(workload: Workload, watch: Stopwatch, processes: int) -> None:
     """Frames per second of environments alone, in so many processes at once."""
     with multiprocessing.Pool(processes) as pool:
-        return sum(pool.starmap(_bare_steps_per_second, [(workload, watch.seconds)] * processes))
+        jobs = [(workload, watch.seconds)] * processes
+        while watch.report(sum(pool.starmap(_bare_steps_per_second, jobs))):
+            pass
 
 
-def floor(workload: Workload, watch: Stopwatch) -> float:
+def floor(workload: Workload, watch: Stopwatch) -> None:
+    while watch.report(_floor(workload, watch)):
+        pass
+
+
+def _floor(workload: Workload, watch: Stopwatch) -> float:
     """The bare environment plus the two networks' arithmetic at one core's SGEMM rate."""
     from threadpoolctl import threadpool_limits
 
     square, times = np.random.default_rng(0).random((512, 512), np.float32), []
     with threadpool_limits(1):
-        for _ in range(100):
+        for _ in range(30):
             started = time.perf_counter()
             square @ square
             times.append(time.perf_counter() - started)
@@ -153,4 +169,4 @@ def floor(workload: Workload, watch: Stopwatch) -> float:
 if __name__ == "__main__":
     function, workload_name, duration, keywords = json.loads(sys.argv[1])
     contender: Any = {"briskrl": briskrl, "peer": peer, "bare": bare, "floor": floor}[function]
-    print(contender(WORKLOADS[workload_name], Stopwatch(duration), **keywords))
+    contender(WORKLOADS[workload_name], Stopwatch(duration), **keywords)

@@ -89,6 +89,12 @@ def late_return(result: Result) -> float:
     return float(returns[frames >= 0.95 * frames[-1]].mean())
 
 
+def duration(result: Result) -> float:
+    """Wall seconds at the run's median pace, so that a spell of other work does not count."""
+    frames, seconds = result.curve("time/seconds", "frames")
+    return float(np.median(np.diff(seconds) / np.diff(frames)) * frames[-1])
+
+
 def cell(values: list[float], published: float | None = None) -> str:
     mean, (_, high) = np.mean(values), mean_interval(values)
     digits = 3 if abs(mean) < 2 else 0 if abs(mean) > 1000 else 1
@@ -120,9 +126,7 @@ def report(folder: Path) -> None:
                     if arm == "preset"
                     else "|"
                 )
-                seconds = np.median(
-                    [each["time/seconds"] - each.get("time/evaluate", 0) for each in summaries]
-                )
+                seconds = np.median(list(map(duration, results)))
                 cells = (
                     task,
                     arm,

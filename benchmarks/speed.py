@@ -1,16 +1,17 @@
 """Steady frames per second of briskrl and its peers: `python -m benchmarks.speed [WORKLOAD ...]`.
 
-Contenders take turns, so that a slow spell of the machine falls on all of them. Each figure is the
-median of the rounds, and a peer's is that of its best thread and vector setting.
+Each contender waits in a process of its own, and they take short turns, so that a slow spell of the
+machine falls on all of them. A ratio is the median of the rounds' ratios, and SB3's figure is that
+of its best thread and vector setting.
 """
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
-from collections import defaultdict
+import tempfile
 from collections.abc import Iterator
+from statistics import median
 
 from benchmarks.workloads import WORKLOADS, Workload
 from briskrl.cores import usable_cores
@@ -31,40 +32,61 @@ def entries(workload: Workload) -> Iterator[tuple[str, str, dict]]:
         yield "floor, 1 core", "floor", {}
 
 
-def measure(function: str, workload: str, seconds: float, arguments: dict) -> float:
-    job = json.dumps([function, workload, seconds, arguments])
-    command = [sys.executable, "-m", "benchmarks.contenders", job]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(f"{job} failed:\n{done.stderr}")
-    return float(done.stdout.split()[-1])
+class Contender:
+    def __init__(self, label: str, job: list) -> None:
+        self.label, self.rates, self._errors = label, [], tempfile.TemporaryFile("w+")  # noqa: SIM115
+        command = [sys.executable, "-m", "benchmarks.contenders", json.dumps(job)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
+        self._process = subprocess.Popen(command, text=True, **pipes)
+
+    def rate(self) -> float:
+        for line in self._process.stdout:
+            if line.startswith("rate "):
+                return float(line.split()[1])
+        self._errors.seek(0)
+        sys.exit(f"{self.label} failed:\n{self._errors.read()}")
+
+    def take_turn(self) -> None:
+        print(file=self._process.stdin, flush=True)
+        self.rates.append(self.rate())
+
+    def close(self) -> None:
+        self._process.communicate()
+        self._errors.close()
+
+
+def measure(name: str, rounds: int, seconds: float) -> dict[str, list[float]]:
+    """Return each label's rates, from the best of its contenders."""
+    jobs = entries(WORKLOADS[name])
+    contenders = [Contender(label, [kind, name, seconds, options]) for label, kind, options in jobs]
+    for contender in contenders:
+        contender.rate()
+    for contender in rounds * contenders:
+        contender.take_turn()
+    for contender in contenders:
+        contender.close()
+    ranked = sorted(contenders, key=lambda contender: median(contender.rates))
+    return {each.label: each.rates for each in [*contenders, *ranked]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default all")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
-        "--seconds", type=float, default=4, help="the least time measured in a round"
+        "--seconds", type=float, default=1, help="the least time measured in a round"
     )
     options = parser.parse_args()
     if unknown := set(options.workloads) - WORKLOADS.keys():
         parser.error(f"no workload is named {', '.join(unknown)}")
-    print("| workload | contender | frames/s | range | x SB3 |\n|---|---|--:|--:|--:|")
+    print("| workload | contender | frames/s | x SB3 | range |\n|---|---|--:|--:|--:|")
     for name in options.workloads or WORKLOADS:
-        rounds = defaultdict(list)
-        for _ in range(options.rounds):
-            for label, function, arguments in entries(WORKLOADS[name]):
-                rounds[label, str(arguments)].append(
-                    measure(function, name, options.seconds, arguments)
-                )
-        ranked = sorted(rounds, key=lambda entry: statistics.median(rounds[entry]))
-        best = dict.fromkeys(label for label, _ in rounds) | {e[0]: rounds[e] for e in ranked}
-        title = WORKLOADS[name].title
-        for label, rates in best.items():
-            fps, spread = statistics.median(rates), f"{min(rates):,.0f} to {max(rates):,.0f}"
-            ratio = fps / statistics.median(best["sb3"])
-            print(f"| {title} | {label} | {fps:,.0f} | {spread} | {ratio:.2f} |", flush=True)
+        rates, title = measure(name, options.rounds, options.seconds), WORKLOADS[name].title
+        for label, own in rates.items():
+            ratios = [ours / theirs for ours, theirs in zip(own, rates["sb3"], strict=True)]
+            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+            cells = f"{median(own):,.0f} | {median(ratios):.2f} | {spread}"
+            print(f"| {title} | {label} | {cells} |", flush=True)
             title = ""
 
 

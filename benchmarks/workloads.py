@@ -58,6 +58,10 @@ class Waiting(gym.Wrapper):
         return self.env.step(action)
 
 
+_ASYNC: dict[str, dict[str, object]] = {
+    "briskrl": {},
+    "briskrl, async": {"sampler": "async", "num_workers": 1},
+}
 _BACKENDS: dict[str, dict[str, object]] = {"briskrl": {}, "briskrl, torch": {"backend": "torch"}}
 _WORKERS: dict[str, dict[str, object]] = {
     "briskrl": {},
@@ -82,7 +86,7 @@ WORKLOADS = {
         ours={"briskrl": {}, "briskrl, curriculum and buffer": _CURRICULUM},
     ),
     "wide": Workload("CartPole-v1", 64, 32, 512, 4, ours=_WORKERS),
-    "mujoco": Workload("HalfCheetah-v5", 1, 2048, 64, 10, normalized=True),
+    "mujoco": Workload("HalfCheetah-v5", 1, 2048, 64, 10, normalized=True, ours=_ASYNC),
     "workers": Workload(
         "HalfCheetah-v5", 16, 128, 256, 4, True, ours=_WORKERS, peers=("sb3",), peer_vec_envs=_BOTH
     ),
