@@ -1,7 +1,7 @@
-"""Every setting: its type, default and meaning; how layers of settings combine; what is refused."""
+"""Every setting: its type, default and meaning, and the combinations that are refused."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -11,14 +11,13 @@ from hydra.core.config_store import ConfigStore
 
 from briskrl.curricula.tasks import Task, check_task
 from briskrl.envs.registry import require
-from briskrl.errors import UserError, did_you_mean, notify
+from briskrl.errors import UserError
 from briskrl.networks.encoders import check_encoder
 from briskrl.networks.layers import widths
 from briskrl.optimizers import check_optimizer
-from briskrl.settings.groups import is_choice, read_choice
-from briskrl.settings.layers import interpolate, merge, nest, referenced, select
+from briskrl.settings.layers import nest
 from briskrl.settings.options import option, options_of
-from briskrl.settings.yaml_files import read_yaml, refuse_placeholders
+from briskrl.settings.yaml_files import refuse_placeholders
 
 Auto = Literal["auto"]
 Factory = str | Callable[..., Any]
@@ -189,9 +188,6 @@ class Config:
 OPTIONS = {each.name.replace(".", "_"): each for each in options_of(Config)}
 DEFAULTS = {key: each.default for key, each in OPTIONS.items()}
 SECTIONS = {each.name.partition(".")[0] for each in OPTIONS.values() if "." in each.name}
-# Other spellings: the key that each stands for, and its value for true and for false.
-RENAMED = {"num_processes": "num_envs", "train_steps": "rollout_steps"}
-SWITCHES = {"cuda": "device", "synchronous": "num_workers"}
 DEFAULT_MINIBATCH_SIZE = 64
 
 # Untyped, because Hydra would refuse 1e6 for an int and turn false into "False". `validate` checks.
@@ -212,84 +208,6 @@ def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def with_groups(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Compose Python's keyword arguments as Hydra would. Return the result and the keys given."""
-    given = {key: value for key, value in settings.items() if not is_choice(key, value)}
-    composed: dict[str, Any] = {}
-    for group in ("experiment", "algorithm", "curriculum"):  # as in conf/config.yaml
-        if group in settings and group not in given:
-            composed = merge(composed, read_choice(group, settings[group]))
-    return merge(composed, nest(given)), [
-        key if key in given else f"{key}.kind" for key in settings
-    ]
-
-
-def combine(
-    composed: Mapping[str, Any], typed: Collection[str] | None, added: Collection[str]
-) -> dict[str, Any]:
-    """Return the settings that the user chose, flat, resolved and checked one by one.
-
-    Args:
-        composed: nested settings, with or without the defaults.
-        typed: the dotted keys that the command line names, which win over `config_file`. If None,
-            every key that differs from its default does.
-        added: the keys that a subclass's hooks name.
-    """
-    changed = {
-        key: value
-        for key, value in flatten(composed).items()
-        if key not in DEFAULTS or type(value) is not type(DEFAULTS[key]) or value != DEFAULTS[key]
-    }
-    top = changed if typed is None else flatten(select(nest(composed), typed))
-    path = OPTIONS["config_file"].check(changed.get("config_file"))
-    chosen: dict[str, Any] = {}
-    under = {k: v for k, v in changed.items() if k not in top or isinstance(v, dict)}
-    from_file = flatten(with_groups(read_yaml(path))[0]) if path else {}
-    if from_file.get("config_file"):
-        raise UserError(f"{path} has a config_file of its own. Put all settings in one file.")
-    hidden = [
-        key for key in under.keys() - top.keys() if from_file.get(key, under[key]) != under[key]
-    ]
-    if hidden and {"algorithm.kind", "experiment.kind"} & {*(typed or ())}:
-        notify(f"{path} wins over the chosen preset in {', '.join(sorted(hidden))}.")
-    for layer in (under, from_file, top):
-        layer = _respell(layer)
-        if layer.get("curriculum_tasks") and chosen.get("curriculum_kind") == "none":
-            del chosen["curriculum_kind"]  # or the tasks would be ignored in silence
-        if layer.get("minibatch_size") or layer.get("num_minibatches"):  # either replaces the other
-            chosen |= {"minibatch_size": None, "num_minibatches": None}
-        chosen = merge(chosen, layer)
-
-    known = {*OPTIONS, *added}
-    for key in chosen.keys() - known - referenced(chosen):
-        names = [*(each.name for each in OPTIONS.values()), *added, *RENAMED, *SWITCHES]
-        typed_as = re.sub(rf"^({'|'.join(SECTIONS)})_", r"\1.", key)
-        raise UserError(f"Unknown key {typed_as}.{did_you_mean(typed_as, names) or ' See --help.'}")
-    dotted = {OPTIONS[k].name if k in OPTIONS else k: v for k, v in (DEFAULTS | chosen).items()}
-    resolved = flatten(interpolate(nest(dotted)))
-    return {
-        key: OPTIONS[key].check(resolved[key]) if key in OPTIONS else resolved[key]
-        for key in chosen
-        if key in known
-    }
-
-
-def _respell(layer: dict[str, Any]) -> dict[str, Any]:
-    layer = dict(layer)
-    for other, key in (RENAMED | SWITCHES).items():
-        if (value := layer.pop(other, None)) is None:
-            continue
-        if other in SWITCHES and not isinstance(value, bool):
-            raise UserError(f"{other}={value!r} must be true or false.")
-        if other == "cuda":
-            value = "cuda" if value and torch.cuda.is_available() else "cpu"
-        elif other == "synchronous":
-            value = 0 if value else layer.get(key, "auto")
-        if layer.setdefault(key, value) != value:
-            raise UserError(f"{other} is another spelling of {key}, and they disagree. Give one.")
-    return layer
-
-
 def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
     """Fill in the defaults, and refuse settings that cannot go together."""
     config = flatten(asdict(Config())) | dict(flat)
@@ -302,8 +220,6 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
         config["recurrent"] = "gru"
     if config["mode"] != "train" and not config["load_path"]:
         raise UserError(f"mode={config['mode']} needs load_path: a run's folder or a checkpoint.")
-    if config["clip_param"] is None and config["schedule_clip_param"] != "constant":
-        raise UserError("schedule.clip_param is a factor on clip_param, which is null.")
     if config["tensorboard"]:
         require("tensorboard", "tensorboard", "tensorboard=true")
     _check_sharing(config)
@@ -316,15 +232,7 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
     follows_evaluation = config["best_metric"].lstrip("-").startswith("eval/")
     if config["stop_at"] is not None and follows_evaluation and config["eval_interval"] is None:
         raise UserError(f"stop_at follows {config['best_metric']}, but eval_interval=null.")
-    samples = config["num_envs"] * config["rollout_steps"]
-    is_one_step = (
-        check_minibatches(config["num_envs"], config) == samples and config["ppo_epoch"] == 1
-    )
-    if is_one_step and (config["target_kl"] or config["schedule_learning_rate"] == "adaptive"):
-        raise UserError(
-            "target_kl and an adaptive rate follow the KL divergence before each step, which is 0"
-            " when an update is one step. Raise ppo_epoch or num_minibatches."
-        )
+    _check_update(config)
     _check_tasks(config)
     _check_device(config["device"])
     config["encoder"] = check_encoder(config["encoder"])
@@ -349,6 +257,18 @@ def check_minibatches(num_envs: int, config: Mapping[str, Any]) -> int:
                 " or num_envs."
             )
     return samples // count if count else size or min(samples, DEFAULT_MINIBATCH_SIZE)
+
+
+def _check_update(config: Mapping[str, Any]) -> None:
+    if config["clip_param"] is None and config["schedule_clip_param"] != "constant":
+        raise UserError("schedule.clip_param is a factor on clip_param, which is null.")
+    size = check_minibatches(config["num_envs"], config)
+    is_one_step = size == config["num_envs"] * config["rollout_steps"] and config["ppo_epoch"] == 1
+    if is_one_step and (config["target_kl"] or config["schedule_learning_rate"] == "adaptive"):
+        raise UserError(
+            "target_kl and an adaptive rate follow the KL divergence before each step, which is 0"
+            " when an update is one step. Raise ppo_epoch or num_minibatches."
+        )
 
 
 def _check_sharing(config: Mapping[str, Any]) -> None:

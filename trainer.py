@@ -44,6 +44,8 @@ from briskrl.seeding import derive_seed
 from briskrl.settings import hydra_job
 from briskrl.settings.command_line import launch
 from briskrl.settings.earlier import inherit, with_inherited
+from briskrl.settings.groups import with_groups
+from briskrl.settings.layering import Layering
 from briskrl.settings.routing import Router, hook, is_overridden, parameters
 from ppo import PPO
 from rollouts import RolloutStorage
@@ -398,6 +400,10 @@ class Trainer:
         return {key: each for key, each in named.items() if key not in {*CONTEXT, *schema.OPTIONS}}
 
     @classmethod
+    def _layering(cls) -> Layering:
+        return Layering(schema.OPTIONS, schema.flatten, cls._added_options())
+
+    @classmethod
     def _route(cls, settings: Mapping[str, Any]) -> Router:
         router = Router(cls, schema.validate(settings))
         router.routes = router.call("structure_config", config=dict(router.config))
@@ -405,7 +411,7 @@ class Trainer:
 
     @classmethod
     def _configure(cls, composed: Mapping[str, Any], typed: list[str] | None) -> Router:
-        chosen = schema.combine(composed, typed, cls._added_options())
+        chosen = cls._layering().combine(composed, typed)
         chosen["log_dir"] = hydra_job.job_folder(chosen.get("log_dir"))
         keys = {*parameters(cls, "build_agent")}
         if chosen.get("mode") != "export":
@@ -435,7 +441,7 @@ class Trainer:
     @classmethod
     def train(cls, **settings: Any) -> dict[str, Any]:
         """Run with the command line's keys as arguments, and return the summary."""
-        composed, typed = schema.with_groups(settings)
+        composed, typed = with_groups(settings)
         summary: dict[str, Any] = cls._configure(composed, typed).call("run")
         return summary
 
@@ -447,9 +453,7 @@ class Trainer:
             settings: `device`, `vec_normalize_path`, or an `encoder` that cannot be imported.
         """
         keys = parameters(cls, "build_agent").keys() - {"device"}
-        chosen = schema.combine(
-            {**settings, "load_path": path}, ["load_path", *settings], cls._added_options()
-        )
+        chosen = cls._layering().combine({**settings, "load_path": path}, ["load_path", *settings])
         file, state = find_source(chosen)
         router = cls._route(inherit(file, state["settings"], keys, chosen) | chosen)
         return Policy(assembly.rebuild_agent(router, state))

@@ -16,8 +16,6 @@ import psutil
 
 from briskrl.imports import ROOT
 
-SB3 = "from stable_baselines3 import PPO; PPO('MlpPolicy', 'CartPole-v1', device='cpu').learn(1e5)"
-
 
 def measure(*words: object) -> tuple[float, float]:
     """Return a command's seconds and megabytes."""
@@ -51,8 +49,6 @@ def main() -> None:
             saving = 100 * summary["time/save"] / summary["time/seconds"]
             score = summary["eval/return"]
             print(f"| {name} | {seconds:.1f} | {megabytes:.0f} | {saving:.2f} | {score:.0f} |")
-    seconds, megabytes = measure("-c", SB3)
-    print(f"| SB3's defaults, no evaluation or logging | {seconds:.1f} | {megabytes:.0f} | | |")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from briskrl import Callback, train
 from briskrl.reporting import pages
 
-ENV, FRAMES, SEEDS, WINDOW = "CartPole-v1", 51_200, (1, 2, 3), 20
+ENV, FRAMES, SEEDS, WINDOW = "CartPole-v1", 30_720, (1, 2, 3), 20
 
 
 def ours(seed: int) -> list[tuple[float, float]]:

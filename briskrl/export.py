@@ -142,8 +142,9 @@ def _check(model: bytes, greedy: _Greedy, policy: Policy) -> None:
     action, state = policy.predict(
         tree.assemble(space, parts), *memory, True, inputs.get("action_mask")
     )
-    expected: list[Any] = [tree.pick(action, path) for path, _ in tree.leaves(policy.action_space)]
-    for name, ours, theirs in zip(greedy.outputs, [*expected, state], found, strict=False):
+    expected = [tree.pick(action, path) for path, _ in tree.leaves(policy.action_space)]
+    expected.append(state)
+    for name, ours, theirs in zip(greedy.outputs, expected, found, strict=False):
         # Rounding may tip a near tie between two choices, so one sample may differ.
         differs = ~np.isclose(theirs, ours, 1e-3, 1e-4).reshape(_SAMPLES, -1).all(axis=1)
         if differs.sum() > 1:

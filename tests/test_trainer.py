@@ -38,7 +38,8 @@ def test_the_folder_holds_the_run(fit):
     run = fit(eval_interval=256)
     folder = run.pop("dir")
     visible = {path.name for path in folder.glob("[!.]*")}
-    assert visible == {"config.yaml", "metrics.jsonl", "summary.json", "checkpoint.pt", "best.pt"}
+    texts = {"config.yaml", "metrics.jsonl", "summary.json", "steer.yaml"}
+    assert visible == {*texts, "checkpoint.pt", "best.pt"}
     assert summary_of(folder) == run
     assert (run["frames"], run["backend"], run["status"]) == (512, "fused", "finished")
     assert {"time/fps", "time/seconds", "time/env", "time/update", "schedule/learning_rate"} < set(

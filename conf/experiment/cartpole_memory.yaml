@@ -14,5 +14,7 @@ minibatch_size: 256
 gamma: 0.98
 gae_lambda: 0.8
 learning_rate: 1e-3
+target_kl: 0.01  # with the falling clip, this keeps a solved policy from drifting off
 schedule:
   learning_rate: linear
+  clip_param: linear

@@ -2,12 +2,12 @@ import pytest
 
 import config as schema
 from briskrl import Trainer, UserError
-from briskrl.settings.groups import choices_of
+from briskrl.settings.groups import choices_of, with_groups
 from tests import tasks
 
 
 def configured(**settings):
-    return Trainer._configure(*schema.with_groups(settings)).config
+    return Trainer._configure(*with_groups(settings)).config
 
 
 @pytest.mark.parametrize(
