@@ -6,7 +6,7 @@ import pickle
 import secrets
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -119,6 +119,24 @@ def _name_attempt(store: Any, rank: int, size: int) -> str:
 
 
 @contextmanager
+def _starting_polite_threads() -> Iterator[None]:
+    """Threads that the block starts never preempt another on waking, on Linux.
+
+    Otherwise, with every core busy, an exchange through gloo takes about four times as long.
+    """
+    is_set = False
+    with suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            is_set = True
+    try:
+        yield
+    finally:
+        if is_set:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+@contextmanager
 def joining(config: dict[str, Any]) -> Iterator[Group]:
     """Yield the ranks that torchrun started, or without it a group of one."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
@@ -133,7 +151,8 @@ def joining(config: dict[str, Any]) -> Iterator[Group]:
     try:
         store, rank, size = next(distributed.rendezvous("env://"))
         attempt = distributed.PrefixStore(_name_attempt(store, rank, size), store)
-        distributed.init_process_group(backend, store=attempt, rank=rank, world_size=size)
+        with _starting_polite_threads():
+            distributed.init_process_group(backend, store=attempt, rank=rank, world_size=size)
     except RuntimeError as error:
         raise UserError(f"The ranks could not meet: {str(error).splitlines()[0]}") from None
     try:

@@ -13,8 +13,9 @@ from tests.helpers import ROOT, arguments, checkpoint_of, have_same_weights, run
 
 
 @pytest.fixture
-def checkout(tmp_path):
+def checkout(tmp_path, fit):
     """A copy of the source with its compiled kernels, which a test may edit."""
+    fit(num_frames=1)
     copy = tmp_path / "checkout"
     for folder in ("briskrl", "conf"):
         shutil.copytree(ROOT / folder, copy / folder)
