@@ -1,6 +1,7 @@
 """Build a torch optimiser from the config."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +15,27 @@ _BY_NAME = {
     if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and name != "Optimizer"
 }
 _EPSILON = 1e-5  # as in SB3 and CleanRL
+_SKIPPED_BY_COMPILER = ("add_param_group", "state_dict", "load_state_dict")
+_MARK = "__dynamo_disable"
+
+
+@contextmanager
+def without_compiler() -> Iterator[None]:
+    """Build, save or load an optimiser without importing torch's compiler, which takes 2 seconds.
+
+    These methods import it only to tell it to skip them, and not if they have a mark that it has
+    been told. Should torch drop the mark, they merely import it again.
+    """
+    methods = (getattr(torch.optim.Optimizer, name) for name in _SKIPPED_BY_COMPILER)
+    inner = [each.__wrapped__ for each in methods if hasattr(each, "__wrapped__")]
+    unmarked = [each for each in inner if _MARK not in vars(each)]
+    for function in unmarked:
+        vars(function)[_MARK] = function
+    try:
+        yield
+    finally:
+        for function in unmarked:
+            del vars(function)[_MARK]
 
 
 def check_optimizer(optimizer: Any, kwargs: dict[str, Any]) -> None:
@@ -48,7 +70,8 @@ def make_optimizer(
     if kind in (torch.optim.Adam, torch.optim.AdamW) and "foreach" not in kwargs:
         defaults["fused"] = True
     try:
-        return kind(parameters, lr=learning_rate, **(defaults | instantiate(kwargs)))
+        with without_compiler():
+            return kind(parameters, lr=learning_rate, **(defaults | instantiate(kwargs)))
     except (TypeError, ValueError) as error:
         raise UserError(
             f"optimizer={optimizer} refuses optimizer_kwargs={kwargs}: {error}"

@@ -23,6 +23,7 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # processes then start sooner
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
 
 

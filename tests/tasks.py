@@ -308,3 +308,7 @@ class Three(Counting):
 
     def info(self):
         return {"steps": self.steps} | ({"early": 1.5} if self.steps == 1 else {})
+
+
+def wrapped(**kwargs):
+    return gym.Wrapper(Level(**kwargs))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from briskrl.errors import UserError
+from briskrl.optimizers import without_compiler
 
 # These say how a step is computed, which depends on the device, and not what it computes.
 _NOT_SAVED = ("params", "param_names", "fused", "foreach", "capturable")
@@ -65,6 +66,7 @@ class OptimizerState:
             for group in self._optimizer.param_groups
         ]
 
+    @without_compiler()
     def state_dict(self) -> dict[str, Any]:
         state = self._optimizer.state_dict()
         return {
@@ -73,6 +75,7 @@ class OptimizerState:
             "configured": self._configured,
         }
 
+    @without_compiler()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         groups = self._optimizer.state_dict()["param_groups"]
         for ours, saved, before in zip(groups, state["groups"], state["configured"], strict=True):

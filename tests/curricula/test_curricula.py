@@ -1,6 +1,5 @@
 from collections import Counter
 
-import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -8,11 +7,6 @@ from briskrl import Trainer, UserError
 from tests import tasks
 from tests.helpers import Watch, rows
 from tests.runs.test_resume import RHYTHM, assert_same_run, crash_and_continue
-
-
-def wrapped(**kwargs):
-    return gym.Wrapper(tasks.Level(**kwargs))
-
 
 FORMS = {
     "setting": lambda level: {"setting": level},
@@ -33,7 +27,11 @@ def test_a_level_really_advances_in_every_worker(fit, form, num_workers):
         "rollout_steps": 31,
     }
     run = fit(
-        env=wrapped, curriculum=curriculum, num_workers=num_workers, callbacks=[watch], **settings
+        env=tasks.wrapped,
+        curriculum=curriculum,
+        num_workers=num_workers,
+        callbacks=[watch],
+        **settings,
     )
     assert all(each.return_ == 4 * (listed.index(each.task) + 1) for each in watch.episodes)
     returns = [each.return_ for each in watch.episodes]
@@ -91,7 +89,7 @@ class Counting(Trainer):
 
 def test_a_subclasss_generator_drives_the_tasks(fit, num_workers):
     watch = Watch()
-    fit(Counting, env=wrapped, num_frames=1024, num_workers=num_workers, callbacks=[watch])
+    fit(Counting, env=tasks.wrapped, num_frames=1024, num_workers=num_workers, callbacks=[watch])
     played = [each.task for each in watch.episodes]
     assert played[:132] == [1] * 68 + [2] * 64
     assert set(played[132:]) == {1, 3}
@@ -116,7 +114,7 @@ def test_a_generator_may_end_and_make_env_may_take_the_setting(fit):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"trainer": Counting, "env": wrapped},
+        {"trainer": Counting, "env": tasks.wrapped},
         {
             "env": "CartPole-v1",
             "success_return": 15,
