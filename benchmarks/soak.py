@@ -75,6 +75,8 @@ def main() -> None:
             killed, whole = Path(scratch, "killed"), Path(scratch, "whole")
             for _ in range(kills):
                 kill_once(settings, killed, generator)
+            if not saved_frames(killed):
+                sys.exit(f"Every kill came before the first checkpoint, so none tells: {settings}")
             frames = saved_frames(killed) + 1024
             if any(start(settings, folder, frames).wait() for folder in (killed, whole)):
                 sys.exit(f"A run did not finish: {settings}")

@@ -1,5 +1,6 @@
 """The PyTorch back end: any agent, loss, optimiser and device."""
 
+import importlib
 import inspect
 import math
 from contextlib import nullcontext
@@ -38,6 +39,8 @@ class TorchBackend:
         cuda_graphs: bool = False,
     ) -> None:
         self._agent, self._rollouts, self._optimizer = agent, rollouts, optimizer
+        if optimizer:  # its first step would import this, for 2 seconds of the run's clock
+            importlib.import_module("torch._dynamo")
         self._has_graphs = cuda_graphs and rollouts.device.type == "cuda"
         mode = "reduce-overhead" if self._has_graphs else None
         self._loss: Any = torch.compile(loss, mode=mode) if compiled or self._has_graphs else loss
