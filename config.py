@@ -146,7 +146,7 @@ class Config:
     sampler: Literal["lockstep", "alternating", "async"] = option("lockstep", "lockstep; alternating, where workers step half of the environments while the policy acts for the other half; or async, where each worker steps at its own pace, also during updates.", free=True)
     actors: Actors = field(default_factory=Actors)
     device: str = option("auto", "cpu, cuda, cuda:1, or auto for CUDA where there is one and the network is large enough to gain.", free=True)
-    num_threads: int | Auto = option("auto", "Threads for the learner. auto is one for small networks and every usable core for large ones.", least=1, free=True)
+    num_threads: int | Auto = option("auto", "Threads for the learner. auto is every usable core for large networks; for small ones it is two on the fused path, else one.", least=1, free=True)
     cuda_deterministic: bool = option(False, "Use only deterministic algorithms, so that runs on CUDA repeat bit for bit.", free=True)
     bf16: bool = option(False, "Run the networks' forward passes in bfloat16.", free=True)
     compile: bool = option(False, "Pass the loss through torch.compile.", free=True)

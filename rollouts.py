@@ -11,31 +11,35 @@ from torch import Tensor
 from briskrl.backends.contract import Batch, Minibatch
 from briskrl.spaces.layout import Layout
 
+# A tensor, or on the CPU its NumPy view, whose calls cost a fifth of torch's. See `quickest`.
+Array = Any
 
-def discounted_sum(terms: Tensor, discounts: Tensor) -> Tensor:
+
+def quickest(tensor: Tensor) -> Array:
+    return tensor.numpy() if tensor.is_cpu else tensor
+
+
+def discounted_sum(terms: Array, discounts: Array) -> Array:
     """Solve x[t] = terms[t] + discounts[t] * x[t + 1] along the first axis, with 0 after the end.
 
     Each pass doubles the span that is summed, so 2,048 steps take 11 passes, on any device.
     """
-    result = terms.clone()
-    # On the CPU, through NumPy's views of the same memory: its calls cost a fifth of torch's.
-    pair: Any = result, discounts.clone()
-    sums, factors = (each.numpy() if each.is_cpu else each for each in pair)
-    for span in (2**power for power in range((len(terms) - 1).bit_length())):
-        sums[:-span] += factors[:-span] * sums[span:]
-        factors[:-span] = factors[:-span] * factors[span:]
-    return result
+    sums, factors, span = 1 * terms, discounts[:-1], 1
+    while span < len(sums):
+        sums[:-span] += factors * sums[span:]
+        factors, span = factors[:-span] * factors[span:], 2 * span
+    return sums
 
 
 def gae(
-    rewards: Tensor,
-    values: Tensor,
-    final_values: Tensor,
-    terminated: Tensor,
-    truncated: Tensor,
+    rewards: Array,
+    values: Array,
+    final_values: Array,
+    terminated: Array,
+    truncated: Array,
     gamma: float,
     gae_lambda: float,
-) -> Tensor:
+) -> Array:
     """Generalised advantage estimation (Schulman et al. 2016, arXiv:1506.02438, equation 16).
 
         delta[t] = rewards[t] + gamma * V(next observation) - values[t]
@@ -80,15 +84,16 @@ def vtrace(
 
 
 def _deltas(
-    rewards: Tensor,
-    values: Tensor,
-    final_values: Tensor,
-    terminated: Tensor,
-    truncated: Tensor,
+    rewards: Array,
+    values: Array,
+    final_values: Array,
+    terminated: Array,
+    truncated: Array,
     gamma: float,
-) -> Tensor:
-    next_values = torch.where(truncated, final_values, values[1:]).masked_fill_(terminated, 0)
-    return torch.add(rewards, next_values, alpha=gamma).sub_(values[:-1])
+) -> Array:
+    where: Any = torch.where if isinstance(values, Tensor) else np.where
+    next_values = where(terminated, 0, where(truncated, final_values, values[1:]))
+    return rewards + gamma * next_values - values[:-1]
 
 
 class RolloutStorage:
@@ -156,19 +161,21 @@ class RolloutStorage:
         """Fill `advantages` and `returns`, from rewards on the critic's scale."""
         steps = rewards, self.values, self.final_values, self.terminated, self.truncated
         if self.log_rhos is None:
-            advantages = gae(*steps, gamma, gae_lambda)
-            returns = advantages + self.values[:-1]
+            rewards, values, finals, terminated, truncated = map(quickest, steps)
+            advantages = gae(rewards, values, finals, terminated, truncated, gamma, gae_lambda)
+            quickest(self.advantages)[:] = advantages
+            quickest(self.returns)[:] = advantages + values[:-1]
         else:
-            advantages, returns = vtrace(*steps, self.log_rhos, gamma, gae_lambda, limits)
-        self.advantages.copy_(advantages)
-        self.returns.copy_(returns)
+            targets = vtrace(*steps, self.log_rhos, gamma, gae_lambda, limits)
+            self.advantages[:], self.returns[:] = targets
 
     def minibatches(self, size: float, generator: np.random.Generator) -> Iterator[Minibatch]:
         """Split the rollout at random into minibatches of `size` steps, which may be a fraction."""
         if self.states.shape[-1]:
             yield from self._sequence_minibatches(size, generator)
             return
-        rows = generator.permutation(np.flatnonzero(~self.void))
+        rows = (~self.void).ravel().nonzero()[0]
+        generator.shuffle(rows)
         for piece in _split(rows, size):
             yield Minibatch(piece)
 

@@ -6,6 +6,7 @@ import torch
 
 from briskrl.backends.contract import Backend, Learner, Storage
 from briskrl.backends.pytorch import TorchBackend
+from briskrl.cores import usable_cores
 from briskrl.errors import UserError
 
 
@@ -22,6 +23,7 @@ def choose_backend(
     compile: bool,
     cuda_graphs: bool,
     sampler: str,
+    num_threads: int | str,
 ) -> tuple[Backend, str]:
     """Return the back end and the reason for it.
 
@@ -57,10 +59,20 @@ def choose_backend(
                     f" {result} differs from the fused kernels'"
                 )
             if not obstacle:
-                fused = FusedBackend(agent, rollouts, optimizer, max_grad_norm)
+                is_spare = sampler == "lockstep" and _has_spare_core(agent, num_threads)
+                fused = FusedBackend(agent, rollouts, optimizer, max_grad_norm, is_spare)
                 return fused, "built-in networks, loss and optimiser on the CPU"
     if backend == "fused":
         raise UserError(f"backend=fused is not possible: {obstacle}. Use backend=auto.")
     return TorchBackend(
         agent, rollouts, loss, optimizer, max_grad_norm, bf16, compile, cuda_graphs
     ), obstacle
+
+
+def _has_spare_core(agent: Any, num_threads: int | str) -> bool:
+    """Whether there is a second core, which the BLAS's own threads do not take."""
+    from briskrl.backends.fused.linear import SMALL
+
+    uses_blas = any(parameter.numel() > SMALL for parameter in agent.parameters())
+    allowed = usable_cores() if isinstance(num_threads, str) else num_threads
+    return allowed > 1 and not (uses_blas and torch.get_num_threads() > 1)

@@ -99,6 +99,7 @@ class Backend(Protocol):
     """Runs one agent on one storage."""
 
     name: str
+    threads: int
     gradient: Tensor  # every parameter's gradient, in one flat tensor
 
     def begin(self, noise: np.ndarray) -> None:

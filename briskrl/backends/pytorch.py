@@ -39,6 +39,7 @@ class TorchBackend:
         cuda_graphs: bool = False,
     ) -> None:
         self._agent, self._rollouts, self._optimizer = agent, rollouts, optimizer
+        self.threads = torch.get_num_threads()
         if optimizer:  # its first step would import this, for 2 seconds of the run's clock
             importlib.import_module("torch._dynamo")
         self._has_graphs = cuda_graphs and rollouts.device.type == "cuda"

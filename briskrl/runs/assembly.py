@@ -127,7 +127,7 @@ def load_and_start(run: Run, router: Router) -> None:
 
 def announce(run: Run, router: Router, reason: str) -> None:
     """Say how the run computes. This is the last thing before its first step."""
-    envs, threads = run.envs, torch.get_num_threads()
+    envs, threads = run.envs, run.backend.threads
     if left_out := envs.layout.observations.left_out:
         notify(f"left out of the observation, as it cannot be encoded: {', '.join(left_out)}.")
     name = {"torch": "torch, in PyTorch", "fused": "fused"}[run.backend.name]

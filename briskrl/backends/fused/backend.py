@@ -12,16 +12,22 @@ from briskrl.backends.fused import steps
 from briskrl.backends.fused.flat import FlatParameters, aligned
 from briskrl.backends.fused.loss import STATISTICS
 from briskrl.backends.fused.optimizers import FusedOptimizer, norm
+from briskrl.backends.fused.partner import Board, Partner
 from briskrl.backends.fused.pointers import bind
 from briskrl.backends.fused.support import Watchdog
 from briskrl.backends.fused.tower import Tower
 from briskrl.spaces.observations import Fields
 
 _TILE = 64  # rows per pass when evaluating a rollout: the layers then stay in the cache
+_WORK_FOR_PARTNER = 250_000  # a minibatch's rows times the critic's weights, from which it pays
 
 
 class FusedBackend:
-    """See `Backend`. Its arrays are views of the storage's tensors, with one row per frame."""
+    """See `Backend`. Its arrays are views of the storage's tensors, with one row per frame.
+
+    Args:
+        has_spare_core: whether a second thread may take the critic's share of an update.
+    """
 
     name = "fused"
 
@@ -31,6 +37,7 @@ class FusedBackend:
         rollouts: Storage,
         optimizer: torch.optim.Optimizer | None = None,
         max_grad_norm: float | None = None,
+        has_spare_core: bool = False,
     ) -> None:
         self._max_grad_norm = max_grad_norm or math.inf
         self._flat = flat = FlatParameters(agent)
@@ -60,6 +67,9 @@ class FusedBackend:
         self._acting = space = Workspace(agent, flat, frames, rollouts.num_envs, rollouts.num_envs)
         self._recurrent = bool(agent.state_size)
         self._act = self._act_with_memory if self._recurrent else bind(steps.act, space.acting, 0)
+        is_separable = not (self._recurrent or agent.trunk)
+        self._partner = Partner() if has_spare_core and is_separable else None
+        self.threads = 2 if self._partner else torch.get_num_threads()
         if self._optimizer:
             self._optimizer.warm_up()
 
@@ -109,18 +119,16 @@ class FusedBackend:
             steps.rescore(frames, space.heads, outputs, rows)
 
     def evaluate(self, finals: Fields, rows: np.ndarray) -> None:
-        frames, critic = self._frames, self.workspace(_TILE, _TILE).critic
+        frames, space = self._frames, self.workspace(_TILE, _TILE)
         if self._recurrent:
             last = frames.rows[-1]
             frames.values[last] = self._forward(self._acting.critic, last, len(last))[:, 0]
         else:  # without memory, values can wait for large, cheap batches
-            for tile in _tiles(frames.rows.ravel()):
-                steps.run(frames, critic.encoding, critic.network, tile)
-                frames.values[tile] = critic.outputs[: len(tile), 0]
+            space.appraise()
         for piece in _tiles(np.arange(len(rows))):
             # The state after the episode's last step. Its reset is applied only by `starts`.
             states = self._states[np.resize(rows[piece], _TILE) + frames.rows.shape[1]]
-            values = critic.forward(
+            values = space.critic.forward(
                 *steps.flat_fields(finals)[:2], piece, states, np.zeros(_TILE, bool)
             )
             self._final_values[rows[piece]] = values[:, 0]
@@ -135,20 +143,22 @@ class FusedBackend:
         options = (
             *(moments or (math.nan, math.nan)),
             float(settings.clip_param),
+            float(settings.entropy_coef),
             math.inf if limit is None else float(limit),
             float(settings.value_loss_coef),
-            float(settings.entropy_coef),
         )
         space = self.workspace(len(rows), sequences)
         if sequences:
             statistics = self._learn_with_memory(space, minibatch, options)
         else:
+            if self._partner and space.work >= _WORK_FOR_PARTNER:
+                self._partner.attend(space.board, space.serve)
             statistics = space.learn(np.ascontiguousarray(rows, np.int64), options)
         self._history.append(statistics)
         return statistics[3]
 
     def _learn_with_memory(
-        self, space: "Workspace", minibatch: Minibatch, options: tuple[float, ...]
+        self, space: "Workspace", minibatch: Minibatch, options: steps.Options
     ) -> steps.Statistics:
         rows, sequences, real, _ = minibatch
         space.refresh()
@@ -172,6 +182,8 @@ class FusedBackend:
             self._optimizer.step(min(1.0, self._max_grad_norm / (size + 1e-6)))
 
     def statistics(self) -> dict[str, float]:
+        if self._partner:
+            self._partner.rest()
         series = dict(zip(STATISTICS, zip(*self._history, strict=True), strict=False))
         if self._norms:
             series["grad_norm"] = tuple(self._norms)
@@ -195,16 +207,31 @@ class Workspace:
             log_probs=aligned(batch),
         )
         self.acting = frames, self.heads, self.actor.encoding, self.actor.network
+        self.board = Board.for_batch(batch)
+        self.work = batch * sum(parameter.numel() for parameter in agent.critic.parameters())
+        self._fixed = *self.acting, self.critic.encoding, self.critic.network, self.board
 
     @cached_property
     def learn(self) -> Any:
-        fixed = *self.acting, self.critic.encoding, self.critic.network
-        return bind(steps.learn, fixed, np.arange(1), (0.0,) * 6)
+        return bind(steps.learn, self._fixed, np.arange(1), (0.0,) * 6)
+
+    @cached_property
+    def serve(self) -> Any:
+        return partial(self.learn, np.arange(0), (0.0,) * 6)
+
+    @cached_property
+    def appraise(self) -> Any:
+        return bind(steps.appraise, self._fixed)
+
+    @cached_property
+    def _renew(self) -> Any:
+        return bind(steps.renew, self._fixed)
 
     def refresh(self) -> None:
         """Renew the transposed weights, which all workspaces share."""
-        self.actor.refresh()
-        self.critic.refresh()
+        self._renew()
+        for memory in filter(None, (self.actor.memory, self.critic.memory)):
+            memory.refresh()
 
     def last_state(self) -> np.ndarray:
         return np.concatenate([*self.actor.memory.last_state, *self.critic.memory.last_state], 1)

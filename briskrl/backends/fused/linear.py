@@ -6,14 +6,14 @@ from briskrl.backends.fused.activations import ZERO
 from briskrl.backends.fused.jit import kernel
 from briskrl.backends.fused.product import add_product
 
-_SMALL = 128 * 128  # weights. Beyond it they leave the fastest cache, and repacking them pays
+SMALL = 128 * 128  # weights. Beyond it they leave the fastest cache, and repacking them pays
 _ROWS = 64  # of a batch at a time, for the same reason
 
 
 @kernel
 def transpose(weight: np.ndarray, transposed: np.ndarray) -> None:
     """Renew the copy that `affine` reads in place of small weights."""
-    if weight.size <= _SMALL:
+    if weight.size <= SMALL:
         for i in range(weight.shape[1]):
             for j in range(weight.shape[0]):
                 transposed[i, j] = weight[j, i]
@@ -31,7 +31,7 @@ def affine(
     x: np.ndarray, weight: np.ndarray, transposed: np.ndarray, bias: np.ndarray, y: np.ndarray
 ) -> None:
     """y = x W' + b."""
-    is_small = weight.size <= _SMALL
+    is_small = weight.size <= SMALL
     if not is_small:
         np.dot(x, weight.T, y)
     for sample in range(y.shape[0]):
@@ -44,7 +44,7 @@ def affine(
 @kernel
 def by_inputs(dy: np.ndarray, weight: np.ndarray, dx: np.ndarray) -> None:
     """dx = dy W."""
-    if weight.size <= _SMALL:
+    if weight.size <= SMALL:
         clear(dx)
         add_product(dy, weight, dx)
     else:
@@ -62,7 +62,7 @@ def by_weights(
     for sample in range(dy.shape[0]):
         for i in range(dy.shape[1]):
             d_bias[i] += dy[sample, i]
-    if d_weight.size <= _SMALL:
+    if d_weight.size <= SMALL:
         if not adds:
             clear(d_weight)
         for first in range(0, len(x), _ROWS):

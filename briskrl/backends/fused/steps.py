@@ -15,8 +15,12 @@ from briskrl.backends.fused.heads import (
 )
 from briskrl.backends.fused.jit import kernel
 from briskrl.backends.fused.loss import moments, policy_loss, value_loss
+from briskrl.backends.fused.partner import await_job, await_result, claim, deliver, offer
 
 Statistics = tuple[float, float, float, float, float]
+# The advantages' mean and deviation, or NaN for the rows' own; the clip range and the entropy
+# coefficient; the value limit and the value loss's coefficient.
+Options = tuple[float, ...]
 
 
 class Frames(NamedTuple):
@@ -91,20 +95,35 @@ def act(bound: Any, step: int) -> bool:
 
 
 @kernel
-def differentiate(
-    frames: Frames,
-    heads: Heads,
-    outputs: np.ndarray,
-    values: np.ndarray,
-    rows: np.ndarray,
-    options: tuple[float, ...],
-) -> Statistics:
-    """Overwrite the two networks' outputs with the loss's gradient, and return `STATISTICS`.
+def renew(bound: Any) -> None:
+    """Renew both networks' transposed weights."""
+    _, _, _, actor, _, critic, _ = bound[0]
+    refresh(actor)
+    refresh(critic)
 
-    The first two options are the advantages' mean and deviation, or NaN for the rows' own.
+
+@kernel
+def appraise(bound: Any) -> None:
+    """Store every frame's value, for a critic without memory."""
+    frames, _, _, _, encoding, critic, _ = bound[0]
+    everything, tile = frames.rows.reshape(-1), len(critic.outputs)
+    for first in range(0, len(everything), tile):
+        rows = everything[first : first + tile]
+        run(frames, encoding, critic, rows)
+        for sample in range(len(rows)):
+            frames.values[rows[sample]] = critic.outputs[sample, 0]
+
+
+@kernel
+def differentiate_policy(
+    frames: Frames, heads: Heads, outputs: np.ndarray, rows: np.ndarray, options: Options
+) -> tuple[float, float, float, float]:
+    """Overwrite the actor's outputs with the loss's gradient.
+
+    Return the policy's loss, the entropy, the KL divergence and the clipped share.
     """
     categories, log_std, d_log_std, probs, log_probs = heads
-    mean, deviation, clip, value_limit, value_coef, entropy_coef = options
+    mean, deviation, clip, entropy_coef, _, _ = options
     if math.isnan(mean):
         mean, deviation = moments(frames.advantages, rows)
     shift, scale = float32(mean), float32(1 / (deviation + 1e-8))
@@ -117,19 +136,59 @@ def differentiate(
     entropies = backward_heads(
         outputs, probs, categories, log_std, rows, frames.actions, log_probs, d_entropy, d_log_std
     )
-    value = value_loss(values, rows, frames.values, frames.returns, value_limit, value_coef)
-    return policy, value, entropies / len(rows), approx_kl, clipped
+    return policy, entropies / len(rows), approx_kl, clipped
 
 
 @kernel
-def learn(bound: Any, rows: np.ndarray, options: tuple[float, ...]) -> Statistics:
-    """From a minibatch's rows to the gradient, for an agent without memory."""
-    frames, heads, actor_encoding, actor, critic_encoding, critic = bound[0]
-    refresh(actor)
-    run(frames, actor_encoding, actor, rows)
+def differentiate(
+    frames: Frames,
+    heads: Heads,
+    outputs: np.ndarray,
+    values: np.ndarray,
+    rows: np.ndarray,
+    options: Options,
+) -> Statistics:
+    """Overwrite the two networks' outputs with the loss's gradient, and return `STATISTICS`."""
+    policy, entropy, approx_kl, clipped = differentiate_policy(
+        frames, heads, outputs, rows, options
+    )
+    value = value_loss(values, rows, frames.values, frames.returns, options[4], options[5])
+    return policy, value, entropy, approx_kl, clipped
+
+
+@kernel
+def criticise(bound: Any) -> None:
+    """Do the job on the board: from its rows to the critic's gradient and the value loss."""
+    frames, _, _, _, encoding, critic, board = bound[0]
+    rows, limit, coefficient = board.rows, board.numbers[0], board.numbers[1]
     refresh(critic)
-    run(frames, critic_encoding, critic, rows)
-    statistics = differentiate(frames, heads, actor.outputs, critic.outputs, rows, options)
+    run(frames, encoding, critic, rows)
+    loss = value_loss(critic.outputs, rows, frames.values, frames.returns, limit, coefficient)
     backward(critic)
+    deliver(board, loss)
+
+
+@kernel
+def learn(bound: Any, rows: np.ndarray, options: Options) -> Statistics:
+    """From a minibatch's rows to the gradient, for an agent without memory.
+
+    The partner calls it with no rows. In a kernel of its own, its copy of `criticise` could be
+    optimised differently, and round differently.
+    """
+    frames, heads, encoding, actor, _, _, board = bound[0]
+    if not len(rows):
+        while await_job(board):
+            criticise(bound)
+        return 0.0, 0.0, 0.0, 0.0, 0.0
+    offer(board, rows, options[4], options[5])
+    if actor.shared and claim(board):  # the actor adds to the shared layers' gradient
+        criticise(bound)
+    refresh(actor)
+    run(frames, encoding, actor, rows)
+    policy, entropy, approx_kl, clipped = differentiate_policy(
+        frames, heads, actor.outputs, rows, options
+    )
     backward(actor)
-    return statistics
+    if claim(board):
+        criticise(bound)
+    return policy, await_result(board), entropy, approx_kl, clipped

@@ -59,11 +59,6 @@ class Tower:
             d_inputs=aligned(*inputs.shape) if self.memory else aligned(0, 0),
         )
 
-    def refresh(self) -> None:
-        dense.refresh(self.network)
-        if self.memory:
-            self.memory.refresh()
-
     def forward(
         self,
         vector: np.ndarray,

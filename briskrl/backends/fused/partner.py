@@ -1,0 +1,112 @@
+"""A second thread that works out the critic's gradient while the first works out the actor's.
+
+A job lasts some tens of microseconds, less than waking a thread does, so within an update the two
+meet at a board in memory, without Python. Whichever claims a job first does it, with the same bits:
+a partner that sleeps, or has no core, delays nothing.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numba.extending import intrinsic
+
+from briskrl.backends.fused.flat import aligned
+from briskrl.backends.fused.jit import kernel
+
+_FREE, _OFFERED, _CLAIMED = range(3)
+_PATIENCE = 5000  # looks at the board before the partner sleeps, if it was never told to
+_give_way = numba.types.ExternalFunction(
+    "SwitchToThread" if os.name == "nt" else "sched_yield", numba.types.intc()
+)
+
+
+class Board(NamedTuple):
+    state: np.ndarray  # one number
+    is_wanted: np.ndarray  # one number
+    rows: np.ndarray
+    numbers: np.ndarray  # the job's two options, and then its result
+
+    @classmethod
+    def for_batch(cls, batch: int) -> "Board":
+        line = aligned(16).view(np.int64)  # a cache line of their own, since both threads poll it
+        return cls(line[:1], line[1:2], np.zeros(batch, np.int64), line[2:5].view(np.float64))
+
+
+@intrinsic
+def _swap(_: Any, cell: Any, expected: Any, new: Any) -> Any:
+    """Atomically replace `cell[0]` if it is as expected. Earlier writes become visible with it."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data = context.make_array(cell)(context, builder, values[0]).data
+        return builder.extract_value(builder.cmpxchg(data, *values[1:], "seq_cst", "seq_cst"), 1)
+
+    return numba.types.boolean(cell, numba.types.int64, numba.types.int64), generate
+
+
+@kernel
+def offer(board: Board, rows: np.ndarray, first: float, second: float) -> None:
+    for sample in range(len(rows)):
+        board.rows[sample] = rows[sample]
+    board.numbers[0], board.numbers[1] = first, second
+    _swap(board.state, _FREE, _OFFERED)
+
+
+@kernel
+def claim(board: Board) -> bool:
+    return bool(_swap(board.state, _OFFERED, _CLAIMED))
+
+
+@kernel
+def deliver(board: Board, result: float) -> None:
+    board.numbers[2] = result
+    _swap(board.state, _CLAIMED, _FREE)
+
+
+@kernel
+def await_result(board: Board) -> float:
+    while not _swap(board.state, _FREE, _FREE):
+        _give_way()
+    return float(board.numbers[2])
+
+
+@kernel
+def await_job(board: Board) -> bool:
+    """Claim the next job, or return False if it is time to sleep."""
+    for _ in range(_PATIENCE):
+        if claim(board):
+            return True
+        if not board.is_wanted[0]:
+            break
+        _give_way()
+    return False
+
+
+class Partner:
+    """Owns the thread, which ends with this object."""
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._board: Board | None = None
+        threading.Thread(target=_obey, args=(self._calls,), name="critic", daemon=True).start()
+        weakref.finalize(self, self._calls.put, None)
+
+    def attend(self, board: Board, serve: Callable[[], object]) -> None:
+        """Have the thread call `serve`, which takes the board's jobs, unless it attends one."""
+        if self._board is None:
+            self._board, board.is_wanted[0] = board, True
+            self._calls.put(serve)
+
+    def rest(self) -> None:
+        if self._board is not None:
+            self._board.is_wanted[0], self._board = False, None
+
+
+def _obey(calls: "SimpleQueue[Callable[[], object] | None]") -> None:
+    for call in iter(calls.get, None):
+        call()
