@@ -12,6 +12,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from briskrl import train
+from briskrl.reporting import pages
 from briskrl.reporting.loggers import read_rows
 
 STUDIES = {
@@ -62,7 +63,8 @@ def main() -> None:
         summaries = []
         for seed in study["seeds"]:
             folder = options.folder / f"{arm}, seed {seed}"
-            settings = {**study["settings"], **changes, "seed": seed, "num_workers": 0}
+            settings = {**study["settings"], **changes, "seed": seed}
+            settings |= {"num_workers": 0, "num_threads": 1}
             with contextlib.redirect_stdout(sys.stderr):
                 summaries.append(train(**settings, use_wandb=False, log_dir=folder))
             for axis, (key, title) in zip(axes, study["curves"].items(), strict=True):
@@ -77,6 +79,8 @@ def main() -> None:
         cells = [[summary[key] for summary in summaries] for key in study["results"]]
         cells = [f"{np.mean(each):.2f} ({', '.join(f'{x:.2f}' for x in each)})" for each in cells]
         print(f"| {arm} | {' | '.join(cells)} |", flush=True)
+    for axis in axes:
+        pages.count_axis(axis)
     axes[0].legend()
     figure.savefig(options.folder / f"{options.study}.png", dpi=100)
 

@@ -8,12 +8,12 @@ wrappers:
 num_frames: 100_000
 recurrent: lstm
 hidden_size: [64]
-activation: relu
-rollout_steps: 32
+rollout_steps: 64
 minibatch_size: 256
-gamma: 0.98
-gae_lambda: 0.8
-learning_rate: 1e-3
+normalize_advantage: false  # once no episode fails, it would blow up the critic's noise
+gamma: 0.995
+gae_lambda: 0.9
+learning_rate: 2e-3
 target_kl: 0.01  # with the falling clip, this keeps a solved policy from drifting off
 schedule:
   learning_rate: linear

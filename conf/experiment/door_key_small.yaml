@@ -6,7 +6,8 @@ encoder: mlp
 rollout_steps: 128
 ppo_epoch: 4
 gamma: 0.97
-entropy_coef: 0.03  # or before the first reward, the policy may settle on the critic's noise
+normalize_advantage: false  # before the first reward, it would blow up the critic's noise
+entropy_coef: 0.003
 learning_rate: 1e-3
 schedule:
   learning_rate: linear

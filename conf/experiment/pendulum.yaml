@@ -3,8 +3,11 @@
 env: Pendulum-v1
 num_frames: 100_000
 rollout_steps: 128
-gamma: 0.95
-gae_lambda: 0.9
-learning_rate: 2e-3
+ppo_epoch: 20
+log_std_init: 0.3
+gamma: 0.97
+gae_lambda: 0.7
+entropy_coef: 0.02
+learning_rate: 1e-3
 schedule:
   learning_rate: linear
