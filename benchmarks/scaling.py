@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
@@ -66,20 +67,32 @@ def sweep(scratch: Path) -> None:
         print(f"{name}: {time.perf_counter() - started:.1f}")
 
 
-def growth(scratch: Path) -> None:
-    """Microseconds per frame on CartPole-v1, with a minibatch of 512 and 4 epochs."""
+def _costs(folder: Path, num_envs: int, reports: int) -> list[float]:
+    """Return the microseconds per frame of each 102,400 frames."""
     settings = f"rollout_steps=32 minibatch_size=512 ppo_epoch=4 log_interval=102400 {ONE_CORE}"
-    for count, frames in ((64, 10_240_000), (640, 2_048_000)):
-        run(f"{settings} num_envs={count} num_frames={frames}", scratch / str(count))
-        rows = read_rows(scratch / str(count) / "metrics.jsonl")
-        times = [0, *(row["time/seconds"] for row in rows)]
-        costs = [(times[n + 1] - times[n]) / 0.1024 for n in range(len(rows))]
-        spans = f"first 100k {costs[0]:.1f}, first 1M {median(costs[:10]):.1f}"
-        print(f"{count} environments: {spans}, last 1M of {frames:,} {median(costs[-10:]):.1f}")
+    run(f"{settings} num_envs={num_envs} num_frames={reports * 102_400}", folder)
+    times = [0, *(row["time/seconds"] for row in read_rows(folder / "metrics.jsonl"))]
+    return [(after - before) / 0.1024 for before, after in pairwise(times)]
+
+
+def growth(scratch: Path) -> None:
+    """Microseconds per frame on CartPole-v1, over 10M frames."""
+    costs = _costs(scratch, 64, 100)
+    spans = f"first 100k {costs[0]:.1f}, first 1M {median(costs[:10]):.1f}"
+    print(f"{spans}, last 1M {median(costs[-10:]):.1f}")
+
+
+def environments(scratch: Path) -> None:
+    """Microseconds per frame on CartPole-v1, by the number of environments."""
+    costs: dict[int, list[float]] = {64: [], 640: []}
+    for turn in range(3):
+        for count, found in costs.items():
+            found += _costs(scratch / f"{turn}-{count}", count, 2)
+    print("; ".join(f"{count}: {median(found):.1f}" for count, found in costs.items()))
 
 
 def main() -> None:
-    studies = {each.__name__: each for each in (solving, ranks, sweep, growth)}
+    studies = {each.__name__: each for each in (solving, ranks, sweep, growth, environments)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("studies", nargs="*", help=f"any of {', '.join(studies)}; default all")
     chosen = parser.parse_args().studies or list(studies)
