@@ -8,15 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from briskrl.backends.contract import Batch, Minibatch
+from briskrl.backends.contract import Array, Batch, Minibatch, quickest
 from briskrl.spaces.layout import Layout
-
-# A tensor, or on the CPU its NumPy view, whose calls cost a fifth of torch's. See `quickest`.
-Array = Any
-
-
-def quickest(tensor: Tensor) -> Array:
-    return tensor.numpy() if tensor.is_cpu else tensor
 
 
 def discounted_sum(terms: Array, discounts: Array) -> Array:
@@ -24,11 +17,12 @@ def discounted_sum(terms: Array, discounts: Array) -> Array:
 
     Each pass doubles the span that is summed, so 2,048 steps take 11 passes, on any device.
     """
-    sums, factors, span = 1 * terms, discounts[:-1], 1
+    result = 1 * terms  # a copy, of either kind of array
+    sums, factors, span = quickest(result), quickest(discounts)[:-1], 1
     while span < len(sums):
         sums[:-span] += factors * sums[span:]
         factors, span = factors[:-span] * factors[span:], 2 * span
-    return sums
+    return result
 
 
 def gae(

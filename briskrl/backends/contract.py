@@ -12,6 +12,12 @@ from briskrl.spaces.layout import Layout
 from briskrl.spaces.observations import Fields
 
 Moments = tuple[float, float]  # the advantages' mean and deviation over all ranks' minibatches
+Array = Any  # a tensor or a NumPy array
+
+
+def quickest(array: Array) -> Array:
+    """Return a CPU tensor's NumPy view, whose calls cost a fifth of torch's; else the array."""
+    return array.numpy() if isinstance(array, Tensor) and array.is_cpu else array
 
 
 class Minibatch(NamedTuple):
