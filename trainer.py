@@ -27,7 +27,7 @@ from briskrl.curricula.builtin import Curriculum, adaptive, staged
 from briskrl.curricula.replay import FailureBuffer, LevelReplay, ReplayBuffer
 from briskrl.envs.contract import Envs
 from briskrl.envs.make import env_recipe
-from briskrl.envs.vectorize import Vectorization, vectorize
+from briskrl.envs.vectorize import vectorize
 from briskrl.networks.layers import widths
 from briskrl.optimizers import make_optimizer, parameter_groups
 from briskrl.policy import Policy
@@ -185,8 +185,8 @@ class Trainer:
     ) -> Any:
         """Return the environments: briskrl's own pool, an SB3 VecEnv or a Gymnasium VectorEnv."""
         router = Router.current()
-        how = router.build(Vectorization, num_envs=num_envs, num_workers=num_workers)
-        how = router.build(how.for_evaluation) if evaluating else how
+        sizes = {"num_envs": num_envs, "num_workers": num_workers}
+        how = environments.vectorization(router, evaluating, **sizes)
         factory = environments.task_variant(router, task, evaluating, num_envs=how.num_envs)
         return vectorize(factory, derive_seed(seed, evaluating), environments.encoding(router), how)
 

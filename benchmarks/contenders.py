@@ -19,14 +19,13 @@ class Stopwatch:
         self.seconds = seconds
         self.unmeasured = 0  # updates at the start of each turn
         self._laps: list[tuple[float, int]] = []
-        self._is_warm = False
 
     def lap(self, frames: int) -> bool:
         """Note the end of an update, and return whether there are no more turns."""
         self._laps.append((time.perf_counter(), frames))
         laps = self._laps[self.unmeasured :]
         (start, first), (end, last) = (laps or self._laps)[0], self._laps[-1]
-        if len(laps) < 2 or (self._is_warm and end - start < self.seconds):
+        if len(laps) < 2 or end - start < self.seconds:
             return False
         is_over = not self.report((last - first) / (end - start))
         self._laps = [(time.perf_counter(), frames)]
@@ -34,7 +33,6 @@ class Stopwatch:
 
     def report(self, fps: float) -> bool:
         """The first report is of a warm-up, and only says that the contender is ready."""
-        self._is_warm = True
         print(f"\nrate {fps}", flush=True)
         return bool(sys.stdin.readline())
 

@@ -83,7 +83,7 @@ WORKLOADS = {
         128,
         128,
         4,
-        ours={"briskrl": {}, "briskrl, curriculum and buffer": _CURRICULUM},
+        ours=_WORKERS | {"briskrl, curriculum and buffer": _CURRICULUM},
     ),
     "wide": Workload("CartPole-v1", 64, 32, 512, 4, ours=_WORKERS),
     "mujoco": Workload("HalfCheetah-v5", 1, 2048, 64, 10, normalized=True, ours=_ASYNC),

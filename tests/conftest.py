@@ -1,3 +1,4 @@
+import gc
 import itertools
 
 import pytest
@@ -9,6 +10,10 @@ from tests.helpers import QUICK, ROOT
 
 def pytest_configure():
     torch.set_num_threads(1)  # the tests share the cores, and waiting threads spin
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the imported libraries hold no garbage, and searching them is slow
 
 
 def pytest_runtest_setup(item):

@@ -107,6 +107,7 @@ class Backend(Protocol):
     name: str
     threads: int
     gradient: Tensor  # every parameter's gradient, in one flat tensor
+    acts_by_row: bool  # if so, its `portable_actor` gives any share of a step the same bits
 
     def begin(self, noise: np.ndarray) -> None:
         """Prepare to collect a rollout, whose actions are drawn from this noise."""

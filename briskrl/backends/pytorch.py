@@ -26,6 +26,7 @@ class TorchBackend:
     """
 
     name = "torch"
+    acts_by_row = False
 
     def __init__(
         self,

@@ -125,7 +125,15 @@ class Pool(Envs):
         """Return the workers and the shared file, if workers step every environment."""
         return ([], -1) if self._local or self._memory is None else (self._workers, self._memory)
 
-    def can_step_apart(self, boundary: int) -> bool:
+    @property
+    def can_run_apart(self) -> bool:
+        """Whether there are workers, and none of their steps has to be watched."""
+        return bool(self._workers) and not (self._workforce.timeout or self._workforce.restarts)
+
+    def shares(self) -> tuple[Shard | None, list[Worker]]:
+        return self._local, self._workers
+
+    def can_alternate(self, boundary: int) -> bool:
         """Whether `send` and `receive` can serve those before the boundary and the rest in turn."""
         return not self._local and any(each.indices.stop == boundary for each in self._workers)
 

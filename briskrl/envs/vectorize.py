@@ -1,8 +1,10 @@
 """Choose how a factory's environments are stepped."""
 
+import math
 import os
 import pickle
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -22,6 +24,7 @@ from briskrl.spaces.layout import Encoding, Layout
 
 _PROBE_STEPS, _PROBE_SECONDS = 30, 0.25
 _HANDOVER_SECONDS = 150e-6  # the least work per step for which a further process pays
+_ROLLOUT_SECONDS = 1e-3  # and per rollout, where processes meet only once in each
 _START_SECONDS = 2.0  # the least work in the whole run for which starting workers pays
 
 
@@ -37,6 +40,7 @@ class Vectorization:
     pin_workers: bool = False
     num_frames: int | None = None
     sampler: str = "lockstep"
+    steps_apart: Callable[[Layout], int] | None = None  # that a worker would play by itself
 
     def for_evaluation(self, eval_episodes: int, eval_seeds: list[int] | None) -> "Vectorization":
         """Fewer environments, for a small share of the frames, and no episode is ever dropped."""
@@ -48,6 +52,7 @@ class Vectorization:
             num_frames=frames,
             worker_restarts=0,
             sampler="lockstep",
+            steps_apart=None,
         )
 
 
@@ -85,19 +90,24 @@ def _workers_that_pay(
     before = _draws(generators)
     shard = Shard(factory, range(1), seed, env)
     try:
-        seconds = _seconds_per_step(shard, encoding)
+        traits = shard.traits()
+        spaces = traits.observation_space, traits.action_space
+        layout = Layout(*spaces, encoding, traits.offers_masks)
+        seconds = _seconds_per_step(shard, layout)
     finally:
         shard.close()
     if _draws(generators) != before:
         return 0  # it draws from a global generator, so workers would change the result
-    if how.num_frames is not None and seconds * how.num_frames < _START_SECONDS:
+    starts = seconds * (how.num_frames or math.inf) / _START_SECONDS
+    if starts < 1:
         return 0
     try:
         cloudpickle.dumps(factory)
     except Exception:
         return 0
-    shares = int(seconds * how.num_envs / _HANDOVER_SECONDS)
-    return max(0, min(shares, usable_cores(), how.num_envs) - 1)
+    work, steps = seconds * how.num_envs, how.steps_apart(layout) if how.steps_apart else 0
+    shares = max(work / _HANDOVER_SECONDS, min(work * steps / _ROLLOUT_SECONDS, starts))
+    return max(0, min(int(shares), usable_cores(), how.num_envs) - 1)
 
 
 def _draws(generators: GlobalGenerators) -> bytes:
@@ -106,9 +116,7 @@ def _draws(generators: GlobalGenerators) -> bytes:
     return pickle.dumps((state["python"], state["numpy"], torch_state))
 
 
-def _seconds_per_step(shard: Shard, encoding: Encoding) -> float:
-    traits = shard.traits()
-    layout = Layout(traits.observation_space, traits.action_space, encoding, traits.offers_masks)
+def _seconds_per_step(shard: Shard, layout: Layout) -> float:
     buffers = Buffers.allocate(layout, 1)
     buffers.seeds[:] = UNSEEDED
     shard.attach(layout, buffers)

@@ -17,6 +17,8 @@ from briskrl.envs.shard import Shard
 from briskrl.envs.viewer import show
 from briskrl.sampling.asynchronous.actor import Actor
 from briskrl.sampling.asynchronous.messages import Brief
+from briskrl.sampling.episodes import Dealer
+from briskrl.sampling.runner import Runner
 from briskrl.seeding import GlobalGenerators, derive_seed
 from briskrl.spaces.layout import Layout
 
@@ -27,8 +29,8 @@ class Server:
     shard: Shard
     buffers: Buffers
 
-    def __init__(self, memory: int, sides: tuple[int, ...]) -> None:
-        self._memory, self._sides = memory, sides
+    def __init__(self, channel: Channel, memory: int, sides: tuple[int, ...]) -> None:
+        self._channel, self._memory, self._sides = channel, memory, sides
         self.actor: Actor | None = None
 
     def build(self, factory: bytes, indices: range, seed: int) -> None:
@@ -46,6 +48,11 @@ class Server:
         """From now on, step between commands without being asked to."""
         places = self.shard, self._layout, self.buffers, self._memory
         self.actor = Actor(brief, *places, *map(Connection, self._sides))
+
+    def prepare_runner(self, steps: int, actor: Any, dealer: Dealer) -> None:
+        """From now on, `run` plays a whole rollout, unless a further message comes meanwhile."""
+        places = self.shard, self._layout, self.buffers
+        self.run = Runner(*places, steps, actor, dealer, self._channel.connection.poll).play
 
     show = staticmethod(show)
 
@@ -75,7 +82,8 @@ def main(spin_seconds: float, connection: int, memory: int, lifeline: int, *side
     for descriptor in (connection, memory, lifeline, *sides):
         os.set_inheritable(descriptor, False)  # a simulator's process must not hold them open
     threading.Thread(target=_end_with_parent, args=(lifeline,), daemon=True).start()
-    channel, server = Channel(connection, spin_seconds), Server(memory, sides)
+    channel = Channel(connection, spin_seconds)
+    server = Server(channel, memory, sides)
     try:
         while True:
             if server.actor:

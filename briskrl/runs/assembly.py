@@ -7,6 +7,7 @@ import torch
 
 from briskrl.curricula.buffer_file import load_buffer
 from briskrl.envs.contract import Envs
+from briskrl.envs.pool import Pool
 from briskrl.errors import UserError, notify
 from briskrl.networks.layers import widths
 from briskrl.reporting.terminal import TerminalLogger
@@ -20,6 +21,7 @@ from briskrl.runs.sources import find_source
 from briskrl.runs.steering import Steering
 from briskrl.runs.weights import OptimizerState, load_agent
 from briskrl.sampling.alternating import AlternatingSampler
+from briskrl.sampling.apart import ApartSampler
 from briskrl.sampling.asynchronous.sampler import ActorSettings, AsyncSampler
 from briskrl.sampling.episodes import Dealer, Judge
 from briskrl.sampling.lockstep import LockstepSampler
@@ -94,9 +96,11 @@ def load_and_start(run: Run, router: Router) -> None:
     if config["sampler"] == "async":
         run.sampler = AsyncSampler(*parts, agent=run.agent, settings=router.build(ActorSettings))
         run.resources.callback(run.sampler.close)
+    elif config["sampler"] == "alternating":
+        run.sampler = AlternatingSampler(*parts)
     else:
-        is_lockstep = config["sampler"] == "lockstep"
-        run.sampler = (LockstepSampler if is_lockstep else AlternatingSampler)(*parts)
+        can_run_apart = isinstance(envs, Pool) and envs.can_run_apart
+        run.sampler = (ApartSampler if can_run_apart else LockstepSampler)(*parts)
     run.evaluator = (BackgroundEvaluator if config["sampler"] == "async" else Evaluator)(
         run, router
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from briskrl.curricula.builtin import adaptive, staged
@@ -11,13 +12,15 @@ from briskrl.envs.contract import EnvFailure, Envs
 from briskrl.envs.foreign import adapt
 from briskrl.envs.make import env_recipe
 from briskrl.envs.variants import Variant
+from briskrl.envs.vectorize import Vectorization
 from briskrl.errors import UserError
 from briskrl.networks.encoders import images_for
+from briskrl.networks.layers import widths
 from briskrl.runs.resources import require_memory
 from briskrl.runs.run import Run
 from briskrl.seeding import derive_seed, separate_randomness
 from briskrl.settings.routing import Router, is_overridden, parameters
-from briskrl.spaces.layout import Encoding
+from briskrl.spaces.layout import Encoding, Layout
 
 # Beside those of `make_env`, the keys that say which environments a run had.
 ENVIRONMENT_KEYS = (
@@ -29,6 +32,30 @@ _LEAST_BYTES_PER_FRAME = 32
 
 def encoding(router: Router) -> Encoding:
     return router.build(Encoding, images=images_for(router.arguments("build_agent")["encoder"]))
+
+
+def vectorization(router: Router, evaluating: bool, **chosen: Any) -> Vectorization:
+    steps_apart = partial(_steps_apart, router.config)
+    how: Vectorization = router.build(Vectorization, steps_apart=steps_apart, **chosen)
+    return router.build(how.for_evaluation) if evaluating else how
+
+
+def _steps_apart(config: dict[str, Any], layout: Layout) -> int:
+    """Guess from the settings whether `ApartSampler` will serve. A wrong guess costs only time."""
+    plain = {"sampler": "lockstep", "recurrent": False, "curriculum_kind": "none"}
+    observations = layout.observations
+    if (
+        any(config[key] != value for key, value in plain.items())
+        or config["backend"] == "torch"
+        or config["failure_buffer_size"]
+        or observations.images
+    ):
+        return 0
+    from briskrl.backends.fused.linear import SMALL  # slow to import
+
+    inputs = observations.vector_size + observations.one_hot_size
+    sizes = pairwise([inputs, *widths(config["hidden_size"], config["num_layers"])])
+    return config["rollout_steps"] if all(a * b <= SMALL for a, b in sizes) else 0
 
 
 def start_curriculum(router: Router, saved: dict[str, Any] | None) -> Director:

@@ -21,7 +21,7 @@ class AlternatingSampler(LockstepSampler):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         middle = self.envs.num_envs // 2
-        if not isinstance(self.envs, Pool) or not self.envs.can_step_apart(middle):
+        if not isinstance(self.envs, Pool) or not self.envs.can_alternate(middle):
             raise UserError(
                 "sampler=alternating needs single environments and an even num_workers, of at least"
                 " 2 and at most num_envs."

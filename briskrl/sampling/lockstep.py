@@ -107,13 +107,14 @@ class LockstepSampler:
         self._finals: dict[int, list[np.ndarray]] = {}
         self._ended.clear()
         shape = rollouts.steps, rollouts.num_envs
-        backend.begin(rollouts.layout.actions.draw_noise(self._generator, *shape))
+        self._noise = rollouts.layout.actions.draw_noise(self._generator, *shape)
+        backend.begin(self._noise)
 
         try:
             self._play(backend)
         except UserError as error:
             self._check(self._step)  # a value that was not finite may be the first cause
-            if isinstance(error, EnvFailure):
+            if isinstance(error, EnvFailure) and not error.where:
                 self._located(error, self._step)
             raise
         self._check(rollouts.steps)

@@ -1,5 +1,6 @@
 """Run a trainer under Hydra, with plain errors and an honest exit status."""
 
+import gc
 import inspect
 import os
 import shlex
@@ -46,6 +47,7 @@ def launch(
         print(help_text(program, options.values(), added))
         return
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra lets exceptions through to here
+    gc.freeze()  # searching torch's objects for garbage would add most of a second at the exit
 
     launcher, is_joblib = os.getpid(), {"sweep=joblib", "hydra/launcher=joblib"} & {*typed}
 

@@ -9,11 +9,13 @@ import torch
 
 from briskrl.backends.contract import LossSettings, Minibatch, Storage
 from briskrl.backends.fused import steps
-from briskrl.backends.fused.flat import FlatParameters, aligned
+from briskrl.backends.fused.flat import FlatParameters
+from briskrl.backends.fused.linear import SMALL
 from briskrl.backends.fused.loss import STATISTICS
 from briskrl.backends.fused.optimizers import FusedOptimizer, norm
 from briskrl.backends.fused.partner import Board, Partner
-from briskrl.backends.fused.pointers import bind
+from briskrl.backends.fused.pointers import aligned, bind
+from briskrl.backends.fused.portable import PortableActor
 from briskrl.backends.fused.support import Watchdog
 from briskrl.backends.fused.tower import Tower
 from briskrl.spaces.observations import Fields
@@ -67,6 +69,8 @@ class FusedBackend:
         self._acting = space = Workspace(agent, flat, frames, rollouts.num_envs, rollouts.num_envs)
         self._recurrent = bool(agent.state_size)
         self._act = self._act_with_memory if self._recurrent else bind(steps.act, space.acting, 0)
+        layers = space.actor.network.layers
+        self.acts_by_row = not self._recurrent and (layers[:, 2] * layers[:, 3]).max() <= SMALL
         is_separable = not (self._recurrent or agent.trunk)
         self._partner = Partner() if has_spare_core and is_separable else None
         self.threads = 2 if self._partner else torch.get_num_threads()
@@ -88,9 +92,9 @@ class FusedBackend:
     def act(self, step: int) -> np.ndarray | None:
         return self._step_actions[step] if self._act(step) else None
 
-    def portable_actor(self, batch: int) -> tuple[Any, ...]:
-        """Return what `steps.act` needs beside the frames. It pickles, for a worker."""
-        return tuple(self.workspace(batch, batch).acting[1:])
+    def portable_actor(self, batch: int) -> PortableActor:
+        space = self.workspace(batch, batch)
+        return PortableActor(space.heads, space.actor.encoding, space.actor.network)
 
     def _act_with_memory(self, step: int) -> bool:
         rows = self._frames.rows[step]

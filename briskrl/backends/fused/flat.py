@@ -6,15 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-_LINE = 16  # floats in a cache line. Arrays that start on one load faster
-
-
-def aligned(*shape: int) -> np.ndarray:
-    """Return float32 zeros that start on a cache line."""
-    size = int(np.prod(shape))
-    memory = np.zeros(size + _LINE, np.float32)
-    start = -(memory.ctypes.data // 4) % _LINE
-    return memory[start : start + size].reshape(shape)
+from briskrl.backends.fused.pointers import LINE, aligned
 
 
 class FlatParameters:
@@ -22,7 +14,7 @@ class FlatParameters:
 
     def __init__(self, module: nn.Module) -> None:
         self.parameters = list(module.parameters())
-        ends = np.cumsum([-(-p.numel() // _LINE) * _LINE for p in self.parameters]).tolist()
+        ends = np.cumsum([-(-p.numel() // LINE) * LINE for p in self.parameters]).tolist()
         self.size = ends[-1]
         self.starts = dict(zip(self.parameters, [0, *ends[:-1]], strict=True))
         self.weights, self.transposed, self.gradient = self.zeros(), self.zeros(), self.zeros()

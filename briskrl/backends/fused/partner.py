@@ -16,8 +16,8 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
-from briskrl.backends.fused.flat import aligned
 from briskrl.backends.fused.jit import kernel
+from briskrl.backends.fused.pointers import aligned
 
 _FREE, _OFFERED, _CLAIMED = range(3)
 _PATIENCE = 5000  # looks at the board before the partner sleeps, if it was never told to

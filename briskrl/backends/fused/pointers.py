@@ -1,4 +1,4 @@
-"""Hand arrays to kernels without the cost of unwrapping them and counting their references."""
+"""Make arrays for kernels, and hand them over with no unwrapping or counting of references."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +10,16 @@ from numba.core.datamodel.models import PointerModel
 from numba.extending import NativeValue, intrinsic, register_model, unbox
 
 from briskrl.backends.fused.jit import kernel
+
+LINE = 16  # floats in a cache line. Arrays that start on one load faster
+
+
+def aligned(*shape: int) -> np.ndarray:
+    """Return float32 zeros that start on a cache line."""
+    size = int(np.prod(shape))
+    memory = np.zeros(size + LINE, np.float32)
+    start = -(memory.ctypes.data // 4) % LINE
+    return memory[start : start + size].reshape(shape)
 
 
 class Bound(numba.types.CPointer):

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from briskrl.backends.fused.activations import ONE, ZERO, sigmoid, tanh
-from briskrl.backends.fused.flat import FlatParameters, aligned
+from briskrl.backends.fused.flat import FlatParameters
 from briskrl.backends.fused.jit import kernel
 from briskrl.backends.fused.linear import affine, by_inputs, by_weights, transpose
+from briskrl.backends.fused.pointers import aligned
 
 Layer = tuple[np.ndarray, np.ndarray, np.ndarray]  # the weight, its transposed copy, the bias
 

@@ -7,7 +7,8 @@ from torch import nn
 
 from briskrl.backends.fused import dense
 from briskrl.backends.fused.activations import ELU, IDENTITY, RELU, TANH
-from briskrl.backends.fused.flat import FlatParameters, aligned
+from briskrl.backends.fused.flat import FlatParameters
+from briskrl.backends.fused.pointers import aligned
 from briskrl.backends.fused.recurrent import FusedMemory
 
 ACTIVATION_CODES: dict[type, int] = {nn.Tanh: TANH, nn.ReLU: RELU, nn.ELU: ELU}

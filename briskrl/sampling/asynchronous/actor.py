@@ -15,7 +15,7 @@ import numpy as np
 from briskrl.envs.contract import UNSEEDED, Buffers, Ending, EnvFailure
 from briskrl.envs.shard import Shard
 from briskrl.errors import UserError
-from briskrl.sampling.asynchronous.messages import Board, Brief, Orders, Unroll, changing_arrays
+from briskrl.sampling.asynchronous.messages import Board, Brief, Orders, Unroll
 from briskrl.sampling.episodes import NOT_FINITE, Ended, Episode, Ticket
 from briskrl.seeding import derive_seed
 from briskrl.spaces.layout import Layout
@@ -25,25 +25,14 @@ from briskrl.spaces.observations import Fields
 class OwnPolicy:
     """Acts in this process, with the fused kernels and the newest shared weights."""
 
-    def __init__(self, network: Any, board: Board, arrays: Fields, noise: np.ndarray) -> None:
-        from briskrl.backends.fused import dense, pointers, steps  # slow to import
-
-        rows = {name: array.reshape(-1, *array.shape[2:]) for name, array in arrays.items()}
-        unused = np.zeros(0, np.float32)
-        frames = steps.Frames(
-            *steps.flat_fields(rows),
-            *(noise.reshape(-1, noise.shape[-1]), rows["actions"], rows["log_probs"]),
-            *(unused, unused, unused, np.arange(arrays["starts"].size).reshape(-1, noise.shape[1])),
-        )
-        self._act, self._refresh = pointers.bind(steps.act, (frames, *network), 0), dense.refresh
-        self._network, self._board, self.version = network, board, -1
+    def __init__(self, actor: Any, board: Board, arrays: Fields, noise: np.ndarray) -> None:
+        self._actor, self._act = actor, actor.acting_on(arrays, noise)
+        self._board, self.version = board, -1
 
     def act(self, step: int, states: np.ndarray) -> bool:
         if (version := self._board.version.item()) != self.version:
-            self.version, start = version, 0
-            for array in changing_arrays(self._network):
-                array[:] = self._board.weights[start : (start := start + len(array))]
-            self._refresh(self._network[-1])
+            self.version = version
+            self._actor.load(self._board.weights)
         return bool(self._act(step))
 
 
@@ -90,8 +79,8 @@ class Actor:
         seed = derive_seed(self._dealer.run_seed, "actions", brief.number, *self._dealer.dealt)
         self._generator = np.random.default_rng(seed)
         self._policy = (
-            OwnPolicy(brief.network, self._board, self._arrays, self._noise)
-            if brief.network
+            OwnPolicy(brief.actor, self._board, self._arrays, self._noise)
+            if brief.actor
             else LearnersPolicy(requests, self._arrays, self._noise)
         )
         self._steps = self._play()

@@ -60,7 +60,7 @@ class Brief(NamedTuple):
     starts: np.ndarray
     states: np.ndarray
     board: tuple[int, int, int]  # the arguments of `Board`
-    network: Any  # the fused actor's heads, encoding and layers; None to ask the learner to act
+    actor: Any  # a `PortableActor`; None to ask the learner to act
 
 
 class Board:
@@ -78,9 +78,3 @@ class Board:
         self.version = np.ndarray(1, np.int64, memory)
         self.step_began = np.ndarray(workers, np.float64, memory, 8)  # 0 between steps
         self.weights = np.ndarray(weights, np.float32, memory, 8 * (1 + workers))
-
-
-def changing_arrays(network: Any) -> list[np.ndarray]:
-    """Return the parts of a `Brief.network` that training changes."""
-    heads, encoding, layers = network
-    return [layers.weights, heads.log_std, encoding.shift, encoding.scale]

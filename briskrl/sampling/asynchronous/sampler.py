@@ -21,7 +21,7 @@ from briskrl.envs.worker import Worker
 from briskrl.errors import UserError, notify
 from briskrl.sampling.asynchronous.inference import InferenceServer
 from briskrl.sampling.asynchronous.ledger import Ledger
-from briskrl.sampling.asynchronous.messages import Board, Brief, Orders, Unroll, changing_arrays
+from briskrl.sampling.asynchronous.messages import Board, Brief, Orders, Unroll
 from briskrl.sampling.checks import first_non_finite
 from briskrl.sampling.episodes import Episode
 from briskrl.sampling.lockstep import LockstepSampler
@@ -73,10 +73,10 @@ class AsyncSampler(LockstepSampler):
             settings.actors_inference
         ]
         notify(f"the policy acts in {'the workers' if in_workers else 'dynamic batches, here'}.")
-        self._shared = changing_arrays(backend.portable_actor(1)) if in_workers else []
+        self._actor: Any = backend.portable_actor(1) if in_workers else None
         granule = mmap.ALLOCATIONGRANULARITY
         offset = -(-os.fstat(self._memory).st_size // granule) * granule
-        board = offset, len(self._workers), sum(map(len, self._shared))
+        board = offset, len(self._workers), len(self._actor.weights()) if in_workers else 0
         self._board = Board(self._memory, *board)
         if not in_workers:
             batch = settings.actors_min_batch, settings.actors_max_batch
@@ -91,7 +91,7 @@ class AsyncSampler(LockstepSampler):
                 *(self.rollouts.steps, settings.actors_queue, number, dealer.branch(number)),
                 *(self._judge, ledger.places[envs], ledger.starts[envs], ledger.states[envs]),
                 board=board,
-                network=backend.portable_actor(len(worker.indices)) if in_workers else None,
+                actor=backend.portable_actor(len(worker.indices)) if in_workers else None,
             )
             worker.ask("start_acting", brief)
             self._poll.register(worker.unrolls, select.POLLIN)
@@ -103,7 +103,7 @@ class AsyncSampler(LockstepSampler):
         if self._server:
             self._server.publish(self._agent, self._version)
         else:
-            np.concatenate(self._shared, out=self._board.weights)
+            self._board.weights[:] = self._actor.weights()
             self._board.version[0] = self._version
 
     def retask(self) -> None:

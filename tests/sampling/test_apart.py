@@ -1,0 +1,164 @@
+"""Processes that meet once a rollout collect what lockstep does, and fail as it does."""
+
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from agents import Agent
+from briskrl import Callback, UserError
+from briskrl.backends.agreement import fill_observations
+from briskrl.backends.fused.backend import FusedBackend
+from briskrl.envs import vectorize
+from briskrl.runs import signals
+from briskrl.sampling import apart
+from briskrl.spaces.layout import Encoding, Layout
+from rollouts import RolloutStorage
+from tests import tasks
+from tests.helpers import Crash, CrashAt, checkpoint_of, have_same_weights, timeless_rows
+
+
+@pytest.fixture(autouse=True)
+def rollouts_apart(monkeypatch):
+    """Run apart from the first step, and list the rollouts that did."""
+    monkeypatch.setattr(apart, "_SECONDS_TOGETHER", 0)
+    found, read = [], apart.ApartSampler._read
+    monkeypatch.setattr(apart.ApartSampler, "_read", lambda *a: found.append(a[1]) or read(*a))
+    return found
+
+
+@pytest.fixture
+def one_worker(monkeypatch):
+    monkeypatch.setattr(vectorize, "_workers_that_pay", lambda *_: 1)
+    monkeypatch.setattr(vectorize, "usable_cores", lambda: 2)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_share_of_a_step_gets_the_bits_of_the_whole(seed):
+    generator = np.random.default_rng(seed)
+    count, inputs, *widths = generator.integers(2, 100, 4).tolist()
+    actions = spaces.Tuple([spaces.MultiDiscrete([3, 19]), spaces.Box(-1, 1, (seed + 1,))])
+    layout = Layout(spaces.Box(-1, 1, (inputs,)), actions, Encoding(), False)
+    rollouts = RolloutStorage(1, count, layout, 0, torch.device("cpu"))
+    fill_observations(rollouts, generator)
+    agent = Agent(layout, actor_widths=widths, activation=("tanh", "relu", "elu")[seed % 3])
+    backend, noise = FusedBackend(agent, rollouts), layout.actions.draw_noise(generator, 1, count)
+    backend.begin(noise)
+    backend.act(0)
+    whole = {"actions": rollouts.actions, "log_probs": rollouts.log_probs}
+    for share in np.split(np.arange(count), [1, generator.integers(1, count)]):
+        if len(share):
+            arrays = {
+                name: np.zeros_like(each.numpy()[:, share], order="C")
+                for name, each in whole.items()
+            }
+            arrays["vector"] = rollouts.observations["vector"].numpy()[:1, share].copy()
+            assert backend.portable_actor(len(share)).acting_on(arrays, noise[:, share].copy())(0)
+            assert all(np.array_equal(arrays[name], whole[name][:, share]) for name in whole)
+
+
+STAGES = {"kind": "staged", "tasks": [1, 2, 3], "window": 4}
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"env": "Hopper-v5", "max_episode_steps": 20, "stagger_steps": 40}, 3),
+        ({"env": "CartPole-v1", "num_workers": 2, "seed_episodes": False}, 4),
+        ({"env": tasks.Masked, "env_kwargs": {"choices": 30}, "shared_layers": 1}, 4),
+        ({"env": tasks.Level, "curriculum": STAGES | {"rehearsal": 0}}, 4),
+        ({"env": tasks.Level, "curriculum": STAGES}, 1),  # rehearsal mixes tasks from then on
+        ({"env": tasks.Lottery, "failure_buffer": {"size": 9}}, 0),
+        ({"hidden_size": 200}, 0),
+        ({"recurrent": "gru"}, 0),
+    ],
+)
+def test_the_run_is_the_same_bit_for_bit(fit, one_worker, rollouts_apart, settings, expected):
+    settings = {"num_envs": 5, "num_frames": 640, "log_interval": 1, **settings}
+    alone, shared = fit(**settings | {"num_workers": 0}), fit(**{"num_workers": "auto"} | settings)
+    assert len(rollouts_apart) == expected
+    assert have_same_weights(alone["dir"], shared["dir"])
+    assert timeless_rows(alone["dir"]) == timeless_rows(shared["dir"])
+
+
+def test_a_continued_run_is_the_same_and_its_worker_needs_no_torch(fit, one_worker):
+    class Seasons(tasks.Seasons, tasks.Whereabouts):
+        pass
+
+    class Processes(Callback):
+        def on_update(self, run):
+            self.has_torch = [each[1] for each in run.envs.env_method("process")]
+
+    settings, processes = {"env": Seasons, "save_interval": 256}, Processes()
+    with pytest.raises(Crash):
+        fit(log_dir="a", num_workers="auto", callbacks=[processes, CrashAt(384)], **settings)
+    fit(log_dir="a", num_workers="auto", **settings)
+    assert have_same_weights("a", fit(**settings)["dir"])
+    assert processes.has_torch == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("fault", "num_envs"), [("raise", 2), ("raise", 4), ("nan observation", 2), ("nan reward", 2)]
+)
+def test_a_fault_is_named_as_in_lockstep(fit, one_worker, rollouts_apart, fault, num_envs):
+    """Of 2 environments the faulty one is the worker's, and of 4 this process's."""
+    settings = {"env": tasks.Faulty, "env_kwargs": {"fault": fault}, "num_envs": num_envs}
+    messages = set()
+    for num_workers in (0, "auto"):
+        with pytest.raises(UserError, match=r"Environment 1 \(seed \d+, frame \d+\)") as caught:
+            fit(num_workers=num_workers, normalize_obs=False, **settings)
+        messages.add(str(caught.value))
+    assert len(messages) == 1 and len(rollouts_apart) == 4
+
+
+def test_a_workers_death_names_its_rollout(fit):
+    settings = {"env": tasks.Faulty, "env_kwargs": {"fault": "crash"}, "normalize_obs": False}
+    with pytest.raises(UserError, match=r"0 to 3 \(in frames 384 to 511; .* killed by SIGKILL"):
+        fit(num_workers=1, log_dir="a", save_interval=128, **settings)
+    assert checkpoint_of("a")["frames"] == 384
+
+
+def test_a_signal_within_a_long_rollout_lets_a_worker_close_its_environments(fit, monkeypatch):
+    class Long(tasks.Sleepy):
+        def pay(self, action):
+            if not Path("signalled").exists():
+                Path("signalled").touch()
+                os.kill(os.getppid(), signal.SIGTERM)
+            return super().pay(action)
+
+        def close(self):
+            Path("closed").touch()
+
+    monkeypatch.setattr(signals, "_PATIENCE_SECONDS", 0.05)
+    settings = {"env_kwargs": {"seconds": 0.01}, "rollout_steps": 1000, "normalize_obs": False}
+    with pytest.raises(KeyboardInterrupt):
+        fit(env=Long, num_workers=1, **settings)
+    assert Path("closed").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, "this process and 1 worker;"),
+        ({"num_frames": 150_000}, "this process;"),
+        ({"rollout_steps": 8}, "this process;"),
+        ({"recurrent": "gru"}, "this process;"),
+        ({"hidden_size": 256}, "this process;"),
+    ],
+)
+def test_auto_shares_quick_environments_only_if_they_run_apart_for_long(
+    fit, monkeypatch, capsys, settings, expected
+):
+    class Stop(Callback):
+        def on_start(self, run):
+            run.stop()
+
+    monkeypatch.setattr(vectorize, "_seconds_per_step", lambda *_: 15e-6)
+    monkeypatch.setattr(vectorize, "usable_cores", lambda: 2)
+    settings = {"num_frames": 10**6, "rollout_steps": 128, **settings}
+    fit(num_workers="auto", callbacks=[Stop()], **settings)
+    assert f"in {expected}" in capsys.readouterr().err
