@@ -9,6 +9,8 @@ from briskrl.backends.pytorch import TorchBackend
 from briskrl.cores import usable_cores
 from briskrl.errors import UserError
 
+_WORK_FOR_PARTNER = 250_000  # a minibatch's rows times the critic's weights
+
 
 def choose_backend(
     agent: Any,
@@ -59,8 +61,8 @@ def choose_backend(
                     f" {result} differs from the fused kernels'"
                 )
             if not obstacle:
-                is_spare = sampler == "lockstep" and _has_spare_core(agent, num_threads)
-                fused = FusedBackend(agent, rollouts, optimizer, max_grad_norm, is_spare)
+                pays = sampler == "lockstep" and _partner_pays(agent, learner, num_threads)
+                fused = FusedBackend(agent, rollouts, optimizer, max_grad_norm, pays)
                 return fused, "built-in networks, loss and optimiser on the CPU"
     if backend == "fused":
         raise UserError(f"backend=fused is not possible: {obstacle}. Use backend=auto.")
@@ -69,10 +71,13 @@ def choose_backend(
     ), obstacle
 
 
-def _has_spare_core(agent: Any, num_threads: int | str) -> bool:
-    """Whether there is a second core, which the BLAS's own threads do not take."""
+def _partner_pays(agent: Any, learner: Learner, num_threads: int | str) -> bool:
+    """Whether there is work for a second core, which the BLAS's own threads do not take."""
     from briskrl.backends.fused.linear import SMALL
 
+    critic = sum(parameter.numel() for parameter in agent.critic.parameters())
+    if getattr(learner, "minibatch_size", 0) * critic < _WORK_FOR_PARTNER:
+        return False
     uses_blas = any(parameter.numel() > SMALL for parameter in agent.parameters())
     allowed = usable_cores() if isinstance(num_threads, str) else num_threads
     return allowed > 1 and not (uses_blas and torch.get_num_threads() > 1)

@@ -56,7 +56,7 @@ class Runner:
     ) -> None:
         self._shard, self._buffers, self._actor, self._dealer = shard, buffers, actor, dealer
         self._is_recalled, count = is_recalled, len(shard.indices)
-        self._arrays = layout.observations.allocate(steps + 1, count) | {
+        self._arrays: Fields = layout.observations.allocate(steps + 1, count) | {
             "actions": np.zeros((steps, count, layout.actions.width), np.float32),
             "log_probs": np.zeros((steps, count), np.float32),
             "rewards": np.zeros((steps, count)),

@@ -13,6 +13,7 @@ from briskrl import Callback
 from briskrl.backends.agreement import fill_observations, fill_targets
 from briskrl.backends.fused.backend import FusedBackend
 from briskrl.backends.fused.partner import await_result, offer
+from briskrl.backends.fused.steps import Options
 from briskrl.spaces.layout import Encoding, Layout
 from rollouts import RolloutStorage
 from tests.helpers import have_same_weights
@@ -25,7 +26,7 @@ def test_the_partners_side_does_a_job_as_the_first_thread_would():
         fill(rollouts, np.random.default_rng(0))
     agent = Agent(layout)
     space, rows = FusedBackend(agent, rollouts).workspace(64, 0), np.arange(64)
-    loss = space.learn(rows, (0.0, 1.0, 0.2, 0.0, 0.7, 0.5))[1]
+    loss = space.learn(rows, Options(0.0, 1.0, 0.2, 0.0, 0.7, 0.5))[1]
     expected = [each.grad.clone() for each in agent.critic.parameters()]
     agent.zero_grad(set_to_none=False)
 
@@ -54,6 +55,12 @@ def test_two_threads_give_the_bits_of_one(fit, sizes, capsys, monkeypatch):
     assert have_same_weights(one["dir"], two["dir"])
     assert one["loss/value"] == two["loss/value"]
     assert "2 threads." in capsys.readouterr().err
+
+
+def test_minibatches_too_small_to_share_get_no_thread(fit, capsys, monkeypatch):
+    monkeypatch.setattr("briskrl.backends.choose.usable_cores", lambda: 2)
+    fit(minibatch_size=16, num_threads="auto", num_frames=1)
+    assert "1 thread." in capsys.readouterr().err
 
 
 def test_the_thread_ends_with_its_run(fit):

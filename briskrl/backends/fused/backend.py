@@ -21,14 +21,14 @@ from briskrl.backends.fused.tower import Tower
 from briskrl.spaces.observations import Fields
 
 _TILE = 64  # rows per pass when evaluating a rollout: the layers then stay in the cache
-_WORK_FOR_PARTNER = 250_000  # a minibatch's rows times the critic's weights, from which it pays
+_NO_OPTIONS = steps.Options(*[0.0] * 6)
 
 
 class FusedBackend:
     """See `Backend`. Its arrays are views of the storage's tensors, with one row per frame.
 
     Args:
-        has_spare_core: whether a second thread may take the critic's share of an update.
+        wants_partner: whether a second thread is to take the critic's share of an update.
     """
 
     name = "fused"
@@ -39,7 +39,7 @@ class FusedBackend:
         rollouts: Storage,
         optimizer: torch.optim.Optimizer | None = None,
         max_grad_norm: float | None = None,
-        has_spare_core: bool = False,
+        wants_partner: bool = False,
     ) -> None:
         self._max_grad_norm = max_grad_norm or math.inf
         self._flat = flat = FlatParameters(agent)
@@ -72,7 +72,7 @@ class FusedBackend:
         layers = space.actor.network.layers
         self.acts_by_row = not self._recurrent and (layers[:, 2] * layers[:, 3]).max() <= SMALL
         is_separable = not (self._recurrent or agent.trunk)
-        self._partner = Partner() if has_spare_core and is_separable else None
+        self._partner = Partner() if wants_partner and is_separable else None
         self.threads = 2 if self._partner else torch.get_num_threads()
         if self._optimizer:
             self._optimizer.warm_up()
@@ -144,8 +144,10 @@ class FusedBackend:
         if not settings.normalize_advantage or len(rows if real is None else real) == 1:
             moments = 0.0, 1.0
         limit = settings.value_limit
-        options = (
-            *(moments or (math.nan, math.nan)),
+        mean, deviation = moments or (math.nan, math.nan)
+        options = steps.Options(
+            mean,
+            deviation,
             float(settings.clip_param),
             float(settings.entropy_coef),
             math.inf if limit is None else float(limit),
@@ -155,7 +157,7 @@ class FusedBackend:
         if sequences:
             statistics = self._learn_with_memory(space, minibatch, options)
         else:
-            if self._partner and space.work >= _WORK_FOR_PARTNER:
+            if self._partner:
                 self._partner.attend(space.board, space.serve)
             statistics = space.learn(np.ascontiguousarray(rows, np.int64), options)
         self._history.append(statistics)
@@ -212,16 +214,15 @@ class Workspace:
         )
         self.acting = frames, self.heads, self.actor.encoding, self.actor.network
         self.board = Board.for_batch(batch)
-        self.work = batch * sum(parameter.numel() for parameter in agent.critic.parameters())
         self._fixed = *self.acting, self.critic.encoding, self.critic.network, self.board
 
     @cached_property
     def learn(self) -> Any:
-        return bind(steps.learn, self._fixed, np.arange(1), (0.0,) * 6)
+        return bind(steps.learn, self._fixed, np.arange(1), _NO_OPTIONS)
 
     @cached_property
     def serve(self) -> Any:
-        return partial(self.learn, np.arange(0), (0.0,) * 6)
+        return partial(self.learn, np.arange(0), _NO_OPTIONS)
 
     @cached_property
     def appraise(self) -> Any:

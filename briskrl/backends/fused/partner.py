@@ -27,15 +27,20 @@ _give_way = numba.types.ExternalFunction(
 
 
 class Board(NamedTuple):
-    state: np.ndarray  # one number
-    is_wanted: np.ndarray  # one number
+    """A job and its result. All but `rows` hold one number."""
+
     rows: np.ndarray
-    numbers: np.ndarray  # the job's two options, and then its result
+    state: np.ndarray
+    is_wanted: np.ndarray
+    value_limit: np.ndarray
+    value_coef: np.ndarray
+    loss: np.ndarray
 
     @classmethod
     def for_batch(cls, batch: int) -> "Board":
-        line = aligned(16).view(np.int64)  # a cache line of their own, since both threads poll it
-        return cls(line[:1], line[1:2], np.zeros(batch, np.int64), line[2:5].view(np.float64))
+        cells = aligned(8, 2)  # a cache line of their own, since both threads poll it
+        flags, numbers = cells[:2].view(np.int64), cells[2:5].view(np.float64)
+        return cls(np.zeros(batch, np.int64), *flags, *numbers)
 
 
 @intrinsic
@@ -50,10 +55,10 @@ def _swap(_: Any, cell: Any, expected: Any, new: Any) -> Any:
 
 
 @kernel
-def offer(board: Board, rows: np.ndarray, first: float, second: float) -> None:
+def offer(board: Board, rows: np.ndarray, value_limit: float, value_coef: float) -> None:
     for sample in range(len(rows)):
         board.rows[sample] = rows[sample]
-    board.numbers[0], board.numbers[1] = first, second
+    board.value_limit[0], board.value_coef[0] = value_limit, value_coef
     _swap(board.state, _FREE, _OFFERED)
 
 
@@ -63,8 +68,8 @@ def claim(board: Board) -> bool:
 
 
 @kernel
-def deliver(board: Board, result: float) -> None:
-    board.numbers[2] = result
+def deliver(board: Board, loss: float) -> None:
+    board.loss[0] = loss
     _swap(board.state, _CLAIMED, _FREE)
 
 
@@ -72,7 +77,7 @@ def deliver(board: Board, result: float) -> None:
 def await_result(board: Board) -> float:
     while not _swap(board.state, _FREE, _FREE):
         _give_way()
-    return float(board.numbers[2])
+    return float(board.loss[0])
 
 
 @kernel

@@ -18,9 +18,17 @@ from briskrl.backends.fused.loss import moments, policy_loss, value_loss
 from briskrl.backends.fused.partner import await_job, await_result, claim, deliver, offer
 
 Statistics = tuple[float, float, float, float, float]
-# The advantages' mean and deviation, or NaN for the rows' own; the clip range and the entropy
-# coefficient; the value limit and the value loss's coefficient.
-Options = tuple[float, ...]
+
+
+class Options(NamedTuple):
+    """The loss's settings for one minibatch. Each must be a float."""
+
+    mean: float  # of the advantages; NaN for the rows' own, and then their own deviation too
+    deviation: float
+    clip: float
+    entropy_coef: float
+    value_limit: float
+    value_coef: float
 
 
 class Frames(NamedTuple):
@@ -123,16 +131,16 @@ def differentiate_policy(
     Return the policy's loss, the entropy, the KL divergence and the clipped share.
     """
     categories, log_std, d_log_std, probs, log_probs = heads
-    mean, deviation, clip, entropy_coef, _, _ = options
+    mean, deviation = options.mean, options.deviation
     if math.isnan(mean):
         mean, deviation = moments(frames.advantages, rows)
     shift, scale = float32(mean), float32(1 / (deviation + 1e-8))
     log_softmax(outputs, categories, frames.masks, rows, probs)
     log_probabilities(outputs, categories, log_std, rows, frames.actions, log_probs)
     policy, approx_kl, clipped = policy_loss(
-        log_probs, rows, frames.log_probs, frames.advantages, shift, scale, clip
+        log_probs, rows, frames.log_probs, frames.advantages, shift, scale, options.clip
     )
-    d_entropy = float32(-entropy_coef / len(rows))
+    d_entropy = float32(-options.entropy_coef / len(rows))
     entropies = backward_heads(
         outputs, probs, categories, log_std, rows, frames.actions, log_probs, d_entropy, d_log_std
     )
@@ -152,7 +160,8 @@ def differentiate(
     policy, entropy, approx_kl, clipped = differentiate_policy(
         frames, heads, outputs, rows, options
     )
-    value = value_loss(values, rows, frames.values, frames.returns, options[4], options[5])
+    limit, coefficient = options.value_limit, options.value_coef
+    value = value_loss(values, rows, frames.values, frames.returns, limit, coefficient)
     return policy, value, entropy, approx_kl, clipped
 
 
@@ -160,7 +169,7 @@ def differentiate(
 def criticise(bound: Any) -> None:
     """Do the job on the board: from its rows to the critic's gradient and the value loss."""
     frames, _, _, _, encoding, critic, board = bound[0]
-    rows, limit, coefficient = board.rows, board.numbers[0], board.numbers[1]
+    rows, limit, coefficient = board.rows, board.value_limit[0], board.value_coef[0]
     refresh(critic)
     run(frames, encoding, critic, rows)
     loss = value_loss(critic.outputs, rows, frames.values, frames.returns, limit, coefficient)
@@ -180,7 +189,7 @@ def learn(bound: Any, rows: np.ndarray, options: Options) -> Statistics:
         while await_job(board):
             criticise(bound)
         return 0.0, 0.0, 0.0, 0.0, 0.0
-    offer(board, rows, options[4], options[5])
+    offer(board, rows, options.value_limit, options.value_coef)
     if actor.shared and claim(board):  # the actor adds to the shared layers' gradient
         criticise(bound)
     refresh(actor)

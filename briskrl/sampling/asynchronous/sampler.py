@@ -73,10 +73,10 @@ class AsyncSampler(LockstepSampler):
             settings.actors_inference
         ]
         notify(f"the policy acts in {'the workers' if in_workers else 'dynamic batches, here'}.")
-        self._actor: Any = backend.portable_actor(1) if in_workers else None
+        self._actor = backend.portable_actor(1) if in_workers else None
         granule = mmap.ALLOCATIONGRANULARITY
         offset = -(-os.fstat(self._memory).st_size // granule) * granule
-        board = offset, len(self._workers), len(self._actor.weights()) if in_workers else 0
+        board = offset, len(self._workers), len(self._actor.weights()) if self._actor else 0
         self._board = Board(self._memory, *board)
         if not in_workers:
             batch = settings.actors_min_batch, settings.actors_max_batch
@@ -102,7 +102,7 @@ class AsyncSampler(LockstepSampler):
     def _publish(self) -> None:
         if self._server:
             self._server.publish(self._agent, self._version)
-        else:
+        elif self._actor:
             self._board.weights[:] = self._actor.weights()
             self._board.version[0] = self._version
 
