@@ -8,7 +8,7 @@ train: .venv/has-core
 	$(BIN)/python trainer.py $(ARGS)
 
 test: .venv/has-test
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

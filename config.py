@@ -120,7 +120,7 @@ class Config:
     normalize_reward: bool = option(True, "Scale rewards by the deviation of the discounted return, and clip them at 10. Reported returns stay the environment's own.")
 
     # PPO
-    rollout_steps: int = option(256, "Steps of each environment per update.", least=1)
+    rollout_steps: int = option(128, "Steps of each environment per update.", least=1)
     ppo_epoch: int = option(10, "Passes over each rollout.", least=1)
     minibatch_size: int | None = option(None, "Steps per minibatch. With neither this nor num_minibatches, 64.", least=1)
     num_minibatches: int | None = option(None, "Minibatches per pass, in place of minibatch_size.", least=1)

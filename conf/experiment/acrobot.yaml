@@ -2,6 +2,7 @@
 # Acrobot-v1.
 env: Acrobot-v1
 num_frames: 500_000
+rollout_steps: 256
 minibatch_size: 256
 gae_lambda: 0.85
 entropy_coef: 0.003

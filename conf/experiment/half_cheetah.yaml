@@ -2,8 +2,14 @@
 # Version 4, as in the published scores; add env=HalfCheetah-v5 for the newest. Needs the mujoco extra.
 env: HalfCheetah-v4
 num_frames: 1_000_000
-log_std_init: -1
-rollout_steps: 128
+rollout_steps: 256
+hidden_size: 128
+activation: relu
+minibatch_size: 256
+log_std_init: -1  # with more noise, a run can settle near a return of 2,000
 gamma: 0.98
+gae_lambda: 0.9
+entropy_coef: 0.003
+learning_rate: 5e-4
 schedule:
   learning_rate: linear

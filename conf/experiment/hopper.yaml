@@ -2,5 +2,6 @@
 # Version 4, as in the published scores; add env=Hopper-v5 for the newest. Needs the mujoco extra.
 env: Hopper-v4
 num_frames: 1_000_000
+rollout_steps: 256
 schedule:
   learning_rate: linear

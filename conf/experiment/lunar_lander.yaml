@@ -2,6 +2,7 @@
 # LunarLander-v3, with the RL Zoo's discount, trace and entropy bonus. Needs the box2d extra.
 env: LunarLander-v3
 num_frames: 1_000_000
+rollout_steps: 256
 minibatch_size: 128
 ppo_epoch: 4
 gamma: 0.999

@@ -42,6 +42,7 @@ def test_a_read_only_install_compiles_says_so_and_trains(checkout, monkeypatch):
     fused.touch()
     environment = {**os.environ, "HOME": str(fused), "XDG_CACHE_HOME": str(fused)}
     environment.pop("NUMBA_CACHE_DIR", None)
+    environment["NUMBA_OPT"] = "0"  # it compiles sooner
     done = run_cli(*arguments(log_dir="a"), script=checkout / "trainer.py", env=environment)
     assert done.stderr.count("compiling the fused kernels") == 1
     assert summary_of("a")["backend"] == "fused"

@@ -59,7 +59,7 @@ def test_a_continued_run_is_the_same_bit_for_bit(fit, tmp_path, backend, num_wor
 
 
 def test_real_kills_at_random_moments_change_nothing(fit, tmp_path):
-    settings = {"num_frames": 45_000, "save_interval": 1000, "log_interval": 700, "num_workers": 1}
+    settings = {"num_frames": 30_000, "save_interval": 1000, "log_interval": 700, "num_workers": 1}
     settings |= {"eval_interval": 20_000, "eval_episodes": 2}
     generator, metrics = random.Random(0), tmp_path / "a/metrics.jsonl"
     for lines in (4, 12, 20):

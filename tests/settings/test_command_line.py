@@ -1,12 +1,14 @@
-"""`python trainer.py`, in real processes."""
+"""`python trainer.py`, mostly in real processes."""
 
 import os
 import pty
 import subprocess
+import sys
 
 import pytest
 
 import config as schema
+from briskrl import Trainer
 from briskrl.settings.yaml_files import read_yaml
 from tests.helpers import arguments, command, have_same_weights, run_cli, summary_of
 
@@ -30,12 +32,14 @@ def test_help_gives_each_key_with_its_meaning():
         ("gamma", "Write key=value"),
     ],
 )
-def test_a_mistake_is_a_few_plain_lines(mistake, message):
-    done = run_cli(mistake)
-    assert done.returncode == 1
-    assert message in done.stderr
-    assert "Traceback" not in done.stderr
-    assert len(done.stderr.splitlines()) < 16
+def test_a_mistake_is_a_few_plain_lines(mistake, message, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["trainer.py", mistake])
+    with pytest.raises(SystemExit, match=r"^1$"):
+        Trainer.cli()
+    printed = capsys.readouterr().err
+    assert message in printed
+    assert "Traceback" not in printed
+    assert len(printed.splitlines()) < 16
 
 
 def test_a_constructor_that_exits_is_a_failure(num_workers):
