@@ -3,7 +3,8 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -130,8 +131,11 @@ class Pool(Envs):
         """Whether there are workers, and none of their steps has to be watched."""
         return bool(self._workers) and not (self._workforce.timeout or self._workforce.restarts)
 
-    def shares(self) -> tuple[Shard | None, list[Worker]]:
-        return self._local, self._workers
+    @contextmanager
+    def shares(self) -> Iterator[tuple[Shard | None, list[Worker]]]:
+        """Lend this process's shard and the workers, which no other thread asks meanwhile."""
+        with self._lock:
+            yield self._local, self._workers
 
     def can_alternate(self, boundary: int) -> bool:
         """Whether `send` and `receive` can serve those before the boundary and the rest in turn."""

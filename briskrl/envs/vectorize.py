@@ -40,7 +40,7 @@ class Vectorization:
     pin_workers: bool = False
     num_frames: int | None = None
     sampler: str = "lockstep"
-    steps_apart: Callable[[Layout], int] | None = None  # that a worker would play by itself
+    guess_steps_apart: Callable[[Layout], int] | None = None  # that a worker plays by itself
 
     def for_evaluation(self, eval_episodes: int, eval_seeds: list[int] | None) -> "Vectorization":
         """Fewer environments, for a small share of the frames, and no episode is ever dropped."""
@@ -52,7 +52,7 @@ class Vectorization:
             num_frames=frames,
             worker_restarts=0,
             sampler="lockstep",
-            steps_apart=None,
+            guess_steps_apart=None,
         )
 
 
@@ -98,15 +98,16 @@ def _workers_that_pay(
         shard.close()
     if _draws(generators) != before:
         return 0  # it draws from a global generator, so workers would change the result
-    starts = seconds * (how.num_frames or math.inf) / _START_SECONDS
-    if starts < 1:
+    starts_repaid = seconds * (how.num_frames or math.inf) / _START_SECONDS
+    if starts_repaid < 1:
         return 0
     try:
         cloudpickle.dumps(factory)
     except Exception:
         return 0
-    work, steps = seconds * how.num_envs, how.steps_apart(layout) if how.steps_apart else 0
-    shares = max(work / _HANDOVER_SECONDS, min(work * steps / _ROLLOUT_SECONDS, starts))
+    work = seconds * how.num_envs
+    steps = how.guess_steps_apart(layout) if how.guess_steps_apart else 0
+    shares = max(work / _HANDOVER_SECONDS, min(work * steps / _ROLLOUT_SECONDS, starts_repaid))
     return max(0, min(int(shares), usable_cores(), how.num_envs) - 1)
 
 

@@ -40,6 +40,7 @@ class Worker:
         core: int | None,
     ) -> None:
         self.indices, self._timeout = indices, timeout
+        self._owed = 0  # answers. An error or a signal may leave some unread
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         # For the asynchronous sampler: one for unrolls, and one for requests to act.
@@ -65,6 +66,7 @@ class Worker:
         self.send(cloudpickle.dumps((name, arguments)))
 
     def send(self, message: bytes) -> None:
+        self._owed += 1
         with suppress(ConnectionError):  # `receive` reports it
             self._channel.connection.send_bytes(message)
 
@@ -73,17 +75,23 @@ class Worker:
 
     def receive(self, timed: bool = True) -> Any:
         """Return the answer to the last command, or raise what the worker raised."""
-        self._wait(self._timeout if timed else None)
-        try:
-            message = self._channel.connection.recv_bytes()
-        except (EOFError, ConnectionError):
-            raise self.died() from None
+        message = self._next_answer(timed)
+        while self._owed > 0:
+            message = self._next_answer(timed)
         if message == STEP:
             return []
         succeeded, result = pickle.loads(message)
         if not succeeded:
             raise result
         return result
+
+    def _next_answer(self, timed: bool) -> bytes:
+        self._wait(self._timeout if timed else None)
+        self._owed -= 1
+        try:
+            return self._channel.connection.recv_bytes()
+        except (EOFError, ConnectionError):
+            raise self.died() from None
 
     def _wait(self, timeout: float | None) -> None:
         started = time.monotonic()

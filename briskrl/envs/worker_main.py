@@ -17,8 +17,7 @@ from briskrl.envs.shard import Shard
 from briskrl.envs.viewer import show
 from briskrl.sampling.asynchronous.actor import Actor
 from briskrl.sampling.asynchronous.messages import Brief
-from briskrl.sampling.episodes import Dealer
-from briskrl.sampling.runner import Runner
+from briskrl.sampling.runner import Kit, Runner, Start, Tape
 from briskrl.seeding import GlobalGenerators, derive_seed
 from briskrl.spaces.layout import Layout
 
@@ -49,10 +48,12 @@ class Server:
         places = self.shard, self._layout, self.buffers, self._memory
         self.actor = Actor(brief, *places, *map(Connection, self._sides))
 
-    def prepare_runner(self, steps: int, actor: Any, dealer: Dealer) -> None:
-        """From now on, `run` plays a whole rollout, unless a further message comes meanwhile."""
-        places = self.shard, self._layout, self.buffers
-        self.run = Runner(*places, steps, actor, dealer, self._channel.connection.poll).play
+    def prepare_runner(self, kit: Kit) -> None:
+        self._runner = Runner(self.shard, self.buffers, kit)
+
+    def run(self, start: Start) -> Tape:
+        """Play a whole rollout, unless a further message comes or the parent hangs up."""
+        return self._runner.play(start, self._channel.connection.poll)
 
     show = staticmethod(show)
 

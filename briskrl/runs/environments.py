@@ -35,26 +35,29 @@ def encoding(router: Router) -> Encoding:
 
 
 def vectorization(router: Router, evaluating: bool, **chosen: Any) -> Vectorization:
-    steps_apart = partial(_steps_apart, router.config)
-    how: Vectorization = router.build(Vectorization, steps_apart=steps_apart, **chosen)
+    guess = partial(_guess_steps_apart, router.config)
+    how: Vectorization = router.build(Vectorization, guess_steps_apart=guess, **chosen)
     return router.build(how.for_evaluation) if evaluating else how
 
 
-def _steps_apart(config: dict[str, Any], layout: Layout) -> int:
-    """Guess from the settings whether `ApartSampler` will serve. A wrong guess costs only time."""
-    plain = {"sampler": "lockstep", "recurrent": False, "curriculum_kind": "none"}
-    observations = layout.observations
-    if (
-        any(config[key] != value for key, value in plain.items())
-        or config["backend"] == "torch"
-        or config["failure_buffer_size"]
-        or observations.images
-    ):
+def _guess_steps_apart(config: dict[str, Any], layout: Layout) -> int:
+    """Return a rollout's steps if `ApartSampler` should serve, else 0. An error costs only time."""
+    observations, actions = layout.observations, layout.actions
+    is_fused = (
+        config["backend"] != "torch"
+        and config["device"] in ("auto", "cpu")
+        and config["encoder"] in ("auto", "mlp")
+        and str(config["optimizer"]).lower() in ("adam", "adamw", "rmsprop")
+        and not (observations.images or config["bf16"] or config["compile"])
+    )
+    is_coupled = config["curriculum_kind"] != "none" or config["failure_buffer_size"]
+    if not is_fused or is_coupled or config["recurrent"] or config["sampler"] != "lockstep":
         return 0
     from briskrl.backends.fused.linear import SMALL  # slow to import
 
     inputs = observations.vector_size + observations.one_hot_size
-    sizes = pairwise([inputs, *widths(config["hidden_size"], config["num_layers"])])
+    hidden = widths(config["hidden_size"], config["num_layers"])
+    sizes = pairwise([inputs, *hidden, actions.logits + actions.continuous])
     return config["rollout_steps"] if all(a * b <= SMALL for a, b in sizes) else 0
 
 

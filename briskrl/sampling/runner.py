@@ -16,6 +16,15 @@ from briskrl.spaces.observations import Fields
 _LOOK_SECONDS = 0.1  # between looks at whether the share is still wanted
 
 
+class Kit(NamedTuple):
+    """What a runner is built from."""
+
+    layout: Layout
+    steps: int
+    actor: Any  # a `PortableActor`
+    dealer: Dealer  # its own, which deals the tickets that the run's will
+
+
 class Start(NamedTuple):
     """What a share of one rollout follows from, beside its environments."""
 
@@ -36,36 +45,23 @@ class Tape(NamedTuple):
 
 
 class Runner:
-    """Plays a shard with a `PortableActor`.
+    """Plays a shard, whose rows of the buffers it is given."""
 
-    Args:
-        buffers: the shard's rows.
-        dealer: one of its own, which deals the tickets that the run's will.
-        is_recalled: tells if the rest of the share is no longer wanted.
-    """
-
-    def __init__(
-        self,
-        shard: Shard,
-        layout: Layout,
-        buffers: Buffers,
-        steps: int,
-        actor: Any,
-        dealer: Dealer,
-        is_recalled: Callable[[], bool] = lambda: False,
-    ) -> None:
-        self._shard, self._buffers, self._actor, self._dealer = shard, buffers, actor, dealer
-        self._is_recalled, count = is_recalled, len(shard.indices)
+    def __init__(self, shard: Shard, buffers: Buffers, kit: Kit) -> None:
+        self._shard, self._buffers = shard, buffers
+        layout, steps, self._actor, self._dealer = kit
+        count = len(shard.indices)
         self._arrays: Fields = layout.observations.allocate(steps + 1, count) | {
             "actions": np.zeros((steps, count, layout.actions.width), np.float32),
             "log_probs": np.zeros((steps, count), np.float32),
             "rewards": np.zeros((steps, count)),
         }
         self._noise = np.zeros_like(self._arrays["actions"])
-        self._act = actor.acting_on(self._arrays, self._noise)
+        self._act = self._actor.acting_on(self._arrays, self._noise)
         self._actions = list(self._arrays["actions"])
 
-    def play(self, start: Start) -> Tape:
+    def play(self, start: Start, is_recalled: Callable[[], bool]) -> Tape:
+        """Play to the rollout's end, to an error, or until the rest is no longer wanted."""
         self._actor.load(start.weights)
         self._noise[:], self._dealer.dealt = start.noise, list(start.dealt)
         self._dealer.set_mixture([(start.task, 1.0)])
@@ -91,8 +87,8 @@ class Runner:
                     field[step + 1] = now
                 if waited > next_look:
                     next_look = waited + _LOOK_SECONDS
-                    if self._is_recalled():
-                        raise UserError("The rollout was broken off.")
+                    if is_recalled():
+                        break
         except UserError as error:
             return Tape(arrays, ended, step, error, waited)
         return Tape(arrays, ended, step + 1, None, waited)

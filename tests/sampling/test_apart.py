@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -85,6 +86,54 @@ def test_the_run_is_the_same_bit_for_bit(fit, one_worker, rollouts_apart, settin
     assert timeless_rows(alone["dir"]) == timeless_rows(shared["dir"])
 
 
+def test_a_callbacks_changes_reach_the_workers_and_so_do_its_threads_questions(fit):
+    class Meddle(Callback):
+        def on_start(self, run):
+            self.pool, self.asked = ThreadPoolExecutor(1), []
+
+        def on_update(self, run):
+            run.agent.obs_normalizer.clip.mul_(0.3)
+            run.agent.log_std.data = run.agent.log_std - 0.1
+            self.asked += [self.pool.submit(run.envs.get_attr, "g") for _ in range(50)]
+
+        def on_end(self, run):
+            assert all(each.result() == [10] * 4 for each in self.asked)
+
+    runs = [fit(env="Pendulum-v1", num_workers=n, callbacks=[Meddle()])["dir"] for n in (0, 1)]
+    assert have_same_weights(*runs)
+
+
+def test_a_replaced_buffer_is_refused(fit):
+    class Replace(Callback):
+        def on_update(self, run):
+            run.agent.obs_normalizer.scale = 2 * run.agent.obs_normalizer.scale
+
+    with pytest.raises(UserError, match="a part of the agent has been replaced"):
+        fit(callbacks=[Replace()])
+
+
+@pytest.mark.parametrize("failing", [0, 1], ids=["here", "in the worker"])
+def test_an_error_does_not_wait_for_the_other_share(fit, one_worker, failing):
+    class Env(tasks.Sleepy):
+        def __init__(self, rank):
+            super().__init__(0.01)
+            self.rank, self.total = rank, 0
+
+        def pay(self, action):
+            self.total += 1
+            assert self.rank != failing or self.total < 3, "on fire"
+            return super().pay(action)
+
+    class Totals(Callback):
+        def on_end(self, run):
+            self.found = run.envs.get_attr("total")
+
+    settings, totals = {"num_envs": 2, "rollout_steps": 2000, "normalize_obs": False}, Totals()
+    with pytest.raises(UserError, match=rf"(?s)Environment {failing} .* frame {4 + failing}.*fire"):
+        fit(env=Env, num_workers="auto", callbacks=[totals], **settings)
+    assert totals.found[failing] == 3 and totals.found[1 - failing] < 2000
+
+
 def test_a_continued_run_is_the_same_and_its_worker_needs_no_torch(fit, one_worker):
     class Seasons(tasks.Seasons, tasks.Whereabouts):
         pass
@@ -147,7 +196,8 @@ def test_a_signal_within_a_long_rollout_lets_a_worker_close_its_environments(fit
         ({"num_frames": 150_000}, "this process;"),
         ({"rollout_steps": 8}, "this process;"),
         ({"recurrent": "gru"}, "this process;"),
-        ({"hidden_size": 256}, "this process;"),
+        ({"env": tasks.Masked}, "this process;"),  # its last layer is large
+        ({"optimizer": "adagrad"}, "this process;"),
     ],
 )
 def test_auto_shares_quick_environments_only_if_they_run_apart_for_long(

@@ -21,15 +21,17 @@ class PortableActor:
     ) -> None:
         self._parts = heads, encoding, network
         self._changing = [network.weights, heads.log_std, encoding.shift, encoding.scale]
+        self._changing.append(encoding.clip)
 
     def weights(self) -> np.ndarray:
-        """Return a copy of all that training changes."""
+        """Return a copy of all that training or a callback may change."""
         return np.concatenate(self._changing)
 
     def load(self, weights: np.ndarray) -> None:
         start = 0
         for array in self._changing:
-            array[:] = weights[start : (start := start + len(array))]
+            array[:] = weights[start : start + len(array)]
+            start += len(array)
         dense.refresh(self._parts[-1])
 
     def acting_on(self, arrays: Fields, noise: np.ndarray) -> Callable[[int], Any]:
@@ -43,7 +45,12 @@ class PortableActor:
         unused = np.zeros(0, np.float32)
         frames = steps.Frames(
             *steps.flat_fields(rows),
-            *(noise.reshape(-1, width), rows["actions"], rows["log_probs"]),
-            *(unused, unused, unused, np.arange(length * count).reshape(length, count)),
+            noise=noise.reshape(-1, width),
+            actions=rows["actions"],
+            log_probs=rows["log_probs"],
+            values=unused,
+            advantages=unused,
+            returns=unused,
+            rows=np.arange(length * count).reshape(length, count),
         )
         return bind(steps.act, (frames, *self._parts), 0)

@@ -67,7 +67,8 @@ class Watchdog:
         self._parts = self._list_parts()
 
     def _list_parts(self) -> list[int]:
-        parts = (module[kind] for module in self._modules for kind in ("_modules", "_parameters"))
+        kinds = ("_modules", "_parameters", "_buffers")
+        parts = (module[kind] for module in self._modules for kind in kinds)
         return [id(each) for part in parts if part for each in part.values()]
 
     def check(self) -> None:
