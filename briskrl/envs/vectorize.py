@@ -26,6 +26,7 @@ _PROBE_STEPS, _PROBE_SECONDS = 30, 0.25
 _HANDOVER_SECONDS = 150e-6  # the least work per step for which a further process pays
 _ROLLOUT_SECONDS = 1e-3  # and per rollout, where processes meet only once in each
 _START_SECONDS = 2.0  # the least work in the whole run for which starting workers pays
+_APART_SECONDS = 20.0  # and for each process that acts, which takes 170 MB with its kernels
 
 
 @dataclass(frozen=True)
@@ -98,8 +99,8 @@ def _workers_that_pay(
         shard.close()
     if _draws(generators) != before:
         return 0  # it draws from a global generator, so workers would change the result
-    starts_repaid = seconds * (how.num_frames or math.inf) / _START_SECONDS
-    if starts_repaid < 1:
+    whole_run = seconds * (how.num_frames or math.inf)
+    if whole_run < _START_SECONDS:
         return 0
     try:
         cloudpickle.dumps(factory)
@@ -107,7 +108,8 @@ def _workers_that_pay(
         return 0
     work = seconds * how.num_envs
     steps = how.guess_steps_apart(layout) if how.guess_steps_apart else 0
-    shares = max(work / _HANDOVER_SECONDS, min(work * steps / _ROLLOUT_SECONDS, starts_repaid))
+    apart = min(work * steps / _ROLLOUT_SECONDS, whole_run / _APART_SECONDS)
+    shares = max(work / _HANDOVER_SECONDS, apart)
     return max(0, min(int(shares), usable_cores(), how.num_envs) - 1)
 
 

@@ -193,7 +193,7 @@ def test_a_signal_within_a_long_rollout_lets_a_worker_close_its_environments(fit
     ("settings", "expected"),
     [
         ({}, "this process and 1 worker;"),
-        ({"num_frames": 150_000}, "this process;"),
+        ({"num_frames": 10**6}, "this process;"),
         ({"rollout_steps": 8}, "this process;"),
         ({"recurrent": "gru"}, "this process;"),
         ({"env": tasks.Masked}, "this process;"),  # its last layer is large
@@ -209,6 +209,6 @@ def test_auto_shares_quick_environments_only_if_they_run_apart_for_long(
 
     monkeypatch.setattr(vectorize, "_seconds_per_step", lambda *_: 15e-6)
     monkeypatch.setattr(vectorize, "usable_cores", lambda: 2)
-    settings = {"num_frames": 10**6, "rollout_steps": 128, **settings}
+    settings = {"num_frames": 10**7, "rollout_steps": 128, **settings}
     fit(num_workers="auto", callbacks=[Stop()], **settings)
     assert f"in {expected}" in capsys.readouterr().err
