@@ -67,6 +67,15 @@ class Buffers:
             self.tasks[rows],
         )
 
+    def set_next(self, row: int, seed: int | None, task: int) -> None:
+        """Say how an environment is to start its next episode."""
+        self.seeds[row] = UNSEEDED if seed is None else seed
+        self.tasks[row] = task
+
+    def copy_final(self, row: int) -> list[np.ndarray]:
+        """Return the fields of an environment's last final observation, to keep."""
+        return [field[row].copy() for field in self.final.values()]
+
 
 class EnvFailure(UserError):
     """An environment raised, exited, hung or returned something impossible."""

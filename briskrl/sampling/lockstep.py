@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from briskrl.backends.contract import Backend, Storage
-from briskrl.envs.contract import UNSEEDED, Ending, EnvFailure, Envs
+from briskrl.envs.contract import Ending, EnvFailure, Envs
 from briskrl.errors import UserError, notify
 from briskrl.sampling.checks import first_non_finite
 from briskrl.sampling.episodes import (
@@ -86,8 +86,7 @@ class LockstepSampler:
 
     def _hand(self, env: int, ticket: Ticket) -> Ticket:
         self._next[env] = ticket
-        self.envs.buffers.seeds[env] = UNSEEDED if ticket.seed is None else ticket.seed
-        self.envs.buffers.tasks[env] = ticket.task
+        self.envs.buffers.set_next(env, ticket.seed, ticket.task)
         return ticket
 
     def retask(self) -> None:
@@ -167,8 +166,7 @@ class LockstepSampler:
             self._staging.terminated[step, env] = True
         else:
             self._staging.truncated[step, env] = True
-            final = [field[env].copy() for field in self.envs.buffers.final.values()]
-            self._finals[step * self.envs.num_envs + env] = final
+            self._finals[step * self.envs.num_envs + env] = self.envs.buffers.copy_final(env)
         self._staging.starts[step + 1, env] = True
         self._began[env], self._returns[env] = now, 0
         self._ended.append(Ended(step, env, ticket, episode))

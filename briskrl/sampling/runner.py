@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from briskrl.envs.contract import UNSEEDED, Buffers, Ending
+from briskrl.envs.contract import Buffers, Ending
 from briskrl.envs.shard import Shard
 from briskrl.errors import UserError
 from briskrl.sampling.episodes import NOT_FINITE, Dealer
@@ -96,6 +96,5 @@ class Runner:
     def _end(self, ending: Ending) -> list[np.ndarray]:
         """Deal the next ticket, and return the final observation if it is needed."""
         row, ticket = ending.env - self._shard.indices.start, self._dealer.deal(ending.env)
-        self._buffers.seeds[row] = UNSEEDED if ticket.seed is None else ticket.seed
-        self._buffers.tasks[row] = ticket.task
-        return [] if ending.terminated else [f[row].copy() for f in self._buffers.final.values()]
+        self._buffers.set_next(row, ticket.seed, ticket.task)
+        return [] if ending.terminated else self._buffers.copy_final(row)

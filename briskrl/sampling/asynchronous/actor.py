@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from briskrl.envs.contract import UNSEEDED, Buffers, Ending, EnvFailure
+from briskrl.envs.contract import Buffers, Ending, EnvFailure
 from briskrl.envs.shard import Shard
 from briskrl.errors import UserError
 from briskrl.sampling.asynchronous.messages import Board, Brief, Orders, Unroll
@@ -124,8 +124,7 @@ class Actor:
 
     def _hand(self, row: int, ticket: Ticket) -> None:
         self._places[row].next = ticket
-        self._buffers.seeds[row] = UNSEEDED if ticket.seed is None else ticket.seed
-        self._buffers.tasks[row] = ticket.task
+        self._buffers.set_next(row, ticket.seed, ticket.task)
 
     def _play(self) -> Iterator[None]:
         """Make one unroll after another, and yield after each step."""
@@ -188,7 +187,7 @@ class Actor:
         self._arrays["terminated" if ending.terminated else "truncated"][step, row] = True
         self._arrays["starts"][step + 1, row] = True
         if not ending.terminated:
-            unroll.finals[step, row] = [f[row].copy() for f in self._buffers.final.values()]
+            unroll.finals[step, row] = self._buffers.copy_final(row)
         place.playing, place.length, place.return_ = place.next, 0, 0.0
         self._hand(row, self._dealer.deal(ending.env))
         place.dealt = self._dealer.dealt[ending.env]
