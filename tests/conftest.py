@@ -30,6 +30,8 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # processes then start sooner
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    # Not in /dev/shm, which a test in another process may be watching for leaks.
+    monkeypatch.setenv("JOBLIB_TEMP_FOLDER", str(tmp_path.parent))
 
 
 @pytest.fixture(params=["fused", "torch"])
