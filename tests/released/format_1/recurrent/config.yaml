@@ -1,0 +1,123 @@
+mode: train
+algorithm: ppo
+seed: 0
+num_frames: 512
+env: tests.released.tasks:Cues
+env_kwargs: {}
+eval_env_kwargs: {}
+wrappers: []
+max_episode_steps: null
+frame_stack: 1
+atari_preprocessing: false
+use_action_masks: true
+critic_only_keys: []
+seed_episodes: auto
+stagger_steps: 0
+success_return: null
+curriculum:
+  kind: staged
+  tasks:
+  - 1
+  - 2
+  - 3
+  - 4
+  window: 14
+  threshold: 0.6
+  rehearsal: 0.25
+  floor: 0.1
+failure_buffer:
+  size: 6
+  priority: failure
+  target: 0.4
+  share: 0.5
+  temperature: 0.1
+  staleness: 0.3
+  load_path: null
+num_envs: 4
+num_workers: 0
+vec_env: builtin
+pin_workers: false
+env_timeout: null
+worker_restarts: 0
+encoder: auto
+hidden_size: 4
+num_layers: 1
+critic_hidden_size: null
+shared_layers: 0
+activation: tanh
+recurrent: lstm
+recurrent_size: 3
+log_std_init: 0.0
+normalize_obs: true
+normalize_reward: true
+rollout_steps: 16
+ppo_epoch: 2
+minibatch_size: 32
+num_minibatches: null
+learning_rate: 0.003
+critic_learning_rate: null
+clip_param: 0.2
+clip_value: false
+entropy_coef: 0.01
+value_loss_coef: 0.5
+normalize_advantage: true
+max_grad_norm: 0.5
+gamma: 0.99
+gae_lambda: 0.95
+target_kl: null
+vtrace_rho: 1.0
+vtrace_c: 1.0
+optimizer: adam
+optimizer_kwargs: {}
+schedule:
+  learning_rate: linear
+  entropy_coef: constant
+  clip_param: constant
+  kl_target: 0.01
+backend: auto
+sampler: lockstep
+actors:
+  inference: auto
+  min_batch: 1
+  max_batch: 1024
+  timeout: 0.002
+  queue: 2
+  max_lag: 20
+device: cpu
+num_threads: 1
+cuda_deterministic: false
+bf16: false
+compile: false
+cuda_graphs: false
+eval_interval: null
+eval_episodes: 10
+eval_seeds: null
+eval_steps: 27000
+eval_deterministic: true
+eval_suites: {}
+best_metric: eval/return
+stop_at: null
+render: false
+render_eval: false
+render_episodes: 1
+render_interval: 100000
+load_path: null
+vec_normalize_path: null
+resume_ignore: []
+log_interval: 128
+save_interval: 320
+save_minutes: 3.0
+keep_checkpoints: 2
+callbacks:
+- _target_: tests.released.witness.Witness
+html_report: false
+tensorboard: false
+use_wandb: false
+name: null
+group: null
+wandb:
+  project: null
+  entity: null
+  tags: []
+  mode: auto
+  save_best: false
