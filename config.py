@@ -10,8 +10,8 @@ import torch
 from hydra.core.config_store import ConfigStore
 
 from briskrl.curricula.tasks import Task, check_task
-from briskrl.envs.registry import require
 from briskrl.errors import UserError
+from briskrl.extras import require
 from briskrl.networks.encoders import check_encoder
 from briskrl.networks.layers import widths
 from briskrl.optimizers import check_optimizer

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from agents import Agent
+from briskrl.agents import Agent
 from briskrl.backends.contract import Backend, Batch, LossSettings
+from briskrl.distributed import ProcessGroup
 from briskrl.errors import UserError
-from briskrl.groups import Group
-from rollouts import RolloutStorage
+from briskrl.rollouts import RolloutStorage
 
 
 def ppo_loss(
@@ -75,7 +75,7 @@ class PPO:
     target_kl: float | None
     generator: np.random.Generator
     vtrace_limits: tuple[float, float] = (1.0, 1.0)
-    group: Group = field(default_factory=Group)
+    group: ProcessGroup = field(default_factory=ProcessGroup)
 
     def loss(
         self, agent: Agent, batch: Batch, settings: LossSettings

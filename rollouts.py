@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from briskrl.backends.contract import Array, Batch, Minibatch, quickest
+from briskrl.backends.contract import Array, Batch, Minibatch, numpy_if_cpu
 from briskrl.spaces.layout import Layout
 
 
@@ -18,7 +18,7 @@ def discounted_sum(terms: Array, discounts: Array) -> Array:
     Each pass doubles the span that is summed, so 2,048 steps take 11 passes, on any device.
     """
     result = 1 * terms  # a copy, of either kind of array
-    sums, factors, span = quickest(result), quickest(discounts)[:-1], 1
+    sums, factors, span = numpy_if_cpu(result), numpy_if_cpu(discounts)[:-1], 1
     while span < len(sums):
         sums[:-span] += factors * sums[span:]
         factors, span = factors[:-span] * factors[span:], 2 * span
@@ -155,10 +155,10 @@ class RolloutStorage:
         """Fill `advantages` and `returns`, from rewards on the critic's scale."""
         steps = rewards, self.values, self.final_values, self.terminated, self.truncated
         if self.log_rhos is None:
-            rewards, values, finals, terminated, truncated = map(quickest, steps)
+            rewards, values, finals, terminated, truncated = map(numpy_if_cpu, steps)
             advantages = gae(rewards, values, finals, terminated, truncated, gamma, gae_lambda)
-            quickest(self.advantages)[:] = advantages
-            quickest(self.returns)[:] = advantages + values[:-1]
+            numpy_if_cpu(self.advantages)[:] = advantages
+            numpy_if_cpu(self.returns)[:] = advantages + values[:-1]
         else:
             targets = vtrace(*steps, self.log_rhos, gamma, gae_lambda, limits)
             self.advantages[:], self.returns[:] = targets

@@ -6,7 +6,6 @@ To change a part, subclass `Trainer` and override its hook. An override names on
 that it uses, and a parameter with a new name becomes a new option.
 """
 
-import inspect
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -15,53 +14,40 @@ from typing import Any
 
 import numpy as np
 import torch
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-import config as schema
-from agents import Agent
+from briskrl import config as schema
+from briskrl.agents import Agent
+from briskrl.app import assembly, environments, evaluation
+from briskrl.app.configuration import added_options, configure, configure_policy
+from briskrl.app.lifecycle import open_run
+from briskrl.app.routing import HOOKS, Router, hook, is_overridden, settings_of
+from briskrl.app.run import Run
+from briskrl.app.schedules import Schedules
 from briskrl.backends.choose import choose_backend
 from briskrl.backends.contract import LossSettings
 from briskrl.callbacks import Callback
 from briskrl.curricula.buffer_file import dump_buffer
 from briskrl.curricula.builtin import Curriculum, adaptive, staged
-from briskrl.curricula.replay import FailureBuffer, LevelReplay, ReplayBuffer
+from briskrl.curricula.replay import FailureBuffer, LevelBuffer, LevelReplay
 from briskrl.envs.contract import Envs
 from briskrl.envs.make import env_recipe
 from briskrl.envs.vectorize import vectorize
 from briskrl.networks.layers import widths
 from briskrl.optimizers import make_optimizer, parameter_groups
 from briskrl.policy import Policy
+from briskrl.ppo import PPO
 from briskrl.reporting.aggregators import InfosAggregator
-from briskrl.runs import assembly, environments, passes
-from briskrl.runs.folder import BEST, CHECKPOINT
-from briskrl.runs.lifecycle import open_run
-from briskrl.runs.run import Run
-from briskrl.runs.schedules import Schedules
-from briskrl.runs.sources import find_source
-from briskrl.sampling.episodes import Judge
+from briskrl.rollouts import RolloutStorage
+from briskrl.sampling.episodes import SuccessCriterion
 from briskrl.sampling.evaluation import Player
 from briskrl.seeding import derive_seed
 from briskrl.settings import hydra_job
 from briskrl.settings.command_line import launch
-from briskrl.settings.earlier import inherit, with_inherited
-from briskrl.settings.groups import with_groups
-from briskrl.settings.layering import Layering
-from briskrl.settings.routing import Router, hook, is_overridden, parameters
-from ppo import PPO
-from rollouts import RolloutStorage
+from briskrl.settings.composition import from_config, from_keywords
+from briskrl.storage.folder import BEST, CHECKPOINT
 
 __all__ = ["Callback", "Trainer", "load_policy", "train"]
-
-HOOKS = (
-    *("args_to_methods", "structure_config", "run", "make_env", "make_vec_envs"),
-    *("build_agent", "build_optimizer", "build_rollouts", "build_ppo", "build_infos_aggregator"),
-    *("initialize_curriculum", "build_failure_buffer", "dump_failure_buffer"),
-    *("evaluate", "report", "save_checkpoint", "load_checkpoint"),
-)
-# What hooks may name beside the config's keys.
-CONTEXT = {"rank", "evaluating", "envs", "agent", "optimizer", "run", "frames", "metrics", "path"}
-CONTEXT |= {"config", "task", "render_mode", "failure_buffer"}
-CONTEXT |= {"curriculum_setting", "curriculum_state"}
 
 
 class Trainer:
@@ -75,10 +61,10 @@ class Trainer:
         """Train, evaluate or export, and return the summary."""
         router = Router.current()
         if mode == "export":
-            return passes.export_saved(router)
+            return evaluation.export_saved(router)
         with open_run(router, schema.OPTIONS) as run:
             if mode == "eval":
-                passes.evaluate_saved(run, router)
+                evaluation.evaluate_saved(run, router)
             elif not run.finished:
                 cls._build(run, router)
                 cls._train(run, router)
@@ -323,7 +309,7 @@ class Trainer:
         failure_buffer_share: float,
         failure_buffer_temperature: float,
         failure_buffer_staleness: float,
-    ) -> ReplayBuffer | None:
+    ) -> LevelBuffer | None:
         if not failure_buffer_size:
             return None
         if failure_buffer_priority == "failure":
@@ -349,9 +335,13 @@ class Trainer:
         """Play the same episodes as in every other pass, and return the metrics."""
         assert run.eval_envs is not None
         player = Player(
-            run.agent, run.eval_envs, Judge(success_return), eval_steps, eval_deterministic
+            run.agent,
+            run.eval_envs,
+            SuccessCriterion(success_return),
+            eval_steps,
+            eval_deterministic,
         )
-        return passes.play_suites(run, player, eval_suites, seed, eval_episodes, eval_seeds)
+        return evaluation.play_suites(run, player, eval_suites, seed, eval_episodes, eval_seeds)
 
     @classmethod
     @hook
@@ -366,15 +356,12 @@ class Trainer:
     @classmethod
     @hook
     def load_checkpoint(cls, run: Run, path: Path, vec_normalize_path: Path | None) -> None:
-        source = {
-            "load_path": path,
-            "vec_normalize_path": None if run.resumed else vec_normalize_path,
-        }
-        run.load_state_dict(find_source(source)[1])
+        normalizers = None if run.resumed else vec_normalize_path
+        run.load_state_dict(Router.current().checkpoints.find(Path(path), normalizers).state)
 
     @classmethod
     @hook
-    def dump_failure_buffer(cls, run: Run, failure_buffer: ReplayBuffer, log_dir: Path) -> None:
+    def dump_failure_buffer(cls, run: Run, failure_buffer: LevelBuffer, log_dir: Path) -> None:
         dump_buffer(log_dir, failure_buffer, run.director.table)
 
     # From a config to the hooks' arguments
@@ -383,9 +370,7 @@ class Trainer:
     @hook
     def args_to_methods(cls) -> dict[str, list[str]]:
         """Return the routing table: for each hook, the config keys that it names."""
-        return {
-            name: [key for key in parameters(cls, name) if key not in CONTEXT] for name in HOOKS
-        }
+        return {name: list(settings_of(cls, name)) for name in HOOKS}
 
     @classmethod
     @hook
@@ -394,44 +379,19 @@ class Trainer:
         table = Router.current().call("args_to_methods")
         return {name: {key: config[key] for key in table[name] if key in config} for name in table}
 
-    @classmethod
-    def _added_options(cls) -> dict[str, inspect.Parameter]:
-        named = {key: each for name in HOOKS for key, each in parameters(cls, name).items()}
-        return {key: each for key, each in named.items() if key not in {*CONTEXT, *schema.OPTIONS}}
-
-    @classmethod
-    def _layering(cls) -> Layering:
-        return Layering(schema.OPTIONS, schema.flatten, cls._added_options())
-
-    @classmethod
-    def _route(cls, settings: Mapping[str, Any]) -> Router:
-        router = Router(cls, schema.validate(settings))
-        router.routes = router.call("structure_config", config=dict(router.config))
-        return router
-
-    @classmethod
-    def _configure(cls, composed: Mapping[str, Any], typed: list[str] | None) -> Router:
-        chosen = cls._layering().combine(composed, typed)
-        chosen["log_dir"] = hydra_job.job_folder(chosen.get("log_dir"))
-        keys = {*parameters(cls, "build_agent")}
-        if chosen.get("mode") != "export":
-            keys |= {*parameters(cls, "make_env"), *environments.ENVIRONMENT_KEYS}
-        return cls._route(with_inherited(chosen, keys - {"seed", "device", "log_dir", "num_envs"}))
-
     # Ways in
 
     @classmethod
     def cli(cls) -> None:
         """Be the command line, with the options that a subclass has added."""
-        launch(cls.main, schema.OPTIONS, cls._added_options())
+        launch(cls.main, schema.OPTIONS, added_options(cls))
 
     @classmethod
     def main(cls, cfg: DictConfig | Mapping[str, Any]) -> float | None:
         """Run a composed config. Return the last `best_metric`, with its sign, for a sweeper."""
-        composed: Any = OmegaConf.to_container(cfg) if isinstance(cfg, DictConfig) else cfg
-        composed = {key: value for key, value in composed.items() if key != "hydra"}
-        with hydra_job.recording_refusal(composed.get("log_dir")):
-            router = cls._configure(composed, hydra_job.typed_keys())
+        composition = from_config(cfg)
+        with hydra_job.recording_refusal(composition.log_dir):
+            router = configure(cls, composition)
         summary: dict[str, float] = router.call("run")
         name = router.config["best_metric"]
         if name.lstrip("-") not in summary:
@@ -441,8 +401,7 @@ class Trainer:
     @classmethod
     def train(cls, **settings: Any) -> dict[str, Any]:
         """Run with the command line's keys as arguments, and return the summary."""
-        composed, typed = with_groups(settings)
-        summary: dict[str, Any] = cls._configure(composed, typed).call("run")
+        summary: dict[str, Any] = configure(cls, from_keywords(settings)).call("run")
         return summary
 
     @classmethod
@@ -452,17 +411,14 @@ class Trainer:
         Args:
             settings: `device`, `vec_normalize_path`, or an `encoder` that cannot be imported.
         """
-        keys = parameters(cls, "build_agent").keys() - {"device"}
-        chosen = cls._layering().combine({**settings, "load_path": path}, ["load_path", *settings])
-        file, state = find_source(chosen)
-        router = cls._route(inherit(file, state["settings"], keys, chosen) | chosen)
-        return Policy(assembly.rebuild_agent(router, state))
+        router, checkpoint = configure_policy(cls, path, settings)
+        return Policy(assembly.rebuild_agent(router, checkpoint.state))
 
 
 train = Trainer.train
 load_policy = Trainer.load_policy
 
 if __name__ == "__main__":
-    import trainer  # so that there is one Trainer class, whoever else imports this module
+    import briskrl  # so that there is one Trainer class, whoever else imports this module
 
-    trainer.Trainer.cli()
+    briskrl.Trainer.cli()

@@ -13,7 +13,7 @@ import numpy as np
 
 from briskrl import train
 from briskrl.reporting import pages
-from briskrl.reporting.loggers import read_rows
+from briskrl.storage.folder import read_rows
 
 STUDIES = {
     "door_key": {

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from briskrl.imports import ROOT
+from benchmarks.workloads import ROOT
 
 
 def measure(*words: object) -> tuple[float, float]:

@@ -10,10 +10,9 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
+from benchmarks.workloads import ROOT
 from briskrl.cores import allowed_cores
-from briskrl.imports import ROOT
-from briskrl.reporting.loggers import read_rows
-from briskrl.runs.folder import read_summary
+from briskrl.storage.folder import read_rows, read_summary
 
 BARE = "use_wandb=false html_report=false"
 ONE_CORE = f"{BARE} eval_interval=null num_workers=0 num_threads=1"

@@ -18,8 +18,8 @@ from briskrl.cores import usable_cores
 from briskrl.reporting import pages
 from briskrl.reporting.aggregators import mean_interval
 from briskrl.reporting.comparison import STATISTICS, Group, Result
-from briskrl.runs.folder import read_summary
 from briskrl.settings.groups import read_choice
+from briskrl.storage.folder import read_summary
 
 
 @dataclass(frozen=True)

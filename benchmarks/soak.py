@@ -14,10 +14,9 @@ from pathlib import Path
 
 import torch
 
-from briskrl.imports import ROOT
-from briskrl.reporting.loggers import read_rows
-from briskrl.runs.checkpoints import read_checkpoint
-from briskrl.runs.folder import checkpoints_in
+from benchmarks.workloads import ROOT
+from briskrl.storage.checkpoints import read_checkpoint
+from briskrl.storage.folder import checkpoints_in, read_rows
 
 COMMON = (
     "rollout_steps=32 num_envs=4 ppo_epoch=2 save_interval=128 log_interval=200 use_wandb=false"

@@ -2,9 +2,12 @@
 
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+
+ROOT = Path(__file__).parent.parent
 
 
 @dataclass(frozen=True)

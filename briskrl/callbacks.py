@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from briskrl.errors import UserError, did_you_mean
 
 if TYPE_CHECKING:
-    from briskrl.runs.run import Run
+    from briskrl.app.run import Run
     from briskrl.sampling.episodes import Episode
 
 EVENTS = ("on_start", "on_episode", "on_rollout", "on_update", "on_evaluation", "on_end")

@@ -21,7 +21,7 @@ from briskrl.reporting.comparison import (
     group_results,
     interval,
 )
-from briskrl.runs.files import write_atomically, writing
+from briskrl.storage.files import write_atomically, writing
 
 _AXES = {"frames": "frames", "time/seconds": "seconds"}
 _HEADER = ("settings", "runs", "mean", "95% interval", "IQM", "95% interval", "frames", "seconds")

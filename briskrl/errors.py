@@ -1,6 +1,7 @@
 """Errors and notices that are meant for the user."""
 
 import difflib
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,15 @@ _is_quiet = ContextVar("is_quiet", default=False)
 
 class UserError(Exception):
     """A fault that the user can mend. The command line prints it without a traceback."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run. `folder` is where it was saved, if it had begun."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.number = number
+        self.folder: os.PathLike[str] | None = None
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -10,12 +10,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from briskrl.envs.registry import require
 from briskrl.errors import UserError, notify
+from briskrl.extras import require
 from briskrl.policy import Policy
-from briskrl.runs.files import write_atomically, writing
 from briskrl.spaces import tree
 from briskrl.spaces.layout import Layout
+from briskrl.storage.files import write_atomically, writing
 
 _SAMPLES = 16
 

@@ -5,14 +5,10 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from briskrl.errors import UserError, did_you_mean, notify
-
-ROOT = Path(__file__).resolve().parent.parent
-TOP_LEVEL = ("trainer", "agents", "ppo", "rollouts", "config")
+from briskrl.errors import UserError, did_you_mean
 
 
 def import_module(name: str) -> ModuleType:
@@ -20,22 +16,12 @@ def import_module(name: str) -> ModuleType:
     folder = os.getcwd()
     if folder not in sys.path:
         sys.path.append(folder)
-        _warn_of_hidden_files(Path(folder))
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if error.name is None or not f"{name}.".startswith(f"{error.name}."):
             raise  # the module exists, and one of its own imports failed
         raise UserError(f"There is no module {name!r}, installed or in {folder}.") from None
-
-
-def _warn_of_hidden_files(folder: Path) -> None:
-    if folder.resolve() == ROOT:
-        return
-    for name in TOP_LEVEL:
-        for path in (folder / f"{name}.py", folder / name / "__init__.py"):
-            if path.exists():
-                notify(f"`import {name}` gives briskrl's module, not {path}. Rename yours.")
 
 
 def locate(path: str) -> Any:

@@ -4,8 +4,8 @@ import argparse
 import sys
 from typing import Any
 
-from briskrl.envs.registry import require
 from briskrl.errors import UserError
+from briskrl.extras import require
 from briskrl.reporting.pages import SECTIONS
 
 

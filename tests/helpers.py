@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from briskrl import Callback
-from briskrl.runs.checkpoints import read_checkpoint
+from briskrl.storage.checkpoints import read_checkpoint
 
 ROOT = Path(__file__).parent.parent
 QUICK = {

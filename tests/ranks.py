@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from briskrl import Callback, Trainer
-from ppo import PPO
+from briskrl.ppo import PPO
 
 
 class Recording(PPO):

@@ -5,15 +5,15 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from agents import Agent
 from briskrl import Callback, UserError, load_policy
+from briskrl.agents import Agent
 from briskrl.backends.contract import LossSettings
 from briskrl.backends.pytorch import TorchBackend
+from briskrl.ppo import ppo_loss
+from briskrl.rollouts import RolloutStorage
 from briskrl.sampling import lockstep
 from briskrl.sampling.staging import DeviceStaging, Staging
 from briskrl.spaces.layout import Layout
-from ppo import ppo_loss
-from rollouts import RolloutStorage
 from tests import tasks
 from tests.envs.test_sources import OnTensors
 from tests.helpers import Crash, CrashAt, Watch, checkpoint_of, have_same_weights

@@ -7,8 +7,8 @@ import sys
 import pytest
 import yaml
 
-import config as schema
 from briskrl import Trainer, compare
+from briskrl import config as schema
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

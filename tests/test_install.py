@@ -37,4 +37,4 @@ def test_the_wheel_gives_the_same_command_outside_the_checkout(tmp_path):
     ]
     subprocess.run(command, check=True, env=environment)
     assert summary_of("a")["status"] == "finished"
-    assert (site / "conf/experiment/lunar_lander.yaml").exists()
+    assert (site / "briskrl/conf/experiment/lunar_lander.yaml").exists()

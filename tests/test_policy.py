@@ -9,8 +9,8 @@ from gymnasium import spaces
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
-from agents import Agent
 from briskrl import Trainer, UserError, load_policy
+from briskrl.agents import Agent
 from tests import tasks
 from tests.helpers import Watch, checkpoint_of
 

@@ -9,11 +9,11 @@ import torch
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from agents import Output
 from briskrl import Callback, UserError
+from briskrl.agents import Output
 from briskrl.backends.contract import Batch, LossSettings
 from briskrl.networks.distributions import ActionDistribution
-from ppo import ppo_loss
+from briskrl.ppo import ppo_loss
 from tests.helpers import Watch, checkpoint_of
 
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from briskrl.rollouts import RolloutStorage, gae, vtrace
 from briskrl.spaces.layout import Layout
-from rollouts import RolloutStorage, gae, vtrace
 
 
 def column(*values):

@@ -1,7 +1,5 @@
 """Routing, hooks, callbacks, the clocks and the run's folder."""
 
-import ast
-
 import gymnasium as gym
 import pytest
 import torch
@@ -10,9 +8,8 @@ from hydra import compose, initialize_config_dir
 import briskrl
 import trainer
 from briskrl import Callback, Trainer, UserError
-from briskrl.imports import TOP_LEVEL
 from tests import tasks
-from tests.helpers import ROOT, Watch, arguments, have_same_weights, rows, run_cli, summary_of
+from tests.helpers import ROOT, Watch, arguments, have_same_weights, rows, summary_of
 
 
 def test_saves_and_passes_come_at_their_frames(fit):
@@ -194,22 +191,3 @@ def test_a_run_leaves_the_callers_generators_and_threads_alone(fit):
 
 def test_both_imports_give_the_same_objects():
     assert all(getattr(briskrl, name) is getattr(trainer, name) for name in trainer.__all__)
-
-
-def test_the_machinery_never_imports_the_top_level_modules():
-    files = [
-        path for path in (ROOT / "briskrl").rglob("*.py") if path != ROOT / "briskrl/__init__.py"
-    ]
-    assert len(files) > 20
-    for path in files:
-        for node in ast.walk(ast.parse(path.read_text())):
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            names += [node.module] if isinstance(node, ast.ImportFrom) else []
-            assert not set(names) & {*TOP_LEVEL, "briskrl"}, path
-
-
-def test_a_users_file_that_hides_one_of_ours_is_named(tmp_path):
-    (tmp_path / "agents.py").write_text("")
-    (tmp_path / "mine.py").write_text("from briskrl import train")
-    done = run_cli(script="mine.py")
-    assert f"{tmp_path / 'agents.py'} hides briskrl's module 'agents'" in done.stderr

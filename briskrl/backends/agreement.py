@@ -9,8 +9,8 @@ import torch
 from briskrl.backends.contract import Backend, Loss, LossSettings, Minibatch, Storage
 from briskrl.backends.fused.backend import FusedBackend
 from briskrl.backends.pytorch import TorchBackend
-from briskrl.runs.weights import copy_agent
 from briskrl.seeding import separate_randomness
+from briskrl.storage.weights import copy_agent
 
 _STEPS, _ENVS = 8, 8
 _TOLERANCE = 3e-5  # of the largest entry. Rounding gives about a tenth of it

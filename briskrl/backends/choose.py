@@ -9,7 +9,7 @@ from briskrl.backends.pytorch import TorchBackend
 from briskrl.cores import usable_cores
 from briskrl.errors import UserError
 
-_WORK_FOR_PARTNER = 250_000  # a minibatch's rows times the critic's weights
+_WORK_FOR_HELPER = 250_000  # a minibatch's rows times the critic's weights
 
 
 def choose_backend(
@@ -61,7 +61,7 @@ def choose_backend(
                     f" {result} differs from the fused kernels'"
                 )
             if not obstacle:
-                pays = sampler == "lockstep" and _partner_pays(agent, learner, num_threads)
+                pays = sampler == "lockstep" and _helper_pays(agent, learner, num_threads)
                 fused = FusedBackend(agent, rollouts, optimizer, max_grad_norm, pays)
                 return fused, "built-in networks, loss and optimiser on the CPU"
     if backend == "fused":
@@ -71,12 +71,12 @@ def choose_backend(
     ), obstacle
 
 
-def _partner_pays(agent: Any, learner: Learner, num_threads: int | str) -> bool:
+def _helper_pays(agent: Any, learner: Learner, num_threads: int | str) -> bool:
     """Whether there is work for a second core, which the BLAS's own threads do not take."""
     from briskrl.backends.fused.linear import SMALL
 
     critic = sum(parameter.numel() for parameter in agent.critic.parameters())
-    if getattr(learner, "minibatch_size", 0) * critic < _WORK_FOR_PARTNER:
+    if getattr(learner, "minibatch_size", 0) * critic < _WORK_FOR_HELPER:
         return False
     uses_blas = any(parameter.numel() > SMALL for parameter in agent.parameters())
     allowed = usable_cores() if isinstance(num_threads, str) else num_threads

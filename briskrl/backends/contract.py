@@ -15,7 +15,7 @@ Moments = tuple[float, float]  # the advantages' mean and deviation over all ran
 Array = Any  # a tensor or a NumPy array
 
 
-def quickest(array: Array) -> Array:
+def numpy_if_cpu(array: Array) -> Array:
     """Return a CPU tensor's NumPy view, whose calls cost a fifth of torch's; else the array."""
     return array.numpy() if isinstance(array, Tensor) and array.is_cpu else array
 

@@ -4,24 +4,24 @@ import json
 from pathlib import Path
 from typing import Any
 
-from briskrl.curricula.replay import ReplayBuffer
+from briskrl.curricula.replay import LevelBuffer
 from briskrl.curricula.tasks import TaskTable
 from briskrl.errors import UserError
-from briskrl.runs.files import write_atomically
-from briskrl.settings.earlier import imports_code
+from briskrl.settings.inherit import imports_code
 from briskrl.settings.yaml_files import plain, read_text
+from briskrl.storage.files import write_atomically
 
 NAME = "failure_buffer.jsonl"
 
 
-def dump_buffer(folder: Path, buffer: ReplayBuffer, table: TaskTable) -> None:
+def dump_buffer(folder: Path, buffer: LevelBuffer, table: TaskTable) -> None:
     lines = [
         json.dumps({"seed": seed, "task": plain(table.given[n])}) for seed, n in buffer.entries()
     ]
     write_atomically(folder / NAME, "".join(f"{line}\n" for line in lines).encode())
 
 
-def load_buffer(path: Path, buffer: ReplayBuffer, table: TaskTable) -> None:
+def load_buffer(path: Path, buffer: LevelBuffer, table: TaskTable) -> None:
     """Add a file's episodes, or those of a run's folder."""
     path = path / NAME if path.is_dir() else path
     for number, line in enumerate(read_text(path).splitlines(), 1):

@@ -12,11 +12,11 @@ from briskrl.sampling.episodes import Episode
 Entry = tuple[int, int]
 
 
-class ReplayBuffer(Protocol):
+class LevelBuffer(Protocol):
     """What `build_failure_buffer` returns."""
 
     needs_scores: bool  # true if it reads `Episode.score`; false if it reads `Episode.success`
-    probability: float  # that the next ticket is a replay
+    probability: float  # that the next episode is a replay
 
     def entries(self) -> list[Entry]: ...
 
@@ -30,6 +30,9 @@ class ReplayBuffer(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+ReplayBuffer = LevelBuffer  # its name in the first release
 
 
 def replay_probability(fresh: float, replayed: float, target: float) -> float:

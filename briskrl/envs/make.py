@@ -6,9 +6,10 @@ from typing import Any
 
 import gymnasium
 
-from briskrl.envs.legacy import as_gymnasium, layers
-from briskrl.envs.registry import is_registered, require, resolve_env
+from briskrl.envs.adapters.old_gym import as_gymnasium, layers
+from briskrl.envs.registry import is_registered, resolve_env
 from briskrl.errors import UserError
+from briskrl.extras import require
 from briskrl.imports import instantiate, locate, named_by, takes
 
 EnvFactory = Callable[..., Any]  # takes `rank` and `seed`; returns an environment

@@ -24,7 +24,7 @@ from briskrl.spaces.layout import Encoding, Layout
 
 
 @dataclass(frozen=True)
-class Workforce:
+class WorkerConfig:
     """Who steps the environments."""
 
     workers: int = 0
@@ -47,17 +47,17 @@ class Pool(Envs):
         num_envs: int,
         seed: int,
         encoding: Encoding,
-        workforce: Workforce,
+        worker_config: WorkerConfig,
         first: Any = None,
     ) -> None:
-        self.num_envs, self._seed, self._workforce = num_envs, seed, workforce
-        self._restarts_left = workforce.restarts
+        self.num_envs, self._seed, self._worker_config = num_envs, seed, worker_config
+        self._restarts_left = worker_config.restarts
         self._may_have_state, self._task_has_state = True, False
         self._lock = threading.Lock()  # a callback may call while a pass plays in another thread
         self._local: Shard | None = None
         self._workers: list[Worker] = []
         self._variants: dict[int, Any] = {}  # for a worker that is restarted
-        self._memory = anonymous_file() if workforce.workers else None
+        self._memory = anonymous_file() if worker_config.workers else None
         try:
             self._start(factory, first)
             traits = self._call(0, "traits", timed=False)
@@ -71,7 +71,7 @@ class Pool(Envs):
             raise
 
     def _start(self, factory: EnvFactory, first: Any) -> None:
-        workers, parent_steps = self._workforce.workers, self._workforce.parent_steps
+        workers, parent_steps = self._worker_config.workers, self._worker_config.parent_steps
         processes = workers + parent_steps
         bounds = [self.num_envs * number // processes for number in range(processes + 1)]
         shares = [range(start, stop) for start, stop in pairwise(bounds)]
@@ -94,11 +94,11 @@ class Pool(Envs):
 
     def _launch(self, position: int, share: range) -> Worker:
         assert self._memory is not None
-        workforce, cores = self._workforce, allowed_cores()
-        pinned = workforce.pinned and hasattr(os, "sched_setaffinity")
+        worker_config, cores = self._worker_config, allowed_cores()
+        pinned = worker_config.pinned and hasattr(os, "sched_setaffinity")
         core = cores[-1 - position % len(cores)] if pinned else None
-        parent_spins = workforce.workers < usable_cores()
-        worker = Worker(share, self._memory, workforce.timeout, parent_spins, core)
+        parent_spins = worker_config.workers < usable_cores()
+        worker = Worker(share, self._memory, worker_config.timeout, parent_spins, core)
         worker.ask("build", self._factory, share, self._seed)
         return worker
 
@@ -129,7 +129,9 @@ class Pool(Envs):
     @property
     def can_run_apart(self) -> bool:
         """Whether there are workers, and none of their steps has to be watched."""
-        return bool(self._workers) and not (self._workforce.timeout or self._workforce.restarts)
+        return bool(self._workers) and not (
+            self._worker_config.timeout or self._worker_config.restarts
+        )
 
     @contextmanager
     def shares(self) -> Iterator[tuple[Shard | None, list[Worker]]]:

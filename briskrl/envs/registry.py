@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-import importlib.util
 import re
 import sys
 from collections.abc import Callable
@@ -12,8 +11,9 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
-from briskrl.envs.legacy import LegacyEnv
+from briskrl.envs.adapters.old_gym import LegacyEnv
 from briskrl.errors import UserError, did_you_mean
+from briskrl.extras import require
 from briskrl.imports import import_module, locate
 
 # Families of ids that a package registers when imported: the pattern, the module, its extra.
@@ -23,31 +23,6 @@ _FAMILIES = (
 )
 # Gymnasium's own environments that need a further package: part of the entry point, the module.
 _SIMULATORS = {".mujoco.": "mujoco", ".box2d.": "Box2D"}
-_REQUIREMENTS = {
-    "atari": "ale-py opencv-python-headless",
-    "minigrid": "minigrid",
-    "mujoco": "'gymnasium[mujoco]'",
-    "box2d": "'gymnasium[box2d]'",
-    "gym": "gym==0.26.2",
-    "envpool": "envpool",
-    "video": "imageio-ffmpeg",
-    "onnx": "onnx onnxruntime onnxscript",
-    "tensorboard": "tensorboard",
-    "workspace": "wandb-workspaces",
-    "joblib": "hydra-joblib-launcher",
-    "submitit": "hydra-submitit-launcher",
-    "optuna": "hydra-optuna-sweeper",
-}
-
-
-def require(module: str, extra: str, purpose: str) -> None:
-    """Fail with the command that installs an extra, unless its module is there."""
-    package = module.partition(".")[0]
-    if importlib.util.find_spec(package) is None or importlib.util.find_spec(module) is None:
-        raise UserError(
-            f"{purpose} needs {module}, which is not installed. Run:\n"
-            f"  {sys.executable} -m pip install {_REQUIREMENTS[extra]}"
-        )
 
 
 def resolve_env(env: str | Callable[..., Any]) -> Callable[..., Any]:

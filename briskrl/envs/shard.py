@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from briskrl.envs.adapters.old_gym import convert_space, owner_of
 from briskrl.envs.contract import IDLE, Buffers, Ending, EnvFailure, plain_info
-from briskrl.envs.legacy import convert_space, owner_of
 from briskrl.envs.make import EnvFactory, seeding_is_costly
-from briskrl.envs.variants import Place, Variant, constructor_seed
+from briskrl.envs.variants import EnvSlot, Variant, constructor_seed
 from briskrl.errors import UserError
 from briskrl.seeding import derive_seed
 from briskrl.spaces.layout import Layout
@@ -54,14 +54,14 @@ class Shard:
     def __init__(self, factory: EnvFactory, indices: range, seed: int, first: Any = None) -> None:
         self.indices, self._seed = indices, seed
         self._variants = {0: factory if isinstance(factory, Variant) else Variant(factory)}
-        self._places: list[Place] = []
+        self._slots: list[EnvSlot] = []
         try:
             for index in indices:
                 built = (
                     first if index == 0 and first is not None else build_env(factory, index, seed)
                 )
                 with blaming(index, "while being built"):
-                    self._places.append(Place(index, seed, self._variants[0], built))
+                    self._slots.append(EnvSlot(index, seed, self._variants[0], built))
         except BaseException:
             self.close()
             raise
@@ -74,12 +74,12 @@ class Shard:
         self._has_begun = False
 
     def traits(self) -> Traits:
-        place = self._places[0]
+        slot = self._slots[0]
         with blaming(self.indices[0], "in reset"):
-            place.switch(self._variants[0])
-            _, info = _checked_reset(place.reset(derive_seed(self._seed, "probe")))
-        offers_masks = MASK_KEY in info or place.masker is not None
-        return Traits(*_spaces(place.env), offers_masks, seeding_is_costly(place.env))
+            slot.switch(self._variants[0])
+            _, info = _checked_reset(slot.reset(derive_seed(self._seed, "probe")))
+        offers_masks = MASK_KEY in info or slot.masker is not None
+        return Traits(*_spaces(slot.env), offers_masks, seeding_is_costly(slot.env))
 
     def attach(self, layout: Layout, buffers: Buffers) -> None:
         """Take the rows of the buffers that belong to these environments."""
@@ -90,9 +90,9 @@ class Shard:
         self._write_final = layout.observations.writer(self._buffers.final)
         if layout.masked:
             self._buffers.final["mask"][:] = True  # only the critic sees a final observation
-        for index, place in zip(self.indices, self._places, strict=True):
+        for index, slot in zip(self.indices, self._slots, strict=True):
             with blaming(index, "while being built"):
-                self._check_spaces(place.env)
+                self._check_spaces(slot.env)
 
     def _check_spaces(self, env: Any) -> None:
         ours = self._layout.observation_space, self._layout.action_space
@@ -107,12 +107,12 @@ class Shard:
         if not is_known and 0 in self.indices:
             built = build_env(variant, 0, self._seed)
             with blaming(0, "while being built"):
-                trial = Place(0, self._seed, variant, built)
+                trial = EnvSlot(0, self._seed, variant, built)
                 try:
                     self._check_spaces(trial.env)
                 finally:
                     trial.close()
-            return trial.keeper is not None
+            return trial.stateful is not None
         return False
 
     def reset(self, indices: Sequence[int]) -> None:
@@ -124,18 +124,18 @@ class Shard:
 
     def _reset(self, row: int, state: Any = None) -> None:
         self._infos[row] = {}
-        seed, place = self._buffers.seeds.item(row), self._places[row]
+        seed, slot = self._buffers.seeds.item(row), self._slots[row]
         if seed == IDLE:
             self._playing = [each for each in self._playing if each != row]
             return
         variant = self._variants[self._buffers.tasks.item(row)]
-        if variant is not place.variant and place.switch(variant) and seed < 0:
+        if variant is not slot.variant and slot.switch(variant) and seed < 0:
             seed = derive_seed(self._seed, variant.key, self.indices[row])  # its first reset
-        if place.keeper is not None:
+        if slot.stateful is not None:
             if state is not None:
-                place.keeper.load_state_dict(copy.deepcopy(state))
-            self._states_at_reset[row] = copy.deepcopy(place.keeper.state_dict())
-        observation, info = place.reset(None if seed < 0 else seed)
+                slot.stateful.load_state_dict(copy.deepcopy(state))
+            self._states_at_reset[row] = copy.deepcopy(slot.stateful.state_dict())
+        observation, info = slot.reset(None if seed < 0 else seed)
         self._write(row, observation)
         if self._layout.masked:
             self._write_mask(row, observation, info)
@@ -143,14 +143,12 @@ class Shard:
     def step(self, actions: np.ndarray) -> list[Ending]:
         """Step each environment that is not idle. This loop's overhead is paid on every frame."""
         endings = []
-        decoded, places = self._decode(actions), self._places
+        decoded, slots = self._decode(actions), self._slots
         write, rewards, masked = self._write, self._buffers.rewards, self._layout.masked
         row = 0
         try:
             for row in self._playing:
-                observation, reward, terminated, truncated, info = places[row].env.step(
-                    decoded[row]
-                )
+                observation, reward, terminated, truncated, info = slots[row].env.step(decoded[row])
                 try:
                     rewards[row] = reward
                 except (TypeError, ValueError):
@@ -174,7 +172,7 @@ class Shard:
     def _write_mask(self, row: int, observation: Any, info: dict[str, Any]) -> None:
         if self._layout.mask_in_observation:
             mask = observation[MASK_KEY]
-        elif (masker := self._places[row].masker) is not None:
+        elif (masker := self._slots[row].masker) is not None:
             mask = masker.action_masks()
         elif (mask := info.get(MASK_KEY)) is None:
             raise UserError(f"its info has no {MASK_KEY!r}, though it had at the first reset.")
@@ -207,11 +205,15 @@ class Shard:
     def own_states(self) -> list[Any]:
         """Return each offered state, now and before the last reset, and what `set_attr` set."""
         return [
-            {"now": place.keeper and place.keeper.state_dict(), "at_reset": earlier, "set": changes}
-            if place.keeper or changes
+            {
+                "now": slot.stateful and slot.stateful.state_dict(),
+                "at_reset": earlier,
+                "set": changes,
+            }
+            if slot.stateful or changes
             else None
-            for place, earlier, changes in zip(
-                self._places, self._states_at_reset, self._changes, strict=True
+            for slot, earlier, changes in zip(
+                self._slots, self._states_at_reset, self._changes, strict=True
             )
         ]
 
@@ -224,19 +226,19 @@ class Shard:
             self._load_state(row, state["now"])
 
     def _load_state(self, row: int, state: Any) -> None:
-        if state is not None and (keeper := self._places[row].keeper) is not None:
+        if state is not None and (stateful := self._slots[row].stateful) is not None:
             with blaming(self.indices[row], "in load_state_dict"):
-                keeper.load_state_dict(copy.deepcopy(state))
+                stateful.load_state_dict(copy.deepcopy(state))
 
     def get_attr(self, index: int, name: str) -> Any:
-        owner = owner_of(self._places[index - self.indices.start].env, name)
+        owner = owner_of(self._slots[index - self.indices.start].env, name)
         if owner is None:
             raise AttributeError(f"Environment {index} and its wrappers have no {name!r}.")
         return getattr(owner, name)
 
     def set_attr(self, index: int, name: str, value: Any) -> None:
         row = index - self.indices.start
-        self._places[row].set_attr(name, value)
+        self._slots[row].set_attr(name, value)
         self._changes[row].pop(name, None)
         if self._has_begun and _is_plain(value):
             self._changes[row][name] = copy.deepcopy(value)
@@ -247,8 +249,8 @@ class Shard:
             return method(*args, **kwargs)
 
     def close(self) -> None:
-        while self._places:
-            self._places.pop().close()
+        while self._slots:
+            self._slots.pop().close()
 
 
 def _checked_reset(result: Any) -> tuple[Any, dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""One place in a pool, and the environments that fill it for different tasks."""
+"""One slot in a pool, and the environments that fill it for different tasks."""
 
 import copy
 from collections.abc import Callable
@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
-from briskrl.envs.legacy import as_gymnasium, layers, owner_of
+from briskrl.envs.adapters.old_gym import as_gymnasium, layers, owner_of
 from briskrl.envs.make import is_batched
 from briskrl.errors import UserError
 from briskrl.seeding import derive_seed
 
-_KEPT = 8  # built environments per place. A curriculum may go back to any of its tasks
+_KEPT = 8  # built environments per slot. A curriculum may go back to any of its tasks
 _in_use: WeakValueDictionary[int, Any] = WeakValueDictionary()  # open environments, by id
 
 
@@ -40,13 +40,13 @@ def constructor_seed(seed: int, index: int) -> int:
 
 
 @dataclass(frozen=True)
-class Keeper:
+class StatefulLayers:
     """The layers of an environment that offer their state, outermost first."""
 
     owners: list[Any]
 
     @classmethod
-    def of(cls, env: Any) -> "Keeper | None":
+    def of(cls, env: Any) -> "StatefulLayers | None":
         offering = [each for each in layers(env) if owner_of(each, "state_dict") is each]
         owners = [each for each in offering if hasattr(each, "load_state_dict")]
         return cls(owners) if owners else None
@@ -59,7 +59,7 @@ class Keeper:
             owner.load_state_dict(state)
 
 
-class Place:
+class EnvSlot:
     """Holds the environment of the present task, and those of earlier ones for reuse."""
 
     def __init__(self, index: int, seed: int, variant: Variant, built: Any) -> None:
@@ -86,7 +86,7 @@ class Place:
     def _use(self, key: str) -> None:
         self.env = self._built[key] = self._built.pop(key)  # the most recently used comes last
         self.masker = owner_of(self.env, "action_masks")
-        self.keeper = Keeper.of(self.env)
+        self.stateful = StatefulLayers.of(self.env)
 
     def switch(self, variant: Variant) -> bool:
         """Prepare for a task, before a reset. Return whether a new environment was built."""

@@ -13,10 +13,10 @@ import cloudpickle
 import numpy as np
 
 from briskrl.cores import usable_cores
+from briskrl.envs.adapters import adapt
 from briskrl.envs.contract import UNSEEDED, Buffers, Envs
-from briskrl.envs.foreign import adapt
 from briskrl.envs.make import EnvFactory, is_batched
-from briskrl.envs.pool import Pool, Workforce
+from briskrl.envs.pool import Pool, WorkerConfig
 from briskrl.envs.shard import Shard, build_env
 from briskrl.errors import UserError
 from briskrl.seeding import GlobalGenerators, derive_seed, separate_randomness
@@ -68,7 +68,7 @@ def vectorize(factory: EnvFactory, seed: int, encoding: Encoding, how: Vectoriza
     could_share = min(how.num_envs, usable_cores()) > 1 and os.name == "posix"
     if how.num_workers == 0 or (how.num_workers == "auto" and not could_share and not guarded):
         first = build_env(factory, 0, seed)
-        return adapt(first, encoding, seed) if is_batched(first) else pool(Workforce(), first)
+        return adapt(first, encoding, seed) if is_batched(first) else pool(WorkerConfig(), first)
     if os.name != "posix":
         raise UserError("Workers need Linux or macOS. Set num_workers=0, or vec_env=subproc.")
     if how.num_workers == "auto" and not guarded:
@@ -77,10 +77,10 @@ def vectorize(factory: EnvFactory, seed: int, encoding: Encoding, how: Vectoriza
             if is_batched(first):
                 return adapt(first, encoding, seed)
             workers = _workers_that_pay(factory, first, seed, encoding, how)
-        return pool(Workforce(workers, parent_steps=True, pinned=how.pin_workers))
+        return pool(WorkerConfig(workers, parent_steps=True, pinned=how.pin_workers))
     workers = usable_cores() if isinstance(how.num_workers, str) else how.num_workers
     workers = min(workers, how.num_envs)
-    return pool(Workforce(workers, False, how.env_timeout, how.worker_restarts, how.pin_workers))
+    return pool(WorkerConfig(workers, False, how.env_timeout, how.worker_restarts, how.pin_workers))
 
 
 def _workers_that_pay(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from briskrl.envs.shard import blaming, build_env
-from briskrl.envs.variants import Place, Variant
+from briskrl.envs.variants import EnvSlot, Variant
 from briskrl.errors import UserError
 from briskrl.spaces.actions import ActionLayout
 
@@ -24,21 +24,21 @@ def show(
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     rewards: list[float] = []
     built = build_env(variant, 0, seed)
-    with blaming(0, "while being drawn"), closing(Place(0, seed, variant, built)) as place:
-        place.switch(variant)
-        frames = _frames(place, seed, layout.decode(actions), rewards)
+    with blaming(0, "while being drawn"), closing(EnvSlot(0, seed, variant, built)) as slot:
+        slot.switch(variant)
+        frames = _frames(slot, seed, layout.decode(actions), rewards)
         if video:
-            _write(video, frames, place.env.metadata.get("render_fps") or 30)
+            _write(video, frames, slot.env.metadata.get("render_fps") or 30)
         else:
             for _ in frames:
                 pass
     return sum(rewards)
 
 
-def _frames(place: Place, seed: int, actions: Any, rewards: list[float]) -> Iterator[Any]:
-    env = place.env
+def _frames(slot: EnvSlot, seed: int, actions: Any, rewards: list[float]) -> Iterator[Any]:
+    env = slot.env
     draws_itself = env.render_mode == "human"  # in each step
-    place.reset(seed)
+    slot.reset(seed)
     yield None if draws_itself else env.render()
     for action in actions:
         _, reward, terminated, truncated, _ = env.step(action)

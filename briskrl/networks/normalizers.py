@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from briskrl.groups import Group
+from briskrl.distributed import ProcessGroup
 
 CLIP = 10.0
 _EPSILON = 1e-8
@@ -22,7 +22,7 @@ class RunningMoments(nn.Module):
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
 
-    def merge(self, samples: Tensor, group: Group | None = None) -> None:
+    def merge(self, samples: Tensor, group: ProcessGroup | None = None) -> None:
         """Take in samples. In a group, take in every rank's, in order of rank."""
         samples = samples.double()
         mean = samples.mean(dim=0)

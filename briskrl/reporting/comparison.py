@@ -10,10 +10,9 @@ import numpy as np
 from scipy.stats import trim_mean
 
 from briskrl.errors import UserError, did_you_mean
-from briskrl.reporting.loggers import read_rows
-from briskrl.runs.folder import CONFIG, ERROR, METRICS, is_run_folder, read_summary
 from briskrl.settings.layers import interpolate, leaves
 from briskrl.settings.yaml_files import read_yaml
+from briskrl.storage.folder import CONFIG, ERROR, METRICS, is_run_folder, read_rows, read_summary
 
 # Settings that tell runs apart without making them different experiments.
 _LABELS = {"seed", "name", "group", "wandb", "use_wandb", "tensorboard", "html_report", "render"}

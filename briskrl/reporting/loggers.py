@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 from typing import Any, Protocol
 
-from briskrl.runs.files import write_atomically, writing
+from briskrl.storage.files import write_atomically, writing
+from briskrl.storage.folder import read_rows
 
 
 class Logger(Protocol):
@@ -56,16 +57,3 @@ class TensorBoardLogger:
 
     def close(self, summary: dict[str, Any]) -> None:
         self._writer.close()
-
-
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    """Return the rows of a metrics file, without any that a kill cut short."""
-    rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        try:
-            row = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(row, dict) and "frames" in row:
-            rows.append(row)
-    return rows

@@ -11,10 +11,10 @@ from typing import Any
 
 from briskrl.envs.channel import anonymous_file
 from briskrl.envs.contract import EnvFailure
-from briskrl.envs.registry import require
 from briskrl.envs.variants import Variant
 from briskrl.envs.worker import Worker
 from briskrl.errors import notify
+from briskrl.extras import require
 from briskrl.sampling.episodes import Episode
 
 

@@ -8,12 +8,11 @@ from typing import Any
 from briskrl.errors import notify
 from briskrl.reporting import pages
 from briskrl.reporting.diagnostics import Rows, warnings_of
-from briskrl.reporting.loggers import read_rows
-from briskrl.runs.files import write_atomically
-from briskrl.runs.folder import CONFIG, ERROR, METRICS, REPORT
 from briskrl.settings.layers import interpolate, leaves
 from briskrl.settings.yaml_files import read_yaml
 from briskrl.spaces.actions import ActionLayout
+from briskrl.storage.files import write_atomically
+from briskrl.storage.folder import CONFIG, ERROR, METRICS, REPORT, read_rows
 
 _MOST_PANELS, _MOST_POINTS, _COLUMNS = 24, 500, 4
 _NOT_DRAWN = ("frames", "time/", "eval/episodes", "eval/unfinished", "loss/grad_norm")

@@ -11,8 +11,8 @@ from typing import Any
 import yaml
 
 from briskrl.errors import notify
-from briskrl.runs.folder import BEST, CONFIG
 from briskrl.settings import hydra_job
+from briskrl.storage.folder import BEST, CONFIG
 
 
 class WandbLogger:

@@ -15,7 +15,7 @@ SUCCESS_KEYS = ("success", "is_success")
 NOT_FINITE = "The policy's output is not finite. Try a lower learning_rate."
 
 
-class Ticket(NamedTuple):
+class EpisodeSpec(NamedTuple):
     """What an environment needs in order to start an episode."""
 
     seed: int | None
@@ -52,11 +52,11 @@ class Ended(NamedTuple):
 
     step: int
     env: int  # its column
-    ticket: Ticket
+    ticket: EpisodeSpec
     episode: Episode | None  # None if it is not reported
 
 
-class Judge:
+class SuccessCriterion:
     """Says whether an episode succeeded: by its return if a figure is set, else by its info."""
 
     def __init__(self, success_return: float | None) -> None:
@@ -73,14 +73,14 @@ class Judge:
         return False if self.has_seen_key else None
 
 
-class Dealer:
+class EpisodeScheduler:
     """Deals each environment the ticket for its next episode.
 
     Args:
         seeded: whether every episode gets a seed, or only an environment's first.
 
     Attributes:
-        buffer: a `ReplayBuffer`, from which some tickets come.
+        buffer: a `LevelBuffer`, from which some tickets come.
     """
 
     def __init__(self, run_seed: int, rank: int, num_envs: int, seeded: bool) -> None:
@@ -95,7 +95,7 @@ class Dealer:
         self.shares, self._tasks = shares, [task for task, _ in shares]
         self._cumulative = list(accumulate(weight for _, weight in shares))
 
-    def branch(self, name: int) -> "Dealer":
+    def branch(self, name: int) -> "EpisodeScheduler":
         """Return a dealer for a worker, which goes on from the same counts."""
         twin = copy.copy(self)
         twin.buffer, twin._generator = (
@@ -109,14 +109,14 @@ class Dealer:
             return self._tasks[0]
         return self._generator.choices(self._tasks, cum_weights=self._cumulative)[0]
 
-    def deal(self, env: int, first: bool = False) -> Ticket:
+    def deal(self, env: int, first: bool = False) -> EpisodeSpec:
         if self.buffer and self._generator.random() < self.buffer.probability:
             seed, task = self.buffer.draw(self._generator)
-            return Ticket(seed, task, replayed=True)
+            return EpisodeSpec(seed, task, replayed=True)
         self.dealt[env] += 1
         if not (self.seeded or first):
-            return Ticket(None, self.draw_task())
-        return Ticket(
+            return EpisodeSpec(None, self.draw_task())
+        return EpisodeSpec(
             training_seed(self.run_seed, self.rank, env, self.dealt[env]), self.draw_task()
         )
 

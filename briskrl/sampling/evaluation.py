@@ -10,7 +10,7 @@ import torch
 from briskrl.envs.contract import IDLE, EnvFailure, Envs
 from briskrl.imports import named_by
 from briskrl.sampling.checks import first_non_finite
-from briskrl.sampling.episodes import Episode, Judge
+from briskrl.sampling.episodes import Episode, SuccessCriterion
 from briskrl.seeding import derive_seed, separate_randomness
 
 
@@ -20,7 +20,7 @@ class Player:
 
     agent: Any
     envs: Envs
-    judge: Judge
+    judge: SuccessCriterion
     max_steps: int
     deterministic: bool
 

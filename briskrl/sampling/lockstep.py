@@ -12,11 +12,11 @@ from briskrl.sampling.checks import first_non_finite
 from briskrl.sampling.episodes import (
     NOT_FINITE,
     ActionHistory,
-    Dealer,
     Ended,
     Episode,
-    Judge,
-    Ticket,
+    EpisodeScheduler,
+    EpisodeSpec,
+    SuccessCriterion,
 )
 from briskrl.sampling.staging import staging_for
 from briskrl.seeding import derive_seed
@@ -34,7 +34,12 @@ class LockstepSampler:
     """
 
     def __init__(
-        self, envs: Envs, rollouts: Storage, dealer: Dealer, judge: Judge, stagger: int = 0
+        self,
+        envs: Envs,
+        rollouts: Storage,
+        dealer: EpisodeScheduler,
+        judge: SuccessCriterion,
+        stagger: int = 0,
     ) -> None:
         self.envs, self.rollouts, self.dealer = envs, rollouts, dealer
         self._judge, self.env_seconds = judge, 0.0
@@ -51,7 +56,7 @@ class LockstepSampler:
         self._clock = 0  # steps of each environment, before this rollout
         self._began = np.zeros(count, np.int64)  # the clock at each episode's start
         self._returns = np.zeros(count)  # of the episodes in progress, before this rollout
-        self._playing, self._next = [Ticket(None)] * count, [Ticket(None)] * count
+        self._playing, self._next = [EpisodeSpec(None)] * count, [EpisodeSpec(None)] * count
         self._cuts: dict[int, list[int]] = {}  # by the clock
         for env in range(1, count if stagger else 0):
             self._cuts.setdefault(max(1, stagger * env // count), []).append(env)
@@ -81,10 +86,10 @@ class LockstepSampler:
         self._returns[indices] = self._advantages[indices] = 0
         self._staging.starts[-1, indices] = True
 
-    def _deal(self, env: int, first: bool = False) -> Ticket:
+    def _deal(self, env: int, first: bool = False) -> EpisodeSpec:
         return self._hand(env, self.dealer.deal(env, first))
 
-    def _hand(self, env: int, ticket: Ticket) -> Ticket:
+    def _hand(self, env: int, ticket: EpisodeSpec) -> EpisodeSpec:
         self._next[env] = ticket
         self.envs.buffers.set_next(env, ticket.seed, ticket.task)
         return ticket
@@ -258,7 +263,7 @@ class LockstepSampler:
         self._generator.bit_generator.state = state["generator"]
         self._clock, self._began, self._returns = state["clock"], state["began"], state["returns"]
         self._cuts = {clock: envs for clock, envs in self._cuts.items() if clock > self._clock}
-        self._playing = [Ticket(**ticket) for ticket in state["playing"]]
+        self._playing = [EpisodeSpec(**ticket) for ticket in state["playing"]]
         self._staging.starts[-1], self.rollouts.states[-1] = state["starts"], state["states"]
         self._judge.has_seen_key, self._advantages = state["has_seen_success"], state["advantages"]
         self.rollouts.carried.copy_(state["carried"])
@@ -282,7 +287,7 @@ class LockstepSampler:
         ]
         replayed = envs.replay(actions)
         for env, ticket in enumerate(state["next"]):
-            self._hand(env, Ticket(**ticket))
+            self._hand(env, EpisodeSpec(**ticket))
 
         def is_back(env: int) -> bool:
             now, then = envs.buffers.observations, state["observations"]

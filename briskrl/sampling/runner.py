@@ -9,7 +9,7 @@ import numpy as np
 from briskrl.envs.contract import Buffers, Ending
 from briskrl.envs.shard import Shard
 from briskrl.errors import UserError
-from briskrl.sampling.episodes import NOT_FINITE, Dealer
+from briskrl.sampling.episodes import NOT_FINITE, EpisodeScheduler
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.observations import Fields
 
@@ -22,7 +22,7 @@ class Kit(NamedTuple):
     layout: Layout
     steps: int
     actor: Any  # a `PortableActor`
-    dealer: Dealer  # its own, which deals the tickets that the run's will
+    dealer: EpisodeScheduler  # its own, which deals the tickets that the run's will
 
 
 class Start(NamedTuple):

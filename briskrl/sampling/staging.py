@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from briskrl.backends.contract import Storage, quickest
+from briskrl.backends.contract import Storage, numpy_if_cpu
 from briskrl.spaces.observations import Fields
 
 Observer = Callable[[int], None]
@@ -19,7 +19,7 @@ class Staging:
     def __init__(self, rollouts: Storage, observations: Fields) -> None:
         self._rollouts, self._observations = rollouts, observations
         self.stored: dict[str, Any] = {
-            name: quickest(field) for name, field in rollouts.observations.items()
+            name: numpy_if_cpu(field) for name, field in rollouts.observations.items()
         }
         self.starts = self._host(rollouts.starts)
         self.rewards, self.terminated, self.truncated = (

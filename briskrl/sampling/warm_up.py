@@ -6,14 +6,14 @@ import torch
 from briskrl.envs.contract import UNSEEDED, EnvFailure, Envs
 from briskrl.networks.normalizers import ObservationNormalizer
 from briskrl.sampling.checks import first_non_finite
-from briskrl.sampling.episodes import Dealer
+from briskrl.sampling.episodes import EpisodeScheduler
 from briskrl.seeding import derive_seed, training_seed
 
 _FRAMES = 256
 _FEWEST_STEPS = 8
 
 
-def warm_up(normalizer: ObservationNormalizer, envs: Envs, dealer: Dealer) -> None:
+def warm_up(normalizer: ObservationNormalizer, envs: Envs, dealer: EpisodeScheduler) -> None:
     """Play a few random steps. They are not counted as frames, learnt from or reported."""
     buffers, layout, seed, rank = envs.buffers, envs.layout, dealer.run_seed, dealer.rank
     generator = np.random.default_rng(derive_seed(seed, rank, "warm-up"))

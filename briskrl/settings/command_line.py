@@ -19,9 +19,8 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from briskrl.envs.registry import require
-from briskrl.errors import UserError
-from briskrl.runs.signals import Interrupted
+from briskrl.errors import Interrupted, UserError
+from briskrl.extras import require
 from briskrl.settings.groups import CONF, choices_of
 from briskrl.settings.joblib_jobs import run_job, waiting_for_jobs
 from briskrl.settings.options import Option

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from briskrl.checkout import HOME
 from briskrl.errors import UserError, did_you_mean
-from briskrl.imports import ROOT
 from briskrl.settings.layers import merge, nest
 from briskrl.settings.yaml_files import read_yaml
 
-CONF = ROOT / "conf"
+CONF = HOME / "conf"
 
 
 def choices_of(group: str) -> list[str]:

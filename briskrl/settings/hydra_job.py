@@ -13,7 +13,7 @@ from hydra.types import RunMode
 
 from briskrl.cores import allowed_cores
 from briskrl.errors import UserError, notify
-from briskrl.runs.folder import claim_new, record_refusal
+from briskrl.storage.folder import claim_new, record_refusal
 
 
 def typed_keys() -> list[str] | None:

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, cast
 
-from briskrl.errors import UserError
-from briskrl.runs.signals import Interrupted
+from briskrl.errors import Interrupted, UserError
 
 _interruptions: list[Interrupted] = []  # of this worker process, which then takes no further job
 

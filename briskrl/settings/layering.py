@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from briskrl.errors import UserError, did_you_mean, notify
+from briskrl.settings.composition import Composition
 from briskrl.settings.groups import with_groups
 from briskrl.settings.layers import interpolate, merge, nest, referenced, select
 from briskrl.settings.options import Option
@@ -31,16 +32,10 @@ class Layering:
     flatten: Callable[[Mapping[str, Any]], Flat]
     added: Collection[str]
 
-    def combine(self, composed: Mapping[str, Any], typed: Collection[str] | None) -> Flat:
-        """Return the settings that the user chose, flat, resolved and checked one by one.
-
-        Args:
-            composed: nested settings, with or without the defaults.
-            typed: the dotted keys that the command line names, which win over `config_file`. If
-                None, every key that differs from its default does.
-        """
+    def combine(self, composition: Composition) -> Flat:
+        """Return the settings that the user chose, flat, resolved and checked one by one."""
         chosen: Flat = {}
-        for layer in map(_respell, self._layers(composed, typed)):
+        for layer in map(_respell, self._layers(*composition)):
             if layer.get("curriculum_tasks") and chosen.get("curriculum_kind") == "none":
                 del chosen["curriculum_kind"]  # or the tasks would be ignored in silence
             if layer.get("minibatch_size") or layer.get("num_minibatches"):

@@ -6,9 +6,8 @@ import shutil
 import pytest
 import torch
 
-import ppo
-from agents import Agent
-from briskrl import Callback, Trainer, UserError
+from briskrl import Callback, Trainer, UserError, ppo
+from briskrl.agents import Agent
 from tests.helpers import ROOT, arguments, checkpoint_of, have_same_weights, run_cli, summary_of
 
 

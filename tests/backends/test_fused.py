@@ -7,7 +7,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from agents import Agent
+from briskrl.agents import Agent
 from briskrl.backends.agreement import disagreement, fill_observations, fill_targets, shaken
 from briskrl.backends.contract import LossSettings
 from briskrl.backends.fused import activations
@@ -15,9 +15,9 @@ from briskrl.backends.fused.backend import FusedBackend
 from briskrl.backends.fused.product import add_product
 from briskrl.backends.pytorch import TorchBackend
 from briskrl.optimizers import parameter_groups
+from briskrl.ppo import ppo_loss
+from briskrl.rollouts import RolloutStorage
 from briskrl.spaces.layout import Encoding, Layout
-from ppo import ppo_loss
-from rollouts import RolloutStorage
 from tests.helpers import checkpoint_of
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from briskrl import Trainer, UserError
 from tests import tasks
+from tests.app.test_resume import RHYTHM, assert_same_run, crash_and_continue
 from tests.helpers import Watch, rows
-from tests.runs.test_resume import RHYTHM, assert_same_run, crash_and_continue
 
 FORMS = {
     "setting": lambda level: {"setting": level},

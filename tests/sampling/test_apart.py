@@ -10,15 +10,15 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from agents import Agent
 from briskrl import Callback, UserError
+from briskrl.agents import Agent
+from briskrl.app import signals
 from briskrl.backends.agreement import fill_observations
 from briskrl.backends.fused.backend import FusedBackend
 from briskrl.envs import vectorize
-from briskrl.runs import signals
+from briskrl.rollouts import RolloutStorage
 from briskrl.sampling import apart
 from briskrl.spaces.layout import Encoding, Layout
-from rollouts import RolloutStorage
 from tests import tasks
 from tests.helpers import Crash, CrashAt, checkpoint_of, have_same_weights, timeless_rows
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from briskrl import Callback, Trainer, UserError, load_policy
-from briskrl.runs.checkpoints import read_checkpoint
+from briskrl.storage.checkpoints import read_checkpoint
 from tests import tasks
 from tests.helpers import Crash, CrashAt, Watch, checkpoint_of, rows
 

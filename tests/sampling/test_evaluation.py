@@ -3,7 +3,7 @@ import csv
 import pytest
 
 from briskrl import Callback, Trainer, UserError
-from briskrl.runs.checkpoints import read_checkpoint
+from briskrl.storage.checkpoints import read_checkpoint
 from tests import tasks
 from tests.helpers import Watch, checkpoint_of, have_same_weights, rows, timeless_rows
 

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-import config as schema
 from briskrl import Trainer
+from briskrl import config as schema
 from briskrl.settings.yaml_files import read_yaml
 from tests.helpers import arguments, command, have_same_weights, run_cli, summary_of
 

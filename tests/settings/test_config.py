@@ -1,13 +1,15 @@
 import pytest
 
-import config as schema
 from briskrl import Trainer, UserError
-from briskrl.settings.groups import choices_of, with_groups
+from briskrl import config as schema
+from briskrl.app.configuration import configure
+from briskrl.settings.composition import from_keywords
+from briskrl.settings.groups import choices_of
 from tests import tasks
 
 
 def configured(**settings):
-    return Trainer._configure(*with_groups(settings)).config
+    return configure(Trainer, from_keywords(settings)).config
 
 
 @pytest.mark.parametrize(

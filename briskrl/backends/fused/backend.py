@@ -10,10 +10,10 @@ import torch
 from briskrl.backends.contract import LossSettings, Minibatch, Storage
 from briskrl.backends.fused import steps
 from briskrl.backends.fused.flat import FlatParameters
+from briskrl.backends.fused.helper_thread import Board, HelperThread
 from briskrl.backends.fused.linear import SMALL
 from briskrl.backends.fused.loss import STATISTICS
 from briskrl.backends.fused.optimizers import FusedOptimizer, norm
-from briskrl.backends.fused.partner import Board, Partner
 from briskrl.backends.fused.pointers import aligned, bind
 from briskrl.backends.fused.portable import PortableActor
 from briskrl.backends.fused.support import Watchdog
@@ -28,7 +28,7 @@ class FusedBackend:
     """See `Backend`. Its arrays are views of the storage's tensors, with one row per frame.
 
     Args:
-        wants_partner: whether a second thread is to take the critic's share of an update.
+        wants_helper: whether a second thread is to take the critic's share of an update.
     """
 
     name = "fused"
@@ -39,7 +39,7 @@ class FusedBackend:
         rollouts: Storage,
         optimizer: torch.optim.Optimizer | None = None,
         max_grad_norm: float | None = None,
-        wants_partner: bool = False,
+        wants_helper: bool = False,
     ) -> None:
         self._max_grad_norm = max_grad_norm or math.inf
         self._flat = flat = FlatParameters(agent)
@@ -72,8 +72,8 @@ class FusedBackend:
         layers = space.actor.network.layers
         self.acts_by_row = not self._recurrent and (layers[:, 2] * layers[:, 3]).max() <= SMALL
         is_separable = not (self._recurrent or agent.trunk)
-        self._partner = Partner() if wants_partner and is_separable else None
-        self.threads = 2 if self._partner else torch.get_num_threads()
+        self._helper = HelperThread() if wants_helper and is_separable else None
+        self.threads = 2 if self._helper else torch.get_num_threads()
         if self._optimizer:
             self._optimizer.warm_up()
 
@@ -128,7 +128,7 @@ class FusedBackend:
             last = frames.rows[-1]
             frames.values[last] = self._forward(self._acting.critic, last, len(last))[:, 0]
         else:  # without memory, values can wait for large, cheap batches
-            space.appraise()
+            space.compute_values()
         for piece in _tiles(np.arange(len(rows))):
             # The state after the episode's last step. Its reset is applied only by `starts`.
             states = self._states[np.resize(rows[piece], _TILE) + frames.rows.shape[1]]
@@ -157,8 +157,8 @@ class FusedBackend:
         if sequences:
             statistics = self._learn_with_memory(space, minibatch, options)
         else:
-            if self._partner:
-                self._partner.attend(space.board, space.serve)
+            if self._helper:
+                self._helper.attend(space.board, space.serve)
             statistics = space.learn(np.ascontiguousarray(rows, np.int64), options)
         self._history.append(statistics)
         return statistics[3]
@@ -188,8 +188,8 @@ class FusedBackend:
             self._optimizer.step(min(1.0, self._max_grad_norm / (size + 1e-6)))
 
     def statistics(self) -> dict[str, float]:
-        if self._partner:
-            self._partner.rest()
+        if self._helper:
+            self._helper.rest()
         series = dict(zip(STATISTICS, zip(*self._history, strict=True), strict=False))
         if self._norms:
             series["grad_norm"] = tuple(self._norms)
@@ -225,8 +225,8 @@ class Workspace:
         return partial(self.learn, np.arange(0), _NO_OPTIONS)
 
     @cached_property
-    def appraise(self) -> Any:
-        return bind(steps.appraise, self._fixed)
+    def compute_values(self) -> Any:
+        return bind(steps.compute_values, self._fixed)
 
     @cached_property
     def _renew(self) -> Any:

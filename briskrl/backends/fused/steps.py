@@ -13,9 +13,9 @@ from briskrl.backends.fused.heads import (
     log_softmax,
     sample_actions,
 )
+from briskrl.backends.fused.helper_thread import await_job, await_result, claim, deliver, offer
 from briskrl.backends.fused.jit import kernel
 from briskrl.backends.fused.loss import moments, policy_loss, value_loss
-from briskrl.backends.fused.partner import await_job, await_result, claim, deliver, offer
 
 Statistics = tuple[float, float, float, float, float]
 
@@ -111,7 +111,7 @@ def renew(bound: Any) -> None:
 
 
 @kernel
-def appraise(bound: Any) -> None:
+def compute_values(bound: Any) -> None:
     """Store every frame's value, for a critic without memory."""
     frames, _, _, _, encoding, critic, _ = bound[0]
     everything, tile = frames.rows.reshape(-1), len(critic.outputs)
@@ -181,7 +181,7 @@ def criticise(bound: Any) -> None:
 def learn(bound: Any, rows: np.ndarray, options: Options) -> Statistics:
     """From a minibatch's rows to the gradient, for an agent without memory.
 
-    The partner calls it with no rows. In a kernel of its own, its copy of `criticise` could be
+    The helper calls it with no rows. In a kernel of its own, its copy of `criticise` could be
     optimised differently, and round differently.
     """
     frames, heads, encoding, actor, _, _, board = bound[0]

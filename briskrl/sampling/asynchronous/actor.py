@@ -16,7 +16,7 @@ from briskrl.envs.contract import Buffers, Ending, EnvFailure
 from briskrl.envs.shard import Shard
 from briskrl.errors import UserError
 from briskrl.sampling.asynchronous.messages import Board, Brief, Orders, Unroll
-from briskrl.sampling.episodes import NOT_FINITE, Ended, Episode, Ticket
+from briskrl.sampling.episodes import NOT_FINITE, Ended, Episode, EpisodeSpec
 from briskrl.seeding import derive_seed
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.observations import Fields
@@ -122,7 +122,7 @@ class Actor:
                 if not place.next.replayed:
                     self._hand(row, place.next._replace(task=self._dealer.draw_task()))
 
-    def _hand(self, row: int, ticket: Ticket) -> None:
+    def _hand(self, row: int, ticket: EpisodeSpec) -> None:
         self._places[row].next = ticket
         self._buffers.set_next(row, ticket.seed, ticket.task)
 

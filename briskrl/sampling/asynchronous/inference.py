@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from briskrl.envs.worker import Worker
-from briskrl.runs.weights import copy_agent
 from briskrl.spaces.observations import Fields
+from briskrl.storage.weights import copy_agent
 
 
 class InferenceServer:

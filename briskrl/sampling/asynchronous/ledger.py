@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from briskrl.sampling.asynchronous.messages import Place, Unroll
-from briskrl.sampling.episodes import ActionHistory, Ticket
+from briskrl.sampling.episodes import ActionHistory, EpisodeSpec
 from briskrl.spaces.observations import Fields
 
 
@@ -17,7 +17,7 @@ class Ledger:
         lengths, recent = (state["clock"] - state["began"]).tolist(), state["actions"]
         facts = state["playing"], state["next"], state["dealer"]["dealt"], lengths, state["returns"]
         self.places = [
-            Place(Ticket(**playing), Ticket(**following), *rest)
+            Place(EpisodeSpec(**playing), EpisodeSpec(**following), *rest)
             for playing, following, *rest in zip(*facts, strict=True)
         ]
         self.clocks = np.full(len(lengths), state["clock"])

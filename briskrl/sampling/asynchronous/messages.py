@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from briskrl.sampling.episodes import Dealer, Ended, Judge, Ticket
+from briskrl.sampling.episodes import Ended, EpisodeScheduler, EpisodeSpec, SuccessCriterion
 from briskrl.spaces.observations import Fields
 
 
@@ -16,8 +16,8 @@ from briskrl.spaces.observations import Fields
 class Place:
     """Where one environment is in its episodes."""
 
-    playing: Ticket
-    next: Ticket
+    playing: EpisodeSpec
+    next: EpisodeSpec
     dealt: int
     length: int
     return_: float
@@ -54,8 +54,8 @@ class Brief(NamedTuple):
     steps: int
     queue: int
     number: int  # among the workers
-    dealer: Dealer
-    judge: Judge
+    dealer: EpisodeScheduler
+    judge: SuccessCriterion
     places: list[Place]
     starts: np.ndarray
     states: np.ndarray

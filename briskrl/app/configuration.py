@@ -1,0 +1,61 @@
+"""From composed settings to a router: the one path of the command line, `main` and `train`."""
+
+from collections.abc import Mapping
+from inspect import Parameter
+from pathlib import Path
+
+from briskrl import config as schema
+from briskrl.app.routing import HOOKS, Config, Router, settings_of
+from briskrl.settings import hydra_job
+from briskrl.settings.composition import Composition
+from briskrl.settings.inherit import inherit, with_inherited
+from briskrl.settings.layering import Layering
+from briskrl.storage.checkpoints import Checkpoint
+from briskrl.storage.sources import CheckpointReader
+
+# Beside those of `make_env`, the keys that say which environments a run had.
+_ENVIRONMENT_KEYS = (
+    *("critic_only_keys", "use_action_masks", "success_return"),
+    *("curriculum_kind", "curriculum_tasks", "eval_suites", "eval_deterministic"),
+)
+_NEVER_INHERITED = {"seed", "device", "log_dir", "num_envs"}
+
+
+def added_options(owner: type) -> dict[str, Parameter]:
+    """Return the options that a trainer's hooks name and the schema does not."""
+    named = {key: each for hook in HOOKS for key, each in settings_of(owner, hook).items()}
+    return {key: each for key, each in named.items() if key not in schema.OPTIONS}
+
+
+def configure(owner: type, composition: Composition) -> Router:
+    """Layer the settings, validate them, and route them to the trainer's hooks."""
+    chosen = _layering(owner).combine(composition)
+    chosen["log_dir"] = hydra_job.job_folder(chosen.get("log_dir"))
+    keys = {*settings_of(owner, "build_agent")}
+    if chosen.get("mode") != "export":
+        keys |= {*settings_of(owner, "make_env"), *_ENVIRONMENT_KEYS}
+    checkpoints = CheckpointReader()
+    return _route(owner, with_inherited(chosen, keys - _NEVER_INHERITED, checkpoints), checkpoints)
+
+
+def configure_policy(
+    owner: type, path: str | Path, settings: Mapping[str, object]
+) -> tuple[Router, Checkpoint]:
+    """Return a saved policy, and a router that builds its agent."""
+    given = Composition({**settings, "load_path": path}, ["load_path", *settings])
+    chosen = _layering(owner).combine(given)
+    checkpoints = CheckpointReader()
+    checkpoint = checkpoints.find(chosen["load_path"], chosen.get("vec_normalize_path"))
+    keys = settings_of(owner, "build_agent").keys() - {"device"}
+    inherited = inherit(checkpoint.path, checkpoint.state["settings"], keys, chosen)
+    return _route(owner, inherited | chosen, checkpoints), checkpoint
+
+
+def _layering(owner: type) -> Layering:
+    return Layering(schema.OPTIONS, schema.flatten, added_options(owner))
+
+
+def _route(owner: type, settings: Config, checkpoints: CheckpointReader) -> Router:
+    config = schema.validate(settings)
+    routes = Router(owner, config).call("structure_config", config=dict(config))
+    return Router(owner, config, routes, checkpoints)

@@ -1,0 +1,142 @@
+"""The plumbing between the trainer's environment hooks, tasks and pools."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+from briskrl.app.resources import require_memory
+from briskrl.app.routing import Router, call_in_any_process, is_overridden, parameters
+from briskrl.app.run import Run
+from briskrl.curricula.builtin import adaptive, staged
+from briskrl.curricula.manager import CurriculumManager
+from briskrl.curricula.tasks import Task, TaskTable, key_of
+from briskrl.envs.adapters import adapt
+from briskrl.envs.contract import EnvFailure, Envs
+from briskrl.envs.make import env_recipe
+from briskrl.envs.variants import Variant
+from briskrl.envs.vectorize import Vectorization
+from briskrl.errors import UserError
+from briskrl.networks.encoders import images_for
+from briskrl.networks.layers import widths
+from briskrl.seeding import derive_seed, separate_randomness
+from briskrl.spaces.layout import Encoding, Layout
+
+_LEAST_BYTES_PER_FRAME = 32
+
+
+def encoding(router: Router) -> Encoding:
+    return router.build(Encoding, images=images_for(router.arguments("build_agent")["encoder"]))
+
+
+def vectorization(router: Router, evaluating: bool, **chosen: Any) -> Vectorization:
+    guess = partial(_guess_steps_apart, router.config)
+    how: Vectorization = router.build(Vectorization, guess_steps_apart=guess, **chosen)
+    return router.build(how.for_evaluation) if evaluating else how
+
+
+def _guess_steps_apart(config: dict[str, Any], layout: Layout) -> int:
+    """Return a rollout's steps if `ApartSampler` should serve, else 0. An error costs only time."""
+    observations, actions = layout.observations, layout.actions
+    is_fused = (
+        config["backend"] != "torch"
+        and config["device"] in ("auto", "cpu")
+        and config["encoder"] in ("auto", "mlp")
+        and str(config["optimizer"]).lower() in ("adam", "adamw", "rmsprop")
+        and not (observations.images or config["bf16"] or config["compile"])
+    )
+    is_coupled = config["curriculum_kind"] != "none" or config["failure_buffer_size"]
+    if not is_fused or is_coupled or config["recurrent"] or config["sampler"] != "lockstep":
+        return 0
+    from briskrl.backends.fused.linear import SMALL  # slow to import
+
+    inputs = observations.vector_size + observations.one_hot_size
+    hidden = widths(config["hidden_size"], config["num_layers"])
+    sizes = pairwise([inputs, *hidden, actions.logits + actions.continuous])
+    return config["rollout_steps"] if all(a * b <= SMALL for a, b in sizes) else 0
+
+
+def start_curriculum(router: Router, saved: dict[str, Any] | None) -> CurriculumManager:
+    state = saved["state"] if saved else {}
+    generator = router.call("initialize_curriculum", curriculum_state=state)
+    is_built_in = getattr(generator, "gi_code", None) in (staged.__code__, adaptive.__code__)
+    return CurriculumManager(
+        generator, state, router.config["curriculum_tasks"] * is_built_in, saved
+    )
+
+
+def task_variant(
+    router: Router, given: Any, evaluating: bool, render_mode: str | None = None, num_envs: int = 1
+) -> Variant:
+    """Return what builds a task's environment, in this process or in a worker."""
+    task = given if isinstance(given, Task) else Task.read(given)
+    arguments = router.arguments("make_env")
+    # A task's own arguments win over both the training's and the evaluation's.
+    kwargs = arguments["env_kwargs"] | (arguments["eval_env_kwargs"] if evaluating else {})
+    context = {
+        "env": task.env or arguments["env"],
+        "env_kwargs": kwargs | dict(task.env_kwargs),
+        "eval_env_kwargs": {},
+        "evaluating": evaluating,
+        "curriculum_setting": task.setting,
+        "render_mode": render_mode,
+        "num_envs": num_envs,
+    }
+    named = parameters(router.owner, "make_env")
+    takes_setting = "curriculum_setting" in named
+    if is_overridden(router.owner, "make_env"):
+        config = {key: arguments[key] for key in named if key in arguments}
+        build = partial(call_in_any_process, router.owner, "make_env", config, **context)
+    else:  # what the hook would do, without the hook: a worker then need not import torch
+        build = Router(router.owner, arguments | context).build(env_recipe)
+    # A setting stays in force once given, so tasks without one need an environment of their own.
+    setting = task.setting if takes_setting else task.setting is None
+    key = key_of([task.env, task.env_kwargs, setting])
+    return Variant(build, key, task.options, task.setting, takes_setting)
+
+
+def task_definer(router: Router, envs: Envs, evaluating: bool) -> Callable[[int, Task], None]:
+    def define(number: int, task: Task) -> None:
+        try:
+            with separate_randomness(number):
+                envs.define_task(number, task_variant(router, task, evaluating))
+        except EnvFailure as failure:
+            failure.where = f" (for the task { ({k: v for k, v in vars(task).items() if v}) })"
+            raise
+
+    return define
+
+
+def make_envs(run: Run, router: Router, evaluating: bool) -> Envs:
+    """Build the training environments with the first task, or the evaluation's with the final."""
+    config = router.config
+    frames = config["num_envs"] * config["rollout_steps"]
+    require_memory(frames * _LEAST_BYTES_PER_FRAME, "A rollout", "num_envs or rollout_steps")
+    seed = derive_seed(config["seed"], evaluating)
+    given = run.director.final if evaluating else run.director.first
+    context = {
+        "evaluating": evaluating,
+        "task": given,
+        "curriculum_setting": Task.read(given).setting,
+    }
+    with separate_randomness(seed):
+        envs = adapt(router.call("make_vec_envs", **context), encoding(router), seed)
+    run.resources.callback(envs.close)
+    if run.director.is_active and not envs.seeds_each:
+        raise UserError(f"A curriculum needs single environments, not a {envs.description}.")
+    if evaluating and config["eval_seeds"] and not envs.seeds_each:
+        raise UserError(f"eval_seeds needs single environments, not a {envs.description}.")
+    if evaluating:
+        _check_same_network(envs, getattr(run, "envs", envs))
+        run.eval_tasks = TaskTable(given, task_definer(router, envs, evaluating=True))
+        for suite in config["eval_suites"].values():
+            run.eval_tasks.number(suite)
+    return envs
+
+
+def _check_same_network(evaluation: Envs, training: Envs) -> None:
+    if evaluation.layout.signature() != training.layout.signature():
+        raise UserError(
+            f"Evaluation has {evaluation.layout.signature()}, but training has"
+            f" {training.layout.signature()}. One network cannot serve both."
+        )

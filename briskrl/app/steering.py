@@ -1,0 +1,48 @@
+"""The file through which a user changes a live run."""
+
+from pathlib import Path
+
+from briskrl.errors import UserError, did_you_mean, notify
+from briskrl.settings.options import Option
+from briskrl.settings.yaml_files import read_yaml
+from briskrl.storage.files import write_atomically
+
+_OPTIONS = {
+    name: Option(name, float, None, "", least, above, None, free=True)
+    for name, least, above in (
+        ("learning_rate", 0, None),
+        ("entropy_coef", None, None),
+        ("clip_param", None, 0),
+    )
+}
+_TEMPLATE = """\
+# Remove a line's # and save, and that value replaces the setting from the next update.
+# Any schedule is still a factor on it.
+"""
+
+
+class Steering:
+    def __init__(self, path: Path, settings: dict[str, float]) -> None:
+        self._path, self._seen = path, (0, 0, 0)
+        if not path.exists():
+            lines = "".join(f"# {name}: {value:g}\n" for name, value in settings.items())
+            write_atomically(path, (_TEMPLATE + lines).encode())
+
+    def poll(self) -> dict[str, float]:
+        """Return the file's values if it has changed since the last call, and is sound."""
+        try:
+            status = self._path.stat()
+        except OSError:  # some editors remove a file for a moment as they save it
+            return {}
+        before, self._seen = self._seen, (status.st_mtime_ns, status.st_size, status.st_ino)
+        if before == self._seen:
+            return {}
+        try:
+            values = read_yaml(self._path)
+            for name in values.keys() - _OPTIONS.keys():
+                hint = did_you_mean(name, _OPTIONS) or f" These can: {', '.join(_OPTIONS)}."
+                raise UserError(f"{name} cannot be steered.{hint}")
+            return {name: _OPTIONS[name].check(value) for name, value in values.items()}
+        except UserError as error:
+            notify(f"the edit of {self._path.name} is ignored: {error}")
+            return {}

@@ -1,0 +1,161 @@
+"""The processes that train one policy: this one alone, or the ranks that torchrun started."""
+
+import math
+import os
+import pickle
+import secrets
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import Tensor, distributed
+
+from briskrl.backends.contract import Minibatch
+from briskrl.errors import UserError
+
+Value = TypeVar("Value")
+
+
+class ProcessGroup:
+    """A group of one. In a larger one, every rank must make the same calls in the same order."""
+
+    rank, size = 0, 1
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Replace the tensor by its mean over the ranks."""
+
+    def gather(self, value: Value) -> list[Value]:
+        """Return every rank's value, in order of rank."""
+        return [value]
+
+    def mean(self, number: float | Tensor) -> float | Tensor:
+        return number
+
+    def align(self, minibatches: Iterable[Minibatch], advantages: Tensor) -> Iterable[Minibatch]:
+        """Give the ranks as many minibatches each, with the joined ones' advantage moments."""
+        return minibatches
+
+    def broadcast_weights(self, module: torch.nn.Module) -> None:
+        """Take rank 0's weights and buffers."""
+
+
+class Ranks(ProcessGroup):
+    """CPU tensors and objects go through gloo, and CUDA tensors through NCCL."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        with self._exchanging():
+            distributed.all_reduce(tensor)
+        tensor /= self.size
+
+    def gather(self, value: Value) -> list[Value]:
+        # Tensors go as CPU tensors' bytes: unpickling one on CUDA would open the sender's GPU.
+        sent = cloudpickle.dumps(_on_host(value))
+        received: list[Any] = [None] * self.size
+        with self._exchanging():
+            distributed.all_gather_object(received, sent)
+        return [value if n == self.rank else pickle.loads(each) for n, each in enumerate(received)]
+
+    def mean(self, number: float | Tensor) -> float:
+        return sum(self.gather(float(number))) / self.size
+
+    def align(self, minibatches: Iterable[Minibatch], advantages: Tensor) -> Iterator[Minibatch]:
+        listed, values = list(minibatches), advantages.flatten().double().cpu().numpy()
+        samples = (values[m.rows if m.real is None else m.rows[m.real]] for m in listed)
+        sums = self.gather([(len(each), float(each.sum()), float(each @ each)) for each in samples])
+        for minibatch, *shares in zip(listed, *sums, strict=False):  # void steps leave some fewer
+            count, total, squares = np.sum(shares, axis=0).tolist()
+            variance = max(0, squares - total * total / count) / (count - 1)
+            yield minibatch._replace(moments=(total / count, math.sqrt(variance)))
+
+    def broadcast_weights(self, module: torch.nn.Module) -> None:
+        module.load_state_dict(self.gather(None if self.rank else module.state_dict())[0] or {})
+
+    @contextmanager
+    def _exchanging(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise UserError(
+                f"Rank {self.rank} has lost another rank, whose own output says why. The last"
+                " checkpoint stands."
+            ) from error
+
+
+def _on_host(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_on_host, value))
+    if isinstance(value, dict) and all(isinstance(each, Tensor) for each in value.values()):
+        return {key: each.cpu() for key, each in value.items()}
+    return value.cpu() if isinstance(value, Tensor) else value
+
+
+def ranks_on_this_machine() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _name_attempt(store: Any, rank: int, size: int) -> str:
+    """Agree on a new prefix. After a restart the store still holds the dead ranks' addresses."""
+    own = secrets.token_hex(8)
+    if rank:
+        store.set(f"asks/{rank}", own)
+        name = str(store.get(f"answer/{own}").decode())
+        store.add(f"{name}/told", 1)
+        return name
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while store.add(f"{own}/told", 0) < size - 1:  # a question may be a dead rank's, so go round
+        for other in range(1, size):
+            store.set(f"answer/{store.get(f'asks/{other}').decode()}", own)
+        if time.monotonic() > deadline:
+            raise RuntimeError("not all of them came in time.")
+        time.sleep(0.02)
+    return own
+
+
+@contextmanager
+def _starting_polite_threads() -> Iterator[None]:
+    """Threads that the block starts never preempt another on waking, on Linux.
+
+    Otherwise, with every core busy, an exchange through gloo takes about four times as long.
+    """
+    is_set = False
+    with suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            is_set = True
+    try:
+        yield
+    finally:
+        if is_set:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+@contextmanager
+def joining(config: dict[str, Any]) -> Iterator[ProcessGroup]:
+    """Yield the ranks that torchrun started, or without it a group of one."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
+        yield ProcessGroup()
+        return
+    if config["mode"] != "train" or config["log_dir"] is None:
+        raise UserError("torchrun needs mode=train and a log_dir, from which a restart continues.")
+    has_gpus = torch.cuda.is_available() and config["device"] != "cpu"
+    if has_gpus:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    backend = "cpu:gloo,cuda:nccl" if has_gpus else "gloo"
+    try:
+        store, rank, size = next(distributed.rendezvous("env://"))
+        attempt = distributed.PrefixStore(_name_attempt(store, rank, size), store)
+        with _starting_polite_threads():
+            distributed.init_process_group(backend, store=attempt, rank=rank, world_size=size)
+    except RuntimeError as error:
+        raise UserError(f"The ranks could not meet: {str(error).splitlines()[0]}") from None
+    try:
+        yield Ranks()
+    finally:
+        distributed.destroy_process_group()

@@ -1,0 +1,19 @@
+"""One adapter for each outside interface, to the step contract of `envs/contract.py`."""
+
+from typing import Any
+
+from briskrl.envs.adapters.gymnasium_vector import VectorEnvs
+from briskrl.envs.adapters.sb3 import Sb3Envs
+from briskrl.envs.contract import Envs
+from briskrl.errors import UserError
+from briskrl.spaces.layout import Encoding
+
+
+def adapt(env: Any, encoding: Encoding, seed: int) -> Envs:
+    """Return any supported kind of vector environment as `Envs`."""
+    if isinstance(env, Envs):
+        return env
+    if not hasattr(env, "num_envs") or not hasattr(env, "step"):
+        raise UserError(f"make_vec_envs must return a vector environment, not {env!r}.")
+    is_sb3 = any(base.__name__ == "VecEnv" for base in type(env).__mro__)
+    return (Sb3Envs if is_sb3 else VectorEnvs)(env, encoding, seed)

@@ -1,1 +1,0 @@
-"""A run's state, folder and checkpoints."""

@@ -1,0 +1,109 @@
+"""The settings of an earlier run: those to inherit from it, and those that must not change."""
+
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from briskrl.errors import UserError, notify
+from briskrl.settings.layers import interpolate, leaves, merge, nest
+from briskrl.settings.yaml_files import plain, read_yaml
+from briskrl.storage.folder import checkpoints_in
+from briskrl.storage.sources import CheckpointReader
+
+
+def with_inherited(
+    chosen: dict[str, Any], keys: Iterable[str], checkpoints: CheckpointReader
+) -> dict[str, Any]:
+    """Lay the chosen settings over those that `load_path` hands down."""
+    source, log_dir = chosen.get("load_path"), chosen.get("log_dir")
+    if source is None:
+        return chosen
+    # If the run continues, what it started from may be gone.
+    continues = chosen.get("mode", "train") == "train" and log_dir and checkpoints_in(log_dir)
+    if continues:
+        file, state = checkpoints.find(chosen["log_dir"], quiet=True)
+    else:
+        file, state = checkpoints.find(source, chosen.get("vec_normalize_path"), quiet=True)
+    saved = state["settings"]
+    replaced = [
+        key
+        for key in ("env", "env_kwargs", "eval_env_kwargs")
+        if key in chosen and merge(saved, {key: plain(chosen[key])})[key] != saved.get(key)
+    ]
+    had_curriculum = saved["curriculum_kind"] != "none"
+    if not had_curriculum or (replaced and "curriculum_kind" not in chosen):
+        keys = {*keys} - {"curriculum_kind", "curriculum_tasks"}  # tasks would undo the override
+        if had_curriculum:
+            notify(f"{replaced[0]} is given, so the curriculum of {source} is left out.")
+    inherited = inherit(file, saved, keys, chosen)
+    for key in chosen.get("env_kwargs", ()) if "env_kwargs" in replaced else ():
+        inherited.get("eval_env_kwargs", {}).pop(key, None)
+    return merge(inherited, chosen)
+
+
+def inherit(
+    checkpoint: Path, saved: Mapping[str, Any], keys: Iterable[str], given: Collection[str]
+) -> dict[str, Any]:
+    """Return a checkpoint's values of these keys.
+
+    A checkpoint may come from anyone, so a value that would import code is taken only from the
+    `config.yaml` beside it, which can be read, and only if the user has not `given` that key.
+    """
+    inherited = {}
+    config_file = checkpoint.with_name("config.yaml")
+    for key in keys:
+        if key not in saved or (key in given and not isinstance(saved[key], dict)):
+            continue
+        if not imports_code(key, saved[key]):
+            inherited[key] = saved[key]
+        elif config_file.exists() and key in (readable := _flat(read_yaml(config_file))):
+            inherited[key] = readable[key]
+        elif key not in given:
+            raise UserError(
+                f"{checkpoint} was trained with {key}={saved[key]}, and code is never imported on a"
+                f" checkpoint's word. Give {key} yourself, or put the run's config.yaml beside it."
+            )
+    return inherited
+
+
+def _flat(settings: dict[str, Any]) -> dict[str, Any]:
+    resolved = interpolate(nest(settings))
+    sections = {key: value for key, value in resolved.items() if isinstance(value, dict)}
+    return {f"{key}_{k}": v for key in sections for k, v in sections[key].items()} | resolved
+
+
+def imports_code(key: str, value: Any) -> bool:
+    """Whether using this plain setting, or one inside it, would import a module."""
+    if key == "_target_" or (key == "wrappers" and value):
+        return True
+    if isinstance(value, Mapping):
+        return any(imports_code(inner, item) for inner, item in value.items())
+    if isinstance(value, list | tuple):
+        return any(imports_code(key, item) for item in value)
+    marks = {"env": ":<", "encoder": ":<."}.get(key, "")
+    return isinstance(value, str) and any(mark in value for mark in marks)
+
+
+def refuse_changes(
+    folder: Path, saved: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str]
+) -> None:
+    """Raise if a setting differs from the run's, unless it or a mapping that holds it is `free`."""
+    before, after = leaves(saved), leaves(now)
+    changes = [
+        f"  {name}: {before.get(name, 'not set')} in the run, {after.get(name, 'not set')} now"
+        for name in {**before, **after}
+        if before.get(name, ...) != after.get(name, ...)
+        and not any(f"{name}.".startswith(f"{exempt}.") for exempt in free)
+    ]
+    if changes:
+        raise UserError(
+            "\n".join(
+                [
+                    f"{folder} holds a run with other settings:",
+                    *changes,
+                    f"To continue it as it was, give config_file={folder / 'config.yaml'}.",
+                    f"To start from its weights, give load_path={folder} and another log_dir.",
+                    "If a change does not matter, name the key in resume_ignore=[...].",
+                ]
+            )
+        )

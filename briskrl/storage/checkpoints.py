@@ -1,0 +1,120 @@
+"""The checkpoint file: tensors and plain data, with a version and a digest."""
+
+import hashlib
+import io
+import pickle
+import zipfile
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from briskrl.errors import UserError
+from briskrl.state import State
+from briskrl.storage.files import write_atomically
+
+FORMAT = 1
+# torch.save writes a zip, and torch.load checks none of it. The zip's comment holds a digest.
+_MARK = b"sha256:"
+_COMMENT_SIZE = len(_MARK) + 64
+
+
+class Checkpoint(NamedTuple):
+    """A file and its contents. docs/resuming.md lists the keys."""
+
+    path: Path
+    state: State
+
+
+class DamagedCheckpoint(UserError):
+    """The file is not what was written."""
+
+
+def pack(value: Any, where: str = "state") -> Any:
+    """Copy a state as what `torch.load(weights_only=True)` accepts. `unpack` inverts it."""
+    if value is None or type(value) in (bool, int, float, str, bytes):
+        return value
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        data = torch.from_numpy(np.array(value, order="C").reshape(-1).view(np.uint8))
+        shape = list(value.shape) if isinstance(value, np.ndarray) else None
+        return {"__numpy__": value.dtype.str, "shape": shape, "data": data}
+    if isinstance(value, Mapping):
+        return {_key(key, where): pack(item, f"{where}[{key!r}]") for key, item in value.items()}
+    if isinstance(value, list | tuple | deque | set):
+        simple = all(type(item) in (int, float, str) for item in value)
+        items = list(value) if simple else [pack(item, f"{where}[...]") for item in value]
+        if isinstance(value, deque):
+            return {"__deque__": items, "maxlen": value.maxlen}
+        if isinstance(value, set):
+            return {"__set__": items}
+        return tuple(items) if isinstance(value, tuple) else items
+    raise UserError(
+        f"{where} is a {type(value).__name__}, which a checkpoint cannot hold. Use numbers,"
+        " strings, arrays and tensors, in lists, tuples, sets, deques and dicts."
+    )
+
+
+def _key(key: Any, where: str) -> Any:
+    if isinstance(key, tuple):
+        return tuple(_key(item, where) for item in key)
+    return key.item() if isinstance(key, np.generic) else pack(key, f"a key of {where}")
+
+
+def unpack(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(unpack(item) for item in value)
+    if not isinstance(value, dict):
+        return value
+    if "__numpy__" in value:
+        array = np.frombuffer(value["data"].numpy().tobytes(), value["__numpy__"])
+        return array[0] if value["shape"] is None else array.reshape(value["shape"]).copy()
+    if "__deque__" in value:
+        return deque(unpack(value["__deque__"]), value["maxlen"])
+    if "__set__" in value:
+        return set(unpack(value["__set__"]))
+    return {key: unpack(item) for key, item in value.items()}
+
+
+def write_checkpoint(path: Path, packed: State) -> None:
+    buffer = io.BytesIO()
+    torch.save({"format": FORMAT, **packed}, buffer)
+    # A zip's last two bytes give the length of the comment that follows them.
+    body = buffer.getvalue()[:-2] + _COMMENT_SIZE.to_bytes(2, "little")
+    write_atomically(path, body + _MARK + hashlib.sha256(body).hexdigest().encode())
+
+
+def read_checkpoint(path: Path) -> State:
+    """Verify and load a checkpoint. No code in it can run."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    if not _is_intact(content):
+        raise DamagedCheckpoint(f"{path} is damaged, or is not a checkpoint.")
+    try:
+        state = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError):
+        state = None
+    if not isinstance(state, dict) or type(state.get("format")) is not int:
+        raise UserError(f"{path} is not a briskrl checkpoint.")
+    if state["format"] > FORMAT:
+        raise UserError(
+            f"{path} has format {state['format']}, from a newer briskrl. This one reads up to"
+            f" format {FORMAT}: upgrade it."
+        )
+    return unpack(state)
+
+
+def _is_intact(content: bytes) -> bool:
+    body, comment = content[:-_COMMENT_SIZE], content[-_COMMENT_SIZE:]
+    if comment.startswith(_MARK):
+        return comment[len(_MARK) :] == hashlib.sha256(body).hexdigest().encode()
+    try:  # a file that a user has saved again has no digest, but still has the zip's checksums
+        return zipfile.ZipFile(io.BytesIO(content)).testzip() is None
+    except Exception:
+        return False

@@ -1,0 +1,230 @@
+"""A run's folder: who owns it, and which of its checkpoints to use."""
+
+import json
+import os
+import re
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from briskrl.errors import UserError, notify
+from briskrl.state import State
+from briskrl.storage.checkpoints import (
+    Checkpoint,
+    DamagedCheckpoint,
+    read_checkpoint,
+    write_checkpoint,
+)
+from briskrl.storage.files import write_atomically
+
+CHECKPOINT, BEST = "checkpoint.pt", "best.pt"
+CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
+ERROR, REPORT, STEER = "error.txt", "report.html", "steer.yaml"
+_ID = ".briskrl"  # marks the folder as ours, and holds the run's id
+_FILES = (
+    CHECKPOINT,
+    BEST,
+    CONFIG,
+    METRICS,
+    SUMMARY,
+    ERROR,
+    REPORT,
+    "episodes.csv",
+    "failure_buffer.jsonl",
+)
+
+
+def holds_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (_ID, *_FILES))
+
+
+def is_run_folder(folder: Path) -> bool:
+    """Whether a run wrote it. A copy may have lost the hidden marker."""
+    return (folder / _ID).exists() or all((folder / name).exists() for name in (CONFIG, METRICS))
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Return the checkpoints that a run can continue from, newest first."""
+    numbered = [
+        path
+        for path in folder.glob("checkpoint-*.pt")
+        if re.fullmatch(r"checkpoint-\d+", path.stem)
+    ]
+    numbered.sort(key=lambda path: -int(path.stem.partition("-")[2]))
+    return [path for path in (folder / CHECKPOINT, *numbered) if path.is_file()]
+
+
+def find_checkpoint(
+    path: Path, quiet: bool = False, read: Callable[[Path], State] = read_checkpoint
+) -> Checkpoint:
+    """Read a checkpoint, or the newest one of a folder that is not damaged."""
+    if not path.exists():
+        raise UserError(f"There is no run folder or checkpoint at {path}.")
+    if not path.is_dir():
+        return Checkpoint(path, read(path))
+    candidates = checkpoints_in(path)
+    if not candidates:
+        other = f" To use its best one, name {path / BEST}." if (path / BEST).exists() else ""
+        raise UserError(f"{path} holds no {CHECKPOINT}.{other}")
+    for candidate in candidates:
+        with suppress(DamagedCheckpoint):
+            state = read(candidate)
+            if candidate != candidates[0] and not quiet:
+                notify(f"{candidates[0]} is damaged: falling back to {candidate.name}.")
+            return Checkpoint(candidate, state)
+    raise UserError(
+        f"Every checkpoint in {path} is damaged, or is not briskrl's:"
+        f" {', '.join(each.name for each in candidates)}. Nothing was changed. To start over, give"
+        " another log_dir."
+    )
+
+
+def claim_new(folder: Path) -> Path:
+    """Return the folder, or if a run has it, one beside it. Two callers never get the same."""
+    for number in range(1, 100_000):
+        candidate = folder if number == 1 else folder.with_name(f"{folder.name}-{number}")
+        if not holds_run(candidate):
+            with suppress(FileExistsError):
+                _make(candidate)
+                (candidate / _ID).touch(exist_ok=False)
+                return candidate
+    raise UserError(f"There are too many runs beside {folder}.")
+
+
+def record_refusal(folder: Path, reason: str) -> None:
+    """Mark a run that never started as failed, unless the folder holds another."""
+    if not holds_run(folder):
+        _make(folder)
+        (folder / _ID).touch()
+        write_atomically(folder / ERROR, f"{reason}\n".encode())
+        write_atomically(folder / SUMMARY, b'{"frames": 0, "status": "failed"}\n')
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / SUMMARY).read_bytes()))
+    return {}
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """Return the rows of a metrics file, without any that a kill cut short."""
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            row = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(row, dict) and "frames" in row:
+            rows.append(row)
+    return rows
+
+
+def _make(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot use log_dir={folder}: {error.strerror}.") from None
+
+
+class RunFolder:
+    """A folder that this process alone may write to, until `close`.
+
+    Attributes:
+        resume: the checkpoint to continue from, with its contents; None for a new run.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        keep_checkpoints: int,
+        find: Callable[[Path], Checkpoint] = find_checkpoint,
+    ) -> None:
+        self.path, self._keep = path, keep_checkpoints
+        if holds_run(path) and not (path / _ID).exists() and not checkpoints_in(path):
+            theirs = next(name for name in _FILES if (path / name).exists())
+            raise UserError(
+                f"{path} is not a run's folder, and a run would overwrite its {theirs}."
+            )
+        _make(path)
+        self._lock = FileLock(path / ".lock")
+        try:
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another process is using {path}. Give another log_dir.") from None
+        except OSError as error:
+            raise UserError(f"Cannot use log_dir={path}: {error.strerror}.") from None
+        try:
+            self.resume = find(path) if checkpoints_in(path) else None
+            self.run_id = self._identify()
+        except BaseException:
+            self.close()
+            raise
+        self._saved_frames = self.resume.state["frames"] if self.resume else None
+
+    def _identify(self) -> str:
+        marker = self.path / _ID
+        if not marker.exists() or not marker.read_text():
+            write_atomically(marker, secrets.token_hex(6).encode())
+        return marker.read_text()
+
+    def set_aside_damaged(self) -> None:
+        """Rename the checkpoints newer than `resume`, so that they never displace a good one."""
+        for path in checkpoints_in(self.path):
+            if self.resume is None or path == self.resume.path:
+                break
+            path.replace(path.with_suffix(".damaged"))
+
+    def holds_progress(self) -> bool:
+        """Whether an attempt that did not fail has left metrics of its training."""
+        has_rows = any(row["frames"] for row in read_rows(self.path / METRICS))
+        is_readable = (self.path / CONFIG).exists()
+        return has_rows and is_readable and read_summary(self.path).get("status") != "failed"
+
+    def check_can_start(self) -> None:
+        """With no checkpoint to continue from: never start over in silence, nor over a result."""
+        summary, best = read_summary(self.path), self.path / BEST
+        is_result = summary.get("status") == "finished" or (
+            summary.get("status") == "interrupted" and best.exists()
+        )
+        if is_result and summary.get("frames"):
+            raise UserError(
+                f"{self.path} holds a run of {summary['frames']:,} frames whose checkpoints are"
+                f" gone. Give another log_dir{f', perhaps with load_path={best}' * best.exists()}."
+            )
+        if (self.path / METRICS).exists():
+            notify(f"the earlier attempt in {self.path} left no checkpoint: starting from frame 0.")
+
+    def best_so_far(self, metric: str) -> float | None:
+        """Return the value of `best.pt`, which may be newer than the newest checkpoint."""
+        with suppress(UserError):
+            state = read_checkpoint(self.path / BEST)
+            return state["best"] if state["settings"]["best_metric"] == metric else None
+        return None
+
+    def save_newest(self, packed: State) -> None:
+        """Write `checkpoint.pt`. The one that it replaces is kept under its number of frames."""
+        path = self.path / CHECKPOINT
+        kept = self.path / f"checkpoint-{self._saved_frames}.pt"
+        if (
+            path.exists()
+            and self._saved_frames not in (None, packed["frames"])
+            and not kept.exists()
+        ):
+            try:
+                os.link(path, kept)
+            except OSError:  # a file system without hard links
+                write_atomically(kept, path.read_bytes())
+        write_checkpoint(path, packed)
+        self._saved_frames = packed["frames"]
+        for old in checkpoints_in(self.path)[self._keep :]:
+            old.unlink()
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_atomically(self.path / SUMMARY, json.dumps(summary, indent=1).encode() + b"\n")
+
+    def close(self) -> None:
+        self._lock.release()

@@ -1,0 +1,43 @@
+"""What `load_path` may name: a run's folder, a checkpoint, or an SB3 zip."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from briskrl.errors import UserError
+from briskrl.state import State
+from briskrl.storage.checkpoints import Checkpoint, read_checkpoint
+from briskrl.storage.folder import find_checkpoint
+from briskrl.storage.sb3_files import is_sb3_zip, read_sb3
+
+
+class CheckpointReader:
+    """Reads a file once, however many steps of a run's start ask for it."""
+
+    def __init__(self) -> None:
+        self._states: dict[tuple[object, ...], State] = {}
+
+    def find(
+        self, path: Path, vec_normalize: Path | None = None, quiet: bool = False
+    ) -> Checkpoint:
+        """Return the file that a path stands for, with its contents as a checkpoint's."""
+        if not path.exists() and (zipped := path.with_name(f"{path.name}.zip")).exists():
+            path = zipped  # SB3 adds the suffix as it saves
+        if is_sb3_zip(path):
+            return Checkpoint(path, self._read_once(read_sb3, path, vec_normalize))
+        if vec_normalize:
+            raise UserError(f"vec_normalize_path goes with an SB3 zip, and {path} is not one.")
+        return find_checkpoint(path, quiet, lambda file: self._read_once(read_checkpoint, file))
+
+    def _read_once(self, read: Callable[..., State], path: Path, *others: Path | None) -> State:
+        key: tuple[object, ...] = (path, *others)
+        with suppress(OSError):  # `read` says what is wrong
+            status = path.stat()
+            key += (status.st_ino, status.st_mtime_ns)  # a run may save between two questions
+        if key not in self._states:
+            self._states[key] = read(path, *others)
+        return self._states[key]
+
+    def clear(self) -> None:
+        """Free the memory of what has been read."""
+        self._states.clear()
