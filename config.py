@@ -1,8 +1,9 @@
-"""Every setting: its type, default and meaning, and the combinations that are refused."""
+"""Every setting: its type, default and meaning, and the checks that need no part to be built."""
 
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -121,9 +122,9 @@ class Config:
 
     # PPO
     rollout_steps: int = option(128, "Steps of each environment per update.", least=1)
-    ppo_epoch: int = option(10, "Passes over each rollout.", least=1)
+    ppo_epoch: int = option(10, "Epochs: how many times an update goes over the rollout.", least=1)
     minibatch_size: int | None = option(None, "Steps per minibatch. With neither this nor num_minibatches, 64.", least=1)
-    num_minibatches: int | None = option(None, "Minibatches per pass, in place of minibatch_size.", least=1)
+    num_minibatches: int | None = option(None, "Minibatches per epoch, in place of minibatch_size.", least=1)
     learning_rate: float = option(3e-4, "The optimiser's step size.", least=0)
     critic_learning_rate: float | None = option(None, "The step size of the critic's own layers, if it differs.", least=0)
     clip_param: float | None = option(0.2, "How far the probability ratio may move from 1. If null, without limit.", above=0)
@@ -223,8 +224,8 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
     if config["tensorboard"]:
         require("tensorboard", "tensorboard", "tensorboard=true")
     _check_sharing(config)
-    if config["sampler"] == "async":
-        _check_async(config)
+    if config["sampler"] == "async" and config["actors_min_batch"] > config["actors_max_batch"]:
+        raise UserError("actors.min_batch is more than actors.max_batch.")
     if config["eval_seeds"] == []:
         raise UserError("eval_seeds is empty. Give some seeds, or null.")
     if config["num_workers"] == 0 and (config["env_timeout"] or config["worker_restarts"]):
@@ -232,7 +233,8 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
     follows_evaluation = config["best_metric"].lstrip("-").startswith("eval/")
     if config["stop_at"] is not None and follows_evaluation and config["eval_interval"] is None:
         raise UserError(f"stop_at follows {config['best_metric']}, but eval_interval=null.")
-    _check_update(config)
+    if config["clip_param"] is None and config["schedule_clip_param"] != "constant":
+        raise UserError("schedule.clip_param is a factor on clip_param, which is null.")
     _check_tasks(config)
     _check_device(config["device"])
     config["encoder"] = check_encoder(config["encoder"])
@@ -243,8 +245,15 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
     return config
 
 
+def minibatch_size(num_envs: int, config: Mapping[str, Any]) -> int:
+    samples = num_envs * int(config["rollout_steps"])
+    if config["num_minibatches"]:
+        return samples // config["num_minibatches"]
+    return config["minibatch_size"] or min(samples, DEFAULT_MINIBATCH_SIZE)
+
+
 def check_minibatches(num_envs: int, config: Mapping[str, Any]) -> int:
-    """Return the size of a minibatch."""
+    """Refuse settings that do not fit the real number of environments. Return a minibatch's size."""
     samples = num_envs * int(config["rollout_steps"])
     size, count = config["minibatch_size"], config["num_minibatches"]
     if size and count and size * count != samples:
@@ -256,19 +265,14 @@ def check_minibatches(num_envs: int, config: Mapping[str, Any]) -> int:
                 f" environments x {config['rollout_steps']} steps). Lower it, or raise rollout_steps"
                 " or num_envs."
             )
-    return samples // count if count else size or min(samples, DEFAULT_MINIBATCH_SIZE)
-
-
-def _check_update(config: Mapping[str, Any]) -> None:
-    if config["clip_param"] is None and config["schedule_clip_param"] != "constant":
-        raise UserError("schedule.clip_param is a factor on clip_param, which is null.")
-    size = check_minibatches(config["num_envs"], config)
-    is_one_step = size == config["num_envs"] * config["rollout_steps"] and config["ppo_epoch"] == 1
+    size = minibatch_size(num_envs, config)
+    is_one_step = size == samples and config["ppo_epoch"] == 1
     if is_one_step and (config["target_kl"] or config["schedule_learning_rate"] == "adaptive"):
         raise UserError(
             "target_kl and an adaptive rate follow the KL divergence before each step, which is 0"
             " when an update is one step. Raise ppo_epoch or num_minibatches."
         )
+    return size
 
 
 def _check_sharing(config: Mapping[str, Any]) -> None:
@@ -278,16 +282,6 @@ def _check_sharing(config: Mapping[str, Any]) -> None:
         raise UserError(f"shared_layers={count}, but the networks begin {actor} and {critic}.")
     if count and config["critic_only_keys"]:
         raise UserError("With critic_only_keys the inputs differ, so shared_layers must be 0.")
-
-
-def _check_async(config: Mapping[str, Any]) -> None:
-    for key in ("stagger_steps", "worker_restarts", "render", "vec_env"):
-        if config[key] != DEFAULTS[key]:
-            raise UserError(f"{key}={config[key]} is not possible with sampler=async.")
-    if config["num_workers"] == 0:
-        raise UserError("sampler=async needs workers, but num_workers=0.")
-    if config["actors_min_batch"] > config["actors_max_batch"]:
-        raise UserError("actors.min_batch is more than actors.max_batch.")
 
 
 def _check_tasks(config: Mapping[str, Any]) -> None:
@@ -316,10 +310,10 @@ def _check_device(device: str) -> None:
         raise UserError(f"device={device}, but PyTorch finds {found} GPUs. Use device=auto.")
 
 
-def _check_schedule(name: str, schedule: Any, num_frames: int | None) -> None:
+def _check_schedule(name: str, schedule: Schedule | str, num_frames: int | None) -> None:
     if schedule in ("linear", "cosine") and num_frames is None:
         raise UserError(f"{name}={schedule} runs over the budget, but num_frames=null.")
     if isinstance(schedule, list):
         pairs = all(len(point) == 2 and min(point) >= 0 for point in schedule)
-        if not schedule or not pairs or sorted(dict(schedule)) != [p[0] for p in schedule]:
+        if not schedule or not pairs or not all(a[0] < b[0] for a, b in pairwise(schedule)):
             raise UserError(f"{name} must be pairs of [frames, factor], with rising frames.")

@@ -9,17 +9,21 @@ uses PyTorch, and says so, as soon as the two differ.
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from briskrl.agents import Agent
-from briskrl.backends.contract import Backend, Batch, LossSettings
+from briskrl.backends.choose import BackendOptions, choose_backend
+from briskrl.backends.contract import Backend, BackendInfo, LossSettings
 from briskrl.distributed import ProcessGroup
 from briskrl.errors import UserError
-from briskrl.rollouts import RolloutStorage
+from briskrl.interfaces import Actor
+from briskrl.learner import Learner
+from briskrl.rollouts import Batch, RolloutStorage
+from briskrl.state import State
 
 
 def ppo_loss(
@@ -64,7 +68,7 @@ def ppo_loss(
 
 @dataclass
 class PPO:
-    """Learns from one rollout at a time."""
+    """The algorithm: its settings, its loss and its epochs."""
 
     agent: Agent
     settings: LossSettings
@@ -117,11 +121,83 @@ class PPO:
         normalizer.merge(rollouts.real(rollouts.discounted_rewards(self.gamma)), self.group)
         return normalizer.forward(rollouts.rewards)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"generator": self.generator.bit_generator.state}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         self.generator.bit_generator.state = state["generator"]
+
+
+class PPOLearner(Learner):
+    """Joins `PPO` to the training loop, and to the back end that computes it."""
+
+    checkpoint_key = "ppo"
+    corrects_lag = averages_over_ranks = computes_advantages = True
+
+    def __init__(
+        self,
+        ppo: PPO,
+        agent: Agent,
+        optimizer: torch.optim.Optimizer,
+        rollouts: RolloutStorage,
+        options: BackendOptions,
+    ) -> None:
+        super().__init__(agent, optimizer, rollouts)
+        self.ppo, self._options = ppo, options
+
+    @cached_property
+    def backend(self) -> Backend:
+        """Chosen at its first use, since a callback's `on_start` may yet change the agent."""
+        return choose_backend(
+            self.agent,
+            self.optimizer,
+            self.rollouts,
+            self._options,
+            loss=self.ppo.loss,
+            has_own_loss=getattr(self.ppo.loss, "__func__", None) is not PPO.loss,
+            settings=self.ppo.settings,
+            minibatch_size=self.ppo.minibatch_size,
+        )
+
+    @cached_property
+    def actor(self) -> Actor:
+        return self.backend.actor
+
+    @property
+    def backend_info(self) -> BackendInfo:
+        return self.backend.info
+
+    def prepare(self, rollouts: RolloutStorage) -> None:
+        """Compute the values, the bootstraps, and for a lagged rollout V-trace's ratios."""
+        critic = self.backend.critic
+        if rollouts.is_lagged:
+            acted = rollouts.log_probs.clone()
+            critic.recompute()
+            critic.compute_values(rollouts.final_observations, rollouts.final_rows)
+            rollouts.log_rhos = rollouts.log_probs - acted
+            rollouts.carry_between_columns(self.ppo.gamma)
+        else:
+            critic.compute_values(rollouts.final_observations, rollouts.final_rows)
+
+    def update(self, rollouts: RolloutStorage) -> dict[str, float]:
+        return self.ppo.update(rollouts, self.backend)
+
+    def hyperparameters(self) -> dict[str, float]:
+        settings = self.ppo.settings
+        own = {"entropy_coef": settings.entropy_coef, "clip_param": settings.clip_param}
+        return super().hyperparameters() | own
+
+    def set_hyperparameter(self, name: str, value: float) -> None:
+        if name in ("entropy_coef", "clip_param"):
+            setattr(self.ppo.settings, name, value)
+        else:
+            super().set_hyperparameter(name, value)
+
+    def state_dict(self) -> State:
+        return self.ppo.state_dict()
+
+    def load_state_dict(self, state: State) -> None:
+        self.ppo.load_state_dict(state)
 
 
 def explained_variance(rollouts: RolloutStorage) -> dict[str, float]:

@@ -2,14 +2,45 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from briskrl.backends.contract import Array, Batch, Minibatch, numpy_if_cpu
 from briskrl.spaces.layout import Layout
+
+Array = Any  # a tensor or a NumPy array
+Moments = tuple[float, float]  # the advantages' mean and deviation over all ranks' minibatches
+
+
+class Minibatch(NamedTuple):
+    """Which steps of a rollout to learn from."""
+
+    rows: np.ndarray  # step * num_envs + env
+    sequences: int = 0  # with memory, `rows` is (steps, sequences), flattened
+    real: np.ndarray | None = None  # the positions in `rows` that count, if some steps are void
+    moments: Moments | None = None
+
+
+class Batch(NamedTuple):
+    """A minibatch's tensors, as they were when collected."""
+
+    observations: dict[str, Tensor]
+    state: Tensor
+    starts: Tensor
+    actions: Tensor
+    real: Tensor | slice  # picks the steps that count. The fields below hold only those
+    log_probs: Tensor
+    values: Tensor
+    advantages: Tensor
+    returns: Tensor
+    moments: Moments | None = None
+
+
+def numpy_if_cpu(array: Array) -> Array:
+    """Return a CPU tensor's NumPy view, whose calls cost a fifth of torch's; else the array."""
+    return array.numpy() if isinstance(array, Tensor) and array.is_cpu else array
 
 
 def discounted_sum(terms: Array, discounts: Array) -> Array:
@@ -105,26 +136,38 @@ class RolloutStorage:
         def zeros(length: int, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.zeros(length, num_envs, *shape, dtype=dtype, device=device)
 
+        # The sampler and its actor fill these.
         self.observations = {
             name: zeros(steps + 1, *shape, dtype=getattr(torch, dtype.name))
             for name, (shape, dtype) in layout.observations.fields.items()
         }
         self.states = zeros(steps + 1, state_size)  # before the observation, and before any reset
         self.starts = zeros(steps + 1, dtype=torch.bool)  # the observation is an episode's first
-        self.values = zeros(steps + 1)
         self.actions = zeros(steps, layout.actions.width)
         self.log_probs = zeros(steps)
         self.rewards = zeros(steps)
         self.terminated = zeros(steps, dtype=torch.bool)
         self.truncated = zeros(steps, dtype=torch.bool)
-        self.final_values = zeros(steps)
-        self.advantages = zeros(steps)
-        self.returns = zeros(steps)
-        self.carried = zeros(1)[0]  # each episode's discounted rewards before this rollout
-        self.log_rhos: Tensor | None = None  # set by a sampler whose actors lag behind the learner
+        # The true last observation of each truncated episode, and its step * num_envs + column.
+        self.final_observations = {
+            name: field.new_zeros(0, *field.shape[2:]) for name, field in self.observations.items()
+        }
+        self.final_rows = np.zeros(0, np.int64)
         # Steps that were no real experience, such as a vector environment's filler after an
         # episode. It stays on the host, where minibatches are drawn.
         self.void = np.zeros((steps, num_envs), bool)
+        # With sampler=async older weights played the steps, and a column may be any environment's.
+        self.is_lagged = False
+        self.env_ids = np.arange(num_envs)
+
+        # The learner fills these.
+        self.values = zeros(steps + 1)
+        self.final_values = zeros(steps)
+        self.log_rhos: Tensor | None = None  # if it is lagged: see `vtrace`
+        self.advantages = zeros(steps)
+        self.returns = zeros(steps)
+        self.carried = zeros(1)[0]  # each column's discounted rewards before this rollout
+        self.carried_by_env = np.zeros(num_envs, np.float32)  # if it is lagged: after it
 
     @property
     def size(self) -> int:
@@ -148,6 +191,19 @@ class RolloutStorage:
         sums = discounted_sum(terms.flip(0), discounts.flip(0)).flip(0)
         self.carried.copy_(sums[-1])
         return sums
+
+    def carry_between_columns(self, gamma: float) -> None:
+        """Set `carried` for a lagged rollout, from each environment's previous column."""
+        discounts = gamma * ~self.starts[:-1].cpu().numpy()
+        # What is left at the column's end of a reward just before each step, and of one at it.
+        before = np.cumprod(discounts[::-1], axis=0)[::-1]
+        at = np.vstack([before[1:], np.ones(self.num_envs)])
+        own = (at * self.rewards.cpu().numpy()).sum(axis=0)
+        carried = np.zeros(self.num_envs, np.float32)
+        for column, env in enumerate(self.env_ids):
+            carried[column] = self.carried_by_env[env]
+            self.carried_by_env[env] = own[column] + before[0, column] * carried[column]
+        self.carried.copy_(torch.from_numpy(carried))
 
     def compute_targets(
         self, rewards: Tensor, gamma: float, gae_lambda: float, limits: tuple[float, float]

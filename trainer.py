@@ -18,36 +18,51 @@ from omegaconf import DictConfig
 
 from briskrl import config as schema
 from briskrl.agents import Agent
-from briskrl.app import assembly, environments, evaluation
+from briskrl.app import environments, modes
+from briskrl.app.building import build_training
+from briskrl.app.callbacks import Callbacks
 from briskrl.app.configuration import added_options, configure, configure_policy
-from briskrl.app.lifecycle import open_run
+from briskrl.app.job import open_job
+from briskrl.app.resources import require_room
 from briskrl.app.routing import HOOKS, Router, hook, is_overridden, settings_of
 from briskrl.app.run import Run
-from briskrl.app.schedules import Schedules
-from briskrl.backends.choose import choose_backend
+from briskrl.app.training import Training
+from briskrl.backends.choose import BackendOptions
 from briskrl.backends.contract import LossSettings
 from briskrl.callbacks import Callback
 from briskrl.curricula.buffer_file import dump_buffer
 from briskrl.curricula.builtin import Curriculum, adaptive, staged
 from briskrl.curricula.replay import FailureBuffer, LevelBuffer, LevelReplay
+from briskrl.distributed import ProcessGroup
 from briskrl.envs.contract import Envs
-from briskrl.envs.make import env_recipe
+from briskrl.envs.make import EnvSetting, env_recipe
+from briskrl.envs.pool import Pool
 from briskrl.envs.vectorize import vectorize
+from briskrl.episodes import SuccessCriterion
+from briskrl.interfaces import Sampler
+from briskrl.learner import Learner
+from briskrl.networks.encoders import EncoderSetting
 from briskrl.networks.layers import widths
-from briskrl.optimizers import make_optimizer, parameter_groups
+from briskrl.optimizers import OptimizerSetting, make_optimizer, parameter_groups
 from briskrl.policy import Policy
-from briskrl.ppo import PPO
-from briskrl.reporting.aggregators import InfosAggregator
+from briskrl.ppo import PPO, PPOLearner
+from briskrl.reporting.aggregators import Aggregator, InfosAggregator
+from briskrl.reporting.loggers import Summary
 from briskrl.rollouts import RolloutStorage
-from briskrl.sampling.episodes import SuccessCriterion
-from briskrl.sampling.evaluation import Player
+from briskrl.sampling.alternating import AlternatingSampler
+from briskrl.sampling.asynchronous.sampler import ActorSettings, AsyncSampler
+from briskrl.sampling.evaluation import EvaluationSampler
+from briskrl.sampling.lockstep import LockstepSampler
+from briskrl.sampling.scheduler import EpisodeScheduler
+from briskrl.sampling.worker_side import WorkerSideSampler
 from briskrl.seeding import derive_seed
 from briskrl.settings import hydra_job
 from briskrl.settings.command_line import launch
 from briskrl.settings.composition import from_config, from_keywords
+from briskrl.state import State
 from briskrl.storage.folder import BEST, CHECKPOINT
 
-__all__ = ["Callback", "Trainer", "load_policy", "train"]
+__all__ = ["Callback", "Learner", "Trainer", "load_policy", "train"]
 
 
 class Trainer:
@@ -57,85 +72,72 @@ class Trainer:
 
     @classmethod
     @hook
-    def run(cls, mode: str) -> dict[str, Any]:
+    def run(cls, mode: str) -> Summary:
         """Train, evaluate or export, and return the summary."""
         router = Router.current()
         if mode == "export":
-            return evaluation.export_saved(router)
-        with open_run(router, schema.OPTIONS) as run:
+            return modes.export_saved(router)
+        callbacks = router.build(Callbacks)
+        with open_job(router) as job:
             if mode == "eval":
-                evaluation.evaluate_saved(run, router)
-            elif not run.finished:
-                cls._build(run, router)
-                cls._train(run, router)
-        return run.summary("finished")
+                modes.evaluate_saved(job, callbacks)
+            elif not job.progress.finished:
+                with job.recording_failure():
+                    training = build_training(job, callbacks)  # calls the hooks that build
+                with training.running():
+                    cls._train(training)
+        return job.reports.summary("finished")
 
     @classmethod
-    def _build(cls, run: Run, router: Router) -> None:
-        saved = run.folder.resume[1]["curriculum"] if run.folder.resume else None
-        run.director = environments.start_curriculum(router, saved)
-        envs = run.envs = environments.make_envs(run, router, evaluating=False)
-        if router.config["eval_interval"] is not None:
-            run.eval_envs = environments.make_envs(run, router, evaluating=True)
-        minibatch_size = schema.check_minibatches(envs.num_envs, router.config)
-        device = assembly.claim_device(run, router, envs, minibatch_size)
-        run.agent = assembly.build_agent(router, envs, device)
-        parts = {"envs": envs, "device": device, "agent": run.agent}
-        run.optimizer = parts["optimizer"] = router.call("build_optimizer", **parts)
-        run.rollouts = router.call("build_rollouts", **parts)
-        run.ppo = router.call("build_ppo", **parts)
-        run.schedules = router.build(Schedules, optimizer=run.optimizer, settings=run.ppo.settings)
-        assembly.load_and_start(run, router)
-
-        is_own = {
-            "the agent": type(run.agent) is not Agent,
-            "the optimiser": is_overridden(cls, "build_optimizer"),
-            "the storage": type(run.rollouts).batch is not RolloutStorage.batch,
-            "the loss": getattr(run.ppo.loss, "__func__", None) is not PPO.loss,
-        }
-        own = [part for part in is_own if is_own[part]]
-        run.backend, reason = router.build(
-            choose_backend, run.agent, run.optimizer, run.rollouts, run.ppo, own
-        )
-        assembly.announce(run, router, reason)
-
-    @classmethod
-    def _train(cls, run: Run, router: Router) -> None:
+    def _train(cls, training: Training) -> None:
+        run, sampler = training.run, training.sampler
+        learner, rollouts, timer = run.learner, run.rollouts, run.timer
         if not run.resumed:
-            cls._report_and_save(run, router)
-        run.timer.start()
+            cls._report_and_save(training)  # evaluates the untrained policy
+        timer.start()
         while not run.finished:
-            run.mark_boundary()
-            scheduled = run.schedules.apply(run.frames)
-            with run.timer.phase("collect"):
-                episodes = run.sampler.collect(run.backend)
-            run.record_rollout(episodes)
-            with run.timer.phase("update"):
-                statistics = run.ppo.update(run.rollouts, run.backend)
-            run.record_update(episodes, statistics, scheduled)
-            cls._report_and_save(run, router)
+            training.before_rollout()  # signals, steering and schedules
+            with timer.phase("collect"):
+                episodes = sampler.collect(learner.actor)
+                learner.prepare(rollouts)
+            training.after_rollout(episodes)  # on_episode and on_rollout
+            with timer.phase("update"):
+                statistics = learner.update(rollouts)
+            training.after_update(episodes, statistics)  # metrics, the curriculum and on_update
+            cls._report_and_save(training)
 
     @classmethod
-    def _report_and_save(cls, run: Run, router: Router) -> None:
-        run.agree()
-        is_due = run.is_due(router.config["log_interval"]) or run.finished
-        training = run.pop_metrics() if is_due else {}
-        is_best = run.follow(training)
-        evaluation = run.evaluator.take()
-        is_best |= run.follow(evaluation)
-        if training or run.finished:
-            training |= run.pop_metrics()
-        if metrics := training | evaluation | (run.timer.metrics(run.frames) if evaluation else {}):
-            run.remember(metrics)
+    def _report_and_save(cls, training: Training) -> None:
+        """Report, evaluate and save, each if it is due. At the end of a run all three are."""
+        run, job = training.run, training.job
+        router, progress = job.router, job.progress
+        training.sync_ranks()  # a callback may have stopped one of them
+
+        # `best_metric` may be one of training's or one of evaluation's. If it reaches `stop_at`,
+        # the run is finished from there on, so `run.finished` is asked anew each time.
+        is_report_due = progress.is_due(job.config["log_interval"])
+        metrics = training.metrics.pop(run.frames) if is_report_due or run.finished else {}
+        is_best = progress.track_best(metrics)
+        evaluation = training.evaluator.evaluate_if_due()
+        is_best |= progress.track_best(evaluation)
+
+        if is_report_due or run.finished:
+            metrics |= training.metrics.pop(run.frames)  # with what was logged during the pass
+        if evaluation:
+            metrics |= evaluation | run.timer.metrics(run.frames)
+        if metrics:
+            job.reports.add_to_summary(metrics)  # also if an override of `report` drops some
             router.call("report", run=run, frames=run.frames, metrics=metrics)
-        run.agree()
+
+        training.sync_ranks()  # only rank 0 evaluates
+        is_checkpoint_due = training.checkpointer.is_due()
         with run.timer.phase("save"):
             if is_best:
                 router.call("save_checkpoint", run=run, path=run.log_dir / BEST)
-            if run.finished or run.is_save_due:
+            if is_checkpoint_due:
                 router.call("save_checkpoint", run=run, path=run.log_dir / CHECKPOINT)
-                if run.director.buffer:
-                    router.call("dump_failure_buffer", run=run, failure_buffer=run.director.buffer)
+                if (buffer := training.curriculum.buffer) is not None:
+                    router.call("dump_failure_buffer", run=run, failure_buffer=buffer)
 
     # Hooks that build
 
@@ -146,10 +148,10 @@ class Trainer:
         rank: int,
         seed: int,
         evaluating: bool,
-        env: Any,
-        env_kwargs: dict[str, Any],
-        eval_env_kwargs: dict[str, Any],
-        wrappers: list[Any],
+        env: EnvSetting,
+        env_kwargs: dict[str, object],
+        eval_env_kwargs: dict[str, object],
+        wrappers: list[object],
         max_episode_steps: int | None,
         frame_stack: int,
         atari_preprocessing: bool,
@@ -158,21 +160,29 @@ class Trainer:
     ) -> Any:
         """Return one environment. `rank` is its index, and `seed` is its own."""
         kwargs = env_kwargs | eval_env_kwargs if evaluating else env_kwargs
-        options = wrappers, max_episode_steps, frame_stack, atari_preprocessing
         recipe = env_recipe(
-            env, kwargs, *options, evaluating=evaluating, num_envs=num_envs, render_mode=render_mode
+            env,
+            env_kwargs=kwargs,
+            wrappers=wrappers,
+            max_episode_steps=max_episode_steps,
+            frame_stack=frame_stack,
+            atari_preprocessing=atari_preprocessing,
+            evaluating=evaluating,
+            num_envs=num_envs,
+            render_mode=render_mode,
         )
         return recipe(rank, seed)
 
     @classmethod
     @hook
     def make_vec_envs(
-        cls, evaluating: bool, task: Any, seed: int, num_envs: int, num_workers: int | str
+        cls, evaluating: bool, task: object, seed: int, num_envs: int, num_workers: int | str
     ) -> Any:
         """Return the environments: briskrl's own pool, an SB3 VecEnv or a Gymnasium VectorEnv."""
         router = Router.current()
-        sizes = {"num_envs": num_envs, "num_workers": num_workers}
-        how = environments.vectorization(router, evaluating, **sizes)
+        how = environments.vectorization(
+            router, evaluating, num_envs=num_envs, num_workers=num_workers
+        )
         factory = environments.task_variant(router, task, evaluating, num_envs=how.num_envs)
         return vectorize(factory, derive_seed(seed, evaluating), environments.encoding(router), how)
 
@@ -181,7 +191,7 @@ class Trainer:
     def build_agent(
         cls,
         envs: Envs,
-        encoder: Any,
+        encoder: EncoderSetting,
         hidden_size: int | list[int],
         num_layers: int,
         critic_hidden_size: int | list[int] | None,
@@ -216,8 +226,8 @@ class Trainer:
         agent: Agent,
         learning_rate: float,
         critic_learning_rate: float | None,
-        optimizer: Any,
-        optimizer_kwargs: dict[str, Any],
+        optimizer: OptimizerSetting,
+        optimizer_kwargs: dict[str, object],
     ) -> torch.optim.Optimizer:
         groups = parameter_groups(agent, critic_learning_rate)
         return make_optimizer(optimizer, groups, learning_rate, optimizer_kwargs)
@@ -230,8 +240,28 @@ class Trainer:
         storage = partial(
             RolloutStorage, rollout_steps, envs.num_envs, envs.layout, agent.state_size
         )
-        assembly.require_room(storage(torch.device("meta")), device)
+        require_room(storage(torch.device("meta")), device)
         return storage(device)
+
+    @classmethod
+    @hook
+    def build_learner(
+        cls,
+        envs: Envs,
+        device: torch.device,
+        agent: Agent,
+        optimizer: torch.optim.Optimizer,
+        rollouts: RolloutStorage,
+        process_group: ProcessGroup,
+    ) -> Learner:
+        """Return the algorithm. This one serves PPO, A2C and IMPALA."""
+        router = Router.current()
+        schema.check_minibatches(envs.num_envs, router.config)
+        ppo = router.call("build_ppo", envs=envs, device=device, agent=agent, optimizer=optimizer)
+        ppo.group = process_group
+        has_own_optimizer = is_overridden(cls, "build_optimizer")
+        options = router.build(BackendOptions, has_own_optimizer=has_own_optimizer)
+        return PPOLearner(ppo, agent, optimizer, rollouts, options)
 
     @classmethod
     @hook
@@ -260,11 +290,11 @@ class Trainer:
         return PPO(
             agent,
             LossSettings(
-                clip_param or math.inf,
-                clip_value,
-                entropy_coef,
-                value_loss_coef,
-                normalize_advantage,
+                clip_param=clip_param or math.inf,
+                clip_value=clip_value,
+                entropy_coef=entropy_coef,
+                value_loss_coef=value_loss_coef,
+                normalize_advantage=normalize_advantage,
             ),
             gamma=gamma,
             gae_lambda=gae_lambda,
@@ -277,7 +307,33 @@ class Trainer:
 
     @classmethod
     @hook
-    def build_infos_aggregator(cls) -> InfosAggregator:
+    def build_sampler(
+        cls,
+        envs: Envs,
+        agent: Agent,
+        rollouts: RolloutStorage,
+        scheduler: EpisodeScheduler,
+        sampler: str,
+        success_return: float | None,
+        stagger_steps: int,
+    ) -> Sampler:
+        """Return what steps the environments and fills the rollouts."""
+        criterion = SuccessCriterion(success_return)
+        if isinstance(envs, Pool):
+            if sampler == "async":
+                settings = Router.current().build(ActorSettings)
+                return AsyncSampler(
+                    envs, rollouts, scheduler, criterion, stagger_steps, agent, settings
+                )
+            if sampler == "alternating":
+                return AlternatingSampler(envs, rollouts, scheduler, criterion, stagger_steps)
+            if envs.allows_worker_side_inference:
+                return WorkerSideSampler(envs, rollouts, scheduler, criterion, stagger_steps)
+        return LockstepSampler(envs, rollouts, scheduler, criterion, stagger_steps)
+
+    @classmethod
+    @hook
+    def build_infos_aggregator(cls) -> Aggregator:
         """Return an object with `update(episodes)` and `pop(prefix)`, which returns metrics."""
         return InfosAggregator()
 
@@ -285,9 +341,9 @@ class Trainer:
     @hook
     def initialize_curriculum(
         cls,
-        curriculum_state: dict[str, Any],
+        curriculum_state: State,
         curriculum_kind: str,
-        curriculum_tasks: list[Any],
+        curriculum_tasks: list[object],
         curriculum_window: int,
         curriculum_threshold: float,
         curriculum_rehearsal: float,
@@ -329,19 +385,21 @@ class Trainer:
         eval_seeds: list[int] | None,
         eval_steps: int,
         eval_deterministic: bool,
-        eval_suites: dict[str, Any],
+        eval_suites: dict[str, object],
         success_return: float | None,
     ) -> dict[str, float]:
         """Play the same episodes as in every other pass, and return the metrics."""
-        assert run.eval_envs is not None
-        player = Player(
+        assert run.suites is not None
+        sampler = EvaluationSampler(
             run.agent,
-            run.eval_envs,
+            run.suites.envs,
             SuccessCriterion(success_return),
-            eval_steps,
-            eval_deterministic,
+            max_steps=eval_steps,
+            deterministic=eval_deterministic,
         )
-        return evaluation.play_suites(run, player, eval_suites, seed, eval_episodes, eval_seeds)
+        played = run.suites.play(sampler, eval_suites, seed, eval_episodes, eval_seeds)
+        run.eval_episodes |= played
+        return run.suites.metrics(played)
 
     @classmethod
     @hook
@@ -362,7 +420,8 @@ class Trainer:
     @classmethod
     @hook
     def dump_failure_buffer(cls, run: Run, failure_buffer: LevelBuffer, log_dir: Path) -> None:
-        dump_buffer(log_dir, failure_buffer, run.director.table)
+        assert run.tasks is not None
+        dump_buffer(log_dir, failure_buffer, run.tasks)
 
     # From a config to the hooks' arguments
 
@@ -387,7 +446,7 @@ class Trainer:
         launch(cls.main, schema.OPTIONS, added_options(cls))
 
     @classmethod
-    def main(cls, cfg: DictConfig | Mapping[str, Any]) -> float | None:
+    def main(cls, cfg: DictConfig | Mapping[str, object]) -> float | None:
         """Run a composed config. Return the last `best_metric`, with its sign, for a sweeper."""
         composition = from_config(cfg)
         with hydra_job.recording_refusal(composition.log_dir):
@@ -399,20 +458,20 @@ class Trainer:
         return -summary[name[1:]] if name.startswith("-") else summary[name]
 
     @classmethod
-    def train(cls, **settings: Any) -> dict[str, Any]:
+    def train(cls, **settings: object) -> Summary:
         """Run with the command line's keys as arguments, and return the summary."""
-        summary: dict[str, Any] = configure(cls, from_keywords(settings)).call("run")
+        summary: Summary = configure(cls, from_keywords(settings)).call("run")
         return summary
 
     @classmethod
-    def load_policy(cls, path: str | Path, **settings: Any) -> Policy:
+    def load_policy(cls, path: str | Path, **settings: object) -> Policy:
         """Load the policy of a run folder, a checkpoint or an SB3 zip. No environment is made.
 
         Args:
             settings: `device`, `vec_normalize_path`, or an `encoder` that cannot be imported.
         """
         router, checkpoint = configure_policy(cls, path, settings)
-        return Policy(assembly.rebuild_agent(router, checkpoint.state))
+        return modes.rebuild_policy(router, checkpoint.state)
 
 
 train = Trainer.train

@@ -7,9 +7,9 @@ from briskrl import bare_names, checkout
 from briskrl.errors import UserError
 
 if TYPE_CHECKING:
-    from briskrl.trainer import Callback, Trainer, load_policy, train
+    from briskrl.trainer import Callback, Learner, Trainer, load_policy, train
 
-__all__ = ["Callback", "Trainer", "UserError", "load_policy", "train"]
+__all__ = ["Callback", "Learner", "Trainer", "UserError", "load_policy", "train"]
 
 
 def __getattr__(name: str) -> object:

@@ -7,15 +7,16 @@ import secrets
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TypeVar
 
 import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from briskrl.backends.contract import Minibatch
 from briskrl.errors import UserError
+from briskrl.rollouts import Minibatch
 
 Value = TypeVar("Value")
 
@@ -32,6 +33,9 @@ class ProcessGroup:
         """Return every rank's value, in order of rank."""
         return [value]
 
+    def any(self, flag: bool) -> bool:
+        return any(self.gather(flag))
+
     def mean(self, number: float | Tensor) -> float | Tensor:
         return number
 
@@ -43,7 +47,7 @@ class ProcessGroup:
         """Take rank 0's weights and buffers."""
 
 
-class Ranks(ProcessGroup):
+class TorchrunGroup(ProcessGroup):
     """CPU tensors and objects go through gloo, and CUDA tensors through NCCL."""
 
     def __init__(self) -> None:
@@ -57,7 +61,7 @@ class Ranks(ProcessGroup):
     def gather(self, value: Value) -> list[Value]:
         # Tensors go as CPU tensors' bytes: unpickling one on CUDA would open the sender's GPU.
         sent = cloudpickle.dumps(_on_host(value))
-        received: list[Any] = [None] * self.size
+        received: list[bytes] = [b""] * self.size
         with self._exchanging():
             distributed.all_gather_object(received, sent)
         return [value if n == self.rank else pickle.loads(each) for n, each in enumerate(received)]
@@ -88,7 +92,7 @@ class Ranks(ProcessGroup):
             ) from error
 
 
-def _on_host(value: Any) -> Any:
+def _on_host(value: object) -> object:
     if type(value) is tuple:
         return tuple(map(_on_host, value))
     if isinstance(value, dict) and all(isinstance(each, Tensor) for each in value.values()):
@@ -100,7 +104,7 @@ def ranks_on_this_machine() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def _name_attempt(store: Any, rank: int, size: int) -> str:
+def _name_attempt(store: distributed.Store, rank: int, size: int) -> str:
     """Agree on a new prefix. After a restart the store still holds the dead ranks' addresses."""
     own = secrets.token_hex(8)
     if rank:
@@ -108,7 +112,7 @@ def _name_attempt(store: Any, rank: int, size: int) -> str:
         name = str(store.get(f"answer/{own}").decode())
         store.add(f"{name}/told", 1)
         return name
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + store.timeout.total_seconds()  # type: ignore[attr-defined]
     while store.add(f"{own}/told", 0) < size - 1:  # a question may be a dead rank's, so go round
         for other in range(1, size):
             store.set(f"answer/{store.get(f'asks/{other}').decode()}", own)
@@ -137,14 +141,14 @@ def _starting_polite_threads() -> Iterator[None]:
 
 
 @contextmanager
-def joining(config: dict[str, Any]) -> Iterator[ProcessGroup]:
+def joining(mode: str, log_dir: Path | None, device: str) -> Iterator[ProcessGroup]:
     """Yield the ranks that torchrun started, or without it a group of one."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
         yield ProcessGroup()
         return
-    if config["mode"] != "train" or config["log_dir"] is None:
+    if mode != "train" or log_dir is None:
         raise UserError("torchrun needs mode=train and a log_dir, from which a restart continues.")
-    has_gpus = torch.cuda.is_available() and config["device"] != "cpu"
+    has_gpus = torch.cuda.is_available() and device != "cpu"
     if has_gpus:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     backend = "cpu:gloo,cuda:nccl" if has_gpus else "gloo"
@@ -156,6 +160,6 @@ def joining(config: dict[str, Any]) -> Iterator[ProcessGroup]:
     except RuntimeError as error:
         raise UserError(f"The ranks could not meet: {str(error).splitlines()[0]}") from None
     try:
-        yield Ranks()
+        yield TorchrunGroup()
     finally:
         distributed.destroy_process_group()

@@ -30,6 +30,10 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def notify(message: str, any_rank: bool = False) -> None:
     """Tell the user one line, on stderr. Most lines would be the same from every rank."""
     if any_rank or not _is_quiet.get():

@@ -10,6 +10,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from briskrl.acting import Acting
+from briskrl.agents import Agent
 from briskrl.errors import UserError, notify
 from briskrl.extras import require
 from briskrl.policy import Policy
@@ -27,24 +29,27 @@ def _name(prefix: str, path: tree.Path) -> str:
 class _Greedy(nn.Module):
     """What `Policy.predict` does, in tensors alone."""
 
-    def __init__(self, agent: Any) -> None:
+    def __init__(self, agent: Agent) -> None:
         super().__init__()
-        self.agent = agent
+        self.agent, self._acting = agent, Acting(agent)
         self.layout: Layout = agent.layout
         self.parts = [part for part in self.layout.observations.parts if not part.critic_only]
         self.inputs = [_name("observation", part.path) for part in self.parts]
-        self.inputs += ["action_mask"] * self.layout.masked
-        self.inputs += ["state", "episode_start"] * bool(agent.state_size)
         self.outputs = [_name("action", path) for path, _ in tree.leaves(self.layout.action_space)]
-        self.outputs += ["next_state"] * bool(agent.state_size)
+        if self.layout.masked:
+            self.inputs.append("action_mask")
+        if agent.state_size:
+            self.inputs += ["state", "episode_start"]
+            self.outputs.append("next_state")
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         given, count = dict(zip(self.inputs, tensors, strict=True)), tensors[0].shape[0]
         fields = self._fields(given, count)
         state = given.get("state", torch.zeros(count, 0))
         starts = given.get("episode_start", torch.zeros(count, dtype=torch.bool))
-        policy, _, state = self.agent(fields, state, starts)
-        return *self._actions(policy.mode()), *[state] * bool(self.agent.state_size)
+        policy, state = self._acting.policy(fields, state, starts)
+        actions = self._actions(policy.mode())
+        return (*actions, state) if self.agent.state_size else tuple(actions)
 
     def _fields(self, given: dict[str, Tensor], count: int) -> dict[str, Tensor]:
         layout, pieces = self.layout.observations, dict[str, list[Tensor]]()

@@ -1,6 +1,6 @@
 """Build a torch optimiser from the config."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from briskrl.errors import UserError, did_you_mean
 from briskrl.imports import instantiate, locate
 
+OptimizerSetting = str | Callable[..., torch.optim.Optimizer]  # the config's `optimizer`
 _BY_NAME = {
     name.lower(): kind
     for name, kind in vars(torch.optim).items()
@@ -38,7 +39,7 @@ def without_compiler() -> Iterator[None]:
             del vars(function)[_MARK]
 
 
-def check_optimizer(optimizer: Any, kwargs: dict[str, Any]) -> None:
+def check_optimizer(optimizer: OptimizerSetting, kwargs: dict[str, Any]) -> None:
     """Refuse a name, or arguments of one of torch's own, before anything else is built."""
     if isinstance(optimizer, str) and optimizer.isidentifier():
         make_optimizer(optimizer, [torch.zeros(1, 1, requires_grad=True)], 1.0, kwargs)
@@ -56,9 +57,12 @@ def parameter_groups(agent: torch.nn.Module, critic_rate: float | None) -> list[
 
 
 def make_optimizer(
-    optimizer: Any, parameters: Iterable[Any], learning_rate: float, kwargs: dict[str, Any]
+    optimizer: OptimizerSetting,
+    parameters: Iterable[Any],
+    learning_rate: float,
+    kwargs: dict[str, Any],
 ) -> torch.optim.Optimizer:
-    kind = optimizer
+    kind: Any = optimizer
     if isinstance(optimizer, str) and ("." in optimizer or ":" in optimizer):
         kind = locate(optimizer)
     elif isinstance(optimizer, str) and not (kind := _BY_NAME.get(optimizer.lower())):

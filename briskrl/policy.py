@@ -1,15 +1,24 @@
 """A trained agent, with the interface of an SB3 policy."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch.distributions import Distribution
 
+from briskrl.acting import Acting
+from briskrl.agents import Agent
 from briskrl.errors import UserError
-from briskrl.spaces.layout import Layout
-from briskrl.spaces.observations import MASK_KEY
+from briskrl.spaces.observations import MASK_KEY, Fields
 from briskrl.spaces.tree import pick
+
+
+class _Inputs(NamedTuple):
+    fields: Fields
+    state: np.ndarray
+    starts: np.ndarray
+    is_batch: bool
 
 
 class Policy:
@@ -19,58 +28,67 @@ class Policy:
     Where `episode_start` is true the state is cleared.
     """
 
-    def __init__(self, agent: Any) -> None:
+    def __init__(self, agent: Agent) -> None:
         self.agent = agent.eval()
-        self._layout: Layout = agent.layout
+        self._layout, self._acting = agent.layout, Acting(agent)
         self.observation_space = self._layout.observation_space
         self.action_space = self._layout.action_space
         self._generator = np.random.default_rng()
 
-    @torch.no_grad()
     def predict(
         self,
         observation: Any,
         state: np.ndarray | None = None,
-        episode_start: Any = None,
+        episode_start: ArrayLike | None = None,
         deterministic: bool = True,
-        action_masks: Any = None,
+        action_masks: ArrayLike | None = None,
     ) -> tuple[Any, np.ndarray | None]:
         """Return an action that the space contains, or a batch of them, and the next state."""
-        output, is_batch = self._forward(observation, state, episode_start, action_masks)
-        layout = self._layout.actions
-        if deterministic:
-            rows = output.policy.mode()
-        else:
-            noise = layout.draw_noise(self._generator, len(output.values))
-            rows = output.policy.sample(torch.from_numpy(noise).to(output.values.device))
-        rows = rows.cpu().numpy()
-        actions = layout.decode_batch(rows) if is_batch else layout.decode(rows)[0]
-        return actions, output.state.cpu().numpy() if self.agent.state_size else None
+        inputs = self._read(observation, state, episode_start, action_masks)
+        layout, noise = self._layout.actions, None
+        if not deterministic:
+            noise = layout.draw_noise(self._generator, len(inputs.starts))
+        decision = self._acting.decide(inputs.fields, inputs.state, inputs.starts, noise)
+        rows = decision.actions.cpu().numpy()
+        actions = layout.decode_batch(rows) if inputs.is_batch else layout.decode(rows)[0]
+        return actions, decision.state.cpu().numpy() if self.agent.state_size else None
 
     def distribution(
         self,
         observation: Any,
         state: np.ndarray | None = None,
-        episode_start: Any = None,
-        action_masks: Any = None,
+        episode_start: ArrayLike | None = None,
+        action_masks: ArrayLike | None = None,
     ) -> Distribution | tuple[Distribution, ...]:
         """Return a Categorical or an independent Normal; for several heads, a tuple of them."""
-        output, is_batch = self._forward(observation, state, episode_start, action_masks)
-        return output.policy.as_torch(slice(None) if is_batch else 0)
-
-    def value(
-        self, observation: Any, state: np.ndarray | None = None, episode_start: Any = None
-    ) -> float | np.ndarray:
-        """Return the expected discounted return, in the environment's own reward units."""
-        output, is_batch = self._forward(observation, state, episode_start, None, acting=False)
-        normalizer = self.agent.reward_normalizer
-        values = output.values * normalizer.unit if normalizer else output.values
-        return values.cpu().numpy() if is_batch else float(values)
+        inputs = self._read(observation, state, episode_start, action_masks)
+        policy = self._acting.decide(inputs.fields, inputs.state, inputs.starts, noise=None).policy
+        return policy.as_torch(slice(None) if inputs.is_batch else 0)
 
     @torch.no_grad()
-    def _forward(
-        self, observation: Any, state: Any, episode_start: Any, masks: Any, acting: bool = True
-    ) -> tuple[Any, bool]:
+    def value(
+        self,
+        observation: Any,
+        state: np.ndarray | None = None,
+        episode_start: ArrayLike | None = None,
+    ) -> float | np.ndarray:
+        """Return the expected discounted return, in the environment's own reward units."""
+        inputs = self._read(observation, state, episode_start, masks=None, acting=False)
+        values = self.agent(
+            *self._acting.on_device(inputs.fields, inputs.state, inputs.starts)
+        ).values
+        if self.agent.reward_normalizer:
+            values = values * self.agent.reward_normalizer.unit
+        return values.cpu().numpy() if inputs.is_batch else float(values)
+
+    def _read(
+        self,
+        observation: Any,
+        state: np.ndarray | None,
+        episode_start: ArrayLike | None,
+        masks: ArrayLike | None,
+        acting: bool = True,
+    ) -> _Inputs:
         batch = self._batch_shape(observation)
         count = batch[0] if batch else 1
         fields = self._layout.observations.allocate(count)
@@ -81,17 +99,12 @@ class Policy:
         if masks is not None:
             fields["mask"] = self._layout.read_mask(masks, *batch).reshape(count, -1)
 
-        device, size = next(self.agent.parameters()).device, self.agent.state_size
+        size = self.agent.state_size
         state = np.zeros((count, size)) if state is None or not size else np.asarray(state)
         if state.shape != (count, size):
             raise UserError(f"state has shape {state.shape}, but this batch needs {(count, size)}.")
         starts = np.broadcast_to(False if episode_start is None else episode_start, count)
-        output = self.agent(
-            {name: torch.from_numpy(field).to(device) for name, field in fields.items()},
-            torch.tensor(state, dtype=torch.float32, device=device),
-            torch.tensor(starts, dtype=torch.bool, device=device),
-        )
-        return output, bool(batch)
+        return _Inputs(fields, state.astype(np.float32), starts.astype(bool), is_batch=bool(batch))
 
     def _batch_shape(self, observation: Any) -> tuple[int, ...]:
         part = self._layout.observations.parts[0]

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from briskrl import Callback, UserError, load_policy
 from briskrl.agents import Agent
 from briskrl.backends.contract import LossSettings
-from briskrl.backends.pytorch import TorchBackend
+from briskrl.backends.pytorch import torch_backend
 from briskrl.ppo import ppo_loss
 from briskrl.rollouts import RolloutStorage
 from briskrl.sampling import lockstep
@@ -31,10 +31,12 @@ def test_an_update_stays_on_the_device_and_never_reads_from_it(recurrent):
     agent = Agent(layout, recurrent=recurrent).to(device)
     rollouts = RolloutStorage(4, 2, layout, agent.state_size, device)
     rollouts.void[1, 1] = True
-    backend = TorchBackend(agent, rollouts, ppo_loss, torch.optim.SGD(agent.parameters(), 0.1), 0.5)
+    backend = torch_backend(
+        agent, rollouts, ppo_loss, torch.optim.SGD(agent.parameters(), 0.1), 0.5
+    )
     generator = np.random.default_rng(0)
-    backend.begin(layout.actions.draw_noise(generator, 4, 2))
-    backend.evaluate(layout.observations.allocate(2), np.array([1, 6]))
+    backend.actor.begin(layout.actions.draw_noise(generator, 4, 2))
+    backend.critic.compute_values(layout.observations.allocate(2), np.array([1, 6]))
     agent.reward_normalizer.merge(rollouts.real(rollouts.discounted_rewards(0.9)))
     rollouts.compute_targets(agent.reward_normalizer(rollouts.rewards), 0.9, 0.9, (1, 1))
     for minibatch in rollouts.minibatches(4, generator):
@@ -109,8 +111,8 @@ def test_minibatch_steps_never_wait_for_the_gpu(fit):
             torch.cuda.set_sync_debug_mode("error")
             try:
                 for minibatch in run.rollouts.minibatches(32, np.random.default_rng(0)):
-                    run.backend.gradients(minibatch, run.ppo.settings)
-                    run.backend.apply()
+                    run.learner.backend.gradients(minibatch, run.ppo.settings)
+                    run.learner.backend.apply()
                     self.steps += 1
             finally:
                 torch.cuda.set_sync_debug_mode("default")

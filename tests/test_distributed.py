@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from briskrl import UserError, load_policy
-from briskrl.backends.contract import Batch
 from briskrl.ppo import ppo_loss
+from briskrl.rollouts import Batch
 from tests.helpers import ROOT, arguments, have_same_weights, rows, summary_of, timeless_rows
 
 

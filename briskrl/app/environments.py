@@ -3,24 +3,24 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
+from briskrl.app.evaluation import EvaluationSuites
+from briskrl.app.job import Job
 from briskrl.app.resources import require_memory
-from briskrl.app.routing import Router, call_in_any_process, is_overridden, parameters
-from briskrl.app.run import Run
+from briskrl.app.routing import Config, Router, call_in_any_process, is_overridden, parameters
 from briskrl.curricula.builtin import adaptive, staged
-from briskrl.curricula.manager import CurriculumManager
+from briskrl.curricula.source import TaskSource
 from briskrl.curricula.tasks import Task, TaskTable, key_of
 from briskrl.envs.adapters import adapt
 from briskrl.envs.contract import EnvFailure, Envs
-from briskrl.envs.make import env_recipe
+from briskrl.envs.make import EnvFactory, env_recipe
 from briskrl.envs.variants import Variant
 from briskrl.envs.vectorize import Vectorization
-from briskrl.errors import UserError
 from briskrl.networks.encoders import images_for
 from briskrl.networks.layers import widths
 from briskrl.seeding import derive_seed, separate_randomness
 from briskrl.spaces.layout import Encoding, Layout
+from briskrl.state import State
 
 _LEAST_BYTES_PER_FRAME = 32
 
@@ -29,14 +29,14 @@ def encoding(router: Router) -> Encoding:
     return router.build(Encoding, images=images_for(router.arguments("build_agent")["encoder"]))
 
 
-def vectorization(router: Router, evaluating: bool, **chosen: Any) -> Vectorization:
-    guess = partial(_guess_steps_apart, router.config)
-    how: Vectorization = router.build(Vectorization, guess_steps_apart=guess, **chosen)
+def vectorization(router: Router, evaluating: bool, **chosen: object) -> Vectorization:
+    guess = partial(_guess_worker_side_steps, router.config)
+    how: Vectorization = router.build(Vectorization, guess_worker_side_steps=guess, **chosen)
     return router.build(how.for_evaluation) if evaluating else how
 
 
-def _guess_steps_apart(config: dict[str, Any], layout: Layout) -> int:
-    """Return a rollout's steps if `ApartSampler` should serve, else 0. An error costs only time."""
+def _guess_worker_side_steps(config: Config, layout: Layout) -> int:
+    """Return a rollout's steps if workers should be able to act, else 0. An error costs time."""
     observations, actions = layout.observations, layout.actions
     is_fused = (
         config["backend"] != "torch"
@@ -56,17 +56,20 @@ def _guess_steps_apart(config: dict[str, Any], layout: Layout) -> int:
     return config["rollout_steps"] if all(a * b <= SMALL for a, b in sizes) else 0
 
 
-def start_curriculum(router: Router, saved: dict[str, Any] | None) -> CurriculumManager:
+def start_curriculum(router: Router, saved: State | None) -> TaskSource:
     state = saved["state"] if saved else {}
     generator = router.call("initialize_curriculum", curriculum_state=state)
     is_built_in = getattr(generator, "gi_code", None) in (staged.__code__, adaptive.__code__)
-    return CurriculumManager(
-        generator, state, router.config["curriculum_tasks"] * is_built_in, saved
-    )
+    listed = router.config["curriculum_tasks"] if is_built_in else []
+    return TaskSource(generator, state, listed, saved["tasks"] if saved else None)
 
 
 def task_variant(
-    router: Router, given: Any, evaluating: bool, render_mode: str | None = None, num_envs: int = 1
+    router: Router,
+    given: object,
+    evaluating: bool,
+    render_mode: str | None = None,
+    num_envs: int = 1,
 ) -> Variant:
     """Return what builds a task's environment, in this process or in a worker."""
     task = given if isinstance(given, Task) else Task.read(given)
@@ -84,6 +87,7 @@ def task_variant(
     }
     named = parameters(router.owner, "make_env")
     takes_setting = "curriculum_setting" in named
+    build: EnvFactory
     if is_overridden(router.owner, "make_env"):
         config = {key: arguments[key] for key in named if key in arguments}
         build = partial(call_in_any_process, router.owner, "make_env", config, **context)
@@ -107,36 +111,24 @@ def task_definer(router: Router, envs: Envs, evaluating: bool) -> Callable[[int,
     return define
 
 
-def make_envs(run: Run, router: Router, evaluating: bool) -> Envs:
-    """Build the training environments with the first task, or the evaluation's with the final."""
-    config = router.config
+def make_envs(job: Job, task: object, evaluating: bool) -> Envs:
+    """Build the environments of a task. They are closed when the job ends."""
+    router, config = job.router, job.config
     frames = config["num_envs"] * config["rollout_steps"]
     require_memory(frames * _LEAST_BYTES_PER_FRAME, "A rollout", "num_envs or rollout_steps")
-    seed = derive_seed(config["seed"], evaluating)
-    given = run.director.final if evaluating else run.director.first
-    context = {
-        "evaluating": evaluating,
-        "task": given,
-        "curriculum_setting": Task.read(given).setting,
-    }
+    seed, setting = derive_seed(config["seed"], evaluating), Task.read(task).setting
     with separate_randomness(seed):
-        envs = adapt(router.call("make_vec_envs", **context), encoding(router), seed)
-    run.resources.callback(envs.close)
-    if run.director.is_active and not envs.seeds_each:
-        raise UserError(f"A curriculum needs single environments, not a {envs.description}.")
-    if evaluating and config["eval_seeds"] and not envs.seeds_each:
-        raise UserError(f"eval_seeds needs single environments, not a {envs.description}.")
-    if evaluating:
-        _check_same_network(envs, getattr(run, "envs", envs))
-        run.eval_tasks = TaskTable(given, task_definer(router, envs, evaluating=True))
-        for suite in config["eval_suites"].values():
-            run.eval_tasks.number(suite)
+        built = router.call(
+            "make_vec_envs", evaluating=evaluating, task=task, curriculum_setting=setting
+        )
+        envs = adapt(built, encoding(router), seed)
+    job.process.resources.callback(envs.close)
     return envs
 
 
-def _check_same_network(evaluation: Envs, training: Envs) -> None:
-    if evaluation.layout.signature() != training.layout.signature():
-        raise UserError(
-            f"Evaluation has {evaluation.layout.signature()}, but training has"
-            f" {training.layout.signature()}. One network cannot serve both."
-        )
+def evaluation_suites(router: Router, envs: Envs, source: TaskSource) -> EvaluationSuites:
+    """Tell the evaluation's environments of every suite's task, which checks it."""
+    tasks = TaskTable(source.final, task_definer(router, envs, evaluating=True))
+    for suite in router.config["eval_suites"].values():
+        tasks.number(suite)
+    return EvaluationSuites(envs, tasks, source, infos=router.call("build_infos_aggregator"))

@@ -2,97 +2,105 @@
 
 import threading
 from concurrent.futures import Future
-from typing import Any
+from typing import NamedTuple
 
-from briskrl.app.routing import Router, is_overridden
+from briskrl.app.callbacks import Callbacks
+from briskrl.app.job import Job
+from briskrl.app.routing import is_overridden
 from briskrl.app.run import Run
 from briskrl.errors import UserError, did_you_mean
 from briskrl.seeding import is_beside_training
 from briskrl.storage.folder import BEST
 
-Metrics = dict[str, float]
-
 
 class Evaluator:
-    def __init__(self, run: Run, router: Router) -> None:
-        self._run, self._router = run, router
+    def __init__(self, job: Job, run: Run, callbacks: Callbacks) -> None:
+        self._job, self._run, self._callbacks = job, run, callbacks
 
     def _is_due(self) -> bool:
-        run = self._run
-        is_time = run.is_due(self._router.config["eval_interval"]) or not run.frames
-        return run.eval_envs is not None and (is_time or run.finished)
+        progress = self._job.progress
+        is_first_or_last = progress.frames == 0 or progress.finished
+        is_due = is_first_or_last or progress.is_due(self._job.config["eval_interval"])
+        return is_due and self._run.eval_envs is not None
 
-    def take(self) -> Metrics:
-        """Return the metrics of a pass with the present weights, if one is due."""
+    def evaluate_if_due(self) -> dict[str, float]:
+        """Return the metrics of a pass with the present weights, or none."""
         if not self._is_due():
             return {}
         run = self._run
         with run.timer.phase("evaluate"):
-            metrics: Metrics = self._router.call("evaluate", run=run)
+            metrics: dict[str, float] = self._job.router.call("evaluate", run=run)
         self._check_best_metric(metrics)
-        run.callbacks.fire("on_evaluation", run, metrics)
+        self._callbacks.fire("on_evaluation", run, metrics)
         return metrics
 
-    def _check_best_metric(self, metrics: Metrics) -> None:
+    def _check_best_metric(self, metrics: dict[str, float]) -> None:
         """Refuse, at the first pass, a metric that no later pass could report."""
-        config = self._router.config
+        config = self._job.config
         name = config["best_metric"].lstrip("-")
         may_come = "success" in name or "/info/" in name or config["callbacks"]
-        may_come = may_come or is_overridden(self._router.owner, "evaluate")
+        may_come = may_come or is_overridden(self._job.router.owner, "evaluate")
         if name.startswith("eval/") and name not in metrics and not may_come:
             raise UserError(f"No pass reports best_metric={name}.{did_you_mean(name, metrics)}")
+
+
+class _Pass(NamedTuple):
+    frozen: Run
+    result: Future[dict[str, float]]
+    thread: threading.Thread
 
 
 class BackgroundEvaluator(Evaluator):
     """Plays all passes but the first and the last in a thread, with a copy of the agent."""
 
-    def __init__(self, run: Run, router: Router) -> None:
-        super().__init__(run, router)
-        self._playing: tuple[Run, Future[Metrics], threading.Thread] | None = None
+    def __init__(self, job: Job, run: Run, callbacks: Callbacks) -> None:
+        super().__init__(job, run, callbacks)
+        self._playing: _Pass | None = None
         self._is_owed = self._is_closed = False
-        run.resources.callback(self._close)
+        job.process.resources.callback(self._close)
 
-    def take(self) -> Metrics:
+    def evaluate_if_due(self) -> dict[str, float]:
         run = self._run
-        if self._playing and (run.finished or self._playing[1].done()):
-            self._report(*self._playing[:2])
+        if self._playing and (run.finished or self._playing.result.done()):
+            self._report(self._playing)
             self._playing = None
-        if run.finished or not run.frames:
-            return super().take()
+        if run.finished or run.frames == 0:
+            return super().evaluate_if_due()
         self._is_owed |= self._is_due()
         if self._is_owed and not self._playing:
-            twin, result = run.frozen(), Future[Metrics]()
-            twin.agent.register_forward_pre_hook(self._check_open)
-            thread = threading.Thread(target=self._play, args=(twin, result), daemon=True)
-            self._playing, self._is_owed = (twin, result, thread), False
+            frozen, result = run.frozen(), Future[dict[str, float]]()
+            frozen.agent.register_forward_pre_hook(self._check_open)
+            thread = threading.Thread(target=self._play, args=(frozen, result), daemon=True)
+            self._playing, self._is_owed = _Pass(frozen, result, thread), False
             thread.start()
         return {}
 
-    def _play(self, twin: Run, result: Future[Metrics]) -> None:
+    def _play(self, frozen: Run, result: Future[dict[str, float]]) -> None:
         is_beside_training.set(True)
         try:
-            result.set_result(self._router.call("evaluate", run=twin))
+            result.set_result(self._job.router.call("evaluate", run=frozen))
         except BaseException as error:
             result.set_exception(error)
 
-    def _report(self, twin: Run, result: Future[Metrics]) -> None:
-        run = self._run
+    def _report(self, played: _Pass) -> None:
+        """A pass is reported apart from training's metrics, and `best.pt` gets its weights."""
+        job, run, frozen = self._job, self._run, played.frozen
         with run.timer.phase("evaluate"):
-            metrics = result.result() | {"eval/frames": twin.frames}
-        run.eval_episodes = twin.eval_episodes
-        run.callbacks.fire("on_evaluation", run, metrics)
-        if run.follow(metrics):
-            twin.state_dict()["best"] = run.best
-            self._router.call("save_checkpoint", run=twin, path=run.log_dir / BEST)
-        run.remember(metrics)
+            metrics = played.result.result() | {"eval/frames": frozen.frames}
+        run.eval_episodes = frozen.eval_episodes
+        self._callbacks.fire("on_evaluation", run, metrics)
+        if job.progress.track_best(metrics):
+            frozen.state_dict()["best"] = job.progress.best
+            job.router.call("save_checkpoint", run=frozen, path=run.log_dir / BEST)
+        job.reports.add_to_summary(metrics)
         metrics |= run.timer.metrics(run.frames)
-        self._router.call("report", run=run, frames=run.frames, metrics=metrics)
+        job.router.call("report", run=run, frames=run.frames, metrics=metrics)
 
-    def _check_open(self, *_: Any) -> None:
+    def _check_open(self, *_: object) -> None:
         if self._is_closed:
             raise UserError("The run has ended.")
 
     def _close(self) -> None:
         self._is_closed = True
         if self._playing:
-            self._playing[2].join(timeout=2)
+            self._playing.thread.join(timeout=2)

@@ -1,37 +1,52 @@
-"""Where a run's reports go."""
+"""Where a run's reports go, and what it says as it starts."""
 
 from functools import partial
 
+from briskrl.app.callbacks import Callbacks
 from briskrl.app.environments import task_variant
-from briskrl.app.routing import Router
+from briskrl.app.job import Job
+from briskrl.app.rendering import Renderer
 from briskrl.app.run import Run
-from briskrl.errors import UserError
+from briskrl.errors import counted, notify
+from briskrl.interfaces import Sampler
 from briskrl.reporting.loggers import JsonLinesLogger, TensorBoardLogger
-from briskrl.reporting.rendering import Renderer
 from briskrl.reporting.report import ReportWriter
+from briskrl.reporting.terminal import TerminalLogger
 from briskrl.reporting.wandb_logger import WandbLogger
 from briskrl.seeding import separate_randomness
+from briskrl.spaces.layout import Layout
 from briskrl.storage.folder import METRICS
 
 
-def open_outputs(run: Run, router: Router) -> None:
+def open_outputs(job: Job, layout: Layout, callbacks: Callbacks, sampler: Sampler | None) -> None:
     """Open the loggers, and the renderer if one is wanted."""
-    config, resumed_at = router.config, run.frames if run.resumed else None
+    config, folder, loggers = job.config, job.folder, job.reports.loggers
     if config["render"] or config["render_eval"]:
-        renderer = router.build(Renderer, partial(task_variant, router))
-        is_seeded = run.sampler.dealer.seeded if renderer.shows_training else run.envs.seeds_each
-        if not is_seeded:
-            raise UserError(
-                "Rendering plays an episode again from its seed. It needs single environments, and"
-                " for training episodes also seed_episodes=true."
-            )
-        run.callbacks.add(renderer)
-    run.metrics_file = JsonLinesLogger(run.log_dir / METRICS, resumed_at)
-    run.loggers.append(run.metrics_file)
+        variant = partial(task_variant, job.router)
+        callbacks.add(job.router.build(Renderer, variant, sampler, job.progress, loggers))
+    resumed_at = job.progress.frames if folder.resume else None
+    loggers.append(JsonLinesLogger(folder.path / METRICS, resumed_at))
     with separate_randomness(0):  # whatever these libraries draw must not move the run's generators
         if config["use_wandb"]:
-            run.loggers.append(WandbLogger(run.log_dir, run.folder.run_id, run.settings))
+            loggers.append(WandbLogger(folder.path, folder.run_id, dict(job.settings)))
         if config["tensorboard"]:
-            run.loggers.append(TensorBoardLogger(run.log_dir / "tensorboard", resumed_at))
+            loggers.append(TensorBoardLogger(folder.path / "tensorboard", resumed_at))
     if config["html_report"]:
-        run.loggers.append(ReportWriter(run.log_dir, run.envs.layout.actions))
+        loggers.append(ReportWriter(folder.path, layout.actions))
+
+
+def announce(job: Job, run: Run) -> None:
+    """Say how the run computes, and from then on show its progress."""
+    envs, backend, group = run.envs, run.learner.backend_info, job.process.group
+    if left_out := envs.layout.observations.left_out:
+        notify(f"left out of the observation, as it cannot be encoded: {', '.join(left_out)}.")
+    name = "torch, in PyTorch" if backend.name == "torch" else backend.name
+    threads = counted(backend.threads, "thread")
+    notify(f"backend {name} ({backend.reason}); {run.rollouts.device}, {threads}.")
+    notify(
+        f"{envs.num_envs} x {job.settings['env']} in {envs.description}; writing to {run.log_dir}"
+    )
+    if group.size > 1:
+        notify(f"that is on each of {group.size} ranks.")
+    if group.rank == 0:
+        job.reports.loggers.append(TerminalLogger(run.frames, job.config["num_frames"]))

@@ -2,14 +2,15 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
 
-from briskrl.app.routing import Router
+from briskrl.app.routing import Config, Router
+from briskrl.config import OPTIONS
 from briskrl.distributed import ProcessGroup
-from briskrl.errors import UserError, quietly
+from briskrl.errors import UserError, counted, quietly
 from briskrl.seeding import derive_seed
+from briskrl.state import State
 from briskrl.storage.checkpoints import pack, write_checkpoint
 from briskrl.storage.folder import CHECKPOINT, RunFolder
 
@@ -18,35 +19,38 @@ _FOLLOWER = {**dict.fromkeys(_OUTPUTS, False), "eval_interval": None}
 
 
 @contextmanager
-def own_folder(
-    router: Router, group: ProcessGroup, settings: dict[str, Any]
-) -> Iterator[RunFolder]:
-    """Open this rank's folder. A follower's starts with its share of rank 0's checkpoint."""
-    config = router.config
-    settings = settings | {"num_frames": config["num_frames"]}
-    with ExitStack() as stack:
-        if group.rank == 0:
-            folder = RunFolder(config["log_dir"], config["keep_checkpoints"])
-            stack.enter_context(closing(folder))
-            state = folder.resume and folder.resume[1]
+def open_folder(
+    router: Router, group: ProcessGroup, settings: Config
+) -> Iterator[tuple[Router, RunFolder]]:
+    """Yield this rank's router and folder. A follower's starts with its share of the checkpoint."""
+    config, find = router.config, router.checkpoints.find
+    if group.rank == 0:
+        with closing(RunFolder(config["log_dir"], config["keep_checkpoints"], find)) as folder:
+            state = folder.resume.state if folder.resume else None
             if state and (before := 1 + len(state["ranks"])) != group.size:
                 raise UserError(
-                    f"{folder.path} was trained by {before} rank{'s' * (before > 1)}, and cannot"
+                    f"{folder.path} was trained by {counted(before, 'rank')}, and cannot"
                     f" continue on {group.size}. To start from its weights, give it as load_path."
                 )
             group.gather((settings, state))
-        else:
-            leading, state = group.gather((settings, None))[0]
-            for key in settings.keys() - {"env_kwargs"}:  # those may hold a machine's own paths
-                if repr(leading.get(key)) != repr(settings[key]):
-                    raise UserError(f"Rank {group.rank} and rank 0 are given different {key}.")
-            path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="briskrl-")))
-            if state:
-                write_checkpoint(path / CHECKPOINT, pack(state | state["ranks"][group.rank - 1]))
-            seed = derive_seed(config["seed"], "rank", group.rank)
-            changed = router.replace(**_FOLLOWER, seed=seed, log_dir=path)
-            router.config.update(changed.config)
-            router._routes = changed._routes
-            stack.enter_context(quietly())
-            folder = stack.enter_context(closing(RunFolder(path, keep_checkpoints=1)))
-        yield folder
+            yield router, folder
+        return
+
+    no_state: State | None = None
+    leading, state = group.gather((settings, no_state))[0]
+    _refuse_other_settings(group.rank, settings, leading)
+    with tempfile.TemporaryDirectory(prefix="briskrl-") as scratch, quietly():
+        path = Path(scratch)
+        if state:
+            write_checkpoint(path / CHECKPOINT, pack(state | state["ranks"][group.rank - 1]))
+        seed = derive_seed(config["seed"], "rank", group.rank)
+        with closing(RunFolder(path, keep_checkpoints=1, find=find)) as folder:
+            yield router.replace(**_FOLLOWER, seed=seed, log_dir=path), folder
+
+
+def _refuse_other_settings(rank: int, own: Config, leading: Config) -> None:
+    for key in own:
+        is_free = key in OPTIONS and OPTIONS[key].free and key != "num_frames"
+        may_differ = is_free or key == "env_kwargs"  # those may hold a machine's own paths
+        if not may_differ and repr(leading.get(key)) != repr(own[key]):
+            raise UserError(f"Rank {rank} and rank 0 are given different {key}.")

@@ -3,17 +3,48 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 
 import scipy.linalg.cython_blas  # noqa: F401 (the kernels' BLAS, loaded so that it can be limited)
 import torch
 from threadpoolctl import threadpool_limits
 
+from briskrl.app.job import Job
 from briskrl.cores import cgroup_folders, usable_cores
 from briskrl.errors import UserError
+from briskrl.networks.layers import widths
+from briskrl.rollouts import RolloutStorage
+from briskrl.seeding import derive_seed, separate_randomness
+from briskrl.spaces.layout import Layout
 
 # Multiply-adds of a minibatch's widest layer, from which a further thread and a GPU pay.
 _WORK_FOR_THREADS = 256 * 256 * 256
 _WORK_FOR_CUDA = 512 * 512 * 512
+_BYTES_PER_PARAMETER = 16  # the weight, its gradient and Adam's two moments
+
+
+def claim_device(job: Job, layout: Layout, batch_size: int) -> torch.device:
+    """Choose the device, and set the threads and the global generators for the rest of the run.
+
+    It goes by the network that the config describes. The agent cannot be built first, since its
+    starting weights depend on the number of threads.
+    """
+    config, observations = job.router.arguments("build_agent"), layout.observations
+    inputs = observations.vector_size + observations.one_hot_size
+    layers = [
+        before * after
+        for size in (config["hidden_size"], config["critic_hidden_size"] or config["hidden_size"])
+        for before, after in pairwise([inputs, *widths(size, config["num_layers"])])
+    ]
+    if config["recurrent"]:
+        layers += [4 * config["recurrent_size"] * (inputs + config["recurrent_size"])] * 2
+    is_large = observations.images or config["encoder"] not in ("auto", "mlp")
+    work = float("inf") if is_large else batch_size * max(layers, default=0)
+    device = choose_device(config["device"], work)
+    require_memory(sum(layers) * _BYTES_PER_PARAMETER, "The network", "its sizes", device)
+    job.process.resources.enter_context(job.router.build(_computing, work=work))
+    job.process.resources.enter_context(separate_randomness(derive_seed(config["seed"], "run")))
+    return device
 
 
 def choose_device(device: str, work: float) -> torch.device:
@@ -23,7 +54,7 @@ def choose_device(device: str, work: float) -> torch.device:
 
 
 @contextmanager
-def computing(num_threads: int | str, work: float, cuda_deterministic: bool) -> Iterator[int]:
+def _computing(num_threads: int | str, work: float, cuda_deterministic: bool) -> Iterator[int]:
     """Set the thread counts and determinism for a block, and then put them back."""
     automatic = usable_cores() if work >= _WORK_FOR_THREADS else 1
     threads = automatic if isinstance(num_threads, str) else num_threads
@@ -52,6 +83,13 @@ def require_memory(size: float, what: str, remedy: str, device: torch.device | N
             f"{what} would need {size / 2**30:,.1f} GiB of memory, and there are"
             f" {capacity / 2**30:,.1f} GiB. Lower {remedy}."
         )
+
+
+def require_room(storage: RolloutStorage, device: torch.device) -> None:
+    """Refuse storage, given on the meta device, that the real device cannot hold."""
+    held = [*vars(storage).values(), *storage.observations.values()]
+    size = sum(each.nbytes for each in held if isinstance(each, torch.Tensor))
+    require_memory(size, "A rollout", "num_envs or rollout_steps", device)
 
 
 def _host_memory() -> float:

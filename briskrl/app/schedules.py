@@ -1,16 +1,16 @@
-"""Schedules: factors on the learning rate, the entropy coefficient and the clip range."""
+"""Schedules: factors on a learner's hyperparameters."""
 
 import math
-from typing import Any
 
 import numpy as np
-import torch
 
-from briskrl.backends.contract import LossSettings
 from briskrl.errors import notify
+from briskrl.learner import Learner
+from briskrl.state import State
 
 Schedule = str | list[list[float]]
-_REACH = 30  # an adaptive rate stays within this factor of its setting
+_STEP = 1.5  # by which an adaptive rate moves
+_REACH = 30  # it stays within this factor of its setting
 
 
 def factor(schedule: Schedule, frames: int, progress: float) -> float:
@@ -23,31 +23,29 @@ def factor(schedule: Schedule, frames: int, progress: float) -> float:
 
 
 class Schedules:
-    """Sets the three values before each update. A constant one is left to whoever changes it."""
+    """Sets a learner's hyperparameters before each update.
+
+    One that is neither scheduled nor steered is left to whoever changes it.
+    """
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
-        settings: LossSettings,
+        learner: Learner,
         num_frames: int | None,
         schedule_learning_rate: Schedule,
         schedule_entropy_coef: Schedule,
         schedule_clip_param: Schedule,
         schedule_kl_target: float,
     ) -> None:
-        self._optimizer, self._settings, self._budget = optimizer, settings, num_frames
-        self._schedules = {
+        self._learner, self._budget = learner, num_frames
+        self.configured = learner.hyperparameters()
+        given = {
             "learning_rate": schedule_learning_rate,
             "entropy_coef": schedule_entropy_coef,
             "clip_param": schedule_clip_param,
         }
-        rates = [float(group["lr"]) for group in optimizer.param_groups]
-        self._proportions = [rate / rates[0] if rates[0] else None for rate in rates]
-        self.configured = {
-            "learning_rate": rates[0],
-            "entropy_coef": settings.entropy_coef,
-            "clip_param": settings.clip_param,
-        }
+        self._schedules = {name: given.get(name, "constant") for name in self.configured}
+        self._is_adaptive, self._has_warned = schedule_learning_rate == "adaptive", False
         self._steered: dict[str, float] = {}
         self._kl_target, self._adapted = schedule_kl_target, 1.0
         # Progress runs from this (frames, progress) to 1 at the budget. It moves when the budget
@@ -67,19 +65,11 @@ class Schedules:
                 value *= (
                     self._adapted if schedule == "adaptive" else factor(schedule, *self._latest)
                 )
-                self._set(name, value)
+                self._learner.set_hyperparameter(name, value)
                 metrics[f"schedule/{name}"] = value
-        return metrics | {"schedule/learning_rate": float(self._optimizer.param_groups[0]["lr"])}
-
-    def _set(self, name: str, value: float) -> None:
-        if name != "learning_rate":
-            setattr(self._settings, name, value)
-            return
-        first, *others = self._optimizer.param_groups
-        first["lr"] = value
-        for group, proportion in zip(others, self._proportions[1:], strict=True):
-            if proportion is not None:
-                group["lr"] = value * proportion
+        return metrics | {
+            "schedule/learning_rate": float(self._learner.optimizer.param_groups[0]["lr"])
+        }
 
     def steer(self, values: dict[str, float], frames: int) -> None:
         """Put these values in place of the configured ones."""
@@ -90,20 +80,26 @@ class Schedules:
 
     def adapt(self, divergence: float | None) -> None:
         """Move an adaptive rate by an update's mean KL divergence."""
-        if divergence is not None and self._schedules["learning_rate"] == "adaptive":
-            direction = (divergence < self._kl_target / 2) - (divergence > 2 * self._kl_target)
-            self._adapted = min(max(self._adapted * 1.5**direction, 1 / _REACH), _REACH)
+        if not self._is_adaptive:
+            return
+        if divergence is None:
+            if not self._has_warned:
+                notify("the rate cannot adapt after an update that reports no approx_kl.")
+            self._has_warned = True
+        elif divergence < self._kl_target / 2:
+            self._adapted = min(self._adapted * _STEP, _REACH)
+        elif divergence > 2 * self._kl_target:
+            self._adapted = max(self._adapted * _STEP**-1, 1 / _REACH)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         progress = {"budget": self._budget, "anchor": self._anchor, "latest": self._latest}
         return progress | {"steered": self._steered, "adapted": self._adapted}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._latest, self._steered, self._adapted = (
-            state[key] for key in ("latest", "steered", "adapted")
-        )
+    def load_state_dict(self, state: State) -> None:
+        self._latest, self._adapted = state["latest"], state["adapted"]
+        self._steered = state["steered"]
         self._anchor = state["anchor"] if state["budget"] == self._budget else self._latest
-        schedule = self._schedules["learning_rate"]
+        schedule = self._schedules.get("learning_rate", "constant")
         if state["budget"] != self._budget and schedule in ("linear", "cosine"):
             share = factor(schedule, *self._latest)
             notify(f"the learning rate goes on falling from {share:.2%} of its setting.")

@@ -3,10 +3,12 @@
 import os
 import signal
 import threading
-from typing import Any
+from collections.abc import Callable
+from types import FrameType
 
 from briskrl.errors import Interrupted
 
+Handler = Callable[[int, FrameType | None], object] | int | None
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1")  # Slurm warns of the time limit with the last
 _PATIENCE_SECONDS = 2.0
 
@@ -16,8 +18,8 @@ class Signals:
 
     def __init__(self) -> None:
         self.received = 0  # the signal's number
-        self._previous: dict[int, Any] = {}
-        self._requeue: Any = None
+        self._previous: dict[int, Handler] = {}
+        self._requeue: Handler = None
 
     def __enter__(self) -> "Signals":
         if threading.current_thread() is threading.main_thread():
@@ -27,12 +29,12 @@ class Signals:
                 self._previous[signal.SIGUSR2] = signal.signal(signal.SIGUSR2, self._defer)
         return self
 
-    def _defer(self, number: int, _: Any) -> None:
+    def _defer(self, number: int, _: object) -> None:
         """submitit's own handler queues the job again and exits, so it must wait for the save."""
         self._requeue = self._previous[number]
         self._receive(number, None)
 
-    def _receive(self, number: int, _: Any) -> None:
+    def _receive(self, number: int, _: object) -> None:
         if self.received:
             if number == signal.SIGINT:
                 os._exit(128 + number)  # a second Ctrl-C. No file is ever left half replaced
@@ -56,5 +58,5 @@ class Signals:
         self.hold()
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        if self._requeue:
+        if callable(self._requeue):
             self._requeue(signal.SIGUSR2, None)

@@ -7,14 +7,8 @@ from briskrl.settings.options import Option
 from briskrl.settings.yaml_files import read_yaml
 from briskrl.storage.files import write_atomically
 
-_OPTIONS = {
-    name: Option(name, float, None, "", least, above, None, free=True)
-    for name, least, above in (
-        ("learning_rate", 0, None),
-        ("entropy_coef", None, None),
-        ("clip_param", None, 0),
-    )
-}
+_LEAST = {"learning_rate": 0}
+_ABOVE = {"clip_param": 0}
 _TEMPLATE = """\
 # Remove a line's # and save, and that value replaces the setting from the next update.
 # Any schedule is still a factor on it.
@@ -24,6 +18,10 @@ _TEMPLATE = """\
 class Steering:
     def __init__(self, path: Path, settings: dict[str, float]) -> None:
         self._path, self._seen = path, (0, 0, 0)
+        self._options = {
+            name: Option(name, float, None, "", _LEAST.get(name), _ABOVE.get(name), None, free=True)
+            for name in settings
+        }
         if not path.exists():
             lines = "".join(f"# {name}: {value:g}\n" for name, value in settings.items())
             write_atomically(path, (_TEMPLATE + lines).encode())
@@ -39,10 +37,12 @@ class Steering:
             return {}
         try:
             values = read_yaml(self._path)
-            for name in values.keys() - _OPTIONS.keys():
-                hint = did_you_mean(name, _OPTIONS) or f" These can: {', '.join(_OPTIONS)}."
+            for name in values.keys() - self._options.keys():
+                hint = (
+                    did_you_mean(name, self._options) or f" These can: {', '.join(self._options)}."
+                )
                 raise UserError(f"{name} cannot be steered.{hint}")
-            return {name: _OPTIONS[name].check(value) for name, value in values.items()}
+            return {name: self._options[name].check(value) for name, value in values.items()}
         except UserError as error:
             notify(f"the edit of {self._path.name} is ignored: {error}")
             return {}

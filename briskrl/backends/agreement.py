@@ -1,14 +1,15 @@
 """Compare the kernels with the Python that they stand for, which the user may have edited."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 import torch
 
-from briskrl.backends.contract import Backend, Loss, LossSettings, Minibatch, Storage
-from briskrl.backends.fused.backend import FusedBackend
-from briskrl.backends.pytorch import TorchBackend
+from briskrl.agents import Agent
+from briskrl.backends.contract import Backend, Loss, LossSettings
+from briskrl.backends.fused.backend import fused_backend
+from briskrl.backends.pytorch import torch_backend
+from briskrl.rollouts import Minibatch, RolloutStorage
 from briskrl.seeding import separate_randomness
 from briskrl.storage.weights import copy_agent
 
@@ -16,7 +17,9 @@ _STEPS, _ENVS = 8, 8
 _TOLERANCE = 3e-5  # of the largest entry. Rounding gives about a tenth of it
 
 
-def disagreement(agent: Any, rollouts: Storage, loss: Loss, settings: LossSettings) -> str | None:
+def disagreement(
+    agent: Agent, rollouts: RolloutStorage, loss: Loss, settings: LossSettings
+) -> str | None:
     """Name a result on which the back ends differ, or return None. The agent is not changed."""
     # Once in a long while, rounding puts a sample on different sides of a clip or of ReLU's kink.
     # An edit shows on every draw, so a second draw tells the two apart.
@@ -26,14 +29,14 @@ def disagreement(agent: Any, rollouts: Storage, loss: Loss, settings: LossSettin
 
 
 def _compare(
-    agent: Any, like: Storage, loss: Loss, settings: LossSettings, seed: int
+    agent: Agent, like: RolloutStorage, loss: Loss, settings: LossSettings, seed: int
 ) -> str | None:
     with separate_randomness(seed):
         agent, rollouts = shaken(agent), like.resized(_STEPS, _ENVS)
         results = []
         for build in (
-            lambda: TorchBackend(agent, rollouts, loss),
-            lambda: FusedBackend(agent, rollouts),
+            lambda: torch_backend(agent, rollouts, loss),
+            lambda: fused_backend(agent, rollouts),
         ):
             results.append(
                 _exercise(build(), agent, rollouts, settings, np.random.default_rng(seed))
@@ -48,7 +51,7 @@ def _compare(
     return None
 
 
-def shaken(agent: Any) -> Any:
+def shaken(agent: Agent) -> Agent:
     """Copy the agent, far enough from its start that every term of the loss has a gradient."""
     agent = copy_agent(agent)
     with torch.no_grad():
@@ -61,7 +64,7 @@ def shaken(agent: Any) -> Any:
     return agent
 
 
-def fill_observations(rollouts: Storage, generator: np.random.Generator) -> None:
+def fill_observations(rollouts: RolloutStorage, generator: np.random.Generator) -> None:
     """Invent observations, with a few beyond the normaliser's clip, and episode starts."""
     layout, shape = rollouts.layout, tuple(rollouts.starts.shape)
     fields = {name: field.numpy() for name, field in rollouts.observations.items()}
@@ -80,7 +83,7 @@ def fill_observations(rollouts: Storage, generator: np.random.Generator) -> None
     rollouts.states.numpy()[0] = generator.uniform(-1, 1, rollouts.states.shape[1:])
 
 
-def fill_targets(rollouts: Storage, generator: np.random.Generator) -> None:
+def fill_targets(rollouts: RolloutStorage, generator: np.random.Generator) -> None:
     """Move the collected outputs and invent targets, so that every clip both binds and does not."""
 
     def spread(scale: float) -> torch.Tensor:
@@ -96,17 +99,17 @@ def fill_targets(rollouts: Storage, generator: np.random.Generator) -> None:
 
 def _exercise(
     backend: Backend,
-    agent: Any,
-    rollouts: Storage,
+    agent: Agent,
+    rollouts: RolloutStorage,
     settings: LossSettings,
     generator: np.random.Generator,
 ) -> dict[str, torch.Tensor]:
     fill_observations(rollouts, generator)
-    backend.begin(rollouts.layout.actions.draw_noise(generator, _STEPS, _ENVS))
+    backend.actor.begin(rollouts.layout.actions.draw_noise(generator, _STEPS, _ENVS))
     for step in range(_STEPS):
-        backend.act(step)
+        backend.actor.act(step)
     finals = {name: field[1].numpy() for name, field in rollouts.observations.items()}
-    backend.evaluate(finals, np.arange(_ENVS))
+    backend.critic.compute_values(finals, np.arange(_ENVS))
     names = ("actions", "log_probs", "values", "final_values")
     results = {f"the agent's {name}": getattr(rollouts, name).clone() for name in names}
 
@@ -119,6 +122,7 @@ def _exercise(
     for mark, variant in (("", settings), ("'", everything)):
         backend.gradients(minibatch, variant)
         for name, parameter in agent.named_parameters():
+            assert parameter.grad is not None
             results[f"the gradient of {name}{mark}"] = parameter.grad.clone()
         for name, value in backend.statistics().items():
             results[f"loss/{name}{mark}"] = torch.tensor(value)

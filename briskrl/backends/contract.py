@@ -1,47 +1,15 @@
-"""What a back end does, and what it needs of the agent and the storage."""
+"""What PPO asks of a back end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from briskrl.spaces.layout import Layout
-from briskrl.spaces.observations import Fields
-
-Moments = tuple[float, float]  # the advantages' mean and deviation over all ranks' minibatches
-Array = Any  # a tensor or a NumPy array
-
-
-def numpy_if_cpu(array: Array) -> Array:
-    """Return a CPU tensor's NumPy view, whose calls cost a fifth of torch's; else the array."""
-    return array.numpy() if isinstance(array, Tensor) and array.is_cpu else array
-
-
-class Minibatch(NamedTuple):
-    """Which steps of a rollout to learn from."""
-
-    rows: np.ndarray  # step * num_envs + env
-    sequences: int = 0  # with memory, `rows` is (steps, sequences), flattened
-    real: np.ndarray | None = None  # the positions in `rows` that count, if some steps are void
-    moments: Moments | None = None
-
-
-class Batch(NamedTuple):
-    """A minibatch's tensors, as they were when collected."""
-
-    observations: dict[str, Tensor]
-    state: Tensor
-    starts: Tensor
-    actions: Tensor
-    real: Tensor | slice  # picks the steps that count. The fields below hold only those
-    log_probs: Tensor
-    values: Tensor
-    advantages: Tensor
-    returns: Tensor
-    moments: Moments | None = None
+from briskrl.agents import Agent
+from briskrl.interfaces import Actor, GradientStep
+from briskrl.rollouts import Batch, Minibatch
 
 
 @dataclass
@@ -60,72 +28,62 @@ class LossSettings:
         return self.clip_param if self.clip_value is True else self.clip_value or None
 
 
-Loss = Callable[[Any, Batch, LossSettings], tuple[Tensor, dict[str, Tensor]]]
+Loss = Callable[[Agent, Batch, LossSettings], tuple[Tensor, dict[str, Tensor]]]
+FinalObservations = Mapping[str, Tensor | np.ndarray]
 
 
-class Learner(Protocol):
-    """See `ppo.PPO`."""
-
-    settings: LossSettings
-
-    def loss(
-        self, agent: Any, batch: Batch, settings: LossSettings
-    ) -> tuple[Tensor, dict[str, Tensor]]: ...
-
-
-class Storage(Protocol):
-    """See `rollouts.RolloutStorage`."""
-
-    steps: int
-    num_envs: int
-    layout: Layout
-    device: torch.device
-    observations: dict[str, Tensor]
-    states: Tensor
-    starts: Tensor
-    values: Tensor
-    actions: Tensor
-    log_probs: Tensor
-    rewards: Tensor
-    terminated: Tensor
-    truncated: Tensor
-    final_values: Tensor
-    advantages: Tensor
-    returns: Tensor
-    carried: Tensor
-    log_rhos: Tensor | None
-    void: np.ndarray
-
-    def resized(self, steps: int, num_envs: int) -> "Storage": ...
-
-    def batch(self, rows: Tensor, sequences: int, real: Tensor | None) -> Batch: ...
-
-
-class Backend(Protocol):
-    """Runs one agent on one storage."""
+class BackendInfo(NamedTuple):
+    """For the start-up line and the summary."""
 
     name: str
+    reason: str
     threads: int
-    gradient: Tensor  # every parameter's gradient, in one flat tensor
-    acts_by_row: bool  # if so, its `portable_actor` gives any share of a step the same bits
 
-    def begin(self, noise: np.ndarray) -> None:
-        """Prepare to collect a rollout, whose actions are drawn from this noise."""
 
-    def act(self, step: int) -> np.ndarray | None:
-        """Store and return the step's actions, or return None if they are not finite."""
+class Critic(Protocol):
+    """Goes over a rollout with the present weights, after its actor."""
 
-    def revisit(self) -> None:
-        """In place of `begin` and `act`: go over stored actions with the present weights."""
+    def recompute(self) -> None:
+        """Do again what the actor stored beside the actions, as if these weights had acted."""
 
-    def evaluate(self, finals: Fields, rows: np.ndarray) -> None:
-        """Complete the rollout's values, and those of the final observations of the given rows."""
+    def compute_values(self, finals: FinalObservations, rows: np.ndarray) -> None:
+        """Complete `values` and `log_probs`, and the given rows of `final_values`."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    """An actor, a critic and a gradient step on one agent and one storage.
+
+    Its methods are those that an override of `PPO.update` may call.
+    """
+
+    info: BackendInfo
+    actor: Actor
+    critic: Critic
+    step: GradientStep[Any, LossSettings]
+    gather: Callable[[Minibatch], object]  # from a minibatch's rows to the batch that `step` takes
+
+    @property
+    def name(self) -> str:
+        return self.info.name
+
+    @property
+    def gradient(self) -> Tensor:
+        return self.step.gradient
 
     def gradients(self, minibatch: Minibatch, settings: LossSettings) -> float | Tensor:
         """Fill `gradient`, and return the minibatch's approximate KL divergence."""
+        self.step.backward(self.gather(minibatch), settings)
+        return self.step.latest("approx_kl")
 
     def apply(self) -> None:
-        """Clip the gradient and step the optimiser, unless the gradient is not finite."""
+        self.step.apply()
 
     def statistics(self) -> dict[str, float]:
-        """Return the means of the loss's statistics and of the gradient's norm, and start anew."""
+        return self.step.pop_statistics()
+
+    def revisit(self) -> None:
+        self.critic.recompute()
+
+    def evaluate(self, finals: FinalObservations, rows: np.ndarray) -> None:
+        self.critic.compute_values(finals, rows)

@@ -1,21 +1,33 @@
 """The two built-in curricula. They are plain generators, as a user's own would be."""
 
 from collections.abc import Generator, Sequence
-from typing import Any
+from dataclasses import dataclass
 
+from briskrl.curricula.tasks import Weighted
+from briskrl.envs.contract import Envs
+from briskrl.episodes import Episode
 from briskrl.errors import notify
+from briskrl.state import State
 
-Curriculum = Generator[Any, tuple[Any, Any], None]
+
+@dataclass
+class TrainInfos:
+    """What a curriculum is sent after a rollout, beside the environments."""
+
+    episodes: list[Episode]
+
+
+Curriculum = Generator[object, tuple[Envs, TrainInfos], None]
 
 
 def staged(
-    state: dict[str, Any], tasks: Sequence[Any], window: int, threshold: float, rehearsal: float
+    state: State, tasks: Sequence[object], window: int, threshold: float, rehearsal: float
 ) -> Curriculum:
     """Move on when enough of the current stage's last `window` fresh episodes succeed."""
     state.setdefault("level", 0)
     recent = state.setdefault("recent", [])
 
-    def mixture() -> list[tuple[Any, float]]:
+    def mixture() -> Weighted:
         level = state["level"]
         earlier = [(task, rehearsal / level) for task in tasks[:level]]
         return [*earlier, (tasks[level], 1 - rehearsal)]
@@ -35,7 +47,7 @@ def staged(
         _, infos = yield mixture() if is_passed else None
 
 
-def adaptive(state: dict[str, Any], tasks: Sequence[Any], window: int, floor: float) -> Curriculum:
+def adaptive(state: State, tasks: Sequence[object], window: int, floor: float) -> Curriculum:
     """Weigh each task by p (1 - p), for its recent success rate p, and share `floor` among all.
 
     That is the learnability of Rutherford et al. (2024), "No Regrets". One success and one failure

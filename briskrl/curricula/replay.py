@@ -3,11 +3,12 @@
 import random
 from collections import deque
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from briskrl.sampling.episodes import Episode
+from briskrl.episodes import Episode
+from briskrl.state import State
 
 Entry = tuple[int, int]
 
@@ -27,9 +28,9 @@ class LevelBuffer(Protocol):
     def update(self, episodes: Iterable[Episode]) -> None:
         """Take a rollout's finished episodes."""
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def state_dict(self) -> State: ...
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: State) -> None: ...
 
 
 ReplayBuffer = LevelBuffer  # its name in the first release
@@ -79,11 +80,11 @@ class FailureBuffer:
         )
         self._choices = self.entries() if self.probability else []
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         entries = np.array(self.entries(), np.int64)
         return {"entries": entries, "fresh": self._fresh, "replayed": self._replayed}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         self._failures = dict.fromkeys(map(tuple, state["entries"].tolist()))
         self._fresh, self._replayed = state["fresh"], state["replayed"]
         self.update([])
@@ -136,11 +137,11 @@ class LevelReplay:
         ages = ages if ages.any() else np.ones_like(ages)
         return (1 - self._staleness) * by_rank / by_rank.sum() + self._staleness * ages / ages.sum()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         entries, levels = np.array(self.entries(), np.int64), np.array(list(self._levels.values()))
         return {"entries": entries, "levels": levels, "count": self._count}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         pairs = zip(state["entries"].tolist(), state["levels"].tolist(), strict=True)
         self._levels = {tuple(entry): (score, int(played)) for entry, (score, played) in pairs}
         self._count = state["count"]

@@ -11,39 +11,42 @@ from briskrl.errors import UserError, did_you_mean
 from briskrl.settings.yaml_files import plain
 
 KEYS = ("env", "env_kwargs", "options", "setting")
+Weighted = list[tuple[object, float]]  # tasks as the user gave them, with their weights
 
 
 @dataclass(frozen=True)
 class Task:
     """What differs from the configured environment."""
 
-    env: Any = None
-    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    options: Any = None  # for reset()
-    setting: Any = None  # for the environment's set_curriculum()
+    env: str | Callable[..., object] | None = None
+    env_kwargs: Mapping[str, object] = field(default_factory=dict)
+    options: object = None  # for reset()
+    setting: object = None  # for the environment's set_curriculum()
 
     @classmethod
-    def read(cls, given: Any) -> "Task":
+    def read(cls, given: object) -> "Task":
         """A mapping of the four keys is itself. Any other value is a `setting`."""
         if isinstance(given, Mapping) and set(given) <= set(KEYS):
             return cls(**{key: value for key, value in given.items() if value is not None})
         return cls(setting=given)
 
 
-def key_of(value: Any) -> str:
+def key_of(value: object) -> str:
     """Return text that is equal for equal values."""
     return json.dumps(plain(value), sort_keys=True)
 
 
-def check_task(given: Any, where: str) -> None:
+def check_task(given: object, where: str) -> None:
     """Refuse a task in a config whose keys are not a task's."""
-    for key in given if isinstance(given, Mapping) else ():
+    if not isinstance(given, Mapping):
+        return
+    for key in given:
         if key not in KEYS:
             hint = did_you_mean(str(key), KEYS) or f" Put the rest under one of {', '.join(KEYS)}."
             raise UserError(f"{where} has the key {key!r}, which a task does not.{hint}")
 
 
-def weighted(yielded: Any) -> list[tuple[Any, float]]:
+def weighted(yielded: Any) -> Weighted:
     """Read what a curriculum yields as pairs of a task and its weight."""
     if isinstance(yielded, Mapping) and yielded and not any(isinstance(k, str) for k in yielded):
         yielded = list(yielded.items())
@@ -58,29 +61,29 @@ def weighted(yielded: Any) -> list[tuple[Any, float]]:
 
 
 class TaskTable:
-    """Numbers the tasks as they appear, so that a ticket can name one by an integer.
+    """Numbers the tasks as they appear, so that an episode's spec can name one by an integer.
 
     Args:
         define: tells the environments of a new task and its number.
     """
 
-    def __init__(self, first: Any, define: Callable[[int, Task], None]) -> None:
+    def __init__(self, first: object, define: Callable[[int, Task], None]) -> None:
         self.given = [first]  # as the user gave them
         self._numbers = {self._key(first): 0}
         self._define = define
 
     @staticmethod
-    def _key(given: Any) -> str:
+    def _key(given: object) -> str:
         return key_of(vars(Task.read(given)))
 
-    def __contains__(self, given: Any) -> bool:
+    def __contains__(self, given: object) -> bool:
         return self._key(given) in self._numbers
 
-    def number(self, given: Any) -> int:
+    def number(self, given: object) -> int:
         number = self._numbers.get(self._key(given))
         return self.append(given) if number is None else number
 
-    def append(self, given: Any) -> int:
+    def append(self, given: object) -> int:
         number = len(self.given)
         self._define(number, Task.read(given))
         self._numbers.setdefault(self._key(given), number)

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from briskrl.errors import UserError
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.observations import Fields
 from briskrl.spaces.tree import Space
+
+if TYPE_CHECKING:
+    from briskrl.envs.variants import Variant
 
 UNSEEDED = -1  # in `Buffers.seeds`: reset, and let the environment's generator run on
 IDLE = -2  # in `Buffers.seeds`: play no further episode
@@ -42,7 +45,7 @@ class Buffers:
     final: Fields
     rewards: np.ndarray
     actions: np.ndarray
-    seeds: np.ndarray  # the seed of each one's next episode, dealt in advance
+    seeds: np.ndarray  # the seed of each one's next episode, picked in advance
     tasks: np.ndarray  # and the number of its task
 
     @classmethod
@@ -72,9 +75,15 @@ class Buffers:
         self.seeds[row] = UNSEEDED if seed is None else seed
         self.tasks[row] = task
 
-    def copy_final(self, row: int) -> list[np.ndarray]:
-        """Return the fields of an environment's last final observation, to keep."""
-        return [field[row].copy() for field in self.final.values()]
+    def keep_as_final(self, row: int) -> None:
+        """Make an environment's present observation its final one."""
+        for name, field in self.observations.items():
+            if name != "mask":  # only the critic sees a final observation
+                self.final[name][row] = field[row]
+
+    def copy_final(self, row: int) -> Fields:
+        """Return an environment's last final observation, to keep."""
+        return {name: field[row].copy() for name, field in self.final.items()}
 
 
 class EnvFailure(UserError):
@@ -102,12 +111,18 @@ class EnvFailure(UserError):
         return cls(envs, f"it {verb} {doing}.\n{''.join(report.format()).rstrip()}")
 
 
+class WorkerLost(EnvFailure):
+    """A worker has died, or hung and been killed."""
+
+
 class Envs(ABC):
     """Environments that step together.
 
     Attributes:
         seeds_each: whether one environment can be reset alone, with a seed of its own.
         seeding_is_costly: whether a seeded reset takes much longer than another.
+        are_all_in_workers: whether workers of ours step every one of them.
+        can_alternate: whether the two halves of them have workers of their own.
         description: how they run, for the start-up line.
     """
 
@@ -116,6 +131,8 @@ class Envs(ABC):
     buffers: Buffers
     seeds_each = False
     seeding_is_costly = False
+    are_all_in_workers = False
+    can_alternate = False
     description: str
 
     @property
@@ -155,7 +172,7 @@ class Envs(ABC):
         """Reset, and repeat each environment's actions. Tell which episodes are still going."""
         return [False] * self.num_envs
 
-    def define_task(self, number: int, variant: Any) -> None:
+    def define_task(self, number: int, variant: "Variant") -> None:
         """Learn of a `Variant` that `buffers.tasks` may name. 0 is the one they were built with."""
         raise UserError(f"Tasks need single environments, and {self.description} resets by itself.")
 

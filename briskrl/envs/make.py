@@ -12,6 +12,7 @@ from briskrl.errors import UserError
 from briskrl.extras import require
 from briskrl.imports import instantiate, locate, named_by, takes
 
+EnvSetting = str | Callable[..., object]  # the config's `env`
 EnvFactory = Callable[..., Any]  # takes `rank` and `seed`; returns an environment
 
 
@@ -70,7 +71,7 @@ class EnvRecipe:
 
 
 def env_recipe(
-    env: Any,
+    env: EnvSetting,
     env_kwargs: Mapping[str, Any],
     wrappers: Sequence[Any],
     max_episode_steps: int | None,

@@ -26,7 +26,7 @@ _PROBE_STEPS, _PROBE_SECONDS = 30, 0.25
 _HANDOVER_SECONDS = 150e-6  # the least work per step for which a further process pays
 _ROLLOUT_SECONDS = 1e-3  # and per rollout, where processes meet only once in each
 _START_SECONDS = 2.0  # the least work in the whole run for which starting workers pays
-_APART_SECONDS = 20.0  # and for each process that acts, which takes 170 MB with its kernels
+_WORKER_SIDE_SECONDS = 20.0  # and for each process that acts, which takes 170 MB with its kernels
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Vectorization:
     pin_workers: bool = False
     num_frames: int | None = None
     sampler: str = "lockstep"
-    guess_steps_apart: Callable[[Layout], int] | None = None  # that a worker plays by itself
+    guess_worker_side_steps: Callable[[Layout], int] | None = None  # that a worker plays by itself
 
     def for_evaluation(self, eval_episodes: int, eval_seeds: list[int] | None) -> "Vectorization":
         """Fewer environments, for a small share of the frames, and no episode is ever dropped."""
@@ -53,7 +53,7 @@ class Vectorization:
             num_frames=frames,
             worker_restarts=0,
             sampler="lockstep",
-            guess_steps_apart=None,
+            guess_worker_side_steps=None,
         )
 
 
@@ -107,9 +107,9 @@ def _workers_that_pay(
     except Exception:
         return 0
     work = seconds * how.num_envs
-    steps = how.guess_steps_apart(layout) if how.guess_steps_apart else 0
-    apart = min(work * steps / _ROLLOUT_SECONDS, whole_run / _APART_SECONDS)
-    shares = max(work / _HANDOVER_SECONDS, apart)
+    steps = how.guess_worker_side_steps(layout) if how.guess_worker_side_steps else 0
+    worker_side = min(work * steps / _ROLLOUT_SECONDS, whole_run / _WORKER_SIDE_SECONDS)
+    shares = max(work / _HANDOVER_SECONDS, worker_side)
     return max(0, min(int(shares), usable_cores(), how.num_envs) - 1)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 
 from briskrl.envs.channel import STEP, Channel
-from briskrl.envs.contract import EnvFailure
+from briskrl.envs.contract import WorkerLost
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 _SPIN_SECONDS = 0.001
@@ -62,7 +62,7 @@ class Worker:
             os.sched_setaffinity(self.process.pid, {core})
         self._channel = Channel(ours.detach(), _SPIN_SECONDS if parent_spins else 0)
 
-    def ask(self, name: str, *arguments: Any) -> None:
+    def ask(self, name: str, *arguments: object) -> None:
         self.send(cloudpickle.dumps((name, arguments)))
 
     def send(self, message: bytes) -> None:
@@ -101,19 +101,19 @@ class Worker:
             if timeout is not None and time.monotonic() - started >= timeout:
                 raise self.hung()
 
-    def hung(self) -> EnvFailure:
+    def hung(self) -> WorkerLost:
         self.process.kill()
         cause = f"the worker hangs: no answer within env_timeout={self._timeout:g} seconds."
-        return EnvFailure(self.indices, cause)
+        return WorkerLost(self.indices, cause)
 
-    def died(self) -> EnvFailure:
+    def died(self) -> WorkerLost:
         status = self.process.wait()
         how = (
             f"was killed by {signal.Signals(-status).name}"
             if status < 0
             else f"exited with status {status}"
         )
-        return EnvFailure(self.indices, f"the worker process {how}.")
+        return WorkerLost(self.indices, f"the worker process {how}.")
 
     def dismiss(self) -> None:
         """Tell the worker to close its environments and end."""

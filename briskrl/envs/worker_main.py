@@ -6,31 +6,32 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from briskrl.envs.channel import STEP, Channel, shared_buffers
 from briskrl.envs.contract import Buffers, EnvFailure
+from briskrl.envs.services import Service, WorkerContext
 from briskrl.envs.shard import Shard
 from briskrl.envs.viewer import show
-from briskrl.sampling.asynchronous.actor import Actor
-from briskrl.sampling.asynchronous.messages import Brief
-from briskrl.sampling.runner import Kit, Runner, Start, Tape
 from briskrl.seeding import GlobalGenerators, derive_seed
 from briskrl.spaces.layout import Layout
 
 
 class Server:
-    """Answers the parent's commands. Those that it does not know go to the shard."""
+    """Answers the parent's commands. Those that it does not know go to the shard or the service."""
 
     shard: Shard
-    buffers: Buffers
+    _buffers: Buffers  # of all environments
+    _actions: np.ndarray  # the shard's rows
 
-    def __init__(self, channel: Channel, memory: int, sides: tuple[int, ...]) -> None:
-        self._channel, self._memory, self._sides = channel, memory, sides
-        self.actor: Actor | None = None
+    def __init__(self, channel: Channel, memory: int, unrolls: int, requests: int) -> None:
+        self._commands, self._memory = channel.connection, memory
+        self._unrolls, self._requests = Connection(unrolls), Connection(requests)
+        self.service = Service()
 
     def build(self, factory: bytes, indices: range, seed: int) -> None:
         unpickled = pickle.loads(factory)
@@ -38,32 +39,26 @@ class Server:
         self.shard = Shard(unpickled, indices, seed)
 
     def attach(self, layout: Layout, count: int) -> None:
-        buffers = shared_buffers(self._memory, layout, count)
-        self.shard.attach(layout, buffers)
-        self._layout = layout
-        self.buffers = buffers.rows(slice(self.shard.indices.start, self.shard.indices.stop))
+        self._buffers = shared_buffers(self._memory, layout, count)
+        self._actions = self._buffers.actions[self.shard.indices.start : self.shard.indices.stop]
+        self.shard.attach(layout, self._buffers)
 
-    def start_acting(self, brief: Brief) -> None:
-        """From now on, step between commands without being asked to."""
-        places = self.shard, self._layout, self.buffers, self._memory
-        self.actor = Actor(brief, *places, *map(Connection, self._sides))
-
-    def prepare_runner(self, kit: Kit) -> None:
-        self._runner = Runner(self.shard, self.buffers, kit)
-
-    def run(self, start: Start) -> Tape:
-        """Play a whole rollout, unless a further message comes or the parent hangs up."""
-        return self._runner.play(start, self._channel.connection.poll)
+    def start_service(self, build: Callable[..., Service], *arguments: object) -> None:
+        context = WorkerContext(
+            self.shard, self._buffers, self._memory, self._commands, self._unrolls, self._requests
+        )
+        self.service = build(context, *arguments)
 
     show = staticmethod(show)
 
     def answer(self, message: bytes) -> bytes:
         try:
             if message == STEP:
-                endings = self.shard.step(self.buffers.actions)
+                endings = self.shard.step(self._actions)
                 return pickle.dumps((True, endings)) if endings else STEP
             name, arguments = pickle.loads(message)
-            method = getattr(self, name, None) or getattr(self.shard, name)
+            method = getattr(self, name, None) or getattr(self.shard, name, None)
+            method = method or getattr(self.service, name)
             return bytes(cloudpickle.dumps((True, method(*arguments))))
         except (EnvFailure, AttributeError) as error:
             return pickle.dumps((False, error))
@@ -84,17 +79,15 @@ def main(spin_seconds: float, connection: int, memory: int, lifeline: int, *side
         os.set_inheritable(descriptor, False)  # a simulator's process must not hold them open
     threading.Thread(target=_end_with_parent, args=(lifeline,), daemon=True).start()
     channel = Channel(connection, spin_seconds)
-    server = Server(channel, memory, sides)
+    server = Server(channel, memory, *sides)
     try:
         while True:
-            if server.actor:
-                server.actor.act_until_readable(connection)
+            server.service.work_until_command()
             channel.ready(None)
             channel.connection.send_bytes(server.answer(channel.connection.recv_bytes()))
     except (EOFError, ConnectionError):
-        shard: Any = getattr(server, "shard", None)
-        if shard:
-            shard.close()
+        if hasattr(server, "shard"):
+            server.shard.close()
 
 
 if __name__ == "__main__":

@@ -9,22 +9,23 @@ from torch import Tensor, nn
 
 from briskrl.errors import UserError, did_you_mean
 from briskrl.imports import instantiate, locate, named_by
-from briskrl.networks.images import IMAGE_ENCODERS, ImageEncoder, channels_first
+from briskrl.networks.images import IMAGE_ENCODERS, FlatImage, ImageEncoder, channels_first
 from briskrl.spaces.observations import Images, ObservationLayout, Part
 from briskrl.spaces.tree import dotted
 
 BUILT_IN = ("auto", "mlp", *IMAGE_ENCODERS)
 Observations = dict[str, Tensor]
+EncoderSetting = str | dict[str, Any] | Callable[..., nn.Module]
 
 
-def images_for(encoder: Any) -> Images:
+def images_for(encoder: EncoderSetting) -> Images:
     """Return which Boxes this `encoder` setting wants kept as images."""
     if encoder == "mlp":
         return "none"
     return "all" if isinstance(encoder, str) and encoder in IMAGE_ENCODERS else "uint8"
 
 
-def check_encoder(encoder: Any) -> Any:
+def check_encoder(encoder: EncoderSetting) -> EncoderSetting:
     """Return the setting in its clean form, or refuse a name that is not known."""
     if not isinstance(encoder, str) or "." in encoder or ":" in encoder:
         return encoder
@@ -36,10 +37,13 @@ def check_encoder(encoder: Any) -> Any:
     return encoder.lower()
 
 
-def build_encoder(layout: ObservationLayout, encoder: Any) -> "Encoder | UserEncoder":
+def build_encoder(layout: ObservationLayout, encoder: EncoderSetting) -> "Encoder | UserEncoder":
     if isinstance(encoder, str) and encoder in BUILT_IN:
         if encoder in IMAGE_ENCODERS and not layout.images:
-            raise UserError(f"encoder={encoder} needs an image, and {layout.space} has none.")
+            raise UserError(
+                f"encoder={encoder} needs an image, and no part of {layout.space} is stored as one."
+                " The config's own `encoder` decides which are, and not what a hook passes on."
+            )
         return Encoder(layout, encoder)
     if isinstance(encoder, dict):
         target = encoder.get("_target_", "")
@@ -70,7 +74,12 @@ class Encoder(nn.Module):
         self.actor_size = layout.actor_sizes[0] + layout.actor_sizes[2]
         self.critic_size = layout.critic_sizes[0] + layout.critic_sizes[2]
         for part in layout.images:
-            image = ImageEncoder(kind, part.space.shape or (), _brightest(part))
+            shape, brightest = part.space.shape or (), _brightest(part)
+            image = (
+                FlatImage(shape, brightest)
+                if kind == "mlp"
+                else ImageEncoder(kind, shape, brightest)
+            )
             self.images[part.field] = image
             self.critic_size += image.size
             self.actor_size += 0 if part.critic_only else image.size
@@ -98,7 +107,7 @@ def _join(observations: Observations, sizes: tuple[int, int, int], images: list[
 class UserEncoder(nn.Module):
     """Feeds a user's module float tensors shaped as the space is, and takes (batch, features)."""
 
-    def __init__(self, layout: ObservationLayout, module: Any) -> None:
+    def __init__(self, layout: ObservationLayout, module: object) -> None:
         super().__init__()
         if not isinstance(module, nn.Module):
             raise UserError(f"encoder must build a torch.nn.Module, not {module!r}.")
@@ -128,6 +137,3 @@ class UserEncoder(nn.Module):
             columns = self.layout.one_hot_columns(part)
             return one_hot(field[:, part.columns] - columns.start, columns.stop - columns.start)
         return channels_first(field).float() / (_brightest(part) or 1)
-
-
-EncoderSetting = str | dict[str, Any] | Callable[..., nn.Module]

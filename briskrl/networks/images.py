@@ -1,5 +1,6 @@
 """Convolutional encoders. Each takes images as they are stored, in either channel order."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -77,6 +78,17 @@ IMAGE_ENCODERS: dict[str, Callable[[int, int], tuple[list[nn.Module], int]]] = {
     "impala": _impala,
     "grid": _grid,
 }
+
+
+class FlatImage(nn.Module):
+    """The pixels as they are, for an MLP that a hook builds on observations stored as images."""
+
+    def __init__(self, shape: tuple[int, ...], brightest: float | None) -> None:
+        super().__init__()
+        self.size, self.brightest = math.prod(shape), brightest or 1
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images.flatten(1).float() / self.brightest
 
 
 class ImageEncoder(nn.Module):

@@ -5,11 +5,21 @@ import statistics
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Protocol
 
 from scipy.special import stdtrit
 
-from briskrl.sampling.episodes import Episode
+from briskrl.episodes import Episode
+from briskrl.state import State
+
+
+class Aggregator(Protocol):
+    """What `build_infos_aggregator` returns. If it is `Stateful` too, it is saved."""
+
+    def update(self, episodes: list[Episode], /) -> None: ...
+
+    def pop(self, prefix: str, /) -> dict[str, float]:
+        """Return the metrics of the episodes since the last call, named with the prefix."""
 
 
 class Means:
@@ -28,10 +38,10 @@ class Means:
         totals, self._totals = self._totals, {}
         return {prefix + key: total / count for key, (total, count) in totals.items()}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"totals": self._totals}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         self._totals = state["totals"]
 
 
@@ -53,7 +63,7 @@ class InfosAggregator(Means):
         for episode in episodes:
             self._add_numbers("info/", episode.info)
 
-    def _add_numbers(self, prefix: str, info: Mapping[str, Any]) -> None:
+    def _add_numbers(self, prefix: str, info: Mapping[str, object]) -> None:
         for key, value in info.items():
             if isinstance(value, int | float):
                 self.add(prefix + key, value)
@@ -77,7 +87,7 @@ def rate_interval(rate: float, count: int) -> tuple[float, float]:
 
 
 def evaluation_metrics(
-    episodes: list[Episode], infos: Any, prefix: str = "eval/"
+    episodes: list[Episode], infos: Aggregator, prefix: str = "eval/"
 ) -> dict[str, float]:
     """Summarise a pass. An unfinished episode counts with its return so far, and as no success."""
     means = EpisodeAggregator()
@@ -131,8 +141,8 @@ class Timer:
         fps = frames / (seconds - self._phases.get("evaluate", 0))
         return {"time/fps": fps, "time/seconds": seconds, **phases}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"seconds": self.seconds, "phases": self._phases}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         self._earlier, self._phases = state["seconds"], state["phases"]

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 from statistics import fmean
-from typing import Any
 
+from briskrl.reporting.loggers import Row, Summary
 from briskrl.spaces.actions import ActionLayout
 
-Rows = list[dict[str, Any]]
+Rows = list[Row]
 
 
 def _recent(rows: Rows, key: str) -> float | None:
@@ -22,7 +22,7 @@ def _collapse_threshold(actions: ActionLayout) -> float:
     return 0.02 * choices + actions.continuous * math.log(0.02 * math.sqrt(2 * math.pi * math.e))
 
 
-def warnings_of(rows: Rows, summary: dict[str, Any], actions: ActionLayout) -> Iterator[str]:
+def warnings_of(rows: Rows, summary: Summary, actions: ActionLayout) -> Iterator[str]:
     entropy = _recent(rows, "loss/entropy")
     if entropy is not None and entropy < _collapse_threshold(actions):
         yield (

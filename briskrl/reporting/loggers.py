@@ -8,12 +8,14 @@ from typing import Any, Protocol
 from briskrl.storage.files import write_atomically, writing
 from briskrl.storage.folder import read_rows
 
+Row = dict[str, Any]  # one report: flat, finite numbers, with `frames`
+Summary = dict[str, Any]  # each metric's last value, with `status` and `backend`
+
 
 class Logger(Protocol):
-    def write(self, row: dict[str, Any]) -> None:
-        """Take one report: flat, finite, and with `frames`."""
+    def write(self, row: Row) -> None: ...
 
-    def close(self, summary: dict[str, Any]) -> None: ...
+    def close(self, summary: Summary) -> None: ...
 
 
 class JsonLinesLogger:
@@ -26,7 +28,7 @@ class JsonLinesLogger:
         self._path = path
         self._file = path.open("ab", buffering=0)
 
-    def write(self, row: dict[str, Any]) -> None:
+    def write(self, row: Row) -> None:
         line = json.dumps(row, allow_nan=False).encode() + b"\n"
         with writing(self._path):
             while line:  # a write is short when the disk fills up; the next one then raises
@@ -37,7 +39,7 @@ class JsonLinesLogger:
         with writing(self._path):
             os.fsync(self._file.fileno())
 
-    def close(self, summary: dict[str, Any]) -> None:
+    def close(self, summary: Summary) -> None:
         self._file.close()
 
 
@@ -50,10 +52,10 @@ class TensorBoardLogger:
         first_hidden = 0 if resumed_at is None else resumed_at + 1
         self._writer = SummaryWriter(str(folder), purge_step=first_hidden, flush_secs=10)
 
-    def write(self, row: dict[str, Any]) -> None:
+    def write(self, row: Row) -> None:
         for key, value in row.items():
             if key != "frames":
                 self._writer.add_scalar(key, value, row["frames"])
 
-    def close(self, summary: dict[str, Any]) -> None:
+    def close(self, summary: Summary) -> None:
         self._writer.close()

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from briskrl.errors import notify
 from briskrl.reporting import pages
 from briskrl.reporting.diagnostics import Rows, warnings_of
+from briskrl.reporting.loggers import Row, Summary
 from briskrl.settings.layers import interpolate, leaves
 from briskrl.settings.yaml_files import read_yaml
 from briskrl.spaces.actions import ActionLayout
@@ -24,16 +24,16 @@ class ReportWriter:
     def __init__(self, folder: Path, actions: ActionLayout) -> None:
         self._folder, self._actions = folder, actions
 
-    def write(self, row: dict[str, Any]) -> None:
+    def write(self, row: Row) -> None:
         """`metrics.jsonl` keeps the rows."""
 
-    def close(self, summary: dict[str, Any]) -> None:
+    def close(self, summary: Summary) -> None:
         try:
             write_atomically(self._folder / REPORT, self._page(summary))
         except Exception as error:  # the run itself is safe, and must not be called a failure
             notify(f"{REPORT} was not written: {type(error).__name__}: {error}")
 
-    def _page(self, summary: dict[str, Any]) -> bytes:
+    def _page(self, summary: Summary) -> bytes:
         rows = read_rows(self._folder / METRICS)
         settings = leaves(interpolate(read_yaml(self._folder / CONFIG)))
         warnings = list(warnings_of(rows, summary, self._actions))
@@ -53,7 +53,7 @@ class ReportWriter:
         )
 
 
-def _phases(summary: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+def _phases(summary: Summary) -> Iterator[tuple[str, str, str]]:
     spent = {key: summary.get(f"time/{key}", 0) for key in ("env", "collect", "update")}
     phases = {
         "environments": spent["env"],

@@ -4,10 +4,11 @@ import re
 import sys
 import time
 from datetime import timedelta
-from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
+
+from briskrl.reporting.loggers import Row, Summary
 
 _SECONDS_BETWEEN_LINES = 5
 
@@ -15,7 +16,7 @@ _SECONDS_BETWEEN_LINES = 5
 class TerminalLogger:
     def __init__(self, frames: int, num_frames: int | None) -> None:
         self._total = num_frames
-        self._latest: dict[str, Any] = {}
+        self._latest: Row = {}
         self._printed = -float("inf")
         self._progress = None
         if sys.stdout.isatty():
@@ -24,7 +25,7 @@ class TerminalLogger:
             self._task = self._progress.add_task("", total=num_frames, completed=frames)
             self._progress.start()
 
-    def write(self, row: dict[str, Any]) -> None:
+    def write(self, row: Row) -> None:
         self._latest |= row
         if self._progress:
             self._progress.update(self._task, completed=row["frames"], description=self._line())
@@ -49,7 +50,7 @@ class TerminalLogger:
                 pieces.append(f"{timedelta(seconds=round(left))} left")
         return " | ".join(pieces)
 
-    def close(self, summary: dict[str, Any]) -> None:
+    def close(self, summary: Summary) -> None:
         if self._progress:
             self._progress.stop()
         shown = [

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from briskrl.errors import notify
+from briskrl.reporting.loggers import Row, Summary
 from briskrl.settings import hydra_job
 from briskrl.storage.folder import BEST, CONFIG
 
@@ -75,7 +76,7 @@ class WandbLogger:
             self._run = None
             notify(f"wandb failed, and the run goes on without it: {type(error).__name__}: {error}")
 
-    def write(self, row: dict[str, Any]) -> None:
+    def write(self, row: Row) -> None:
         if self._run:
             with self._tolerating():
                 self._run.log(dict(row))
@@ -87,7 +88,7 @@ class WandbLogger:
 
                 self._run.log({"frames": frames, key: wandb.Video(str(path), format="mp4")})
 
-    def close(self, summary: dict[str, Any]) -> None:
+    def close(self, summary: Summary) -> None:
         if self._run:
             with self._tolerating():
                 self._run.summary.update(summary)
@@ -95,7 +96,7 @@ class WandbLogger:
                     self._save_best(summary)
                 self._run.finish(exit_code=int(summary["status"] == "failed"))
 
-    def _save_best(self, summary: dict[str, Any]) -> None:
+    def _save_best(self, summary: Summary) -> None:
         import wandb
 
         artifact = wandb.Artifact(f"best-{self._run.id}", "model", metadata=summary)

@@ -1,55 +1,71 @@
 """Collect rollouts with two halves of the environments taking turns."""
 
-from time import perf_counter
-from typing import Any
+from collections.abc import Sequence
+from functools import cached_property, partial
+from itertools import zip_longest
 
-from briskrl.backends.contract import Backend
+import numpy as np
+
+from briskrl.envs.contract import Ending
 from briskrl.envs.pool import Pool
 from briskrl.errors import UserError
-from briskrl.sampling.episodes import NOT_FINITE
+from briskrl.interfaces import Actor
+from briskrl.sampling.collector import ActionsNotFinite, Collector
 from briskrl.sampling.lockstep import LockstepSampler
+
+
+class _Half:
+    """Some of a pool's workers. They set off as soon as their actions are chosen."""
+
+    def __init__(self, pool: Pool, envs: range) -> None:
+        self._pool, self._envs = pool, slice(envs.start, envs.stop)
+
+    def act(self, actor: Actor, step: int) -> np.ndarray | None:
+        actions = actor.act(step, self._envs)
+        if actions is not None:
+            self._pool.send(actions, self._envs)
+        return actions
+
+    def step(self, actions: np.ndarray) -> list[Ending]:
+        return self._pool.receive(self._envs)
+
+    def reset(self, indices: Sequence[int]) -> None:
+        self._pool.reset(indices)
 
 
 class AlternatingSampler(LockstepSampler):
     """While workers step one half, the policy acts for the other.
 
-    Episodes end and tickets are dealt in the same order as in lockstep, so a run is as repeatable.
+    Episodes end and are scheduled in the same order at every run, so a run repeats as in lockstep.
     """
 
     envs: Pool
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        middle = self.envs.num_envs // 2
-        if not isinstance(self.envs, Pool) or not self.envs.can_alternate(middle):
-            raise UserError(
-                "sampler=alternating needs single environments and an even num_workers, of at least"
-                " 2 and at most num_envs."
-            )
-        halves = slice(0, middle), slice(middle, self.envs.num_envs)
-        self._halves = [(half, self._staging.observer(half)) for half in halves]
+    @cached_property
+    def _halves(self) -> dict[_Half, Collector]:
+        count, halves = self.envs.num_envs, {}
+        for envs in (range(count // 2), range(count // 2, count)):
+            half, observe = _Half(self.envs, envs), self._staging.observer(envs)
+            unroll = self._unroll.select(envs)
+            halves[half] = Collector(half, self.envs.buffers, self.scheduler, unroll, observe)
+        return halves
 
-    def _play(self, backend: Backend) -> None:
-        steps, self.env_seconds = self.rollouts.steps, 0.0
-        for half, observe in self._halves:
-            observe(0)
-            self._send(backend, 0, half)
-        for step in range(steps):
-            for half, observe in self._halves:
-                self._step, started = step, perf_counter()
-                endings = self.envs.receive(half)
-                self.env_seconds += perf_counter() - started
-                self._rewards[step, half] = self.envs.buffers.rewards[half]
-                for ending in endings:
-                    self._end(step, ending)
-                self._cut(step, half)
-                observe(step + 1)
-                if step + 1 < steps:
-                    self._send(backend, step + 1, half)
-
-    def _send(self, backend: Any, step: int, half: slice) -> None:
-        actions = backend.act(step, half)
-        if actions is None:
-            self._step = step
-            raise UserError(NOT_FINITE)
-        self.envs.send(actions, half)
+    def _play(self, actor: Actor, noise: np.ndarray) -> None:
+        collectors = self._halves.values()
+        plays = [
+            collector.play(partial(half.act, actor), self._cuts)
+            for half, collector in self._halves.items()
+        ]
+        try:
+            for _ in zip_longest(*plays):  # each pauses while its workers step
+                pass
+        except ActionsNotFinite:  # of the half that has just stepped
+            self._steps_done = max(each.step for each in collectors)
+            raise
+        except UserError:  # of the half that was to step next
+            self._steps_done = min(each.step for each in collectors)
+            raise
+        finally:
+            endings = [ending for each in collectors for ending in each.unroll.endings]
+            self._unroll.endings = sorted(endings, key=lambda ending: ending.step)
+            self.env_seconds = sum(each.env_seconds for each in collectors)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +12,16 @@ from briskrl.spaces.observations import ObservationLayout
 from briskrl.spaces.tree import dotted
 
 
+class Fault(NamedTuple):
+    step: int
+    column: int
+    cause: str
+
+
 def first_non_finite(
     layout: ObservationLayout, arrays: Mapping[str, torch.Tensor | np.ndarray]
-) -> tuple[int, EnvFailure] | None:
-    """Search "reward" and fields of (steps, envs, ...). Return the earliest fault and its step."""
+) -> Fault | None:
+    """Search "reward" and an observation's fields, each (steps, envs, ...), for the earliest."""
     faults = []
     for name, array in arrays.items():
         if isinstance(array, np.ndarray) and (array.dtype.kind != "f" or np.isfinite(array).all()):
@@ -22,11 +29,18 @@ def first_non_finite(
         values = torch.as_tensor(array)
         if not values.is_floating_point() or math.isfinite(values.sum()):  # one read from a GPU
             continue
-        for step, env, *entry in (~values.isfinite()).nonzero()[:1].tolist():
+        if found := (~values.isfinite()).nonzero()[:1].tolist():  # else only the sum overflows
+            step, column, *entry = found[0]
             what = "the reward" if name == "reward" else _entry_name(layout, name, entry)
-            cause = f"{what} is {values[(step, env, *entry)].item()}, which is not finite."
-            faults.append((step, EnvFailure([env], cause)))
-    return min(faults, key=lambda fault: fault[0], default=None)
+            cause = f"{what} is {values[tuple(found[0])].item()}, which is not finite."
+            faults.append(Fault(step, column, cause))
+    return min(faults, key=lambda fault: fault.step, default=None)
+
+
+def require_finite(layout: ObservationLayout, arrays: Mapping[str, np.ndarray]) -> None:
+    """Raise if one step's arrays, each (envs, ...), are not."""
+    if fault := first_non_finite(layout, {name: array[None] for name, array in arrays.items()}):
+        raise EnvFailure([fault.column], fault.cause)
 
 
 def _entry_name(layout: ObservationLayout, field: str, entry: list[int]) -> str:

@@ -1,152 +1,153 @@
-"""An episode is its seed, its task and its actions. That record is enough to play it again."""
+"""The one record of the episodes in progress, whichever sampler plays them."""
 
-import copy
-import random
-from collections import deque
-from dataclasses import dataclass, field
-from itertools import accumulate
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
-from briskrl.seeding import derive_seed, training_seed
+from briskrl.episodes import Episode, SuccessCriterion
+from briskrl.sampling.unroll import EpisodeEnd, Unroll
+from briskrl.state import State
 
-SUCCESS_KEYS = ("success", "is_success")
-NOT_FINITE = "The policy's output is not finite. Try a lower learning_rate."
-
-
-class EpisodeSpec(NamedTuple):
-    """What an environment needs in order to start an episode."""
-
-    seed: int | None
-    task: int = 0  # its number
-    replayed: bool = False
+Pieces = list[np.ndarray]  # an episode's actions: one (steps, width) from each unroll
 
 
-@dataclass(eq=False)
-class Episode:
-    """A finished episode. `info` holds each key's last value in it.
+class EpisodeTracker:
+    """Adds up unrolls into episodes.
 
-    For users: `task`, `seed`, `return_`, `length`, `success`, `replayed` and `info`.
-    """
-
-    seed: int | None
-    return_: float
-    length: int
-    success: bool | None
-    info: dict[str, Any]
-    task_number: int = 0
-    replayed: bool = False
-    task: Any = None  # as the curriculum gave it
-    finished: bool = True  # false if evaluation stopped it at `eval_steps`
-    score: float = 0.0  # its mean absolute advantage, if a buffer ranks by that
-    actions: np.ndarray | None = field(default=None, repr=False)  # if it may be shown
-
-    def __getitem__(self, name: str) -> Any:
-        """Allow `episode["return"]`, which cannot be written as an attribute."""
-        return getattr(self, "return_" if name == "return" else name)
-
-
-class Ended(NamedTuple):
-    """Where in a rollout an episode ended."""
-
-    step: int
-    env: int  # its column
-    ticket: EpisodeSpec
-    episode: Episode | None  # None if it is not reported
-
-
-class SuccessCriterion:
-    """Says whether an episode succeeded: by its return if a figure is set, else by its info."""
-
-    def __init__(self, success_return: float | None) -> None:
-        self._least = success_return
-        self.has_seen_key = False  # some environments give the key only when it is true
-
-    def __call__(self, info: dict[str, Any], total: float) -> bool | None:
-        if self._least is not None:
-            return total >= self._least
-        for key in SUCCESS_KEYS:
-            if info.get(key) is not None:
-                self.has_seen_key = True
-                return bool(np.all(info[key]))
-        return False if self.has_seen_key else None
-
-
-class EpisodeScheduler:
-    """Deals each environment the ticket for its next episode.
+    Each environment is a game of `num_agents`, which have neighbouring columns in an unroll. A game
+    has one spec, one length and one row of all its agents' actions, and each agent has a return.
 
     Args:
-        seeded: whether every episode gets a seed, or only an environment's first.
+        keeps_actions: whether episodes may have to be played again.
 
     Attributes:
-        buffer: a `LevelBuffer`, from which some tickets come.
+        clocks: each game's steps in the whole run.
+        lengths: its steps in the episode in progress.
     """
 
-    def __init__(self, run_seed: int, rank: int, num_envs: int, seeded: bool) -> None:
-        self.run_seed, self.rank, self.seeded = run_seed, rank, seeded
-        self.buffer: Any = None
-        self.dealt = [0] * num_envs
-        self._generator = random.Random(derive_seed(run_seed, rank, "dealer"))
-        self.set_mixture([(0, 1.0)])
+    LONGEST = 100_000  # steps of one episode whose actions are kept
 
-    def set_mixture(self, shares: list[tuple[int, float]]) -> None:
-        """Set the tasks to draw from, as pairs of a number and a weight."""
-        self.shares, self._tasks = shares, [task for task, _ in shares]
-        self._cumulative = list(accumulate(weight for _, weight in shares))
+    def __init__(
+        self, num_games: int, criterion: SuccessCriterion, keeps_actions: bool, num_agents: int = 1
+    ) -> None:
+        self._criterion, self._keeps_actions, self._agents = criterion, keeps_actions, num_agents
+        self.clocks = np.zeros(num_games, np.int64)
+        self.lengths = np.zeros(num_games, np.int64)
+        self._returns = np.zeros((num_games, num_agents))
+        self._actions: list[Pieces] = [[] for _ in range(num_games)]
+        self._finished: dict[Episode, Pieces] = {}
 
-    def branch(self, name: int) -> "EpisodeScheduler":
-        """Return a dealer for a worker, which goes on from the same counts."""
-        twin = copy.copy(self)
-        twin.buffer, twin._generator = (
-            None,
-            random.Random(derive_seed(self.run_seed, name, *self.dealt)),
+    def begin(self, games: Sequence[int]) -> None:
+        """Drop these games' episodes in progress."""
+        for game in games:
+            self.lengths[game], self._returns[game], self._actions[game] = 0, 0, []
+
+    def record(self, unroll: Unroll) -> dict[tuple[int, int], Episode]:
+        """Take the next steps of some games, and mark those that are void in the unroll.
+
+        Return the episodes to report, by the step and the column at which each ended.
+        """
+        games, steps = slice(unroll.envs.start, unroll.envs.stop), unroll.steps
+        actions = None
+        if self._keeps_actions:
+            actions = unroll.actions.reshape(steps, len(unroll.envs), -1).copy()
+        # The step of the unroll at which each game's episode began. Earlier ones are negative.
+        firsts = -self.lengths[games]
+        unroll.void[:] = False
+        episodes = {}
+        for ending in unroll.endings:
+            index = ending.env - unroll.envs.start
+            first = firsts.item(index)
+            span = slice(max(0, first), ending.step + 1)
+            columns = range(index * self._agents, (index + 1) * self._agents)
+            if ending.is_void:
+                unroll.void[span, columns] = True
+            elif not ending.is_cut:
+                for agent, column in enumerate(columns):
+                    total = self._returns[ending.env, agent] + unroll.rewards[span, column].sum()
+                    episode = self._episode(ending, agent, float(total), span.stop - first)
+                    episodes[ending.step, column] = episode
+                    if actions is not None:
+                        self._finished[episode] = [*self._actions[ending.env], actions[span, index]]
+            self._returns[ending.env], self._actions[ending.env] = 0, []
+            firsts[index] = span.stop
+
+        is_going = np.arange(steps)[:, None] >= firsts.repeat(self._agents)
+        self._returns[games] += unroll.rewards.sum(axis=0, where=is_going).reshape(-1, self._agents)
+        self.lengths[games] = steps - firsts
+        self.clocks[games] += steps
+        if actions is not None:
+            for index, (game, first) in enumerate(zip(unroll.envs, firsts.tolist(), strict=True)):
+                if steps - first <= self.LONGEST:
+                    self._actions[game].append(actions[max(0, first) :, index])
+                else:
+                    self._actions[game] = []
+        return episodes
+
+    def _episode(self, ending: EpisodeEnd, agent: int, total: float, length: int) -> Episode:
+        return Episode(
+            seed=ending.spec.seed,
+            return_=total,
+            length=length,
+            success=self._criterion(ending.info, total),
+            info=ending.info,
+            task_number=ending.spec.task,
+            replayed=ending.spec.replayed,
+            agent=agent,
         )
-        return twin
 
-    def draw_task(self) -> int:
-        if len(self._tasks) == 1:
-            return self._tasks[0]
-        return self._generator.choices(self._tasks, cum_weights=self._cumulative)[0]
+    def forget_finished(self) -> None:
+        """Free the actions of the episodes that `record` has returned."""
+        self._finished.clear()
 
-    def deal(self, env: int, first: bool = False) -> EpisodeSpec:
-        if self.buffer and self._generator.random() < self.buffer.probability:
-            seed, task = self.buffer.draw(self._generator)
-            return EpisodeSpec(seed, task, replayed=True)
-        self.dealt[env] += 1
-        if not (self.seeded or first):
-            return EpisodeSpec(None, self.draw_task())
-        return EpisodeSpec(
-            training_seed(self.run_seed, self.rank, env, self.dealt[env]), self.draw_task()
-        )
+    def actions_of(self, episode: Episode) -> np.ndarray | None:
+        """Return a finished episode's actions, or None if they are not all kept."""
+        return _whole(self._finished.get(episode, []), episode.length)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"dealt": self.dealt, "generator": self._generator.getstate()}
+    def actions_so_far(self) -> list[np.ndarray | None]:
+        """Return those of each episode in progress, or None where they are not all kept."""
+        for pieces in self._actions:
+            if len(pieces) > 1:  # so that no piece is joined twice
+                pieces[:] = [np.concatenate(pieces)]
+        return list(map(_whole, self._actions, self.lengths.tolist()))
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.dealt = state["dealt"]
-        self._generator.setstate(state["generator"])
+    def state_dict(self) -> State:
+        clock = int(self.clocks.max())
+        return {
+            "has_seen_success": self._criterion.has_seen_key,
+            "clock": clock,
+            "clocks": self.clocks,
+            "began": clock - self.lengths,
+            "returns": self._returns.ravel(),
+            "actions": _padded(self.actions_so_far()),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._criterion.has_seen_key = state["has_seen_success"]
+        self.clocks[:] = state["clock"]
+        if "clocks" in state:  # the first release had one clock for all
+            self.clocks[:] = state["clocks"]
+        self.lengths[:] = state["clock"] - state["began"]
+        self._returns[:] = state["returns"].reshape(self._returns.shape)
+        padded = state["actions"]
+        for game, length in enumerate(self.lengths.tolist()):
+            is_kept = padded is not None and 0 < length <= len(padded)
+            self._actions[game] = [padded[-length:, game]] if is_kept else []
 
 
-class ActionHistory:
-    """The latest rollouts' actions, as far back as the episodes in progress reach."""
+def _whole(pieces: Pieces, length: int) -> np.ndarray | None:
+    if sum(map(len, pieces)) != length:
+        return None
+    return np.concatenate(pieces) if pieces else np.zeros((0, 0), np.float32)
 
-    LONGEST = 100_000  # steps of one episode that a resume will repeat
 
-    def __init__(self) -> None:
-        self._rollouts: deque[np.ndarray] = deque()
-        self._steps = 0
-
-    def add(self, actions: np.ndarray, lengths: np.ndarray) -> None:
-        """Append (steps, envs, width), given each episode's length before those steps."""
-        needed = lengths[lengths <= self.LONGEST].max(initial=0)
-        while self._rollouts and self._steps - len(self._rollouts[0]) >= needed:
-            self._steps -= len(self._rollouts.popleft())
-        self._rollouts.append(actions.copy())
-        self._steps += len(actions)
-
-    def last(self, steps: int) -> np.ndarray | None:
-        """Return the last (steps, envs, width), or None if they are not all kept."""
-        if not 0 < steps <= self._steps:
-            return None
-        return np.concatenate(self._rollouts)[-steps:]
+def _padded(actions: list[np.ndarray | None]) -> np.ndarray | None:
+    """Join the games' actions as (steps, games, width), so that they end together."""
+    kept = {game: each for game, each in enumerate(actions) if each is not None and len(each)}
+    if not kept:
+        return None
+    longest = max(kept.values(), key=len)
+    padded = np.zeros((len(longest), len(actions), longest.shape[1]), np.float32)
+    for game, each in kept.items():
+        padded[-len(each) :, game] = each
+    return padded

@@ -7,20 +7,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from briskrl.acting import Acting
+from briskrl.agents import Agent
 from briskrl.envs.contract import IDLE, EnvFailure, Envs
-from briskrl.imports import named_by
-from briskrl.sampling.checks import first_non_finite
-from briskrl.sampling.episodes import Episode, SuccessCriterion
+from briskrl.episodes import Episode, SuccessCriterion
+from briskrl.sampling.checks import require_finite
 from briskrl.seeding import derive_seed, separate_randomness
 
 
 @dataclass(frozen=True)
-class Player:
+class EvaluationSampler:
     """Plays each seed's episode to its end. To keep the first that end would favour short ones."""
 
-    agent: Any
+    agent: Agent
     envs: Envs
-    judge: SuccessCriterion
+    criterion: SuccessCriterion
     max_steps: int
     deterministic: bool
 
@@ -32,67 +33,51 @@ class Player:
             for first in range(0, len(seeds), self.envs.num_envs):
                 some = seeds[first : first + self.envs.num_envs]
                 try:
-                    episodes += _play_round(self, some)
+                    episodes += self._play_together(some)
                 except EnvFailure as failure:
-                    failure.where = (
-                        f" (evaluation, seed {some[min(failure.envs[0], len(some) - 1)]})"
-                    )
+                    seed = some[min(failure.envs[0], len(some) - 1)]
+                    failure.where = f" (evaluation, seed {seed})"
                     raise
         return episodes
 
+    def _play_together(self, seeds: Sequence[int]) -> list[Episode]:
+        envs, layout, acting = self.envs, self.envs.layout, Acting(self.agent)
+        buffers, count = envs.buffers, envs.num_envs
+        buffers.seeds[:] = IDLE
+        buffers.seeds[: len(seeds)] = seeds
+        envs.reset()
+        buffers.seeds[:] = IDLE
+        # A generator per episode, so that a seed plays the same whatever is played beside it.
+        generators = [np.random.default_rng(derive_seed(seed, "actions")) for seed in seeds]
+        noise = None if self.deterministic else np.zeros((count, layout.actions.width), np.float32)
+        state, starts = torch.zeros(count, self.agent.state_size), np.zeros(count, bool)
+        returns = np.zeros(count)
+        ended: dict[int, Episode] = {}
+        taken: list[np.ndarray] = []
 
-def _play_round(player: Player, seeds: Sequence[int]) -> list[Episode]:
-    agent, envs, max_steps, deterministic = (
-        player.agent,
-        player.envs,
-        player.max_steps,
-        player.deterministic,
-    )
-    buffers, count, device = envs.buffers, envs.num_envs, next(agent.parameters()).device
-    buffers.seeds[:] = [*seeds, *[IDLE] * (count - len(seeds))]
-    envs.reset()
-    buffers.seeds[:] = IDLE
-    # A generator per episode, so that a seed plays the same whatever is played beside it.
-    generators = [np.random.default_rng(derive_seed(seed, "actions")) for seed in seeds]
-    noise = np.zeros((count, envs.layout.actions.width), np.float32)
-    state = torch.zeros(count, agent.state_size, device=device)
-    starts = torch.zeros(count, dtype=torch.bool, device=device)
-    returns, ended = np.zeros(count), {}
-    taken: list[np.ndarray] = []
-    lean = named_by(agent.forward, {"with_values": False})
+        def episode_of(env: int, info: dict[str, Any], finished: bool) -> Episode:
+            total = float(returns[env])
+            success = self.criterion(info, total)
+            return Episode(
+                seed=seeds[env] if envs.seeds_each else None,
+                return_=total,
+                length=len(taken),
+                success=success and finished,
+                info=info,
+                finished=finished,
+                actions=np.array([actions[env] for actions in taken]),
+            )
 
-    def record(env: int, length: int, info: dict[str, Any], finished: bool) -> Episode:
-        seed = seeds[env] if envs.seeds_each else None
-        total, actions = float(returns[env]), np.array([each[env] for each in taken])
-        success = player.judge(info, total)
-        success = success and finished
-        return Episode(seed, total, length, success, info, finished=finished, actions=actions)
-
-    for step in range(1, max_steps + 1):
-        _check(envs, buffers.observations)
-        observations = {
-            name: torch.from_numpy(a).to(device) for name, a in buffers.observations.items()
-        }
-        policy, _, state = agent(observations, state, starts, **lean)
-        if not deterministic:
-            noise[: len(seeds)] = [envs.layout.actions.draw_noise(each) for each in generators]
-        actions = (
-            policy.mode() if deterministic else policy.sample(torch.from_numpy(noise).to(device))
-        )
-        taken.append(actions.cpu().numpy().copy())
-        endings = envs.step(taken[-1])
-        _check(envs, {"reward": buffers.rewards})
-        returns += buffers.rewards
-        for env, _, info, _ in endings:
-            if env < len(seeds) and env not in ended:
-                ended[env] = record(env, step, info, finished=True)
-        if len(ended) == len(seeds):
-            break
-    return [ended.get(env) or record(env, max_steps, {}, False) for env in range(len(seeds))]
-
-
-def _check(envs: Envs, arrays: dict[str, np.ndarray]) -> None:
-    if not all(np.isfinite(array).all() for array in arrays.values() if array.dtype.kind == "f"):
-        batched = {name: array[None] for name, array in arrays.items()}
-        if fault := first_non_finite(envs.layout.observations, batched):
-            raise fault[1]
+        while len(ended) < len(seeds) and len(taken) < self.max_steps:
+            require_finite(layout.observations, buffers.observations)
+            if noise is not None:
+                noise[: len(seeds)] = [layout.actions.draw_noise(each) for each in generators]
+            actions, _, state = acting.decide(buffers.observations, state, starts, noise)
+            taken.append(actions.cpu().numpy().copy())
+            endings = envs.step(taken[-1])
+            require_finite(layout.observations, {"reward": buffers.rewards})
+            returns += buffers.rewards
+            for ending in endings:
+                if ending.env < len(seeds) and ending.env not in ended:
+                    ended[ending.env] = episode_of(ending.env, ending.info, finished=True)
+        return [ended.get(env) or episode_of(env, {}, finished=False) for env in range(len(seeds))]

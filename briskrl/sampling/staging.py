@@ -1,49 +1,46 @@
 """Carry what the environments give, on the host, into storage on the training device."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 import torch
 
-from briskrl.backends.contract import Storage, numpy_if_cpu
+from briskrl.rollouts import RolloutStorage, numpy_if_cpu
+from briskrl.sampling.collector import Observe
+from briskrl.sampling.unroll import Unroll
 from briskrl.spaces.observations import Fields
-
-Observer = Callable[[int], None]
-_PER_ROLLOUT = ("rewards", "terminated", "truncated")
 
 
 class Staging:
-    """Host arrays for one rollout. For storage on the CPU they are its own memory."""
+    """A rollout as an unroll. For storage on the CPU, its arrays are the storage's own memory.
 
-    def __init__(self, rollouts: Storage, observations: Fields) -> None:
+    Args:
+        observations: the environments' buffers.
+    """
+
+    def __init__(self, rollouts: RolloutStorage, observations: Fields) -> None:
         self._rollouts, self._observations = rollouts, observations
-        self.stored: dict[str, Any] = {
-            name: numpy_if_cpu(field) for name, field in rollouts.observations.items()
-        }
-        self.starts = self._host(rollouts.starts)
-        self.rewards, self.terminated, self.truncated = (
-            self._host(getattr(rollouts, name)) for name in _PER_ROLLOUT
+        self.stored_rewards = self._host(rollouts.rewards)
+        self.unroll = Unroll(
+            range(rollouts.num_envs),
+            observations={k: numpy_if_cpu(field) for k, field in rollouts.observations.items()},
+            starts=self._host(rollouts.starts),
+            actions=self._host(rollouts.actions),
+            log_probs=self._host(rollouts.log_probs),
+            rewards=np.zeros(rollouts.rewards.shape),
+            terminated=self._host(rollouts.terminated),
+            truncated=self._host(rollouts.truncated),
+            void=rollouts.void,
         )
 
     def _host(self, tensor: torch.Tensor) -> np.ndarray:
         return tensor.numpy()
 
-    def observer(self, envs: slice) -> Observer:
-        """Return what stores these environments' observations at a step, and their `starts`."""
-        pairs = [
-            (self.stored[name][:, envs], current[envs])
-            for name, current in self._observations.items()
-        ]
-
-        def observe(step: int) -> None:
-            for stored, current in pairs:
-                stored[step] = current
-
-        return observe
+    def observer(self, envs: range) -> Observe | None:
+        """Return what stores these environments' observations, unless a collector can itself."""
+        return None
 
     def finish(self) -> None:
-        """Store the rest, at the end of a rollout."""
+        """Bring the storage and the unroll into agreement, at the end of a rollout."""
+        self.stored_rewards[:] = self.unroll.rewards
 
 
 class DeviceStaging(Staging):
@@ -52,11 +49,11 @@ class DeviceStaging(Staging):
     def _host(self, tensor: torch.Tensor) -> np.ndarray:
         return torch.zeros_like(tensor, device="cpu").numpy()
 
-    def observer(self, envs: slice) -> Observer:
-        rollouts = self._rollouts
-        sources = [current[envs] for current in self._observations.values()]
+    def observer(self, envs: range) -> Observe:
+        rollouts, starts, columns = self._rollouts, self.unroll.starts, self.unroll.columns(envs)
+        sources = [current[columns] for current in self._observations.values()]
         stored = [*(rollouts.observations[name] for name in self._observations), rollouts.starts]
-        targets = [tensor[:, envs] for tensor in stored]
+        targets = [tensor[:, columns] for tensor in stored]
         sizes = [-(-target[0].nbytes // 16) * 16 for target in targets]
         host = torch.zeros(sum(sizes), dtype=torch.uint8, pin_memory=rollouts.device.type == "cuda")
         device = torch.zeros_like(host, device=rollouts.device)
@@ -69,7 +66,7 @@ class DeviceStaging(Staging):
 
         def observe(step: int) -> None:
             # The buffer is free: since the last copy, fetching actions has waited for the device.
-            for view, source in zip(departures, [*sources, self.starts[step, envs]], strict=True):
+            for view, source in zip(departures, [*sources, starts[step, columns]], strict=True):
                 view[...] = source
             device.copy_(host, non_blocking=True)
             for target, arrived in zip(targets, arrivals, strict=True):
@@ -78,9 +75,15 @@ class DeviceStaging(Staging):
         return observe
 
     def finish(self) -> None:
-        for name in _PER_ROLLOUT:
-            getattr(self._rollouts, name).copy_(torch.from_numpy(getattr(self, name)))
+        super().finish()
+        rollouts, unroll = self._rollouts, self.unroll
+        rollouts.rewards.copy_(torch.from_numpy(self.stored_rewards))
+        rollouts.terminated.copy_(torch.from_numpy(unroll.terminated))
+        rollouts.truncated.copy_(torch.from_numpy(unroll.truncated))
+        unroll.actions[:] = rollouts.actions.cpu().numpy()
 
 
-def staging_for(rollouts: Storage, observations: Fields) -> Staging:
-    return (Staging if rollouts.device.type == "cpu" else DeviceStaging)(rollouts, observations)
+def staging_for(rollouts: RolloutStorage, observations: Fields) -> Staging:
+    if rollouts.device.type == "cpu":
+        return Staging(rollouts, observations)
+    return DeviceStaging(rollouts, observations)

@@ -5,28 +5,27 @@ import torch
 
 from briskrl.envs.contract import UNSEEDED, EnvFailure, Envs
 from briskrl.networks.normalizers import ObservationNormalizer
-from briskrl.sampling.checks import first_non_finite
-from briskrl.sampling.episodes import EpisodeScheduler
+from briskrl.sampling.checks import require_finite
+from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.seeding import derive_seed, training_seed
 
 _FRAMES = 256
 _FEWEST_STEPS = 8
 
 
-def warm_up(normalizer: ObservationNormalizer, envs: Envs, dealer: EpisodeScheduler) -> None:
+def warm_up(normalizer: ObservationNormalizer, envs: Envs, scheduler: EpisodeScheduler) -> None:
     """Play a few random steps. They are not counted as frames, learnt from or reported."""
-    buffers, layout, seed, rank = envs.buffers, envs.layout, dealer.run_seed, dealer.rank
+    buffers, layout, seed, rank = envs.buffers, envs.layout, scheduler.run_seed, scheduler.rank
     generator = np.random.default_rng(derive_seed(seed, rank, "warm-up"))
     buffers.seeds[:] = [training_seed(seed, rank, env, 0) for env in range(envs.num_envs)]
-    buffers.tasks[:] = [dealer.draw_task() for _ in range(envs.num_envs)]
+    buffers.tasks[:] = [scheduler.draw_task() for _ in range(envs.num_envs)]
     seen = []
     try:
         envs.reset()
         buffers.seeds[:] = UNSEEDED
         for _ in range(max(_FEWEST_STEPS, _FRAMES // envs.num_envs)):
             vector = buffers.observations["vector"].copy()
-            if fault := first_non_finite(layout.observations, {"vector": vector[None]}):
-                raise fault[1]
+            require_finite(layout.observations, {"vector": vector})
             mask = buffers.observations.get("mask")
             endings = envs.step(layout.actions.draw_at_random(generator, envs.num_envs, mask))
             seen.append(np.delete(vector, [ending.env for ending in endings if ending.void], 0))

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import pickle
+import warnings
 import zipfile
 from collections import deque
 from collections.abc import Mapping
@@ -33,16 +34,19 @@ class DamagedCheckpoint(UserError):
     """The file is not what was written."""
 
 
-def pack(value: Any, where: str = "state") -> Any:
-    """Copy a state as what `torch.load(weights_only=True)` accepts. `unpack` inverts it."""
+def pack(value: object, where: str = "state") -> Any:
+    """Copy a state as what `torch.load(weights_only=True)` accepts. `unpack` inverts it.
+
+    An array that owns its memory and is read-only cannot change, so it is shared and not copied.
+    That is how a part offers large state: in chunks, each made read-only once it is full.
+    """
     if value is None or type(value) in (bool, int, float, str, bytes):
         return value
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-        data = torch.from_numpy(np.array(value, order="C").reshape(-1).view(np.uint8))
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
-        return {"__numpy__": value.dtype.str, "shape": shape, "data": data}
+        return {"__numpy__": value.dtype.str, "shape": shape, "data": _bytes_of(value)}
     if isinstance(value, Mapping):
         return {_key(key, where): pack(item, f"{where}[{key!r}]") for key, item in value.items()}
     if isinstance(value, list | tuple | deque | set):
@@ -59,7 +63,15 @@ def pack(value: Any, where: str = "state") -> Any:
     )
 
 
-def _key(key: Any, where: str) -> Any:
+def _bytes_of(array: np.ndarray | np.generic) -> torch.Tensor:
+    flags = array.flags
+    if not (isinstance(array, np.ndarray) and flags.owndata and not flags.writeable):
+        return torch.from_numpy(np.array(array, order="C").reshape(-1).view(np.uint8))
+    with warnings.catch_warnings(action="ignore"):  # that the tensor must not be written to
+        return torch.from_numpy(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+
+
+def _key(key: object, where: str) -> object:
     if isinstance(key, tuple):
         return tuple(_key(item, where) for item in key)
     return key.item() if isinstance(key, np.generic) else pack(key, f"a key of {where}")

@@ -1,18 +1,19 @@
 """Save and load an agent and its optimiser, by the names of the parameters."""
 
 import copy
-from typing import Any
 
 import torch
 
+from briskrl.agents import Agent
 from briskrl.errors import UserError
 from briskrl.optimizers import without_compiler
+from briskrl.state import State
 
 # These say how a step is computed, which depends on the device, and not what it computes.
 _NOT_SAVED = ("params", "param_names", "fused", "foreach", "capturable")
 
 
-def describe_agent(agent: Any) -> dict[str, Any]:
+def describe_agent(agent: Agent) -> State:
     return {
         "agent": agent.state_dict(),
         "agent_class": type(agent).__name__,  # only ever compared, never imported
@@ -21,11 +22,11 @@ def describe_agent(agent: Any) -> dict[str, Any]:
     }
 
 
-def copy_agent(agent: Any) -> Any:
+def copy_agent(agent: Agent) -> Agent:
     return copy.deepcopy(agent, {id(agent.layout): agent.layout})
 
 
-def load_agent(agent: Any, state: dict[str, Any]) -> None:
+def load_agent(agent: Agent, state: State) -> None:
     if state["signature"] != agent.layout.signature():
         raise UserError(
             f"The checkpoint is for {state['signature']}, but this environment has"
@@ -60,14 +61,14 @@ class OptimizerState:
         self._names = [names.get(parameter, f"#{number}") for number, parameter in enumerate(held)]
         self._configured = self._groups()
 
-    def _groups(self) -> list[dict[str, Any]]:
+    def _groups(self) -> list[dict[str, object]]:
         return [
             {key: value for key, value in group.items() if key not in _NOT_SAVED}
             for group in self._optimizer.param_groups
         ]
 
     @without_compiler()
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         state = self._optimizer.state_dict()
         return {
             "state": {self._names[number]: each for number, each in state["state"].items()},
@@ -76,7 +77,7 @@ class OptimizerState:
         }
 
     @without_compiler()
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         groups = self._optimizer.state_dict()["param_groups"]
         for ours, saved, before in zip(groups, state["groups"], state["configured"], strict=True):
             # A setting that the user has changed, by way of resume_ignore, takes effect.

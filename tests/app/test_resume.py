@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from briskrl import Callback, UserError, train
-from briskrl.sampling.episodes import ActionHistory
+from briskrl.sampling.episodes import EpisodeTracker
 from tests import tasks
 from tests.helpers import (
     QUICK,
@@ -111,7 +111,7 @@ def test_callbacks_and_environments_get_their_state_back(fit, tmp_path, num_work
 def test_episodes_that_cannot_be_replayed_start_afresh_with_one_line(
     fit, tmp_path, capsys, monkeypatch, settings, message
 ):
-    monkeypatch.setattr(ActionHistory, "LONGEST", 40)
+    monkeypatch.setattr(EpisodeTracker, "LONGEST", 40)
     run = crash_and_continue(fit, tmp_path / "a", (384,), **settings, **RHYTHM)
     assert capsys.readouterr().err.count(message) == 1
     assert run["frames"] == 1024

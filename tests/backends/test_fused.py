@@ -11,9 +11,9 @@ from briskrl.agents import Agent
 from briskrl.backends.agreement import disagreement, fill_observations, fill_targets, shaken
 from briskrl.backends.contract import LossSettings
 from briskrl.backends.fused import activations
-from briskrl.backends.fused.backend import FusedBackend
+from briskrl.backends.fused.backend import fused_backend
 from briskrl.backends.fused.product import add_product
-from briskrl.backends.pytorch import TorchBackend
+from briskrl.backends.pytorch import torch_backend
 from briskrl.optimizers import parameter_groups
 from briskrl.ppo import ppo_loss
 from briskrl.rollouts import RolloutStorage
@@ -89,24 +89,24 @@ def test_fused_equals_autograd(seed):
         kind(parameter_groups(each, 3e-3 if seed % 2 else None), lr=1e-3, eps=1e-3, **options)
         for each in (agent, twin)
     ]
-    reference = TorchBackend(agent, rollouts, ppo_loss, optimizers[0], max_norm)
-    fused = FusedBackend(twin, twin_rollouts, optimizers[1], max_norm)
+    reference = torch_backend(agent, rollouts, ppo_loss, optimizers[0], max_norm)
+    fused = fused_backend(twin, twin_rollouts, optimizers[1], max_norm)
 
     generator = np.random.default_rng(seed)
     noise = rollouts.layout.actions.draw_noise(generator, rollouts.steps, rollouts.num_envs)
     finals = {name: field[-1].numpy() for name, field in rollouts.observations.items()}
     for backend in (reference, fused):
-        backend.begin(noise)
+        backend.actor.begin(noise)
         for step in range(rollouts.steps):
-            assert backend.act(step) is not None
-        backend.evaluate(finals, np.arange(rollouts.num_envs)[::-1].copy())
+            assert backend.actor.act(step) is not None
+        backend.critic.compute_values(finals, np.arange(rollouts.num_envs)[::-1].copy())
     for name in ("actions", "log_probs", "values", "final_values", "states"):
         close(getattr(twin_rollouts, name), getattr(rollouts, name), name)
     for backend, storage in ((reference, rollouts), (fused, twin_rollouts)):
         collected = {name: getattr(storage, name).clone() for name in ("log_probs", "values")}
         storage.log_probs.zero_(), storage.values.zero_(), storage.states[1:].zero_()
-        backend.revisit()
-        backend.evaluate(finals, np.arange(0))
+        backend.critic.recompute()
+        backend.critic.compute_values(finals, np.arange(0))
         for name, expected in collected.items():
             close(getattr(storage, name), expected, f"{name} on a second visit")
 

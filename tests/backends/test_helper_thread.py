@@ -11,8 +11,8 @@ from gymnasium import spaces
 from briskrl import Callback
 from briskrl.agents import Agent
 from briskrl.backends.agreement import fill_observations, fill_targets
-from briskrl.backends.fused.backend import FusedBackend
 from briskrl.backends.fused.helper_thread import await_result, offer
+from briskrl.backends.fused.networks import FusedNetworks
 from briskrl.backends.fused.steps import Options
 from briskrl.rollouts import RolloutStorage
 from briskrl.spaces.layout import Encoding, Layout
@@ -25,7 +25,7 @@ def test_the_helpers_side_does_a_job_as_the_first_thread_would():
     for fill in (fill_observations, fill_targets):
         fill(rollouts, np.random.default_rng(0))
     agent = Agent(layout)
-    space, rows = FusedBackend(agent, rollouts).workspace(64, 0), np.arange(64)
+    space, rows = FusedNetworks(agent, rollouts).workspace(64, 0), np.arange(64)
     loss = space.learn(rows, Options(0.0, 1.0, 0.2, 0.0, 0.7, 0.5))[1]
     expected = [each.grad.clone() for each in agent.critic.parameters()]
     agent.zero_grad(set_to_none=False)

@@ -5,7 +5,7 @@ import pytest
 
 from briskrl import UserError
 from briskrl.curricula.replay import FailureBuffer, LevelReplay, replay_probability
-from briskrl.sampling.episodes import Episode
+from briskrl.episodes import Episode
 from tests import tasks
 from tests.helpers import Watch, rows
 

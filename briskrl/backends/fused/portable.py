@@ -1,17 +1,15 @@
 """The fused actor, away from its agent. Workers import this, so it must not import torch."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from briskrl.backends.fused import dense, steps
 from briskrl.backends.fused.pointers import bind
+from briskrl.interfaces import Act
 from briskrl.spaces.observations import Fields
 
 
-class PortableActor:
-    """An actor without memory, for a fixed number of environments. It pickles.
+class PortableFusedActor:
+    """See `PortableActor`. It has no memory.
 
     In the learner's process its weights are the agent's own memory.
     """
@@ -34,23 +32,22 @@ class PortableActor:
             start += len(array)
         dense.refresh(self._parts[-1])
 
-    def acting_on(self, arrays: Fields, noise: np.ndarray) -> Callable[[int], Any]:
-        """Return what fills a step's "actions" and "log_probs", and tells if they are finite.
+    def acting_on(
+        self, observations: Fields, noise: np.ndarray, actions: np.ndarray, log_probs: np.ndarray
+    ) -> Act:
+        def rows_of(array: np.ndarray) -> np.ndarray:
+            return array.reshape(-1, *array.shape[2:])
 
-        Args:
-            arrays: those two and the observation's fields, each (steps, envs, ...).
-        """
-        length, count, width = noise.shape
-        rows = {name: array.reshape(-1, *array.shape[2:]) for name, array in arrays.items()}
         unused = np.zeros(0, np.float32)
         frames = steps.Frames(
-            *steps.flat_fields(rows),
-            noise=noise.reshape(-1, width),
-            actions=rows["actions"],
-            log_probs=rows["log_probs"],
+            *steps.flat_fields({name: rows_of(field) for name, field in observations.items()}),
+            noise=rows_of(noise),
+            actions=rows_of(actions),
+            log_probs=rows_of(log_probs),
             values=unused,
             advantages=unused,
             returns=unused,
-            rows=np.arange(length * count).reshape(length, count),
+            rows=np.arange(log_probs.size).reshape(log_probs.shape),
         )
-        return bind(steps.act, (frames, *self._parts), 0)
+        act, by_step = bind(steps.act, (frames, *self._parts), 0), list(actions)
+        return lambda step: by_step[step] if act(step) else None

@@ -1,10 +1,9 @@
 """Which agents the kernels can run, judged by types and shapes alone."""
 
-from typing import Any
-
 import torch
 from torch import nn
 
+from briskrl.agents import Agent
 from briskrl.backends.fused.optimizers import optimizer_obstacle
 from briskrl.backends.fused.tower import ACTIVATION_CODES
 from briskrl.errors import UserError
@@ -18,10 +17,10 @@ _KNOWN = {
 }
 
 
-def agent_obstacle(agent: Any) -> str | None:
+def agent_obstacle(agent: Agent) -> str | None:
     """Say why the kernels cannot run an agent of the built-in class, or return None."""
     if agent.layout.observations.images:
-        return "the agent has a convolutional encoder"
+        return "the agent reads images"
     for name, module in agent.named_modules():
         if module is not agent and type(module) not in _KNOWN:
             return f"the agent's {name} is a {type(getattr(module, 'module', module)).__name__}"
@@ -36,7 +35,7 @@ def agent_obstacle(agent: Any) -> str | None:
     return None
 
 
-def shape_obstacle(agent: Any) -> str | None:
+def shape_obstacle(agent: Agent) -> str | None:
     """Say how the networks differ from linear layers with one activation, or return None."""
     if agent.trunk and agent.state_size:
         return "the agent has both memory and shared layers"
@@ -58,7 +57,7 @@ def shape_obstacle(agent: Any) -> str | None:
 class Watchdog:
     """Notices, in a few microseconds, a change that the kernels cannot follow."""
 
-    def __init__(self, agent: Any, optimizer: torch.optim.Optimizer | None) -> None:
+    def __init__(self, agent: Agent, optimizer: torch.optim.Optimizer | None) -> None:
         self._agent, self._optimizer = agent, optimizer
         self._modules = [vars(module) for module in agent.modules()]
         self._parameters = list(agent.parameters())

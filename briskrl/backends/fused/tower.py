@@ -1,10 +1,9 @@
 """The actor or the critic, bound to the kernels for batches of one shape."""
 
-from typing import Any
-
 import numpy as np
 from torch import nn
 
+from briskrl.agents import Agent
 from briskrl.backends.fused import dense
 from briskrl.backends.fused.activations import ELU, IDENTITY, RELU, TANH
 from briskrl.backends.fused.flat import FlatParameters
@@ -23,7 +22,7 @@ class Tower:
     """
 
     def __init__(
-        self, agent: Any, role: str, flat: FlatParameters, batch: int, sequences: int
+        self, agent: Agent, role: str, flat: FlatParameters, batch: int, sequences: int
     ) -> None:
         self._is_actor, memory = role == "actor", getattr(agent, f"{role}_memory")
         vector_size, index_size, one_hot_size = getattr(agent.layout.observations, f"{role}_sizes")
@@ -46,13 +45,15 @@ class Tower:
                 for layer in modules[::2]
             ]
         )
-        self.memory = memory and FusedMemory(memory.cell, flat, batch // sequences, sequences)
+        self.memory: FusedMemory | None = None
+        if memory:
+            self.memory = FusedMemory(memory.cell, flat, batch // sequences, sequences)
         inputs = self.memory.outputs if self.memory else features
         self.outputs = aligned(batch, layers[-1, 3])
         self.network = dense.Network(
             *(flat.weights, flat.transposed, flat.gradient, layers),
             activation=ACTIVATION_CODES[type(modules[1])] if len(modules) > 1 else IDENTITY,
-            shared=len(agent.trunk) // 2 * self._is_actor,  # the critic goes backward first
+            shared=len(agent.trunk) // 2 if self._is_actor else 0,  # the critic goes first
             inputs=inputs,
             hidden=aligned(batch * layers[1:, 2].sum()),
             outputs=self.outputs,

@@ -97,10 +97,8 @@ class VectorEnvs(BatchedEnvs):
             if final is not None:
                 observation = map_nested(final, lambda array, i=index: array[i])
                 self.layout.observations.write(self.buffers.final, index, observation)
-                continue
-            for name, array in self.buffers.observations.items():
-                if name != "mask":
-                    self.buffers.final[name][index] = array[index]
+            else:
+                self.buffers.keep_as_final(index)
 
     def _reset_some(self, ended: np.ndarray) -> None:
         """Reset now where the source can. Elsewhere its next step is a filler, and will be void."""

@@ -1,46 +1,93 @@
-"""What the learner and its actors send each other, and the memory that they share."""
+"""What the learner and its workers send each other, and the memory that they share."""
 
 import mmap
 import os
 import random
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from briskrl.sampling.episodes import Ended, EpisodeScheduler, EpisodeSpec, SuccessCriterion
-from briskrl.spaces.observations import Fields
+from briskrl.errors import UserError
+from briskrl.interfaces import PortableActor
+from briskrl.sampling.collector import Cuts
+from briskrl.sampling.scheduler import Assignment, EpisodeScheduler, Mixture
+from briskrl.sampling.unroll import Unroll
+from briskrl.spaces.layout import Layout
 
 
-@dataclass
-class Place:
-    """Where one environment is in its episodes."""
+class SharedLayout(NamedTuple):
+    """Where `SharedWeights` lies in the workers' shared file."""
 
-    playing: EpisodeSpec
-    next: EpisodeSpec
-    dealt: int
-    length: int
-    return_: float
+    offset: int
+    num_workers: int
+    num_weights: int
 
 
-@dataclass
-class Unroll:
-    """One worker's steps. Arrays are (steps, envs, ...), and some have one more step."""
+class SharedWeights:
+    """The newest weights, and when each worker began the step that it is in.
 
-    first_env: int
+    A worker that copies the weights while they change gets a mixture for one step. That is sound,
+    since it records the probabilities that it really acted with.
+    """
+
+    def __init__(self, descriptor: int, layout: SharedLayout) -> None:
+        offset, workers, weights = layout
+        size = 8 * (1 + workers) + 4 * weights
+        if os.fstat(descriptor).st_size < offset + size:
+            os.ftruncate(descriptor, offset + size)
+        memory = mmap.mmap(descriptor, size, offset=offset)
+        self.layout = layout
+        self.version = np.ndarray(1, np.int64, memory)
+        self.step_began = np.ndarray(workers, np.float64, memory, 8)  # 0 between steps
+        self.weights = np.ndarray(weights, np.float32, memory, 8 * (1 + workers))
+
+
+class AsyncConfig(NamedTuple):
+    """What a worker starts from."""
+
+    layout: Layout
+    steps: int
+    queue: int  # the unrolls that it may have waiting
+    position: int  # among the workers
+    scheduler: EpisodeScheduler
+    cuts: Cuts
+    starts: np.ndarray
+    states: np.ndarray
+    shared: SharedLayout
+    actor: PortableActor | None  # None to ask the learner's process to act
+
+
+class LaggedUnroll(NamedTuple):
+    """A worker's unroll, with what the learner needs to know of it."""
+
+    unroll: Unroll
     version: int  # of the oldest weights that acted
-    arrays: Fields  # by their names in the storage, the observation's fields among them
-    states: np.ndarray  # (2, envs, state_size): before the first step, and after the last
-    finals: dict[tuple[int, int], list[np.ndarray]]  # by the step and the column
-    ended: list[Ended]
-    places: list[Place]  # after the last step
+    first_states: np.ndarray  # recurrent, before the first step
+    last_states: np.ndarray
+    assignments: dict[int, Assignment]  # after the last step
     paused: float  # the seconds that the worker waited before it, with a full queue
 
+    def select(self, envs: range) -> "LaggedUnroll":
+        columns = self.unroll.columns(envs)
+        return self._replace(
+            unroll=self.unroll.select(envs),
+            first_states=self.first_states[columns],
+            last_states=self.last_states[columns],
+            assignments={env: self.assignments[env] for env in envs},
+        )
 
-class Orders(NamedTuple):
-    """The answer to an unroll: room for another, and what to deal from."""
 
-    shares: list[tuple[int, float]]
+class WorkerError(NamedTuple):
+    """A worker's last message."""
+
+    error: UserError
+    is_in_step: bool  # the environments failed, and not the policy or its inputs
+
+
+class Receipt(NamedTuple):
+    """The answer to an unroll: room for another, and what to schedule. It is a `ReplaySource`."""
+
+    mixture: Mixture
     probability: float  # of a replay
     replays: list[tuple[int, int]]  # drawn in advance from the failure buffer
 
@@ -48,33 +95,16 @@ class Orders(NamedTuple):
         return generator.choice(self.replays)
 
 
-class Brief(NamedTuple):
-    """What an actor starts from."""
+class ActRequest(NamedTuple):
+    """For central inference, which reads the observations from the shared buffers."""
 
-    steps: int
-    queue: int
-    number: int  # among the workers
-    dealer: EpisodeScheduler
-    judge: SuccessCriterion
-    places: list[Place]
-    starts: np.ndarray
     states: np.ndarray
-    board: tuple[int, int, int]  # the arguments of `Board`
-    actor: Any  # a `PortableActor`; None to ask the learner to act
+    starts: np.ndarray
+    noise: np.ndarray
 
 
-class Board:
-    """The newest weights and the workers' pulses, in the shared file from `offset` on.
-
-    A worker that copies the weights while they change gets a mixture for one step. That is sound,
-    since it records the probabilities that it really acted with.
-    """
-
-    def __init__(self, descriptor: int, offset: int, workers: int, weights: int) -> None:
-        size = 8 * (1 + workers) + 4 * weights
-        if os.fstat(descriptor).st_size < offset + size:
-            os.ftruncate(descriptor, offset + size)
-        memory = mmap.mmap(descriptor, size, offset=offset)
-        self.version = np.ndarray(1, np.int64, memory)
-        self.step_began = np.ndarray(workers, np.float64, memory, 8)  # 0 between steps
-        self.weights = np.ndarray(weights, np.float32, memory, 8 * (1 + workers))
+class ActReply(NamedTuple):
+    version: int
+    actions: np.ndarray
+    log_probs: np.ndarray
+    states: np.ndarray

@@ -3,33 +3,42 @@
 import mmap
 import os
 import random
-import select
 import time
 from collections import deque
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from multiprocessing.connection import wait
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 import torch
 
-from briskrl.backends.contract import Backend
+from briskrl.agents import Agent
 from briskrl.envs.contract import EnvFailure
 from briskrl.envs.pool import Pool
 from briskrl.envs.worker import Worker
-from briskrl.errors import UserError, notify
+from briskrl.episodes import Episode, SuccessCriterion
+from briskrl.errors import notify
+from briskrl.interfaces import Actor
+from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.asynchronous.inference import InferenceServer
-from briskrl.sampling.asynchronous.ledger import Ledger
-from briskrl.sampling.asynchronous.messages import Board, Brief, Orders, Unroll
+from briskrl.sampling.asynchronous.messages import (
+    AsyncConfig,
+    LaggedUnroll,
+    Receipt,
+    SharedLayout,
+    SharedWeights,
+    WorkerError,
+)
+from briskrl.sampling.asynchronous.worker import AsyncWorker
+from briskrl.sampling.base import BaseSampler
 from briskrl.sampling.checks import first_non_finite
-from briskrl.sampling.episodes import Episode
-from briskrl.sampling.lockstep import LockstepSampler
+from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.seeding import derive_seed
+from briskrl.spaces.observations import Fields
 
 _MOST_WEIGHTS_IN_WORKERS = 500_000  # of both networks
 _REPLAYS_DRAWN = 16
-Columns = tuple[Unroll, slice]
 
 
 @dataclass(frozen=True)
@@ -41,191 +50,264 @@ class ActorSettings:
     actors_queue: int
     actors_max_lag: int
     env_timeout: float | None
-    gamma: float
 
 
-class AsyncSampler(LockstepSampler):
+class AsyncSampler(BaseSampler):
     """A column of the storage is an unroll of any environment, so a fast one may fill several.
 
     Episodes begin, and come back on a resume, in lockstep. The first `collect` frees the workers.
+    Its state describes each environment at the end of its last unroll that was taken.
     """
 
-    def __init__(self, *arguments: Any, agent: Any, settings: ActorSettings) -> None:
-        super().__init__(*arguments)
-        self._agent, self._settings = agent, settings
-        envs = self.envs
-        self._workers, self._memory = envs.lend_workers() if isinstance(envs, Pool) else ([], -1)
-        if not self._workers:
-            raise UserError(f"sampler=async needs workers, and not {envs.description}.")
-        self._queue: deque[tuple[Worker, Unroll, int]] = deque()  # with the columns taken so far
-        self._ledger: Ledger | None = None
-        self._server: InferenceServer | None = None
-        self._version, self._draws = 0, random.Random(derive_seed(self.dealer.run_seed, "replays"))
+    envs: Pool
 
-    def _launch(self, backend: Any) -> Ledger:
-        settings, dealer = self._settings, self.dealer
-        ledger = Ledger(super().state_dict(), self.envs.buffers.observations, settings.gamma)
-        can_act = backend.name == "fused" and not self._agent.state_size
-        if settings.actors_inference == "workers" and not can_act:
-            raise UserError("actors.inference=workers needs the fused back end, and no memory.")
-        is_small = can_act and len(backend.gradient) <= _MOST_WEIGHTS_IN_WORKERS
-        in_workers = {"auto": is_small, "workers": True, "central": False}[
-            settings.actors_inference
-        ]
-        notify(f"the policy acts in {'the workers' if in_workers else 'dynamic batches, here'}.")
-        self._actor = backend.portable_actor(1) if in_workers else None
+    def __init__(
+        self,
+        envs: Pool,
+        rollouts: RolloutStorage,
+        scheduler: EpisodeScheduler,
+        criterion: SuccessCriterion,
+        stagger_steps: int,
+        agent: Agent,
+        settings: ActorSettings,
+    ) -> None:
+        super().__init__(envs, rollouts, scheduler, criterion, stagger_steps)
+        rollouts.is_lagged = True
+        self._agent, self._settings = agent, settings
+        self._observations = envs.layout.observations.allocate(envs.num_envs)
+        self._states = np.zeros(rollouts.states.shape[1:], np.float32)
+        self._queue: deque[tuple[Worker, LaggedUnroll]] = deque()
+        self._episodes: list[Episode] = []  # that have ended since the last `collect` returned
+        self._version = 0  # of the weights: the number of rollouts so far
+        self._replay_generator = random.Random(derive_seed(scheduler.run_seed, "replays"))
+        self._is_launched = False
+        self._server: InferenceServer | None = None
+
+    def start(self) -> None:
+        super().start()
+        self._copy_observations(range(self.envs.num_envs))
+        self._states[:] = self.rollouts.states[-1].cpu().numpy()
+
+    def _copy_observations(self, envs: range) -> None:
+        for name, field in self._observations.items():
+            field[envs] = self.envs.buffers.observations[name][envs]
+
+    def _position(self) -> tuple[Fields, torch.Tensor]:
+        return self._observations, torch.from_numpy(self._states)
+
+    # The workers
+
+    def _launch(self, actor: Actor) -> None:
+        settings, pool = self._settings, self.envs
+        self._actor, self._portable = actor, actor.portable(1)
+        size = sum(parameter.numel() for parameter in self._agent.parameters())
+        is_large = settings.actors_inference == "auto" and size > _MOST_WEIGHTS_IN_WORKERS
+        if is_large or settings.actors_inference == "central":
+            self._portable = None
+        notify(
+            f"the policy acts in {'the workers' if self._portable else 'dynamic batches, here'}."
+        )
+
+        assert pool.memory is not None
         granule = mmap.ALLOCATIONGRANULARITY
-        offset = -(-os.fstat(self._memory).st_size // granule) * granule
-        board = offset, len(self._workers), len(self._actor.weights()) if self._actor else 0
-        self._board = Board(self._memory, *board)
-        if not in_workers:
-            batch = settings.actors_min_batch, settings.actors_max_batch
-            readable = self._agent, self._workers, self.envs.buffers.observations
-            self._server = InferenceServer(*readable, batch, settings.actors_timeout)
-        self._publish()
-        self._poll = select.poll()
-        self._senders = {worker.unrolls.fileno(): worker for worker in self._workers}
-        for number, worker in enumerate(self._workers):
-            envs = slice(worker.indices.start, worker.indices.stop)
-            brief = Brief(
-                *(self.rollouts.steps, settings.actors_queue, number, dealer.branch(number)),
-                *(self._judge, ledger.places[envs], ledger.starts[envs], ledger.states[envs]),
-                board=board,
-                actor=backend.portable_actor(len(worker.indices)) if in_workers else None,
+        layout = SharedLayout(
+            offset=-(-os.fstat(pool.memory).st_size // granule) * granule,
+            num_workers=len(pool.workers),
+            num_weights=len(self._portable.weights()) if self._portable else 0,
+        )
+        self._shared = SharedWeights(pool.memory, layout)
+        if self._portable is None:
+            self._server = InferenceServer(
+                self._agent,
+                pool,
+                min_batch=settings.actors_min_batch,
+                max_batch=settings.actors_max_batch,
+                timeout=settings.actors_timeout,
             )
-            worker.ask("start_acting", brief)
-            self._poll.register(worker.unrolls, select.POLLIN)
-        for worker in self._workers:
+        self._publish()
+        self._start_workers(list(pool.workers))
+        pool.recover, self._is_launched = self._restart, True
+
+    def _start_workers(self, workers: list[Worker]) -> None:
+        cuts = self._pending_cuts()
+        for worker in workers:
+            envs, position = worker.indices, self.envs.workers.index(worker)
+            config = AsyncConfig(
+                layout=self.envs.layout,
+                steps=self.rollouts.steps,
+                queue=self._settings.actors_queue,
+                position=position,
+                scheduler=self.scheduler.branch(position),
+                cuts={env: step for env, step in cuts.items() if env in envs},
+                starts=self._tracker.lengths[envs] == 0,
+                states=self._states[envs],
+                shared=self._shared.layout,
+                actor=self._actor.portable(len(envs)) if self._portable else None,
+            )
+            worker.ask("start_service", AsyncWorker, config)
+        for worker in workers:
             worker.receive(timed=False)
-        return ledger
+
+    def _restart(self, worker: Worker, failure: EnvFailure) -> None:
+        """Replace a worker that has failed, or raise if no restart is left.
+
+        The episodes in its waiting unrolls are reported, and those in progress are dropped.
+        """
+        failure = self._locate(failure, 0)
+        if not self.envs.restarts_left:
+            raise failure from None
+        for sender, waiting in list(self._queue):
+            if sender is worker:
+                self._record(waiting)
+        self._queue = deque(entry for entry in self._queue if entry[0] is not worker)
+        with self._server.paused() if self._server else nullcontext():
+            replacement = self.envs.replace_worker(worker, failure)
+        self._shared.step_began[self.envs.workers.index(replacement)] = 0
+        for env in worker.indices:
+            # Past any seed of the unrolls that were lost, of which one may be the cause.
+            self.scheduler.drawn[env] += self.rollouts.steps * self._settings.actors_queue
+        self._begin(worker.indices)
+        self._copy_observations(worker.indices)
+        self._start_workers([replacement])
 
     def _publish(self) -> None:
         if self._server:
             self._server.publish(self._agent, self._version)
-        elif self._actor:
-            self._board.weights[:] = self._actor.weights()
-            self._board.version[0] = self._version
-
-    def retask(self) -> None:
-        """Each worker does this itself, when the answer to its next unroll brings the change."""
-
-    def collect(self, backend: Backend) -> list[Episode]:
-        self._ledger = ledger = self._ledger or self._launch(backend)
-        self._publish()
-        self.env_seconds = 0.0
-        self._receive(0)
-        depth, missing = len(self._queue), self.envs.num_envs
-        kept: list[Columns] = []
-        carried, episodes, dropped, paused = [], [], 0, []
-        while missing:
-            while not self._queue:
-                self._receive(0.2)
-            worker, unroll, first = self._queue.popleft()
-            is_stale = self._version - unroll.version > self._settings.actors_max_lag
-            stop = len(unroll.places) if is_stale else min(len(unroll.places), first + missing)
-            if stop < len(unroll.places):
-                self._queue.appendleft((worker, unroll, stop))
-            else:
-                self._answer(worker)
-                paused.append(unroll.paused)
-            before = ledger.enter(unroll, first, stop)
-            episodes += [e.episode for e in unroll.ended if e.episode and first <= e.env < stop]
-            if is_stale:
-                dropped += stop - first
-            else:
-                kept.append((unroll, slice(first, stop)))
-                carried.append(before)
-                missing -= stop - first
-        self._fill(kept, np.concatenate(carried), backend)
-        lags = [self._version - unroll.version for unroll, _ in kept]
-        self.metrics = {
-            "async/lag": fmean(lags),
-            "async/queue": depth,
-            "async/dropped": dropped / (dropped + self.envs.num_envs),
-            "async/learner_wait": self.env_seconds,
-            **({"async/actor_wait": fmean(paused)} if paused else {}),
-            **(self._server.pop_metrics() if self._server else {}),
-        }
-        self._version += 1
-        return episodes
+        elif self._portable:
+            self._shared.weights[:] = self._portable.weights()
+            self._shared.version[0] = self._version
 
     def _receive(self, patience: float) -> None:
-        """Queue the unrolls that have come, and raise what has gone wrong on the other side."""
+        """Queue the unrolls that have come, and see to what has gone wrong on the other side."""
         started = time.perf_counter()
-        ready = self._poll.poll(1000 * patience)
+        ready = wait([worker.unrolls for worker in self.envs.workers], patience)
         self.env_seconds += time.perf_counter() - started
         if self._server and self._server.error:
             raise self._server.error
-        for descriptor, _ in ready:
-            worker = self._senders[descriptor]
-            try:
-                message = worker.unrolls.recv()
-            except (EOFError, OSError):
-                raise self._dated(worker.died()) from None
-            if isinstance(message, Exception):
-                raise self._dated(message) if isinstance(message, EnvFailure) else message
-            self._queue.append((worker, message, 0))
-        timeout = self._settings.env_timeout
-        for worker, began in zip(self._workers, self._board.step_began.tolist(), strict=True):
-            waited = time.monotonic() - began if began else 0
-            if waited > 1 and worker.process.poll() is not None:  # a child holds its socket
-                raise self._dated(worker.died())
-            if timeout and waited > timeout:
-                raise self._dated(worker.hung())
+        for position, worker in enumerate(list(self.envs.workers)):
+            if worker.unrolls in ready:
+                self._read(worker)
+            elif began := self._shared.step_began[position]:
+                waited, timeout = time.monotonic() - began, self._settings.env_timeout
+                if waited > 1 and worker.process.poll() is not None:  # a child holds its socket
+                    self._restart(worker, worker.died())
+                elif timeout and waited > timeout:
+                    self._restart(worker, worker.hung())
 
-    def _dated(self, failure: EnvFailure) -> EnvFailure:
-        assert self._ledger is not None
-        failure.where = f" ({failure.where}after its step {self._ledger.clocks[failure.envs[0]]})"
-        return failure
+    def _read(self, worker: Worker) -> None:
+        try:
+            message: LaggedUnroll | WorkerError = worker.unrolls.recv()
+        except (EOFError, OSError):
+            message = WorkerError(worker.died(), is_in_step=True)
+        if isinstance(message, LaggedUnroll):
+            self._queue.append((worker, message))
+        elif not isinstance(message.error, EnvFailure):
+            raise message.error
+        elif message.is_in_step:
+            self._restart(worker, message.error)
+        else:
+            raise self._locate(message.error, 0)
 
-    def _answer(self, worker: Worker) -> None:
-        buffer = self.dealer.buffer
-        probability = buffer.probability if buffer else 0.0
-        replays = [buffer.draw(self._draws) for _ in range(_REPLAYS_DRAWN * (probability > 0))]
+    def _send_receipt(self, worker: Worker) -> None:
+        source = self.scheduler.replays
+        receipt = Receipt(self.scheduler.mixture, probability=0.0, replays=[])
+        if source is not None and source.probability > 0:
+            replays = [source.draw(self._replay_generator) for _ in range(_REPLAYS_DRAWN)]
+            receipt = Receipt(self.scheduler.mixture, source.probability, replays)
         with suppress(ConnectionError):  # `_receive` reports it
-            worker.unrolls.send(Orders(self.dealer.shares, probability, replays))
+            worker.unrolls.send(receipt)
 
-    def _fill(self, kept: list[Columns], carried: np.ndarray, backend: Backend) -> None:
-        """Store the columns, and go over them with the learner's weights."""
-        rollouts, finals = self.rollouts, {}
-        self._sources, self._ended = [], []
-        for unroll, columns in kept:
-            shift, taken = len(self._sources) - columns.start, range(columns.start, columns.stop)
-            self._sources += [unroll.first_env + column for column in taken]
-            self._ended += [e._replace(env=e.env + shift) for e in unroll.ended if e.env in taken]
-            for (step, column), final in unroll.finals.items():
-                if column in taken:
-                    finals[step * rollouts.num_envs + column + shift] = final
-        joined = {
-            name: np.concatenate([unroll.arrays[name][:, columns] for unroll, columns in kept], 1)
-            for name in kept[0][0].arrays
-        }
-        fields = {name: joined[name] for name in rollouts.observations}
-        last = dict(zip(fields, map(np.stack, zip(*finals.values(), strict=True)), strict=False))
-        self._check_columns(fields | {"reward": joined["rewards"]}, self._sources)
-        ends = [self._sources[row % rollouts.num_envs] for row in finals]
-        self._check_columns({name: field[None] for name, field in last.items()}, ends)
-
-        for name, array in joined.items():
-            target = rollouts.observations[name] if name in fields else getattr(rollouts, name)
-            target.copy_(torch.from_numpy(array))
-        states = np.concatenate([unroll.states[0, columns] for unroll, columns in kept])
-        rollouts.states[0].copy_(torch.from_numpy(states))
-        rollouts.carried.copy_(torch.from_numpy(carried))
-        acted = rollouts.log_probs.clone()
-        backend.revisit()
-        backend.evaluate(last, np.array(list(finals), np.int64))
-        rollouts.log_rhos = rollouts.log_probs - acted
-
-    def _check_columns(self, arrays: dict[str, np.ndarray], envs: list[int]) -> None:
-        if fault := first_non_finite(self.rollouts.layout.observations, arrays):
-            raise self._dated(EnvFailure([envs[fault[1].envs[0]]], fault[1].cause))
-
-    def state_dict(self) -> dict[str, Any]:
-        """Describe each environment at the end of its last unroll that was taken."""
-        state = super().state_dict()
-        return self._ledger.update(state) if self._ledger else state
+    def redraw_tasks(self) -> None:
+        """Each worker does this itself, when the receipt for its next unroll brings the change."""
 
     def close(self) -> None:
+        self.envs.recover = None
         if self._server:
             self._server.close()
+
+    # The rollout
+
+    def collect(self, actor: Actor) -> list[Episode]:
+        if not self._is_launched:
+            self._launch(actor)
+        self._publish()
+        self._tracker.forget_finished()
+        self.env_seconds, self.ended_at = 0.0, {}
+        self._receive(0)
+        depth, count = len(self._queue), self.envs.num_envs
+        kept: list[LaggedUnroll] = []
+        filled, dropped, paused = 0, 0, []
+        while filled < count:
+            while not self._queue:
+                self._receive(0.2)
+            worker, lagged = self._queue.popleft()
+            envs = lagged.unroll.envs
+            is_stale = self._version - lagged.version > self._settings.actors_max_lag
+            if is_stale or len(envs) <= count - filled:
+                self._send_receipt(worker)
+                paused.append(lagged.paused)
+            else:  # the rest of its columns wait for the next rollout
+                self._queue.appendleft((worker, lagged.select(envs[count - filled :])))
+                lagged = lagged.select(envs[: count - filled])
+            episodes = self._record(lagged)
+            if is_stale:
+                dropped += len(envs)
+                continue
+            for (step, column), episode in episodes.items():
+                self.ended_at[step, filled + column] = episode
+            kept.append(lagged)
+            filled += len(lagged.unroll.envs)
+        self._store(kept)
+
+        self.metrics = {
+            "async/lag": fmean(self._version - each.version for each in kept),
+            "async/queue": depth,
+            "async/dropped": dropped / (dropped + count),
+            "async/learner_wait": self.env_seconds,
+        }
+        if paused:
+            self.metrics["async/actor_wait"] = fmean(paused)
+        if self._server:
+            self.metrics |= self._server.pop_metrics()
+        self._version += 1
+        ended, self._episodes = self._episodes, []
+        return ended
+
+    def _record(self, lagged: LaggedUnroll) -> dict[tuple[int, int], Episode]:
+        """Move the record of these environments on to the unroll's end."""
+        envs = lagged.unroll.envs
+        self.scheduler.adopt(lagged.assignments)
+        self._states[envs] = lagged.last_states
+        for name, field in self._observations.items():
+            field[envs] = lagged.unroll.observations[name][-1]
+        episodes = self._tracker.record(lagged.unroll)
+        self._episodes += episodes.values()
+        return episodes
+
+    def _store(self, kept: list[LaggedUnroll]) -> None:
+        rollouts, unrolls = self.rollouts, [each.unroll for each in kept]
+        rollouts.env_ids = np.concatenate([unroll.envs for unroll in unrolls])
+        for name, field in rollouts.observations.items():
+            joined = np.concatenate([unroll.observations[name] for unroll in unrolls], axis=1)
+            field.copy_(torch.from_numpy(joined))
+        for name in ("starts", "actions", "log_probs", "rewards", "terminated", "truncated"):
+            joined = np.concatenate([getattr(unroll, name) for unroll in unrolls], axis=1)
+            getattr(rollouts, name).copy_(torch.from_numpy(joined))
+        states = np.concatenate([each.first_states for each in kept])
+        rollouts.states[0].copy_(torch.from_numpy(states))
+        rollouts.void[:] = False
+
+        arrays = {**rollouts.observations, "reward": rollouts.rewards}
+        if fault := first_non_finite(rollouts.layout.observations, arrays):
+            env = int(rollouts.env_ids[fault.column])
+            raise self._locate(EnvFailure([env], fault.cause), fault.step)
+        endings, first_column = [], 0
+        for unroll in unrolls:
+            endings += [(first_column + end.env - unroll.envs.start, end) for end in unroll.endings]
+            first_column += len(unroll.envs)
+        self._store_finals(endings)
+
+    def _locate(self, failure: EnvFailure, step: int) -> EnvFailure:
+        """Frames have no fixed order here, so it gives the environment's own count of steps."""
+        failure.where = f" ({failure.where}after its step {self._tracker.clocks[failure.envs[0]]})"
+        return failure

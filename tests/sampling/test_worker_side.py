@@ -14,21 +14,23 @@ from briskrl import Callback, UserError
 from briskrl.agents import Agent
 from briskrl.app import signals
 from briskrl.backends.agreement import fill_observations
-from briskrl.backends.fused.backend import FusedBackend
+from briskrl.backends.fused.backend import fused_backend
 from briskrl.envs import vectorize
 from briskrl.rollouts import RolloutStorage
-from briskrl.sampling import apart
+from briskrl.sampling import worker_side
 from briskrl.spaces.layout import Encoding, Layout
 from tests import tasks
 from tests.helpers import Crash, CrashAt, checkpoint_of, have_same_weights, timeless_rows
 
 
 @pytest.fixture(autouse=True)
-def rollouts_apart(monkeypatch):
-    """Run apart from the first step, and list the rollouts that did."""
-    monkeypatch.setattr(apart, "_SECONDS_TOGETHER", 0)
-    found, read = [], apart.ApartSampler._read
-    monkeypatch.setattr(apart.ApartSampler, "_read", lambda *a: found.append(a[1]) or read(*a))
+def worker_side_rollouts(monkeypatch):
+    """Act in the workers from the first step, and list the rollouts that did."""
+    monkeypatch.setattr(worker_side, "_SECONDS_IN_LOCKSTEP", 0)
+    found, read = [], worker_side.WorkerSideSampler._join
+    monkeypatch.setattr(
+        worker_side.WorkerSideSampler, "_join", lambda *a: found.append(a[1]) or read(*a)
+    )
     return found
 
 
@@ -47,9 +49,9 @@ def test_any_share_of_a_step_gets_the_bits_of_the_whole(seed):
     rollouts = RolloutStorage(1, count, layout, 0, torch.device("cpu"))
     fill_observations(rollouts, generator)
     agent = Agent(layout, actor_widths=widths, activation=("tanh", "relu", "elu")[seed % 3])
-    backend, noise = FusedBackend(agent, rollouts), layout.actions.draw_noise(generator, 1, count)
-    backend.begin(noise)
-    backend.act(0)
+    backend, noise = fused_backend(agent, rollouts), layout.actions.draw_noise(generator, 1, count)
+    backend.actor.begin(noise)
+    backend.actor.act(0)
     whole = {"actions": rollouts.actions, "log_probs": rollouts.log_probs}
     for share in np.split(np.arange(count), [1, generator.integers(1, count)]):
         if len(share):
@@ -57,8 +59,9 @@ def test_any_share_of_a_step_gets_the_bits_of_the_whole(seed):
                 name: np.zeros_like(each.numpy()[:, share], order="C")
                 for name, each in whole.items()
             }
-            arrays["vector"] = rollouts.observations["vector"].numpy()[:1, share].copy()
-            assert backend.portable_actor(len(share)).acting_on(arrays, noise[:, share].copy())(0)
+            fields = {"vector": rollouts.observations["vector"].numpy()[:1, share].copy()}
+            portable = backend.actor.portable(len(share))
+            assert portable.acting_on(fields, noise[:, share].copy(), **arrays)(0) is not None
             assert all(np.array_equal(arrays[name], whole[name][:, share]) for name in whole)
 
 
@@ -68,7 +71,7 @@ STAGES = {"kind": "staged", "tasks": [1, 2, 3], "window": 4}
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({"env": "Hopper-v5", "max_episode_steps": 20, "stagger_steps": 40}, 3),
+        ({"env": "Hopper-v5", "max_episode_steps": 20, "stagger_steps": 40}, 4),
         ({"env": "CartPole-v1", "num_workers": 2, "seed_episodes": False}, 4),
         ({"env": tasks.Masked, "env_kwargs": {"choices": 30}, "shared_layers": 1}, 4),
         ({"env": tasks.Level, "curriculum": STAGES | {"rehearsal": 0}}, 4),
@@ -78,10 +81,10 @@ STAGES = {"kind": "staged", "tasks": [1, 2, 3], "window": 4}
         ({"recurrent": "gru"}, 0),
     ],
 )
-def test_the_run_is_the_same_bit_for_bit(fit, one_worker, rollouts_apart, settings, expected):
+def test_the_run_is_the_same_bit_for_bit(fit, one_worker, worker_side_rollouts, settings, expected):
     settings = {"num_envs": 5, "num_frames": 640, "log_interval": 1, **settings}
     alone, shared = fit(**settings | {"num_workers": 0}), fit(**{"num_workers": "auto"} | settings)
-    assert len(rollouts_apart) == expected
+    assert len(worker_side_rollouts) == expected
     assert have_same_weights(alone["dir"], shared["dir"])
     assert timeless_rows(alone["dir"]) == timeless_rows(shared["dir"])
 
@@ -153,7 +156,7 @@ def test_a_continued_run_is_the_same_and_its_worker_needs_no_torch(fit, one_work
 @pytest.mark.parametrize(
     ("fault", "num_envs"), [("raise", 2), ("raise", 4), ("nan observation", 2), ("nan reward", 2)]
 )
-def test_a_fault_is_named_as_in_lockstep(fit, one_worker, rollouts_apart, fault, num_envs):
+def test_a_fault_is_named_as_in_lockstep(fit, one_worker, worker_side_rollouts, fault, num_envs):
     """Of 2 environments the faulty one is the worker's, and of 4 this process's."""
     settings = {"env": tasks.Faulty, "env_kwargs": {"fault": fault}, "num_envs": num_envs}
     messages = set()
@@ -161,7 +164,7 @@ def test_a_fault_is_named_as_in_lockstep(fit, one_worker, rollouts_apart, fault,
         with pytest.raises(UserError, match=r"Environment 1 \(seed \d+, frame \d+\)") as caught:
             fit(num_workers=num_workers, normalize_obs=False, **settings)
         messages.add(str(caught.value))
-    assert len(messages) == 1 and len(rollouts_apart) == 4
+    assert len(messages) == 1 and len(worker_side_rollouts) == 4
 
 
 def test_a_workers_death_names_its_rollout(fit):
@@ -200,7 +203,7 @@ def test_a_signal_within_a_long_rollout_lets_a_worker_close_its_environments(fit
         ({"optimizer": "adagrad"}, "this process;"),
     ],
 )
-def test_auto_shares_quick_environments_only_if_they_run_apart_for_long(
+def test_auto_shares_quick_environments_only_if_workers_can_act_for_long(
     fit, monkeypatch, capsys, settings, expected
 ):
     class Stop(Callback):

@@ -7,21 +7,31 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+from briskrl.app.progress import Progress
+from briskrl.app.run import Run
 from briskrl.envs.channel import anonymous_file
 from briskrl.envs.contract import EnvFailure
 from briskrl.envs.variants import Variant
 from briskrl.envs.worker import Worker
+from briskrl.episodes import Episode
 from briskrl.errors import notify
 from briskrl.extras import require
-from briskrl.sampling.episodes import Episode
+from briskrl.interfaces import Sampler
+from briskrl.reporting.loggers import Logger, Summary
 
 
 def has_display() -> bool:
     return sys.platform != "linux" or any(
         os.environ.get(name) for name in ("DISPLAY", "WAYLAND_DISPLAY")
     )
+
+
+class _Showing(NamedTuple):
+    episode: Episode
+    evaluating: bool
+    video: Path | None  # None for a window
 
 
 class Renderer:
@@ -33,7 +43,10 @@ class Renderer:
 
     def __init__(
         self,
-        variant: Callable[[Any, bool, str], Variant],
+        variant: Callable[[object, bool, str], Variant],
+        sampler: Sampler | None,
+        progress: Progress,
+        loggers: list[Logger],
         mode: str,
         render: bool,
         render_eval: bool,
@@ -41,56 +54,54 @@ class Renderer:
         render_interval: int,
     ) -> None:
         self._variant, self._count, self._interval = variant, render_episodes, render_interval
-        self.shows_training = render and mode == "train"
+        self._sampler, self._progress, self._loggers = sampler, progress, loggers
+        self._shows_training = render and mode == "train"
         self._shows_evaluation = render_eval or (render and mode == "eval")
         self._has_window = has_display()
         if not self._has_window:
             require("imageio_ffmpeg", "video", "Rendering without a display")
-        self._queue: deque[tuple[Episode, bool, Path | None]] = deque()  # the first is being shown
+        self._queue: deque[_Showing] = deque()  # the first is being shown
         self._worker: Worker | None = None
         self._is_due, self._has_failed = True, False
 
-    def on_episode(self, run: Any, episode: Episode) -> None:
-        if self.shows_training and self._is_due and not (self._has_window and self._queue):
-            episode.actions = run.sampler.actions_of(episode)
+    def on_episode(self, run: Run, episode: Episode) -> None:
+        is_busy = self._has_window and self._queue
+        if self._sampler and self._shows_training and self._is_due and not is_busy:
+            episode.actions = self._sampler.actions_of(episode)
             if episode.actions is not None:
                 self._is_due = self._has_window
                 self._add(run, episode, False, f"train-{run.frames}")
 
-    def on_update(self, run: Any) -> None:
-        self._is_due |= run.is_due(self._interval)
+    def on_update(self, run: Run) -> None:
+        self._is_due |= self._progress.is_due(self._interval)
         self._collect(run, wait=False)
 
-    def on_evaluation(self, run: Any) -> None:
+    def on_evaluation(self, run: Run) -> None:
         # A window plays in real time, so passes that come faster than it are skipped.
         is_behind = self._has_window and self._queue and not run.finished
+        if not self._shows_evaluation or is_behind:
+            return
         for suite, episodes in run.eval_episodes.items():
-            for episode in (
-                episodes[: self._count] if self._shows_evaluation and not is_behind else ()
-            ):
-                self._add(
-                    run,
-                    episode,
-                    True,
-                    f"eval-{suite + '-' * bool(suite)}{run.frames}-seed{episode.seed}",
-                )
+            prefix = f"eval-{suite}" if suite else "eval"
+            for episode in episodes[: self._count]:
+                self._add(run, episode, True, f"{prefix}-{run.frames}-seed{episode.seed}")
 
-    def on_end(self, run: Any, summary: dict[str, Any]) -> None:
-        is_worth_waiting = not self._has_window or any(entry[1] for entry in self._queue)
+    def on_end(self, run: Run, summary: Summary) -> None:
+        is_worth_waiting = not self._has_window or any(each.evaluating for each in self._queue)
         try:
             self._collect(run, wait=summary["status"] == "finished" and is_worth_waiting)
         finally:
             if self._worker:
                 self._worker.join()
 
-    def _add(self, run: Any, episode: Episode, evaluating: bool, name: str) -> None:
+    def _add(self, run: Run, episode: Episode, evaluating: bool, name: str) -> None:
         if not self._has_failed:
             video = None if self._has_window else run.log_dir / "videos" / f"{name}.mp4"
-            self._queue.append((episode, evaluating, video))
+            self._queue.append(_Showing(episode, evaluating, video))
             if len(self._queue) == 1:
                 self._send(run)
 
-    def _send(self, run: Any) -> None:
+    def _send(self, run: Run) -> None:
         if self._worker is None:
             memory = anonymous_file()
             self._worker = Worker(range(1), memory, timeout=None, parent_spins=False, core=None)
@@ -102,7 +113,7 @@ class Renderer:
             "show", variant, run.envs.layout.actions, episode.seed, episode.actions, video
         )
 
-    def _collect(self, run: Any, wait: bool) -> None:
+    def _collect(self, run: Run, wait: bool) -> None:
         while self._worker and self._queue and (wait or self._worker.has_answer()):
             episode, evaluating, video = self._queue.popleft()
             try:
@@ -117,7 +128,7 @@ class Renderer:
                     f"seed {episode.seed} played differently when drawn: its return was"
                     f" {episode.return_:g}, and is {shown:g}."
                 )
-            for logger in run.loggers:
+            for logger in self._loggers:
                 if video and hasattr(logger, "write_video"):
                     logger.write_video(
                         "video/eval" if evaluating else "video/train", video, run.frames

@@ -1,0 +1,168 @@
+"""Build a training run from the trainer's hooks, in order."""
+
+import torch
+
+from briskrl import config as schema
+from briskrl.agents import Agent
+from briskrl.app import resources
+from briskrl.app.callbacks import Callbacks
+from briskrl.app.checkpointing import Checkpointer
+from briskrl.app.compatibility import (
+    needs_of,
+    refuse_incompatible,
+    shortfalls_of_envs,
+    shortfalls_of_learner,
+)
+from briskrl.app.environments import evaluation_suites, make_envs, start_curriculum, task_definer
+from briskrl.app.evaluators import BackgroundEvaluator, Evaluator
+from briskrl.app.job import Job
+from briskrl.app.metrics import Metrics
+from briskrl.app.outputs import open_outputs
+from briskrl.app.routing import Router, is_overridden
+from briskrl.app.run import Run
+from briskrl.app.sampling_state import SamplingState
+from briskrl.app.schedules import Schedules
+from briskrl.app.steering import Steering
+from briskrl.app.training import Training
+from briskrl.curricula.buffer_file import load_buffer
+from briskrl.curricula.manager import CurriculumManager
+from briskrl.curricula.replay import LevelBuffer
+from briskrl.curricula.source import TaskSource
+from briskrl.envs.contract import Envs
+from briskrl.errors import UserError, notify
+from briskrl.interfaces import Sampler
+from briskrl.learner import Learner
+from briskrl.rollouts import RolloutStorage
+from briskrl.sampling.scheduler import EpisodeScheduler
+from briskrl.spaces.layout import Layout
+from briskrl.state import Stateful
+from briskrl.storage.folder import STEER
+from briskrl.storage.weights import OptimizerState
+
+
+def build_training(job: Job, callbacks: Callbacks) -> Training:
+    """Build every part, load any checkpoint, and open the loggers. No episode has begun yet."""
+    router, config, group, resume = job.router, job.config, job.process.group, job.folder.resume
+
+    # The environments. The curriculum's first task decides how they are built.
+    source = start_curriculum(router, resume.state["curriculum"] if resume else None)
+    envs, eval_envs = _build_envs(job, source)
+    seeded = config["seed_episodes"]
+    if seeded == "auto":
+        seeded = envs.seeds_each and not envs.seeding_is_costly
+
+    # What learns.
+    device = resources.claim_device(job, envs.layout, schema.minibatch_size(envs.num_envs, config))
+    agent = build_agent(router, envs, device)
+    parts = {"envs": envs, "device": device, "agent": agent}
+    optimizer = router.call("build_optimizer", **parts)
+    rollouts: RolloutStorage = router.call("build_rollouts", **parts, optimizer=optimizer)
+    learner = router.call(
+        "build_learner", **parts, optimizer=optimizer, rollouts=rollouts, process_group=group
+    )
+    if not isinstance(learner, Learner):
+        raise UserError(f"build_learner must return a briskrl.Learner, not {learner!r}.")
+    schedules = router.build(Schedules, learner)
+
+    buffer: LevelBuffer | None = router.call("build_failure_buffer")
+    needs = needs_of(config, source.is_active, buffer, group.size)
+    shortfalls = shortfalls_of_envs(envs, eval_envs, seeded) | shortfalls_of_learner(learner)
+    refuse_incompatible(needs, shortfalls)
+
+    # What plays.
+    scheduler = EpisodeScheduler(config["seed"], group.rank, envs.num_envs, seeded, buffer)
+    sampler: Sampler = router.call("build_sampler", **parts, rollouts=rollouts, scheduler=scheduler)
+    job.process.resources.callback(sampler.close)
+    tasks = source.task_table(task_definer(router, envs, evaluating=False))
+    curriculum = CurriculumManager(source, tasks, buffer, envs, sampler, scheduler, group)
+    if buffer is not None and config["failure_buffer_load_path"] and not resume:
+        load_buffer(config["failure_buffer_load_path"], buffer, tasks)
+
+    # What reports and saves.
+    metrics = Metrics(infos=router.call("build_infos_aggregator"))
+    suites = evaluation_suites(router, eval_envs, source) if eval_envs else None
+    stateful: dict[str, Stateful] = {
+        "optimizer": OptimizerState(learner.optimizer, agent),
+        learner.checkpoint_key: learner,
+        "schedules": schedules,
+        "sampler": SamplingState(sampler, rollouts, curriculum.scores),
+        "curriculum": curriculum,
+        "callbacks": callbacks,
+        **metrics.parts(),
+    }
+    checkpointer = Checkpointer(job, agent, stateful, required=(learner.checkpoint_key,))
+    run = Run(
+        job,
+        agent=agent,
+        envs=envs,
+        learner=learner,
+        tasks=tasks,
+        suites=suites,
+        metrics=metrics,
+        checkpointer=checkpointer,
+    )
+    evaluator_class = BackgroundEvaluator if config["sampler"] == "async" else Evaluator
+
+    _load_checkpoint(job, run)
+    open_outputs(job, envs.layout, callbacks, sampler)
+    return Training(
+        job=job,
+        run=run,
+        sampler=sampler,
+        scheduler=scheduler,
+        curriculum=curriculum,
+        schedules=schedules,
+        steering=Steering(run.log_dir / STEER, schedules.configured),
+        metrics=metrics,
+        evaluator=evaluator_class(job, run, callbacks),
+        checkpointer=checkpointer,
+        callbacks=callbacks,
+        needs=needs,
+    )
+
+
+def _build_envs(job: Job, source: TaskSource) -> tuple[Envs, Envs | None]:
+    """Return the environments for training, and any for evaluation."""
+    config, owner = job.config, job.router.owner
+    # Workers take seconds to start, and hold just `num_envs`. Any other source may have its own.
+    has_workers = config["num_workers"] not in (0, "auto")
+    if has_workers and not any(is_overridden(owner, h) for h in ("make_vec_envs", "build_learner")):
+        schema.check_minibatches(config["num_envs"], config)
+    envs = make_envs(job, source.first, evaluating=False)
+    if envs.num_envs != config["num_envs"]:
+        notify(
+            f"num_envs={config['num_envs']} is not used: {envs.description} has {envs.num_envs}."
+        )
+    if config["eval_interval"] is None:
+        return envs, None
+    eval_envs = make_envs(job, source.final, evaluating=True)
+    if eval_envs.layout.signature() != envs.layout.signature():
+        raise UserError(
+            f"Evaluation has {eval_envs.layout.signature()}, but training has"
+            f" {envs.layout.signature()}. One network cannot serve both."
+        )
+    return envs, eval_envs
+
+
+def build_agent(router: Router, envs: Envs | Layout, device: torch.device) -> Agent:
+    agent: Agent = router.call("build_agent", envs=envs, device=device)
+    if not (isinstance(agent, torch.nn.Module) and hasattr(agent, "layout")):
+        raise UserError(
+            f"build_agent must return an Agent, not a {type(agent).__name__}. To use a module of"
+            " your own, return super().build_agent(encoder=module), or subclass"
+            " briskrl.agents.Agent."
+        )
+    return agent.to(device)
+
+
+def _load_checkpoint(job: Job, run: Run) -> None:
+    """Continue the folder's own checkpoint if it has one, and else start from any `load_path`."""
+    router, config = job.router, job.config
+    if job.folder.resume:
+        router.call("load_checkpoint", run=run, path=job.folder.resume.path)
+        job.folder.set_aside_damaged()
+        notify(f"continuing {run.log_dir} from {run.frames:,} frames.")
+    elif config["load_path"]:
+        source = router.checkpoints.find(config["load_path"], config["vec_normalize_path"])
+        router.call("load_checkpoint", run=run, path=source.path)
+    router.checkpoints.clear()

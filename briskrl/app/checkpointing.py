@@ -1,0 +1,141 @@
+"""Save a run's parts as a checkpoint, and bring them back.
+
+A resume reads the file once, as the folder is locked, and uses it in this order:
+
+1. the settings, which must be the same, and the counters (`open_job`);
+2. the curriculum's state and tasks, since the first task decides how environments are built;
+3. once all is built, the agent and then each part (`load_state_dict`, by way of the hook);
+4. after the callbacks' `on_start`, the episodes in progress, which the sampler replays;
+5. last the global generators, from which any of the above may have drawn (`finish_resume`).
+"""
+
+import copy
+import math
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from briskrl.agents import Agent
+from briskrl.app.job import Job
+from briskrl.errors import UserError
+from briskrl.seeding import GlobalGenerators
+from briskrl.state import State, Stateful
+from briskrl.storage.checkpoints import pack, write_checkpoint
+from briskrl.storage.folder import CHECKPOINT
+from briskrl.storage.weights import describe_agent, load_agent
+
+_SNAPSHOT_SECONDS = 1.0  # the least between two snapshots
+_SNAPSHOT_SHARE = 0.02  # and the most of the run's time that they take
+_SAME_ON_ALL_RANKS = ("agent", "optimizer", "layout", "ranks")
+
+
+class Checkpointer:
+    """A run's state is the sum of its parts'.
+
+    Between checkpoints it keeps a snapshot of an update boundary, for a signal that cannot wait for
+    the next. A snapshot does not copy read-only arrays: see `pack`.
+
+    Args:
+        parts: by their keys in the file.
+        required: the keys without which a checkpoint is another learner's.
+    """
+
+    def __init__(
+        self, job: Job, agent: Agent, parts: Mapping[str, Stateful], required: tuple[str, ...] = ()
+    ) -> None:
+        self._job, self._agent, self._parts, self._required = job, agent, parts, required
+        self.is_resuming = job.folder.resume is not None
+        self._generators: State | None = None
+        self._snapshot: State | None = None
+        self._fixed: State | None = None  # if set, it stands for the parts' state
+        self._next_snapshot, self._saved_at = -math.inf, time.monotonic()
+
+    def state_dict(self) -> State:
+        """Return a packed copy of all that this rank needs in order to go on."""
+        if self._fixed:
+            return self._fixed
+        job, progress = self._job, self._job.progress
+        state = {
+            "frames": progress.frames,
+            "stopped": progress.stopped,
+            "best": progress.best,
+            "settings": job.settings,
+            "summary": job.reports.summary("finished" if progress.finished else "interrupted"),
+            "ranks": [],
+            "generators": GlobalGenerators().state_dict(),
+            **describe_agent(self._agent),
+            **{key: part.state_dict() for key, part in self._parts.items()},
+        }
+        return pack(state)
+
+    def _state_of_all_ranks(self) -> State:
+        """All ranks must ask for it together."""
+        if self._fixed:
+            return self._fixed
+        state, group = self.state_dict(), self._job.process.group
+        own = {key: value for key, value in state.items() if key not in _SAME_ON_ALL_RANKS}
+        return state | {"ranks": group.gather(own if group.rank else {})[1:]}
+
+    def is_due(self) -> bool:
+        """Whether any rank would write a checkpoint now."""
+        job, minutes = self._job, self._job.config["save_minutes"]
+        is_late = minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
+        is_due = is_late or job.progress.is_due(job.config["save_interval"])
+        return job.process.group.any(is_due) or job.progress.finished
+
+    def save(self, path: Path) -> None:
+        job = self._job
+        if path != job.folder.path / CHECKPOINT:
+            write_checkpoint(path, self.state_dict())
+            return
+        state = self._state_of_all_ranks()
+        job.reports.flush()
+        job.folder.save_newest(state)
+        self._saved_at = time.monotonic()
+        self._snapshot = state  # so that a roll-back is never to before the newest checkpoint
+        if not job.progress.finished:  # as it must read if the process is killed
+            job.folder.write_summary(state["summary"])
+
+    def load_state_dict(self, state: State) -> None:
+        """Continue a checkpoint of this run's own; of any other, take only the agent."""
+        load_agent(self._agent, state)
+        if not self.is_resuming:
+            return
+        if not all(key in state for key in self._required):
+            raise UserError(
+                f"{self._job.folder.path} was trained by another learner. Continue it through the"
+                " Trainer subclass that made it, or give it as load_path with another log_dir."
+            )
+        for key, part in self._parts.items():
+            if key in state:
+                part.load_state_dict(state[key])
+        self._generators = state["generators"]
+
+    def finish_resume(self) -> None:
+        if self._generators:
+            GlobalGenerators().load_state_dict(self._generators)
+
+    @property
+    def is_snapshot_due(self) -> bool:
+        return time.monotonic() > self._next_snapshot
+
+    def take_snapshot(self) -> None:
+        started = time.monotonic()
+        self._snapshot = self._state_of_all_ranks()
+        seconds = time.monotonic() - started
+        self._next_snapshot = started + max(_SNAPSHOT_SECONDS, seconds / _SNAPSHOT_SHARE)
+
+    def roll_back(self) -> bool:
+        """Make the snapshot the run's state. Return whether there is one."""
+        if self._snapshot is None:
+            return False
+        self._fixed = self._snapshot
+        self._job.progress.frames = self._snapshot["frames"]
+        self._job.reports.latest = dict(self._snapshot["summary"])
+        return True
+
+    def frozen(self) -> "Checkpointer":
+        """Return a copy that saves the state as it is now."""
+        twin = copy.copy(self)
+        twin._fixed = self.state_dict()
+        return twin

@@ -1,0 +1,158 @@
+"""What exists of a run before any part is built: its folder, its process and its counters."""
+
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from briskrl.app.metrics import Reports
+from briskrl.app.progress import Progress
+from briskrl.app.ranks import open_folder
+from briskrl.app.routing import Config, Router
+from briskrl.app.signals import Signals
+from briskrl.config import OPTIONS
+from briskrl.cores import shared_among
+from briskrl.distributed import ProcessGroup, joining, ranks_on_this_machine
+from briskrl.errors import Interrupted, UserError, notify
+from briskrl.reporting.loggers import Summary
+from briskrl.settings import hydra_job
+from briskrl.settings.inherit import refuse_changes
+from briskrl.settings.layers import interpolate, merge, nest
+from briskrl.settings.yaml_files import dump_yaml, plain, read_yaml
+from briskrl.storage.files import write_atomically
+from briskrl.storage.folder import (
+    BEST,
+    CONFIG,
+    ERROR,
+    RunFolder,
+    checkpoints_in,
+    claim_new,
+    read_summary,
+)
+
+
+@dataclass(frozen=True)
+class Process:
+    """This process's share in a run."""
+
+    group: ProcessGroup
+    signals: Signals
+    resources: ExitStack  # closes the environments, and restores threads and generators
+
+
+@dataclass(frozen=True)
+class Job:
+    router: Router  # with the folder that was claimed, and under torchrun this rank's seed
+    settings: Config  # as config.yaml and the checkpoints record them
+    folder: RunFolder
+    process: Process
+    progress: Progress
+    reports: Reports
+
+    @property
+    def config(self) -> Config:
+        return self.router.config
+
+    @contextmanager
+    def recording_failure(self, on_end: Callable[[Summary], None] | None = None) -> Iterator[None]:
+        """If the block is interrupted or raises, leave the folder and the loggers saying so."""
+        try:
+            yield
+        except Interrupted as stop:
+            if checkpoints_in(self.folder.path) and self.process.group.rank == 0:
+                stop.folder, frames = self.folder.path, self.progress.frames
+                notify(f"interrupted, and saved at {frames:,} frames in {self.folder.path}.")
+            self.conclude("interrupted", on_end)
+            raise
+        except BaseException as error:
+            text = f"{error}\n" if isinstance(error, UserError) else traceback.format_exc()
+            with suppress(Exception):  # a full disk, say, must not hide the first cause
+                write_atomically(self.folder.path / ERROR, text.encode())
+            with suppress(Exception):
+                self.conclude("failed", on_end)
+            if isinstance(error, SystemExit):  # it would end a whole sweep, perhaps with status 0
+                raise UserError(f"Something called exit() during the run.\n{text}") from error
+            raise
+
+    def conclude(self, status: str, on_end: Callable[[Summary], None] | None) -> None:
+        """Call `on_end`, write the summary, and close the loggers, whichever of them raises."""
+        self.process.signals.hold()
+        summary = self.reports.summary(status)
+        with ExitStack() as afterwards:
+            for logger in self.reports.loggers:
+                afterwards.callback(logger.close, summary)
+            afterwards.callback(self.folder.write_summary, summary)
+            if on_end:
+                on_end(summary)
+
+
+@contextmanager
+def open_job(router: Router) -> Iterator[Job]:
+    """Join any other ranks and lock the folder. The job is `finished` if there is nothing to do."""
+    config = router.config
+    settings = plain({k: v for k, v in config.items() if k not in ("log_dir", "config_file")})
+    with ExitStack() as stack:
+        group = stack.enter_context(router.build(joining))
+        router = router.replace(log_dir=_folder_for(config["log_dir"], config["mode"]))
+        router, folder = stack.enter_context(open_folder(router, group, settings))
+        trainers = hydra_job.jobs_on_this_machine() * ranks_on_this_machine()
+        stack.enter_context(shared_among(trainers))
+        process = Process(group, stack.enter_context(Signals()), resources=stack)
+
+        _refuse_another_run(folder, settings)
+        progress = _progress_so_far(folder, settings)
+        latest = folder.resume.state["summary"] if folder.resume else {"backend": "torch"}
+        reports = Reports(progress, latest)
+        if progress.finished:
+            folder.write_summary(reports.summary("finished"))
+            notify(
+                f"{folder.path} finished at {progress.frames:,} frames. A larger num_frames"
+                " extends it."
+            )
+        else:
+            write_atomically(folder.path / CONFIG, dump_yaml(_nested(settings)).encode())
+            (folder.path / ERROR).unlink(missing_ok=True)
+            if read_summary(folder.path):  # as it must read if this process is killed
+                folder.write_summary(reports.summary("interrupted"))
+        yield Job(router, settings, folder, process, progress, reports)
+
+
+def _folder_for(log_dir: Path | None, mode: str) -> Path:
+    if log_dir is None:
+        return hydra_job.new_folder()
+    is_training_run = checkpoints_in(log_dir) or (log_dir / BEST).exists()
+    return claim_new(log_dir / "eval") if mode == "eval" and is_training_run else log_dir
+
+
+def _nested(flat: Mapping[str, object]) -> dict[str, Any]:
+    return nest({OPTIONS[key].name if key in OPTIONS else key: flat[key] for key in flat})
+
+
+def _refuse_another_run(folder: RunFolder, settings: Config) -> None:
+    """Raise if the folder holds a result that is gone, or a run with other settings."""
+    # A key that the run's release did not have yet was at its default.
+    defaults = {key: each.default for key, each in OPTIONS.items() if key in settings}
+    if folder.resume:
+        saved = _nested(defaults | folder.resume.state["settings"])
+    elif settings["mode"] == "train":
+        folder.check_can_start()
+        if not folder.holds_progress():
+            return
+        saved = merge(_nested(defaults), interpolate(read_yaml(folder.path / CONFIG)))
+    else:
+        return
+    free = [each.name for each in OPTIONS.values() if each.free] + settings["resume_ignore"]
+    refuse_changes(folder.path, saved, _nested(settings), free)
+
+
+def _progress_so_far(folder: RunFolder, settings: Config) -> Progress:
+    progress = Progress(settings["num_frames"], settings["best_metric"], settings["stop_at"])
+    if folder.resume:
+        state = folder.resume.state
+        has_same_end = all(state["settings"][k] == settings[k] for k in ("num_frames", "stop_at"))
+        progress.frames = progress.previous_frames = state["frames"]
+        progress.stopped = state["stopped"] and has_same_end
+        progress.best = folder.best_so_far(settings["best_metric"])
+    return progress

@@ -1,0 +1,108 @@
+"""What a run gathers between two reports, and where the reports go."""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from briskrl.app.progress import Progress
+from briskrl.episodes import Episode
+from briskrl.errors import UserError
+from briskrl.reporting.aggregators import Aggregator, EpisodeAggregator, Means, Timer
+from briskrl.reporting.loggers import JsonLinesLogger, Logger, Summary
+from briskrl.state import Stateful
+
+
+class Metrics:
+    """Gathers the training metrics of the next report.
+
+    Attributes:
+        current: metrics that are reported as they are, and not as means.
+    """
+
+    def __init__(self, infos: Aggregator) -> None:
+        self._episodes, self._replays, self._infos = EpisodeAggregator(), EpisodeAggregator(), infos
+        self.means, self.timer = Means(), Timer()
+        self.current: dict[str, float] = {}
+
+    def add_episodes(self, episodes: list[Episode]) -> None:
+        fresh = [episode for episode in episodes if not episode.replayed]
+        self._episodes.update(fresh)
+        self._infos.update(fresh)
+        self._replays.update(episode for episode in episodes if episode.replayed)
+
+    def add(self, metrics: Mapping[str, float]) -> None:
+        for key, value in metrics.items():
+            self.means.add(key, value)
+
+    def pop(self, frames: int) -> dict[str, float]:
+        """Return what has been gathered since the last call."""
+        return {
+            **self._episodes.pop("train/"),
+            **self._infos.pop("train/"),
+            **self._replays.pop("replay/"),
+            **self.means.pop(),
+            **self.current,
+            **self.timer.metrics(frames),
+        }
+
+    def parts(self) -> dict[str, Stateful]:
+        """Return what has state, by its key in a checkpoint."""
+        parts: dict[str, Stateful] = {
+            "episodes": self._episodes,
+            "replays": self._replays,
+            "means": self.means,
+            "timer": self.timer,
+        }
+        if isinstance(self._infos, Stateful):
+            parts["infos"] = self._infos
+        return parts
+
+
+class Reports:
+    """Sends each report to the loggers, and keeps each metric's last value for the summary."""
+
+    def __init__(self, progress: Progress, latest: Mapping[str, Any]) -> None:
+        self._progress, self.latest = progress, dict(latest)
+        self.loggers: list[Logger] = []
+
+    def add_to_summary(self, metrics: Mapping[str, float]) -> None:
+        self.latest |= _finite_numbers(metrics)
+
+    def write(self, frames: int, metrics: Mapping[str, float]) -> None:
+        row = {"frames": frames, **_finite_numbers(metrics)}
+        self.latest |= row
+        for logger in self.loggers:
+            logger.write(row)
+
+    def flush(self) -> None:
+        """Put the rows on disk, before a checkpoint that follows them."""
+        for logger in self.loggers:
+            if isinstance(logger, JsonLinesLogger):
+                logger.flush()
+
+    def summary(self, status: str) -> Summary:
+        summary = dict(self.latest)
+        if self._progress.best is not None:
+            summary["best"] = self._progress.best
+        return summary | {"frames": self._progress.frames, "status": status}
+
+
+def mean_over_ranks(shares: Sequence[dict[str, float]]) -> dict[str, float]:
+    if len(shares) == 1:
+        return shares[0]
+    keys = dict.fromkeys(key for share in shares for key in share)
+    return {key: fmean(share[key] for share in shares if key in share) for key in keys}
+
+
+def _finite_numbers(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Return the metrics as plain numbers, without those that are not finite."""
+    numbers: dict[str, float] = {}
+    for key, value in metrics.items():
+        try:
+            number = value if type(value) is int else float(value)
+        except (TypeError, ValueError):
+            raise UserError(f"The metric {key!r} is {value!r}, not one number.") from None
+        if math.isfinite(number):
+            numbers[str(key)] = number
+    return numbers

@@ -1,0 +1,131 @@
+"""The steps of the training loop that are neither collecting nor learning."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from briskrl.app.callbacks import Callbacks
+from briskrl.app.checkpointing import Checkpointer
+from briskrl.app.compatibility import Need, refuse_incompatible, shortfalls_of_backend
+from briskrl.app.evaluators import Evaluator
+from briskrl.app.job import Job
+from briskrl.app.metrics import Metrics, mean_over_ranks
+from briskrl.app.outputs import announce
+from briskrl.app.run import Run
+from briskrl.app.schedules import Schedules
+from briskrl.app.steering import Steering
+from briskrl.curricula.manager import CurriculumManager
+from briskrl.episodes import Episode
+from briskrl.errors import Interrupted, UserError, did_you_mean, notify
+from briskrl.interfaces import Sampler
+from briskrl.sampling.scheduler import EpisodeScheduler
+from briskrl.sampling.warm_up import warm_up
+from briskrl.storage.folder import CHECKPOINT
+
+
+@dataclass(frozen=True)
+class Training:
+    """The parts of a training run, all built. `Trainer._train` is the loop that uses them."""
+
+    job: Job
+    run: Run
+    sampler: Sampler
+    scheduler: EpisodeScheduler
+    curriculum: CurriculumManager
+    schedules: Schedules
+    steering: Steering
+    metrics: Metrics
+    evaluator: Evaluator
+    checkpointer: Checkpointer
+    callbacks: Callbacks
+    needs: list[Need]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Start, and after the block leave the folder in order, however it has ended."""
+        job, run = self.job, self.run
+        on_end = partial(self.callbacks.fire, "on_end", run)
+        with job.recording_failure(on_end):
+            try:
+                self._start()
+                yield
+            except Interrupted:
+                if self.checkpointer.roll_back():
+                    job.router.call("save_checkpoint", run=run, path=run.log_dir / CHECKPOINT)
+                raise
+        self._warn_of_missing_best()
+        job.conclude("finished", on_end)
+
+    def _start(self) -> None:
+        job, run = self.job, self.run
+        self.callbacks.fire("on_start", run)
+        normalizer = run.agent.obs_normalizer
+        if normalizer and not normalizer.count:
+            warm_up(normalizer, run.envs, self.scheduler)
+        job.process.group.broadcast_weights(run.agent)
+        self.sampler.start()
+        refuse_incompatible(self.needs, shortfalls_of_backend(run.learner))
+        job.reports.latest["backend"] = run.learner.backend_info.name
+        announce(job, run)
+        self.checkpointer.finish_resume()
+
+    def _warn_of_missing_best(self) -> None:
+        progress, metric = self.job.progress, self.job.progress.best_metric
+        was_expected = metric != "eval/return" or self.run.eval_envs is not None
+        if progress.frames and progress.best is None and was_expected:
+            hint = did_you_mean(metric.lstrip("-"), self.job.reports.latest)
+            notify(f"best_metric={metric} was never reported, so there is no best.pt.{hint}")
+
+    def before_rollout(self) -> None:
+        """Stop here if any rank has had a signal. Otherwise set this update's hyperparameters."""
+        process, checkpointer, frames = self.job.process, self.checkpointer, self.run.frames
+        own = process.signals.received, checkpointer.is_snapshot_due, self.steering.poll()
+        signals, snapshots_due, edits = zip(*process.group.gather(own), strict=True)
+        if any(signals) or any(snapshots_due):
+            checkpointer.take_snapshot()
+        if any(signals):
+            process.signals.stop(max(signals))
+        self.schedules.steer(edits[0], frames)  # rank 0 has the file
+        self.metrics.current = self.schedules.apply(frames)
+
+    def after_rollout(self, episodes: list[Episode]) -> None:
+        """Count the frames, and show the callbacks the episodes and the rollout."""
+        run = self.run
+        self.job.progress.advance(run.rollouts.size * self.job.process.group.size)
+        run.timer.add("env", self.sampler.env_seconds)
+        self.curriculum.label(episodes)
+        for episode in episodes:
+            self.callbacks.fire("on_episode", run, episode)
+        self.callbacks.fire("on_rollout", run, run.rollouts)
+
+    def after_update(self, episodes: list[Episode], statistics: Mapping[str, float]) -> None:
+        """Take in every rank's episodes and statistics, and move the curriculum on."""
+        run, metrics = self.run, self.metrics
+        self.curriculum.score(run.rollouts)
+        own = episodes, self._losses(statistics), self.sampler.metrics
+        by_rank, losses_by_rank, sampling = zip(*self.job.process.group.gather(own), strict=True)
+        episodes = [episode for share in by_rank for episode in share]
+        losses = mean_over_ranks(losses_by_rank)
+        self.curriculum.label(episodes)
+        metrics.add_episodes(episodes)
+        metrics.add(losses | mean_over_ranks(sampling))
+        self.schedules.adapt(losses.get("loss/approx_kl"))
+        metrics.current |= self.curriculum.advance(episodes, metrics.means)
+        self.callbacks.fire("on_update", run, losses)
+
+    def _losses(self, statistics: Mapping[str, float]) -> dict[str, float]:
+        """Name a learner's statistics as metrics. Stop if they show that it has diverged."""
+        try:
+            losses = {f"loss/{name}": float(value) for name, value in statistics.items()}
+        except (AttributeError, TypeError, ValueError):
+            raise UserError(f"update must return a dict of numbers, not {statistics!r}.") from None
+        is_suspect = not losses or not math.isfinite(sum(losses.values()))
+        if is_suspect and any(each.isnan().any() for each in self.run.agent.parameters()):
+            raise UserError("The update has made the weights NaN. The last checkpoint stands.")
+        return losses
+
+    def sync_ranks(self) -> None:
+        """Stop if any rank would."""
+        self.job.progress.stopped = self.job.process.group.any(self.job.progress.stopped)

@@ -1,0 +1,89 @@
+"""A curriculum's generator, and the tasks that it has named."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from numbers import Real
+
+from briskrl.curricula.builtin import Curriculum, TrainInfos
+from briskrl.curricula.tasks import Task, TaskTable, Weighted, key_of, weighted
+from briskrl.envs.contract import Envs
+from briskrl.errors import UserError, notify
+from briskrl.settings.inherit import imports_code
+from briskrl.state import State
+
+
+class TaskSource:
+    """Exists before the environments do, since the first task decides how they are built.
+
+    Args:
+        generator: what `initialize_curriculum` returned; None for no curriculum.
+        state: the `curriculum_state` that it was given.
+        listed: the tasks of a built-in curriculum, which are all checked at the start.
+        saved_tasks: those of the checkpoint from which the run continues, by number.
+
+    Attributes:
+        mixture: the tasks that are being played, with their weights.
+    """
+
+    def __init__(
+        self,
+        generator: Curriculum | None,
+        state: State,
+        listed: Sequence[object],
+        saved_tasks: Sequence[object] | None,
+    ) -> None:
+        if generator is not None and not inspect.isgenerator(generator):
+            raise UserError(
+                f"initialize_curriculum must be a generator, but returned {generator!r}."
+            )
+        self.generator, self.state, self.listed = generator, state, listed
+        self.is_active = generator is not None
+        self.mixture: Weighted = weighted(next(generator, None) if generator else None)
+        known = list(listed) or [task for task, _ in self.mixture]
+        # Episodes and buffers name tasks by number, so a run that continues keeps their order.
+        self._order = [_trusted(task, known) for task in saved_tasks] if saved_tasks else known
+        self.first = self._order[0]
+
+    @property
+    def final(self) -> object:
+        """The task of the default evaluation: the last listed, or the likeliest at present."""
+        if self.listed:
+            return self.listed[-1]
+        return max(reversed(self.mixture), key=lambda pair: pair[1])[0]
+
+    @property
+    def level(self) -> float | None:
+        for candidate in (self.state.get("level"), Task.read(self.final).setting):
+            if isinstance(candidate, Real):
+                return float(candidate)
+        return None
+
+    def task_table(self, define: Callable[[int, Task], None]) -> TaskTable:
+        table = TaskTable(self.first, define)
+        for task in self._order[1:]:
+            table.append(task)
+        return table
+
+    def send(self, envs: Envs, infos: TrainInfos) -> object:
+        """Return what the generator yields next. None stands for no change."""
+        if self.generator is None:
+            return None
+        try:
+            return self.generator.send((envs, infos))
+        except StopIteration:
+            self.generator = None
+            return None
+
+
+def _trusted(task: object, known: Sequence[object]) -> object:
+    """Return a checkpoint's task. One that would import code must be the curriculum's own."""
+    if not imports_code("task", task):
+        return task
+    for each in known:
+        if key_of(each) == key_of(task):
+            return each
+    notify(
+        f"the saved task {task} would import code, and the curriculum has not named it again"
+        " yet. Its episodes use the starting task, so the run does not continue exactly."
+    )
+    return known[0]

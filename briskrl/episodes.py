@@ -1,0 +1,59 @@
+"""An episode is its seed, its task and its actions. That record is enough to play it again."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+SUCCESS_KEYS = ("success", "is_success")
+
+
+class EpisodeSpec(NamedTuple):
+    """What an environment needs in order to start an episode."""
+
+    seed: int | None
+    task: int = 0  # its number
+    replayed: bool = False
+
+
+@dataclass(eq=False)
+class Episode:
+    """A finished episode. `info` holds each key's last value in it.
+
+    For users: `task`, `seed`, `return_`, `length`, `success`, `replayed` and `info`.
+    """
+
+    seed: int | None
+    return_: float
+    length: int
+    success: bool | None
+    info: dict[str, Any]
+    task_number: int = 0
+    replayed: bool = False
+    task: Any = None  # as the curriculum gave it
+    finished: bool = True  # false if evaluation stopped it at `eval_steps`
+    score: float = 0.0  # its mean absolute advantage, if a buffer ranks by that
+    actions: np.ndarray | None = field(default=None, repr=False)  # if it may be shown
+    agent: int = 0  # whose return this is, in a game of several
+
+    def __getitem__(self, name: str) -> Any:
+        """Allow `episode["return"]`, which cannot be written as an attribute."""
+        return getattr(self, "return_" if name == "return" else name)
+
+
+class SuccessCriterion:
+    """Says whether an episode succeeded: by its return if a figure is set, else by its info."""
+
+    def __init__(self, success_return: float | None) -> None:
+        self._least = success_return
+        self.has_seen_key = False  # some environments give the key only when it is true
+
+    def __call__(self, info: Mapping[str, Any], total: float) -> bool | None:
+        if self._least is not None:
+            return total >= self._least
+        for key in SUCCESS_KEYS:
+            if info.get(key) is not None:
+                self.has_seen_key = True
+                return bool(np.all(info[key]))
+        return False if self.has_seen_key else None

@@ -1,0 +1,150 @@
+"""The worker's side: step the environments without being asked, and send each unroll."""
+
+import pickle
+import queue
+import select
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from briskrl.envs.contract import Ending, EnvFailure
+from briskrl.envs.services import Service, WorkerContext
+from briskrl.errors import UserError
+from briskrl.sampling.asynchronous.messages import (
+    ActReply,
+    ActRequest,
+    AsyncConfig,
+    LaggedUnroll,
+    Receipt,
+    SharedWeights,
+    WorkerError,
+)
+from briskrl.sampling.collector import ActionsNotFinite, Collector, cuts_after
+from briskrl.sampling.unroll import Unroll
+from briskrl.seeding import derive_seed
+
+
+class AsyncWorker(Service):
+    """Runs a collector for as long as there is room in the queue."""
+
+    def __init__(self, context: WorkerContext, config: AsyncConfig) -> None:
+        self._context, self._config, self._scheduler = context, config, config.scheduler
+        self._shared = SharedWeights(context.memory, config.shared)
+        self._unroll = unroll = Unroll.allocate(config.layout, config.steps, context.shard.indices)
+        unroll.starts[-1] = config.starts
+        self._states, self._noise = config.states, np.zeros_like(unroll.actions)
+        if config.actor:
+            self._act_here = config.actor.acting_on(
+                unroll.observations, self._noise, unroll.actions, unroll.log_probs
+            )
+        self._version = self._oldest_version = -1  # of the weights; the oldest in this unroll
+        self._room, self._paused = config.queue, 0.0
+        self._has_failed = False
+        self._steps = self._play()
+        # A large unroll blocks its sender until it is read, and commands must still be answered.
+        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=self._send, daemon=True).start()
+
+    def _send(self) -> None:
+        with suppress(OSError):
+            while True:
+                self._context.unrolls.send_bytes(self._outbox.get())
+
+    def work_until_command(self) -> None:
+        commands, poll = self._context.commands.fileno(), select.poll()
+        for descriptor in (commands, self._context.unrolls.fileno()):
+            poll.register(descriptor, select.POLLIN)
+        while True:
+            if self._room and not self._has_failed:
+                ready = dict(poll.poll(0))
+            else:
+                started = time.perf_counter()
+                ready = dict(poll.poll())
+                self._paused += time.perf_counter() - started
+            if commands in ready:
+                return
+            if ready:
+                self._take_receipt(self._context.unrolls.recv())
+                continue
+            try:
+                next(self._steps)
+            except UserError as error:
+                self._outbox.put(pickle.dumps(self._explain(error)))
+                self._has_failed = True
+
+    def _take_receipt(self, receipt: Receipt) -> None:
+        self._room += 1
+        self._scheduler.replays = receipt if receipt.probability else None
+        if receipt.mixture != self._scheduler.mixture:
+            self._scheduler.set_mixture(receipt.mixture)
+            self._scheduler.redraw_tasks(self._unroll.envs, self._context.buffers)
+
+    def _play(self) -> Iterator[None]:
+        """Make one unroll after another. It pauses at each step, and after each unroll."""
+        config, scheduler, unroll = self._config, self._scheduler, self._unroll
+        collector = Collector(self, self._context.buffers, scheduler, unroll)
+        seed = derive_seed(scheduler.run_seed, "actions", config.position, *scheduler.drawn)
+        generator, cuts = np.random.default_rng(seed), config.cuts
+        while True:
+            self._noise[:] = config.layout.actions.draw_noise(generator, *unroll.rewards.shape)
+            first_states = self._states
+            yield from collector.play(self._act, cuts)
+            cuts = cuts_after(unroll, cuts)
+            message = LaggedUnroll(
+                unroll,
+                version=self._oldest_version,
+                first_states=first_states,
+                last_states=self._states,
+                assignments=scheduler.assignments(unroll.envs),
+                paused=self._paused,
+            )
+            self._outbox.put(pickle.dumps(message))
+            self._room, self._paused = self._room - 1, 0.0
+            yield
+
+    def _act(self, step: int) -> np.ndarray | None:
+        if self._config.actor:
+            if (version := self._shared.version.item()) != self._version:
+                self._version = version
+                self._config.actor.load(self._shared.weights)
+            actions = self._act_here(step)
+        else:
+            actions = self._ask_learner(step)
+        if step == 0:
+            self._oldest_version = self._version
+        return actions
+
+    def _ask_learner(self, step: int) -> np.ndarray | None:
+        unroll, connection = self._unroll, self._context.requests
+        connection.send(ActRequest(self._states, unroll.starts[step], self._noise[step]))
+        reply: ActReply = connection.recv()
+        self._version, self._states = reply.version, reply.states
+        unroll.actions[step], unroll.log_probs[step] = reply.actions, reply.log_probs
+        return unroll.actions[step] if np.isfinite(reply.log_probs).all() else None
+
+    def step(self, actions: np.ndarray) -> list[Ending]:
+        """Step the shard for the collector, where the learner can see for how long."""
+        self._shared.step_began[self._config.position] = time.monotonic()
+        try:
+            return self._context.shard.step(actions)
+        finally:
+            self._shared.step_began[self._config.position] = 0
+
+    def reset(self, indices: Sequence[int]) -> None:
+        self._context.shard.reset(indices)
+
+    def _explain(self, error: UserError) -> WorkerError:
+        if isinstance(error, EnvFailure):
+            seed = self._scheduler.playing[error.envs[0]].seed
+            error.where = "" if seed is None else f"seed {seed}, "
+            return WorkerError(error, is_in_step=True)
+        if isinstance(error, ActionsNotFinite):
+            for env in self._unroll.envs:
+                fields = self._context.buffers.observations.values()
+                if not all(np.isfinite(field[env]).all() for field in fields):
+                    cause = EnvFailure([env], "the observation is not finite.")
+                    return WorkerError(cause, is_in_step=False)
+        return WorkerError(error, is_in_step=False)

@@ -1,0 +1,127 @@
+"""The step loop of every sampler. Workers run it too, so it must not import torch."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from time import perf_counter
+from typing import Protocol
+
+import numpy as np
+
+from briskrl.envs.contract import Buffers, Ending
+from briskrl.errors import UserError
+from briskrl.interfaces import Act
+from briskrl.sampling.scheduler import EpisodeScheduler
+from briskrl.sampling.unroll import EpisodeEnd, Unroll
+
+Observe = Callable[[int], None]  # stores the environments' present observations as a step's
+Cuts = Mapping[int, int]  # by environment, the step after which its first episode is truncated
+
+
+class ActionsNotFinite(UserError):
+    def __str__(self) -> str:
+        return "The policy's output is not finite. Try a lower learning_rate."
+
+
+class Steppable(Protocol):
+    """What a collector needs of its environments. See `Envs`."""
+
+    def step(self, actions: np.ndarray) -> list[Ending]: ...
+
+    def reset(self, indices: Sequence[int]) -> None: ...
+
+
+class Collector:
+    """Plays some environments, and records what happens in an unroll.
+
+    Args:
+        buffers: those of all environments.
+        observe: for storage that is not the unroll's own arrays.
+
+    Attributes:
+        step: how many steps of the unroll are complete.
+        env_seconds: the time that they spent waiting for the environments.
+    """
+
+    def __init__(
+        self,
+        envs: Steppable,
+        buffers: Buffers,
+        scheduler: EpisodeScheduler,
+        unroll: Unroll,
+        observe: Observe | None = None,
+    ) -> None:
+        self._envs, self._buffers, self._scheduler, self.unroll = envs, buffers, scheduler, unroll
+        own = buffers.rows(slice(unroll.envs.start, unroll.envs.stop))
+        self._rewards = own.rewards
+        self._fields = [(unroll.observations[k], now) for k, now in own.observations.items()]
+        self._observe = observe or self._store_observations
+        self.step, self.env_seconds = 0, 0.0
+
+    def play(self, act: Act, cuts: Cuts) -> Iterator[None]:
+        """Fill the unroll. It pauses before each step of the environments, with the actions chosen.
+
+        The caller may then do something else: step other environments, or answer a command.
+        """
+        unroll = self.unroll
+        unroll.starts[0] = unroll.starts[-1]
+        unroll.starts[1:] = unroll.terminated[:] = unroll.truncated[:] = False
+        unroll.endings.clear()
+        self.step, self.env_seconds = 0, 0.0
+        to_cut: dict[int, list[int]] = {}
+        for env, step in cuts.items():
+            if env in unroll.envs:
+                to_cut.setdefault(step, []).append(env)
+
+        # This loop's overhead is paid on every step, so what it needs is looked up once.
+        step_envs, observe = self._envs.step, self._observe
+        rewards, stored_rewards = self._rewards, unroll.rewards
+        observe(0)
+        for step in range(unroll.steps):
+            actions = act(step)
+            if actions is None:
+                raise ActionsNotFinite
+            yield
+            started = perf_counter()
+            endings = step_envs(actions)
+            self.env_seconds += perf_counter() - started
+            stored_rewards[step] = rewards
+            for ending in endings:
+                self._end(step, ending)
+            if step in to_cut:
+                self._cut(step, to_cut[step])
+            observe(step + 1)
+            self.step = step + 1
+
+    def _store_observations(self, step: int) -> None:
+        for stored, now in self._fields:
+            stored[step] = now
+
+    def _end(self, step: int, ending: Ending, is_cut: bool = False) -> None:
+        unroll, env = self.unroll, ending.env
+        column = env - unroll.envs.start
+        if ending.terminated:
+            unroll.terminated[step, column], final = True, None
+        else:
+            unroll.truncated[step, column], final = True, self._buffers.copy_final(env)
+        unroll.starts[step + 1, column] = True
+        spec = self._scheduler.playing[env]
+        unroll.endings.append(
+            EpisodeEnd(step, env, spec, ending.info, final, is_void=ending.void, is_cut=is_cut)
+        )
+        self._scheduler.advance(env, self._buffers)
+
+    def _cut(self, step: int, envs: list[int]) -> None:
+        """Truncate these environments' episodes, unless they have ended by themselves."""
+        for env in envs:
+            if self.unroll.starts[1 : step + 2, env - self.unroll.envs.start].any():
+                continue
+            self._buffers.keep_as_final(env)
+            self._envs.reset([env])
+            self._end(step, Ending(env, terminated=False, info={}), is_cut=True)
+
+
+def cuts_after(unroll: Unroll, cuts: Cuts) -> Cuts:
+    """Return the cuts that remain after an unroll, counted from the start of the next."""
+    if not cuts:
+        return cuts
+    ended = {ending.env for ending in unroll.endings}
+    return {env: step - unroll.steps for env, step in cuts.items() if env not in ended}
