@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from hydra.core.config_store import ConfigStore
 
 from briskrl.curricula.tasks import Task, check_task
 from briskrl.errors import UserError
@@ -18,6 +17,7 @@ from briskrl.networks.layers import widths
 from briskrl.optimizers import check_optimizer
 from briskrl.settings.layers import nest
 from briskrl.settings.options import option, options_of
+from briskrl.settings.schema_node import store_schema
 from briskrl.settings.yaml_files import refuse_placeholders
 
 Auto = Literal["auto"]
@@ -192,13 +192,15 @@ SECTIONS = {each.name.partition(".")[0] for each in OPTIONS.values() if "." in e
 DEFAULT_MINIBATCH_SIZE = 64
 
 # Untyped, because Hydra would refuse 1e6 for an int and turn false into "False". `validate` checks.
-ConfigStore.instance().store(name="schema", node=asdict(Config()))
+store_schema(asdict(Config()))
 
 
 def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Turn `schedule.learning_rate` into `schedule_learning_rate`. Other mappings stay whole."""
+    # A section whose lines are all comments reads as null.
+    filled = {k: v for k, v in settings.items() if k not in SECTIONS or v is not None}
     flat = {}
-    for key, value in nest(settings).items():
+    for key, value in nest(filled).items():
         if key not in SECTIONS:
             flat[key] = value
         elif isinstance(value, Mapping):

@@ -7,7 +7,7 @@ from pathlib import Path
 from briskrl import config as schema
 from briskrl.app.routing import HOOKS, Config, Router, settings_of
 from briskrl.settings import hydra_job
-from briskrl.settings.composition import Composition
+from briskrl.settings.composition import Composition, from_keywords
 from briskrl.settings.inherit import inherit, with_inherited
 from briskrl.settings.layering import Layering
 from briskrl.storage.checkpoints import Checkpoint
@@ -29,21 +29,23 @@ def added_options(owner: type) -> dict[str, Parameter]:
 
 def configure(owner: type, composition: Composition) -> Router:
     """Layer the settings, validate them, and route them to the trainer's hooks."""
-    chosen = _layering(owner).combine(composition)
-    chosen["log_dir"] = hydra_job.job_folder(chosen.get("log_dir"))
+    settings = _layering(owner).combine(composition)
+    own = settings.defaults | settings.chosen
+    chosen = settings.chosen | {"log_dir": hydra_job.job_folder(own.get("log_dir"))}
     keys = {*settings_of(owner, "build_agent")}
-    if chosen.get("mode") != "export":
+    if own.get("mode") != "export":
         keys |= {*settings_of(owner, "make_env"), *_ENVIRONMENT_KEYS}
     checkpoints = CheckpointReader()
-    return _route(owner, with_inherited(chosen, keys - _NEVER_INHERITED, checkpoints), checkpoints)
+    config = with_inherited(settings.defaults, chosen, keys - _NEVER_INHERITED, checkpoints)
+    return _route(owner, config, checkpoints)
 
 
 def configure_policy(
     owner: type, path: str | Path, settings: Mapping[str, object]
 ) -> tuple[Router, Checkpoint]:
     """Return a saved policy, and a router that builds its agent."""
-    given = Composition({**settings, "load_path": path}, ["load_path", *settings])
-    chosen = _layering(owner).combine(given)
+    layered = _layering(owner).combine(from_keywords({**settings, "load_path": path}))
+    chosen = {key: value for key, value in layered.chosen.items() if key in layered.given}
     checkpoints = CheckpointReader()
     checkpoint = checkpoints.find(chosen["load_path"], chosen.get("vec_normalize_path"))
     keys = settings_of(owner, "build_agent").keys() - {"device"}

@@ -3,6 +3,7 @@
 import gc
 import inspect
 import os
+import re
 import shlex
 import sys
 import textwrap
@@ -21,9 +22,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from briskrl.errors import Interrupted, UserError
 from briskrl.extras import require
-from briskrl.settings.groups import CONF, choices_of
+from briskrl.settings.conf_files import CONF, PRIMARY
+from briskrl.settings.groups import choices_of, spell_choice
 from briskrl.settings.joblib_jobs import run_job, waiting_for_jobs
-from briskrl.settings.options import Option
+from briskrl.settings.options import Option, is_text, is_text_list
 
 _FLAGS_WITH_VALUES = ("--config-path", "--config-name", "--config-dir", "--package", "--cfg")
 _PLUGINS = {
@@ -32,6 +34,9 @@ _PLUGINS = {
     "slurm": ("hydra_submitit_launcher", "submitit"),
     "submitit_local": ("hydra_submitit_launcher", "submitit"),
 }
+# One item of a list or a sweep, and an item that Hydra may read as a number or a truth value.
+_ITEM = re.compile(r"""\s*(['"])(?:\\.|.)*?\1|(?:\\.|\$\{[^}]*\}|[^,\[\]()])+""")
+_NOT_TEXT = re.compile(r"[-+.\d][\w.+-]*|true|false|inf|nan", re.IGNORECASE)
 
 
 def launch(
@@ -40,7 +45,8 @@ def launch(
     added: Mapping[str, inspect.Parameter],
 ) -> None:
     """Compose the config from `sys.argv`, and call `main` with it, once for each job."""
-    typed = sys.argv[1:]
+    original = sys.argv[1:]
+    typed = [_spell_choices(argument) for argument in original]
     program = _program()
     if "--help" in typed or "-h" in typed:
         print(help_text(program, options.values(), added))
@@ -48,18 +54,20 @@ def launch(
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra lets exceptions through to here
     gc.freeze()  # searching torch's objects for garbage would add most of a second at the exit
 
-    launcher, is_joblib = os.getpid(), {"sweep=joblib", "hydra/launcher=joblib"} & {*typed}
+    launcher = os.getpid()
+    is_joblib = "sweep=joblib" in typed or "hydra/launcher=joblib" in typed
 
     def job(cfg: DictConfig) -> Any:
         return run_job(main, cfg, launcher)
 
     is_placed = any(each.startswith(("log_dir=", "hydra.sweep.dir=")) for each in typed)
-    folder = f"multirun/{datetime.now():%Y-%m-%d/%H-%M-%S-%f}"  # named here, to name it again
-    whole = typed + [f"hydra.sweep.dir={folder}"] * (_is_sweep(typed) and not is_placed)
+    whole = list(typed)
+    if _is_sweep(typed) and not is_placed:  # the folder is named here, to name it again
+        whole.append(f"hydra.sweep.dir=multirun/{datetime.now():%Y-%m-%d/%H-%M-%S-%f}")
     try:
-        sys.argv[1:] = prepare(whole, {option.name: option for option in options.values()})
+        sys.argv[1:] = prepare(whole, options, added)
         with waiting_for_jobs() if is_joblib else nullcontext():
-            hydra.main(str(CONF), "config", version_base="1.3")(job)()
+            hydra.main(str(CONF), PRIMARY, version_base="1.3")(job)()
     except Interrupted as stop:
         if _is_sweep(typed):
             print(f"To continue the sweep:\n  {program} {shlex.join(whole)}", file=sys.stderr)
@@ -80,7 +88,7 @@ def launch(
         print(f"briskrl: {message}", file=sys.stderr)
         sys.exit(1)
     finally:
-        sys.argv[1:] = typed
+        sys.argv[1:] = original
 
 
 def _is_sweep(typed: list[str]) -> bool:
@@ -89,11 +97,23 @@ def _is_sweep(typed: list[str]) -> bool:
 
 
 def _program() -> str:
+    """Return the command that started this program, without its arguments."""
     script = sys.argv[0]
+    module = getattr(sys.modules["__main__"], "__spec__", None)
+    if module and module.origin == script:
+        return shlex.join([sys.executable, "-m", module.name.removesuffix(".__main__")])
     return shlex.join([sys.executable, script] if script.endswith(".py") else [script])
 
 
-def prepare(typed: list[str], options: Mapping[str, Option]) -> list[str]:
+def _spell_choices(argument: str) -> str:
+    key, equals, value = argument.partition("=")
+    choices = [spell_choice(key.lstrip("+"), each) for each in value.split(",")]
+    return f"{key}{equals}{','.join(choices)}"
+
+
+def prepare(
+    typed: list[str], options: Mapping[str, Option], added: Mapping[str, inspect.Parameter]
+) -> list[str]:
     """Rewrite the arguments so that Hydra takes what people type, and leaves no stray folder."""
     is_sweep = _is_sweep(typed)
     for preset, (module, extra) in _PLUGINS.items():
@@ -105,7 +125,7 @@ def prepare(typed: list[str], options: Mapping[str, Option]) -> list[str]:
         if is_flag or before in _FLAGS_WITH_VALUES:
             flags.append(argument)
         else:
-            overrides.append(_rewrite(argument, options, is_sweep))
+            overrides.append(_rewrite(argument, options, added, is_sweep))
     parsed = OverridesParser.create().parse_overrides(overrides)
     fixed = {each.key_or_group: each for each in parsed if not each.is_sweep_override()}
     ours = []
@@ -122,7 +142,12 @@ def prepare(typed: list[str], options: Mapping[str, Option]) -> list[str]:
     return [*ours, *overrides, *flags]
 
 
-def _rewrite(argument: str, options: Mapping[str, Option], is_sweep: bool) -> str:
+def _rewrite(
+    argument: str,
+    options: Mapping[str, Option],
+    added: Mapping[str, inspect.Parameter],
+    is_sweep: bool,
+) -> str:
     key, equals, value = argument.partition("=")
     if argument.startswith("~"):
         return argument
@@ -131,8 +156,10 @@ def _rewrite(argument: str, options: Mapping[str, Option], is_sweep: bool) -> st
     name = key.lstrip("+")
     if choices_of(name) and not value.startswith("{"):
         return f"{name}={value}"
-    is_text = name in options and options[name].is_text
-    if is_text and not is_sweep and value != "null" and value[:1] not in ("'", '"'):
+    option = options.get(name.replace(".", "_"))
+    declared = option or added.get(name)
+    kind = declared.annotation if declared else object
+    if is_text(kind) and not is_sweep and value != "null" and value[:1] not in ("'", '"'):
         value = _quoted(value)  # or name=1.10 would become 1.1, and a comma a sweep
     try:
         OverridesParser.create().parse_override(f"key={value}")
@@ -141,12 +168,24 @@ def _rewrite(argument: str, options: Mapping[str, Option], is_sweep: bool) -> st
             raise UserError(
                 f"Cannot read {argument}. Check its brackets, and put quotes around the text in it."
             ) from None
-        value = ",".join(map(_quoted, value.split(",") if is_sweep else [value]))
+        value = ",".join(map(_quoted, value.split(","))) if is_sweep else _quoted(value)
+    else:
+        is_function = "(" in value and not value.startswith(("choice(", "["))  # range(1,4)
+        if (is_text(kind) or is_text_list(kind)) and not is_function:
+            value = _ITEM.sub(_keep_text, value)
     if name.startswith(("hydra.", "hydra/")) or "/" in name:
         return f"{key}={value}"
     # Hydra would answer an unknown key with "try +key", which hides a misspelling. We judge keys.
-    is_plain = name in options and not value.startswith("{")  # a mapping brings keys of its own
-    return f"{'' if is_plain else '++'}{name}={value}"
+    is_known = option is not None and option.name == name
+    # A mapping brings keys of its own, and a preset's empty section has none. In a sweep, a prefix
+    # would keep a key from replacing its namesake in hydra.sweeper.params.
+    may_be_new = value.startswith("{") or ("." in name and not is_sweep)
+    return f"{name}={value}" if is_known and not may_be_new else f"++{name}={value}"
+
+
+def _keep_text(item: re.Match[str]) -> str:
+    text = item[0].strip()
+    return _quoted(text) if _NOT_TEXT.fullmatch(text) else item[0]
 
 
 def _quoted(text: str) -> str:
@@ -162,8 +201,9 @@ def help_text(
         f"  {program} --cfg job       print the config; --hydra-help lists Hydra's other flags",
         "\nGroups:",
     ]
-    for group in sorted(path.name for path in CONF.iterdir() if choices_of(path.name)):
-        lines.append(f"  {group}={'|'.join(choices_of(group))}")
+    for folder in sorted(CONF.iterdir()):
+        if choices := choices_of(folder.name):
+            lines.append(f"  {folder.name}={'|'.join(choices)}")
     lines.append("\nKeys, with their defaults:")
     entries = [(option.name, option.default, option.help) for option in options]
     for name, parameter in added.items():

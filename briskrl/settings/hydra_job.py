@@ -6,26 +6,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
 
 from briskrl.cores import allowed_cores
 from briskrl.errors import UserError, notify
 from briskrl.storage.folder import claim_new, record_refusal
 
 
-def typed_keys() -> list[str] | None:
-    """Return the keys that the command line names, or None outside Hydra."""
-    if not HydraConfig.initialized():
-        return None
-    job = HydraConfig.get()
-    keys = [override.partition("=")[0].lstrip("+") for override in job.overrides.task]
-    groups = job.runtime.choices
-    return [
-        f"{key}.kind" if key in groups else key for key in keys
-    ]  # a choice sets its section's kind
+def job_of(cfg: object) -> HydraConf | None:
+    """Return Hydra's record of how a config was composed: its own, or else the running job's."""
+    own = cfg.get("hydra") if isinstance(cfg, DictConfig) else None
+    if isinstance(own, DictConfig) and OmegaConf.get_type(own) is HydraConf:
+        return cast(HydraConf, own)
+    return HydraConfig.get() if HydraConfig.initialized() else None
 
 
 def _sweep_job() -> Any:

@@ -12,33 +12,40 @@ from briskrl.storage.sources import CheckpointReader
 
 
 def with_inherited(
-    chosen: dict[str, Any], keys: Iterable[str], checkpoints: CheckpointReader
+    defaults: dict[str, Any],
+    chosen: dict[str, Any],
+    keys: Iterable[str],
+    checkpoints: CheckpointReader,
 ) -> dict[str, Any]:
-    """Lay the chosen settings over those that `load_path` hands down."""
-    source, log_dir = chosen.get("load_path"), chosen.get("log_dir")
+    """Lay what `load_path` hands down over the defaults, and the chosen settings over both."""
+    own = merge(defaults, chosen)
+    source, log_dir = own.get("load_path"), own.get("log_dir")
     if source is None:
-        return chosen
+        return own
     # If the run continues, what it started from may be gone.
-    continues = chosen.get("mode", "train") == "train" and log_dir and checkpoints_in(log_dir)
-    if continues:
-        file, state = checkpoints.find(chosen["log_dir"], quiet=True)
+    if own.get("mode", "train") == "train" and log_dir and checkpoints_in(log_dir):
+        file, state = checkpoints.find(log_dir, quiet=True)
     else:
-        file, state = checkpoints.find(source, chosen.get("vec_normalize_path"), quiet=True)
+        file, state = checkpoints.find(source, own.get("vec_normalize_path"), quiet=True)
     saved = state["settings"]
     replaced = [
         key
         for key in ("env", "env_kwargs", "eval_env_kwargs")
         if key in chosen and merge(saved, {key: plain(chosen[key])})[key] != saved.get(key)
     ]
-    had_curriculum = saved["curriculum_kind"] != "none"
-    if not had_curriculum or (replaced and "curriculum_kind" not in chosen):
-        keys = {*keys} - {"curriculum_kind", "curriculum_tasks"}  # tasks would undo the override
-        if had_curriculum:
-            notify(f"{replaced[0]} is given, so the curriculum of {source} is left out.")
+    keys = set(keys)
+    if saved["curriculum_kind"] == "none":
+        keys.discard("curriculum_tasks")
+        if chosen.get("curriculum_tasks"):  # they need a kind, and "none" would hide that
+            keys.discard("curriculum_kind")
+    elif replaced and "curriculum_kind" not in chosen:  # the tasks would undo the override
+        keys -= {"curriculum_kind", "curriculum_tasks"}
+        notify(f"{replaced[0]} is given, so the curriculum of {source} is left out.")
     inherited = inherit(file, saved, keys, chosen)
-    for key in chosen.get("env_kwargs", ()) if "env_kwargs" in replaced else ():
-        inherited.get("eval_env_kwargs", {}).pop(key, None)
-    return merge(inherited, chosen)
+    if "env_kwargs" in replaced:
+        for key in chosen["env_kwargs"]:
+            inherited.get("eval_env_kwargs", {}).pop(key, None)
+    return merge(merge(defaults, inherited), chosen)
 
 
 def inherit(

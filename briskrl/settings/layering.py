@@ -1,23 +1,40 @@
-"""Combine the presets, a user's file and the command line into the settings that were chosen."""
+"""Lay `conf/`, a user's file and the command line over one another."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from inspect import Parameter
+from pathlib import Path
+from typing import Any, get_origin
 
 import torch
 
 from briskrl.errors import UserError, did_you_mean, notify
-from briskrl.settings.composition import Composition
-from briskrl.settings.groups import with_groups
-from briskrl.settings.layers import interpolate, merge, nest, referenced, select
-from briskrl.settings.options import Option
-from briskrl.settings.yaml_files import read_yaml
+from briskrl.settings.composition import Composition, Layer
+from briskrl.settings.groups import check_choices
+from briskrl.settings.layers import interpolate, merge, nest, referenced
+from briskrl.settings.options import Option, is_text, is_text_list
+from briskrl.settings.yaml_files import read_as_text, read_yaml
 
 Flat = dict[str, Any]
 # Other spellings, and the key that each stands for.
 _RENAMED = {"num_processes": "num_envs", "train_steps": "rollout_steps"}
 _SWITCHES = {"cuda": "device", "synchronous": "num_workers"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Flat settings, resolved and checked one by one. The schema's defaults are not among them.
+
+    Attributes:
+        defaults: the keys of `conf/config.yaml`, which lie under those of a loaded run.
+        chosen: the keys of the groups, of `config_file` and of the command line, which lie over.
+        given: the keys that the user gave: `chosen`, less those from a group's default choice.
+    """
+
+    defaults: Flat
+    chosen: Flat
+    given: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -30,53 +47,124 @@ class Layering:
 
     options: Mapping[str, Option]
     flatten: Callable[[Mapping[str, Any]], Flat]
-    added: Collection[str]
+    added: Mapping[str, Parameter]
 
-    def combine(self, composition: Composition) -> Flat:
-        """Return the settings that the user chose, flat, resolved and checked one by one."""
-        chosen: Flat = {}
-        for layer in map(_respell, self._layers(*composition)):
-            if layer.get("curriculum_tasks") and chosen.get("curriculum_kind") == "none":
-                del chosen["curriculum_kind"]  # or the tasks would be ignored in silence
-            if layer.get("minibatch_size") or layer.get("num_minibatches"):
-                chosen |= {"minibatch_size": None, "num_minibatches": None}  # one replaces both
-            chosen = merge(chosen, layer)
-        return self._resolve(chosen)
+    def combine(self, composition: Composition) -> Settings:
+        app, typed = self._flat(composition.app.settings), self._flat(composition.typed.settings)
+        path = self._find_config_file(composition, app | typed)
+        config_file, file = self._read_config_file(path) if path else (Layer(), {})
 
-    def _layers(self, composed: Mapping[str, Any], typed: Collection[str] | None) -> list[Flat]:
-        changed = {k: v for k, v in self.flatten(composed).items() if not self._is_default(k, v)}
-        top = changed if typed is None else self.flatten(select(nest(composed), typed))
-        under = {k: v for k, v in changed.items() if k not in top or isinstance(v, dict)}
-        path = self.options["config_file"].check(changed.get("config_file"))
-        file = self.flatten(with_groups(read_yaml(path))[0]) if path else {}
-        if file.get("config_file"):
+        groups = {*composition.app.choices, *config_file.choices, *composition.typed.choices}
+        defaults, presets, chosen_presets = [], [], []
+        labels: Flat = {}  # a typed `curriculum=none` also sets curriculum.kind, over the file
+        for each in composition.conf_files(config_file):
+            layer = self._flat(each.settings, each.texts)
+            if each.group is None:
+                defaults.append(layer)
+                continue
+            presets.append(layer)
+            if each.group in groups:
+                chosen_presets.append(layer)
+            if each.group in composition.typed.choices:
+                labels |= {
+                    k: v for k, v in layer.items() if k in (each.group, f"{each.group}_kind")
+                }
+        typed = labels | typed
+        if path and {"algorithm", "experiment"} & composition.typed.choices.keys():
+            _report_hidden(path, preset=_stack(chosen_presets), file=file, typed=typed)
+
+        chosen = _stack([*presets, app, file, typed])
+        everything = _stack([*defaults, *presets, app, file, typed])
+        self._refuse_unknown(everything)
+        default_keys = _stack(defaults).keys()
+        given = _stack([*chosen_presets, app, file, typed]).keys()
+        resolved = self._resolve(chosen, everything)
+        return Settings(
+            defaults=self._resolve(
+                {key: value for key, value in everything.items() if key in default_keys}, everything
+            ),
+            chosen=resolved,
+            given=frozenset(given & resolved.keys()),
+        )
+
+    def _find_config_file(self, composition: Composition, given: Flat) -> Path | None:
+        if "config_file" not in given:
+            files = composition.conf_files(Layer())
+            given = _stack(self._flat(each.settings, each.texts) for each in files)
+        path: Path | None = self.options["config_file"].check(given.get("config_file"))
+        return path
+
+    def _read_config_file(self, path: Path) -> tuple[Layer, Flat]:
+        settings = read_yaml(path)
+        check_choices(settings)
+        layer = Layer.split(settings)
+        texts = read_as_text(path)
+        flat = self._flat(layer.settings, {key: texts.get(key) for key in layer.settings})
+        if flat.get("config_file"):
             raise UserError(f"{path} has a config_file of its own. Put all settings in one file.")
-        hidden = [
-            key for key in under.keys() - top.keys() if file.get(key, under[key]) != under[key]
-        ]
-        if hidden and {"algorithm.kind", "experiment.kind"} & {*(typed or ())}:
-            notify(f"{path} wins over the chosen preset in {', '.join(sorted(hidden))}.")
-        return [under, file, top]
+        return layer, flat
 
-    def _is_default(self, key: str, value: Any) -> bool:
-        option = self.options.get(key)
-        return bool(option and type(value) is type(option.default) and value == option.default)
+    def _flat(self, settings: Mapping[str, Any], texts: Mapping[str, Any] | None = None) -> Flat:
+        """Flatten one layer. `texts` is its YAML file as typed, for the keys that take text."""
+        flat, as_typed = self.flatten(settings), self.flatten(texts or {})
+        for key, value in flat.items():
+            declared = self.options.get(key) or self.added.get(key)
+            if declared is None:
+                continue
+            kind = declared.annotation
+            if value is None and key in self.options and get_origin(kind) in (dict, list):
+                flat[key] = get_origin(kind)()  # all its lines are comments
+            elif key in as_typed and (is_text(kind) or is_text_list(kind)):
+                flat[key] = _restore_text(value, as_typed[key])
+        return flat
 
-    def _resolve(self, chosen: Flat) -> Flat:
-        options, known = self.options, {*self.options, *self.added}
-        for key in chosen.keys() - known - referenced(chosen):
-            names = [*(each.name for each in options.values()), *self.added, *_RENAMED, *_SWITCHES]
+    def _refuse_unknown(self, settings: Flat) -> None:
+        for key in settings.keys() - {*self.options, *self.added} - referenced(settings):
+            names = [each.name for each in self.options.values()]
+            names += [*self.added, *_RENAMED, *_SWITCHES]
             sections = "|".join({name.partition(".")[0] for name in names if "." in name})
             name = re.sub(rf"^({sections})_", r"\1.", key)
             raise UserError(f"Unknown key {name}.{did_you_mean(name, names) or ' See --help.'}")
-        dotted = {each.name: each.default for each in options.values()}
-        dotted |= {options[key].name if key in options else key: chosen[key] for key in chosen}
-        resolved = self.flatten(interpolate(nest(dotted)))
+
+    def _resolve(self, part: Flat, everything: Flat) -> Flat:
+        options = self.options
+        defaults = {key: each.default for key, each in options.items()}
+        resolved = self.flatten(interpolate(self._nest(part), self._nest(defaults | everything)))
         return {
             key: options[key].check(resolved[key]) if key in options else resolved[key]
-            for key in chosen
-            if key in known
+            for key in part
+            if key in options or key in self.added
         }
+
+    def _nest(self, flat: Flat) -> dict[str, Any]:
+        options = self.options
+        return nest({options[key].name if key in options else key: flat[key] for key in flat})
+
+
+def _restore_text(value: object, text: object) -> object:
+    if isinstance(value, list) and isinstance(text, list):
+        return [_restore_text(*pair) for pair in zip(value, text, strict=True)]
+    return text if isinstance(value, bool | int | float) else value
+
+
+def _report_hidden(path: Path, preset: Flat, file: Flat, typed: Flat) -> None:
+    hidden = [
+        key for key in (preset.keys() & file.keys()) - typed.keys() if file[key] != preset[key]
+    ]
+    if hidden:
+        notify(f"{path} wins over the chosen preset in {', '.join(sorted(hidden))}.")
+
+
+def _stack(layers: Iterable[Flat]) -> Flat:
+    """Merge the layers, lowest first."""
+    stacked: Flat = {}
+    for layer in map(_respell, layers):
+        if layer.get("curriculum_tasks") and stacked.get("curriculum_kind") == "none":
+            del stacked["curriculum_kind"]  # or the tasks would be ignored in silence
+        if layer.get("minibatch_size") or layer.get("num_minibatches"):
+            stacked |= {"minibatch_size": None, "num_minibatches": None}  # one replaces both
+        stacked = merge(stacked, layer)
+    return stacked
 
 
 def _respell(layer: Flat) -> Flat:

@@ -1,7 +1,7 @@
 """Merge layers of settings, and resolve `${...}` in the result."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -16,7 +16,10 @@ def merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(lower)
     for key, value in upper.items():
         both = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = merge(merged[key], value) if both and "_target_" not in value else value
+        if both and value is not merged[key] and "_target_" not in value:
+            merged[key] = merge(merged[key], value)
+        else:
+            merged[key] = value
     return merged
 
 
@@ -31,31 +34,17 @@ def nest(settings: Mapping[str, Any]) -> dict[str, Any]:
     return nested
 
 
-def select(settings: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    """Return the parts of nested settings at these dotted names. A list is taken whole."""
-    selected = {}
-    for name in names:
-        value: Any = settings
-        path: list[str] = []
-        for key in name.split("."):
-            if not isinstance(value, Mapping):
-                break
-            if key not in value:
-                path = []
-                break
-            value, path = value[key], [*path, key]
-        if path:
-            selected[".".join(path)] = value
-    return nest(selected)
-
-
 def referenced(settings: Mapping[str, Any]) -> set[str]:
     """Return the top-level keys that some `${...}` names."""
     return set(re.findall(r"\$\{\s*\.*(\w+)[\s.\[}]", str(plain(settings))))
 
 
-def interpolate(settings: dict[str, Any]) -> dict[str, Any]:
-    """Resolve each `${...}`, and leave all other values the very objects that they are."""
+def interpolate(settings: dict[str, Any], within: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Resolve each `${...}`, and leave all other values the very objects that they are.
+
+    Args:
+        within: all the settings that may be referred to, if `settings` is only a part of them.
+    """
     if "${" not in str(plain(settings)):
         return settings
 
@@ -67,9 +56,8 @@ def interpolate(settings: dict[str, Any]) -> dict[str, Any]:
         return resolved if isinstance(value, str) else value
 
     try:
-        return fill(
-            settings, OmegaConf.to_container(OmegaConf.create(plain(settings)), resolve=True)
-        )
+        whole = OmegaConf.create(plain(settings if within is None else within))
+        return fill(settings, OmegaConf.to_container(whole, resolve=True))
     except OmegaConfBaseException as error:
         raise UserError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}") from None
 

@@ -44,10 +44,6 @@ class Option:
     most: float | None
     free: bool
 
-    @property
-    def is_text(self) -> bool:
-        return set(_alternatives(self.annotation)) - {type(None)} in ({str}, {Path})
-
     def check(self, value: Any) -> Any:
         """Return the value in its clean form, or raise an error that names the option."""
         try:
@@ -56,7 +52,8 @@ class Option:
             words = [word for each in _alternatives(self.annotation) for word in _words(each)]
             hint = did_you_mean(value, words) if isinstance(value, str) else ""
             raise UserError(f"{self.name}={value!r} must be {' or '.join(words)}.{hint}") from None
-        for number in clean if isinstance(clean, list) else [clean]:
+        numbers = clean if isinstance(clean, list) else [clean]
+        for number in numbers:
             if type(number) in (int, float) and not self._admits(number):
                 limits = {"at least": self.least, "above": self.above, "at most": self.most}
                 wanted = " and ".join(f"{word} {n}" for word, n in limits.items() if n is not None)
@@ -81,6 +78,17 @@ def options_of(schema: type, prefix: str = "") -> Iterator[Option]:
             yield Option(prefix + field.name, field.type, default, **field.metadata)
 
 
+def is_text(annotation: object) -> bool:
+    """Whether the type is text or a path, so that `1.10` is no number."""
+    kinds = [each for each in _alternatives(annotation) if each is not type(None)]
+    return all(each in (str, Path) for each in kinds)
+
+
+def is_text_list(annotation: object) -> bool:
+    kinds = [each for each in _alternatives(annotation) if each is not type(None)]
+    return all(each in (list[str], list[Path]) for each in kinds)
+
+
 def _alternatives(annotation: Any) -> tuple[Any, ...]:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     return typing.get_args(annotation) if is_union else (annotation,)
@@ -95,9 +103,9 @@ def _words(annotation: Any) -> list[str]:
 
 def _convert(value: Any, annotation: Any) -> Any:
     alternatives = _alternatives(annotation)
+    if value is None and type(None) in alternatives:
+        return None
     for alternative in alternatives[:-1]:
-        if value is None and type(None) in alternatives:
-            return None
         try:
             return _convert_to(value, alternative)
         except (TypeError, ValueError):
@@ -118,11 +126,8 @@ def _convert_to(value: Any, annotation: Any) -> Any:
         return _number(value, origin)
     if origin is str and isinstance(value, str | int | float) and not isinstance(value, bool):
         return str(value)
-    if (
-        origin is Path
-        and isinstance(value, str | int | os.PathLike)
-        and value not in ("", True, False)
-    ):
+    is_named = not isinstance(value, bool) and isinstance(value, str | int | os.PathLike)
+    if origin is Path and is_named and value != "":
         return Path(str(value)).expanduser().absolute()
     if origin is dict and isinstance(value, Mapping):
         return dict(value)

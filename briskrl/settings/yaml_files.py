@@ -32,6 +32,20 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return {str(key): value for key, value in settings.items()}
 
 
+class _TextLoader(yaml.SafeLoader):
+    """Builds mappings and lists, and leaves each number and truth value as text."""
+
+
+for _kind in ("bool", "int", "float", "timestamp"):
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
+_TextLoader.add_multi_constructor("tag:yaml.org,2002:python/", lambda *_: None)  # a pathlib.Path
+
+
+def read_as_text(path: Path) -> dict[str, Any]:
+    """Read a sound file again, with `1.10` and `no` as they were typed."""
+    return yaml.load(read_text(path), _TextLoader) or {}
+
+
 def read_text(path: Path) -> str:
     """Read a file as editors save it: UTF-8, UTF-16 or Windows-1252, with or without a BOM."""
     try:
