@@ -106,3 +106,15 @@ def test_main_runs_in_a_users_own_hydra_app(tmp_path):
     done = run_cli("seed=3", "hydra.run.dir=out", script="app.py")
     assert done.returncode == 0, done.stderr
     assert (summary_of("out")["frames"], read_yaml(tmp_path / "out/config.yaml")["seed"]) == (64, 3)
+
+
+def test_the_command_that_continues_a_run_names_the_module_that_was_run(tmp_path):
+    (tmp_path / "study").mkdir()
+    (tmp_path / "study/__main__.py").write_text(
+        "import signal\nfrom briskrl import Callback, Trainer\n"
+        "class Stop(Callback):\n    def on_update(self, run): signal.raise_signal(signal.SIGTERM)\n"
+        "Trainer.cli()\n"
+    )
+    words = arguments(log_dir="a", callbacks="[{_target_:__main__.Stop}]")
+    done = run_cli("study", *words, script="-m")
+    assert f"{sys.executable} -m study config_file=" in done.stderr
