@@ -106,17 +106,26 @@ class Layering:
 
     def _flat(self, settings: Mapping[str, Any], texts: Mapping[str, Any] | None = None) -> Flat:
         """Flatten one layer. `texts` is its YAML file as typed, for the keys that take text."""
-        flat, as_typed = self.flatten(settings), self.flatten(texts or {})
+        flat = self.flatten(self._unwrap_presets(settings))
+        as_typed = self.flatten(self._unwrap_presets(texts or {}))
         for key, value in flat.items():
             declared = self.options.get(key) or self.added.get(key)
             if declared is None:
                 continue
             kind = declared.annotation
             if value is None and key in self.options and get_origin(kind) in (dict, list):
-                flat[key] = get_origin(kind)()  # all its lines are comments
+                flat[key] = {} if get_origin(kind) is dict else []  # all its lines are comments
             elif key in as_typed and (is_text(kind) or is_text_list(kind)):
                 flat[key] = _restore_text(value, as_typed[key])
         return flat
+
+    def _unwrap_presets(self, settings: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Hydra nests a preset under its group if `# @package` is missing, or behind a BOM."""
+        for group in ("experiment", "algorithm"):
+            if isinstance(settings.get(group), dict) and group not in self.added:
+                rest = {key: value for key, value in settings.items() if key != group}
+                settings = merge(settings[group], rest)
+        return settings
 
     def _refuse_unknown(self, settings: Flat) -> None:
         for key in settings.keys() - {*self.options, *self.added} - referenced(settings):

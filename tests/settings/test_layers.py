@@ -290,3 +290,10 @@ def test_the_keys_that_the_user_gave_are_known(conf):
     given = from_keywords({"experiment": "mine", "config_file": "a.yaml", "ppo_epoch": 10})
     settings = Layering(schema.OPTIONS, schema.flatten, {}).combine(given)
     assert settings.given == {"gamma", "num_envs", "config_file", "ppo_epoch"}
+
+
+@pytest.mark.parametrize("way", [by_command_line, by_train])
+@pytest.mark.parametrize("head", ["", "\ufeff# @package _global_\r\n"], ids=["no header", "BOM"])
+def test_a_preset_needs_no_header_that_hydra_can_read(way, head, conf):
+    (conf / "experiment/mine.yaml").write_text(f"{head}gamma: 0.5\nseed: 3\nname: 1.10\n")
+    assert_has(trained(way, experiment="mine", seed=4), gamma=0.5, seed=4, name="1.10")
