@@ -21,7 +21,7 @@ from briskrl.settings.schema_node import store_schema
 from briskrl.settings.yaml_files import refuse_placeholders
 
 Auto = Literal["auto"]
-Factory = str | Callable[..., Any]
+Factory = str | Callable[..., object]
 Schedule = Literal["constant", "linear", "cosine"] | list[list[float]]
 
 
@@ -37,7 +37,7 @@ class Schedules:
 @dataclass
 class Curriculum:
     kind: Literal["none", "staged", "adaptive"] = option("none", "Set by the group: curriculum=none, staged or adaptive.")
-    tasks: list[Any] = option([], "Tasks, easiest first. Each has any of env, env_kwargs, options (for reset) and setting (for the environment's set_curriculum).")
+    tasks: list[object] = option([], "Tasks, easiest first. Each has any of env, env_kwargs, options (for reset) and setting (for the environment's set_curriculum).")
     window: int = option(100, "Fresh episodes over which a task's success rate is taken.", least=1)
     threshold: float = option(0.8, "staged: the success rate at which to move on.", least=0, most=1)
     rehearsal: float = option(0.1, "staged: the share of episodes from earlier stages.", least=0, most=0.99)
@@ -85,9 +85,9 @@ class Config:
 
     # The environment
     env: Factory = option("CartPole-v1", "A registered id, module:Id-v0 or module:callable. A callable that names rank, seed, evaluating or num_envs is given them.")
-    env_kwargs: dict[str, Any] = option({}, "The environment's arguments. A mapping with a _target_ is built into an object.")
-    eval_env_kwargs: dict[str, Any] = option({}, "The arguments that differ in evaluation.", free=True)
-    wrappers: list[Any] = option([], "Wrappers, innermost first: import paths, or mappings with a _target_ and arguments.")
+    env_kwargs: dict[str, object] = option({}, "The environment's arguments. A mapping with a _target_ is built into an object.")
+    eval_env_kwargs: dict[str, object] = option({}, "The arguments that differ in evaluation.", free=True)
+    wrappers: list[object] = option([], "Wrappers, innermost first: import paths, or mappings with a _target_ and arguments.")
     max_episode_steps: int | None = option(None, "Truncate episodes at this length, in place of any registered limit.", least=1)
     frame_stack: int = option(1, "How many of the latest observations the agent sees.", least=1)
     atari_preprocessing: bool = option(False, "Up to 30 no-ops at the start, a frame skip of 4, and 84x84 grey frames.")
@@ -139,7 +139,7 @@ class Config:
     vtrace_rho: float = option(1.0, "With sampler=async, the limit on V-trace's importance weights.", above=0)
     vtrace_c: float = option(1.0, "With sampler=async, the limit on V-trace's trace coefficients.", above=0)
     optimizer: Factory = option("adam", "The name of a class in torch.optim, in any case, or an import path.")
-    optimizer_kwargs: dict[str, Any] = option({}, "The optimiser's further arguments. For adam, adamw and rmsprop, eps is 1e-5 unless given.")
+    optimizer_kwargs: dict[str, object] = option({}, "The optimiser's further arguments. For adam, adamw and rmsprop, eps is 1e-5 unless given.")
     schedule: Schedules = field(default_factory=Schedules)
 
     # Where it computes
@@ -159,7 +159,7 @@ class Config:
     eval_seeds: list[int] | None = option(None, "The seeds of a pass's episodes, in place of eval_episodes derived ones.", least=0, free=True)
     eval_steps: int = option(27_000, "Stop an evaluation episode at this length, and count it as unfinished.", least=1, free=True)
     eval_deterministic: bool = option(True, "Take the likeliest action in evaluation.", free=True)
-    eval_suites: dict[str, Any] = option({}, "Named tasks that each pass also plays, and logs as eval/<name>/...", free=True)
+    eval_suites: dict[str, object] = option({}, "Named tasks that each pass also plays, and logs as eval/<name>/...", free=True)
     best_metric: str = option("eval/return", "The metric that best.pt, stop_at and a sweeper follow. Higher is better; with a minus before it, lower.", free=True)
     stop_at: float | None = option(None, "Finish when best_metric reaches this value.", free=True)
     render: bool = option(False, "Show training episodes, or with mode=eval the evaluation's: in a window, or without a display as videos.", free=True)
@@ -176,7 +176,7 @@ class Config:
     save_interval: int | None = option(500_000, "Frames between checkpoints, beside one at the end.", least=1, free=True)
     save_minutes: float | None = option(3.0, "The longest time between checkpoints.", above=0, free=True)
     keep_checkpoints: int = option(2, "How many of the newest checkpoints are kept.", least=2, free=True)
-    callbacks: list[Any] = option([], "Callback objects, or mappings with a _target_.", free=True)
+    callbacks: list[object] = option([], "Callback objects, or mappings with a _target_.", free=True)
     html_report: bool = option(True, "End with report.html: the curves, the settings and any warnings.", free=True)
     tensorboard: bool = option(False, "Report to TensorBoard too, in the run's folder.", free=True)
     use_wandb: bool = option(True, "Report to wandb too.", free=True)

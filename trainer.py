@@ -35,7 +35,7 @@ from briskrl.curricula.builtin import Curriculum, adaptive, staged
 from briskrl.curricula.replay import FailureBuffer, LevelBuffer, LevelReplay
 from briskrl.distributed import ProcessGroup
 from briskrl.envs.contract import Envs
-from briskrl.envs.make import EnvSetting, env_recipe
+from briskrl.envs.make import EnvSetting, WrapperSetting, env_recipe
 from briskrl.envs.pool import Pool
 from briskrl.envs.vectorize import vectorize
 from briskrl.episodes import SuccessCriterion
@@ -47,7 +47,6 @@ from briskrl.optimizers import OptimizerSetting, make_optimizer, parameter_group
 from briskrl.policy import Policy
 from briskrl.ppo import PPO, PPOLearner
 from briskrl.reporting.aggregators import Aggregator, InfosAggregator
-from briskrl.reporting.loggers import Summary
 from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.alternating import AlternatingSampler
 from briskrl.sampling.asynchronous.sampler import ActorSettings, AsyncSampler
@@ -60,7 +59,7 @@ from briskrl.settings import hydra_job
 from briskrl.settings.command_line import launch
 from briskrl.settings.composition import from_config, from_keywords
 from briskrl.state import State
-from briskrl.storage.folder import BEST, CHECKPOINT
+from briskrl.storage.folder import BEST, CHECKPOINT, Summary
 
 __all__ = ["Callback", "Learner", "Trainer", "load_policy", "train"]
 
@@ -151,7 +150,7 @@ class Trainer:
         env: EnvSetting,
         env_kwargs: dict[str, object],
         eval_env_kwargs: dict[str, object],
-        wrappers: list[object],
+        wrappers: list[WrapperSetting],
         max_episode_steps: int | None,
         frame_stack: int,
         atari_preprocessing: bool,
@@ -454,7 +453,8 @@ class Trainer:
         summary: dict[str, float] = router.call("run")
         name = router.config["best_metric"]
         if name.lstrip("-") not in summary:
-            return hydra_job.refuse_if_searching(name)
+            hydra_job.refuse_if_searching(name)
+            return None
         return -summary[name[1:]] if name.startswith("-") else summary[name]
 
     @classmethod

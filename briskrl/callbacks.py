@@ -2,8 +2,8 @@
 
 from briskrl.app.run import Run
 from briskrl.episodes import Episode
-from briskrl.reporting.loggers import Summary
 from briskrl.rollouts import RolloutStorage
+from briskrl.storage.folder import Summary
 
 
 class Callback:

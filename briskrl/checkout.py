@@ -37,7 +37,7 @@ class CheckoutFinder:
         for finder in sys.meta_path:
             if finder is not self:
                 spec = finder.find_spec(name, folders if finder is PathFinder else None)
-                if spec and not _is_ours(name, spec):
+                if spec and not _is_of_any_checkout(name, spec):
                     return spec
         return None
 
@@ -46,13 +46,16 @@ def _file_of(name: str) -> Path:
     return HOME / f"{name}.py" if name in MODULES else HOME / name / "__init__.py"
 
 
-def _is_ours(name: str, spec: ModuleSpec | None) -> bool:
-    return bool(spec and spec.origin and Path(spec.origin).resolve() == _file_of(name))
+def _is_of_any_checkout(name: str, spec: ModuleSpec | None) -> bool:
+    """Another checkout may be installed as editable."""
+    if spec is None or spec.origin is None:
+        return False
+    return (Path(spec.origin).parents[0 if name in MODULES else 1] / "briskrl/py.typed").exists()
 
 
 def install() -> None:
     sys.meta_path.insert(0, CheckoutFinder())
     # If `import ppo` is what has led here, that import is to return the canonical module too.
     for name in MODULES:
-        if _is_ours(name, getattr(sys.modules.get(name), "__spec__", None)):
+        if _is_of_any_checkout(name, getattr(sys.modules.get(name), "__spec__", None)):
             sys.modules[name] = importlib.import_module(f"briskrl.{name}")

@@ -41,7 +41,9 @@ def record_of(group: Group) -> dict[str, Any]:
 
 
 def _cells(record: dict[str, Any]) -> list[str]:
-    runs = f"{record['counted']} of {record['runs']}" + ", none finished" * (not record["finished"])
+    runs = f"{record['counted']} of {record['runs']}"
+    if not record["finished"]:
+        runs += ", none finished"
     cells = [_printable(record["settings"]), runs]
     for name in STATISTICS:
         value, low, high = (record[name + end] for end in ("", " low", " high"))
@@ -65,7 +67,7 @@ def _csv(records: list[dict[str, Any]]) -> bytes:
     for record in records:
         label = _printable(record["settings"])
         is_formula = label.startswith(("=", "+", "-", "@"))  # to a spreadsheet
-        writer.writerow(record | {"settings": "'" * is_formula + label})
+        writer.writerow(record | {"settings": f"'{label}" if is_formula else label})
     return text.getvalue().encode()
 
 
@@ -81,7 +83,10 @@ def _draw(figure: Any, groups: list[Group], metric: str) -> None:
                 axis.fill_between(grid, low, high, color=f"C{number}", alpha=0.15, linewidth=0)
             axis.set(xlabel=x_name, ylabel=f"{name} of {_printable(metric)}")
         pages.count_axis(row[0])
-    labels = [_printable(each.label)[:150] + " (unfinished)" * each.is_partial for each in groups]
+    labels = [
+        _printable(each.label)[:150] + (" (unfinished)" if each.is_partial else "")
+        for each in groups
+    ]
     figure.legend(axes[0, 0].lines, labels, loc="outside lower left", frameon=False)
 
 

@@ -1,11 +1,11 @@
 """An episode is its seed, its task and its actions. That record is enough to play it again."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+Info = dict[str, Any]  # as an environment gives it
 SUCCESS_KEYS = ("success", "is_success")
 
 
@@ -28,7 +28,7 @@ class Episode:
     return_: float
     length: int
     success: bool | None
-    info: dict[str, Any]
+    info: Info
     task_number: int = 0
     replayed: bool = False
     task: Any = None  # as the curriculum gave it
@@ -49,7 +49,7 @@ class SuccessCriterion:
         self._least = success_return
         self.has_seen_key = False  # some environments give the key only when it is true
 
-    def __call__(self, info: Mapping[str, Any], total: float) -> bool | None:
+    def __call__(self, info: Info, total: float) -> bool | None:
         if self._least is not None:
             return total >= self._least
         for key in SUCCESS_KEYS:

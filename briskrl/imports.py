@@ -6,9 +6,11 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from briskrl.errors import UserError, did_you_mean
+
+Value = TypeVar("Value")
 
 
 def import_module(name: str) -> ModuleType:
@@ -38,7 +40,7 @@ def locate(path: str) -> Any:
     return found
 
 
-def instantiate(value: Any, *arguments: Any) -> Any:
+def instantiate(value: object, *arguments: object) -> Any:
     """Build each mapping that has a `_target_`, at any depth, and leave other values as they are.
 
     Hydra's own function would turn tuples into lists and copy the objects that a notebook passes.
@@ -58,7 +60,7 @@ def instantiate(value: Any, *arguments: Any) -> Any:
     return target(*arguments, **keywords)
 
 
-def named_by(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+def named_by(function: Callable[..., object], offered: Mapping[str, Value]) -> dict[str, Value]:
     """Return those of the offered arguments that the function's signature names."""
     try:
         parameters = inspect.signature(function).parameters
@@ -67,7 +69,7 @@ def named_by(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[s
     return {name: value for name, value in offered.items() if name in parameters}
 
 
-def takes(function: Callable[..., Any], name: str) -> bool:
+def takes(function: Callable[..., object], name: str) -> bool:
     """Whether the function accepts this keyword, by name or in `**kwargs`."""
     try:
         inspect.signature(function).bind_partial(**{name: None})

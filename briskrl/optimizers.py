@@ -39,13 +39,13 @@ def without_compiler() -> Iterator[None]:
             del vars(function)[_MARK]
 
 
-def check_optimizer(optimizer: OptimizerSetting, kwargs: dict[str, Any]) -> None:
+def check_optimizer(optimizer: OptimizerSetting, kwargs: dict[str, object]) -> None:
     """Refuse a name, or arguments of one of torch's own, before anything else is built."""
     if isinstance(optimizer, str) and optimizer.isidentifier():
         make_optimizer(optimizer, [torch.zeros(1, 1, requires_grad=True)], 1.0, kwargs)
 
 
-def parameter_groups(agent: torch.nn.Module, critic_rate: float | None) -> list[dict[str, Any]]:
+def parameter_groups(agent: torch.nn.Module, critic_rate: float | None) -> list[dict[str, object]]:
     """Return all parameters as one group; or if it has a rate, the critic's own as a second."""
     if critic_rate is None:
         return [{"params": list(agent.parameters())}]
@@ -58,9 +58,9 @@ def parameter_groups(agent: torch.nn.Module, critic_rate: float | None) -> list[
 
 def make_optimizer(
     optimizer: OptimizerSetting,
-    parameters: Iterable[Any],
+    parameters: Iterable[torch.Tensor | dict[str, object]],
     learning_rate: float,
-    kwargs: dict[str, Any],
+    kwargs: dict[str, object],
 ) -> torch.optim.Optimizer:
     kind: Any = optimizer
     if isinstance(optimizer, str) and ("." in optimizer or ":" in optimizer):
@@ -68,7 +68,7 @@ def make_optimizer(
     elif isinstance(optimizer, str) and not (kind := _BY_NAME.get(optimizer.lower())):
         hint = did_you_mean(optimizer, _BY_NAME)
         raise UserError(f"optimizer={optimizer} is not in torch.optim, nor an import path.{hint}")
-    defaults: dict[str, Any] = {}
+    defaults: dict[str, object] = {}
     if kind in (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop):
         defaults["eps"] = _EPSILON
     if kind in (torch.optim.Adam, torch.optim.AdamW) and "foreach" not in kwargs:

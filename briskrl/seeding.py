@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from hashlib import blake2b
-from typing import Any
 
 import numpy as np
+
+from briskrl.state import State
 
 # Training episodes take seeds from HALF upwards and everything else stays below it, so no
 # evaluation meets a training seed. All fit a signed 32-bit integer, which some simulators need.
@@ -40,15 +41,15 @@ class GlobalGenerators:
         if torch := sys.modules.get("torch"):
             torch.manual_seed(seed)
 
-    def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"python": random.getstate(), "numpy": np.random.get_state()}
+    def state_dict(self) -> State:
+        state: State = {"python": random.getstate(), "numpy": np.random.get_state()}
         if torch := sys.modules.get("torch"):
             state["torch"] = torch.get_rng_state()
             if torch.cuda.is_initialized():
                 state["cuda"] = torch.cuda.get_rng_state_all()
         return state
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])
         if "torch" in state:

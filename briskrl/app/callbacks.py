@@ -2,12 +2,11 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 from briskrl.app.run import Run
 from briskrl.errors import UserError, did_you_mean
 from briskrl.imports import instantiate
-from briskrl.state import State
+from briskrl.state import State, Stateful
 
 EVENTS = ("on_start", "on_episode", "on_rollout", "on_update", "on_evaluation", "on_end")
 
@@ -47,7 +46,7 @@ class Callbacks:
             else:
                 method(run)
 
-    def _stateful(self) -> dict[str, Any]:
+    def _stateful(self) -> dict[str, Stateful]:
         names = [type(callback).__name__ for callback in self._callbacks]
         return {
             f"{name}.{names[:position].count(name)}": callback

@@ -16,7 +16,6 @@ from briskrl.config import OPTIONS
 from briskrl.cores import shared_among
 from briskrl.distributed import ProcessGroup, joining, ranks_on_this_machine
 from briskrl.errors import Interrupted, UserError, notify
-from briskrl.reporting.loggers import Summary
 from briskrl.settings import hydra_job
 from briskrl.settings.inherit import refuse_changes
 from briskrl.settings.layers import interpolate, merge, nest
@@ -27,6 +26,7 @@ from briskrl.storage.folder import (
     CONFIG,
     ERROR,
     RunFolder,
+    Summary,
     checkpoints_in,
     claim_new,
     read_summary,

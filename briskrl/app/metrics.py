@@ -3,14 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any
 
 from briskrl.app.progress import Progress
 from briskrl.episodes import Episode
 from briskrl.errors import UserError
 from briskrl.reporting.aggregators import Aggregator, EpisodeAggregator, Means, Timer
-from briskrl.reporting.loggers import JsonLinesLogger, Logger, Summary
+from briskrl.reporting.loggers import JsonLinesLogger, Logger
 from briskrl.state import Stateful
+from briskrl.storage.folder import Summary
 
 
 class Metrics:
@@ -62,7 +62,7 @@ class Metrics:
 class Reports:
     """Sends each report to the loggers, and keeps each metric's last value for the summary."""
 
-    def __init__(self, progress: Progress, latest: Mapping[str, Any]) -> None:
+    def __init__(self, progress: Progress, latest: Summary) -> None:
         self._progress, self.latest = progress, dict(latest)
         self.loggers: list[Logger] = []
 

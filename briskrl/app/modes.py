@@ -18,13 +18,13 @@ from briskrl.app.run import Run
 from briskrl.errors import notify
 from briskrl.export import export_onnx
 from briskrl.policy import Policy
-from briskrl.reporting.loggers import Summary
 from briskrl.reporting.terminal import TerminalLogger
 from briskrl.seeding import separate_randomness
 from briskrl.spaces.layout import Layout
 from briskrl.state import State
 from briskrl.storage.checkpoints import Checkpoint
 from briskrl.storage.files import write_atomically
+from briskrl.storage.folder import Summary
 from briskrl.storage.weights import load_agent
 
 

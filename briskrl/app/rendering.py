@@ -19,7 +19,8 @@ from briskrl.episodes import Episode
 from briskrl.errors import notify
 from briskrl.extras import require
 from briskrl.interfaces import Sampler
-from briskrl.reporting.loggers import Logger, Summary
+from briskrl.reporting.loggers import Logger
+from briskrl.storage.folder import Summary
 
 
 def has_display() -> bool:

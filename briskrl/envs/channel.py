@@ -6,9 +6,9 @@ import select
 import tempfile
 import time
 from multiprocessing.connection import Connection
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from briskrl.envs.contract import Buffers
 from briskrl.spaces.layout import Layout
@@ -30,7 +30,7 @@ def shared_buffers(descriptor: int, layout: Layout, count: int) -> Buffers:
     """Lay the buffers out in the file. Each process that does so sees the same arrays."""
     sizes = []
 
-    def measure(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    def measure(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
         sizes.append(-(-size // _CACHE_LINE) * _CACHE_LINE)
         return np.empty(0)

@@ -9,14 +9,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from briskrl.episodes import Info
 from briskrl.errors import UserError
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.observations import Fields
 from briskrl.spaces.tree import Space
+from briskrl.state import State
 
 if TYPE_CHECKING:
     from briskrl.envs.variants import Variant
@@ -25,7 +28,7 @@ UNSEEDED = -1  # in `Buffers.seeds`: reset, and let the environment's generator 
 IDLE = -2  # in `Buffers.seeds`: play no further episode
 
 Indices = int | Iterable[int] | None
-Allocator = Callable[[tuple[int, ...], Any], np.ndarray]
+Allocator = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
 
 
 class Ending(NamedTuple):
@@ -33,8 +36,16 @@ class Ending(NamedTuple):
 
     env: int
     terminated: bool
-    info: dict[str, Any]  # each key's last value in the episode
+    info: Info  # each key's last value in the episode
     void: bool = False  # it was no real episode: its steps must not be learnt from or reported
+
+
+class OwnState(TypedDict):
+    """What an environment keeps from one episode to the next. A list has an entry per layer."""
+
+    now: list[State] | None
+    at_reset: list[State] | None  # before its last reset
+    set: dict[str, object]  # by `set_attr`
 
 
 @dataclass(frozen=True)
@@ -156,7 +167,7 @@ class Envs(ABC):
         """Return each environment's attribute, from the outermost wrapper that has it."""
 
     @abstractmethod
-    def set_attr(self, name: str, value: Any, indices: Indices = None) -> None:
+    def set_attr(self, name: str, value: object, indices: Indices = None) -> None:
         """Set each environment's attribute, on the wrapper or environment that has it."""
 
     @abstractmethod
@@ -176,11 +187,11 @@ class Envs(ABC):
         """Learn of a `Variant` that `buffers.tasks` may name. 0 is the one they were built with."""
         raise UserError(f"Tasks need single environments, and {self.description} resets by itself.")
 
-    def own_states(self) -> list[Any]:
+    def own_states(self) -> list[OwnState | None]:
         """Return what each environment offers by `state_dict`, or None."""
         return [None] * self.num_envs
 
-    def restore_own_states(self, states: list[Any]) -> None:  # noqa: B027 (optional)
+    def restore_own_states(self, states: list[OwnState | None]) -> None:  # noqa: B027 (optional)
         """Hand back the result of `own_states`, before a reset or a replay."""
 
     def selected(self, indices: Indices) -> list[int]:
@@ -191,7 +202,7 @@ class Envs(ABC):
         return [everyone[index] for index in chosen]
 
 
-def plain_info(value: Any) -> Any:
+def plain_info(value: object) -> Any:
     """Copy an info value as plain data, which can cross processes. Other objects become None."""
     if isinstance(value, np.generic):
         value = value.item()

@@ -2,37 +2,37 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import gymnasium
 
-from briskrl.envs.adapters.old_gym import as_gymnasium, layers
+from briskrl.envs.adapters.old_gym import GymEnv, as_gymnasium, layers
 from briskrl.envs.registry import is_registered, resolve_env
 from briskrl.errors import UserError
 from briskrl.extras import require
 from briskrl.imports import instantiate, locate, named_by, takes
 
 EnvSetting = str | Callable[..., object]  # the config's `env`
-EnvFactory = Callable[..., Any]  # takes `rank` and `seed`; returns an environment
+WrapperSetting = str | dict[str, object] | Callable[[GymEnv], object]
+EnvFactory = Callable[..., object]  # takes `rank` and `seed`; returns an environment
 
 
 @dataclass(frozen=True)
 class EnvRecipe:
     """How to build an environment. It pickles, so that workers can build theirs."""
 
-    builder: Callable[..., Any]
+    builder: Callable[..., object]
     evaluating: bool = False
     num_envs: int = 1
-    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    wrappers: Sequence[Any] = ()
+    env_kwargs: Mapping[str, object] = field(default_factory=dict)
+    wrappers: Sequence[WrapperSetting] = ()
     max_episode_steps: int | None = None
     frame_stack: int = 1
     atari_preprocessing: bool = False
     render_mode: str | None = None
 
-    def __call__(self, rank: int, seed: int) -> Any:
+    def __call__(self, rank: int, seed: int) -> object:
         context = {"rank": rank, "seed": seed, "evaluating": self.evaluating}
-        keywords = named_by(self.builder, {**context, "num_envs": self.num_envs})
+        keywords: dict[str, object] = named_by(self.builder, {**context, "num_envs": self.num_envs})
         keywords |= instantiate(dict(self.env_kwargs))
         if self.render_mode and (is_registered(self.builder) or takes(self.builder, "render_mode")):
             keywords["render_mode"] = self.render_mode
@@ -52,7 +52,7 @@ class EnvRecipe:
             )
         return env
 
-    def _wrap(self, env: gymnasium.Env[Any, Any], time_limit: int | None) -> Any:
+    def _wrap(self, env: GymEnv, time_limit: int | None) -> GymEnv:
         if self.atari_preprocessing:
             require("cv2", "atari", "atari_preprocessing")
             env = gymnasium.wrappers.AtariPreprocessing(env)
@@ -72,8 +72,8 @@ class EnvRecipe:
 
 def env_recipe(
     env: EnvSetting,
-    env_kwargs: Mapping[str, Any],
-    wrappers: Sequence[Any],
+    env_kwargs: Mapping[str, object],
+    wrappers: Sequence[WrapperSetting],
     max_episode_steps: int | None,
     frame_stack: int,
     atari_preprocessing: bool,
@@ -86,7 +86,7 @@ def env_recipe(
     return EnvRecipe(resolve_env(env), evaluating, num_envs, env_kwargs, *options, render_mode)
 
 
-def is_batched(env: Any) -> bool:
+def is_batched(env: object) -> bool:
     """Whether this is a vector environment of any kind, rather than a single one."""
     if hasattr(env, "all_env_ids"):  # EnvPool
         return True
@@ -95,6 +95,6 @@ def is_batched(env: Any) -> bool:
     return hasattr(env, "num_envs") and not is_single
 
 
-def seeding_is_costly(env: Any) -> bool:
+def seeding_is_costly(env: object) -> bool:
     """ALE reloads its ROM at each seeded reset, which takes twenty times as long."""
     return type(layers(env)[-1]).__module__.startswith("ale_py")

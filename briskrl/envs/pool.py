@@ -14,7 +14,16 @@ import numpy as np
 
 from briskrl.cores import allowed_cores, usable_cores
 from briskrl.envs.channel import STEP, anonymous_file, shared_buffers
-from briskrl.envs.contract import UNSEEDED, Buffers, Ending, EnvFailure, Envs, Indices, WorkerLost
+from briskrl.envs.contract import (
+    UNSEEDED,
+    Buffers,
+    Ending,
+    EnvFailure,
+    Envs,
+    Indices,
+    OwnState,
+    WorkerLost,
+)
 from briskrl.envs.make import EnvFactory
 from briskrl.envs.shard import Shard
 from briskrl.envs.variants import Variant
@@ -56,7 +65,7 @@ class Pool(Envs):
         seed: int,
         encoding: Encoding,
         worker_config: WorkerConfig,
-        first: Any = None,
+        first: object = None,
     ) -> None:
         self.num_envs, self._seed, self._worker_config = num_envs, seed, worker_config
         self.restarts_left = worker_config.restarts
@@ -79,7 +88,7 @@ class Pool(Envs):
             self.close()
             raise
 
-    def _start(self, factory: EnvFactory, first: Any) -> None:
+    def _start(self, factory: EnvFactory, first: object) -> None:
         workers, parent_steps = self._worker_config.workers, self._worker_config.parent_steps
         processes = workers + 1 if parent_steps else workers
         bounds = [self.num_envs * number // processes for number in range(processes + 1)]
@@ -98,10 +107,11 @@ class Pool(Envs):
                     f"The environment's factory cannot be sent to a worker ({error})."
                     " Give env=module:name, or set num_workers=0."
                 ) from error
-        for position, share in enumerate(shares[1:] if parent_steps else shares):
+        own = shares.pop(0) if parent_steps else None
+        for position, share in enumerate(shares):
             self.workers.append(self._launch(position, share))
-        if parent_steps:
-            self._local = Shard(factory, shares[0], self._seed, first)
+        if own is not None:
+            self._local = Shard(factory, own, self._seed, first)
         for worker in self.workers:
             worker.receive(timed=False)
 
@@ -257,7 +267,7 @@ class Pool(Envs):
         offers = self._call_shards("define_task", lambda _: (number, variant), timed=False)
         self._task_has_state |= any(offers)
 
-    def own_states(self) -> list[Any]:
+    def own_states(self) -> list[OwnState | None]:
         # To ask is to wait for the slowest worker's step.
         if not (self._may_have_state or self._task_has_state):
             return super().own_states()
@@ -265,13 +275,13 @@ class Pool(Envs):
         self._may_have_state = any(states)
         return states
 
-    def restore_own_states(self, states: list[Any]) -> None:
+    def restore_own_states(self, states: list[OwnState | None]) -> None:
         self._call_shards("restore_own_states", lambda s: (states[s.start : s.stop],))
 
     def get_attr(self, name: str, indices: Indices = None) -> list[Any]:
         return [self._call(index, "get_attr", index, name) for index in self.selected(indices)]
 
-    def set_attr(self, name: str, value: Any, indices: Indices = None) -> None:
+    def set_attr(self, name: str, value: object, indices: Indices = None) -> None:
         self._may_have_state = True
         for index in self.selected(indices):
             self._call(index, "set_attr", index, name, value)

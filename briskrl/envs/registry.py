@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import load_env_creator
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from briskrl.envs.adapters.old_gym import LegacyEnv
 from briskrl.errors import UserError, did_you_mean
@@ -25,7 +25,7 @@ _FAMILIES = (
 _SIMULATORS = {".mujoco.": "mujoco", ".box2d.": "Box2D"}
 
 
-def resolve_env(env: str | Callable[..., Any]) -> Callable[..., Any]:
+def resolve_env(env: str | Callable[..., object]) -> Callable[..., object]:
     """Return what builds `env`. The result needs no registration in the process that calls it."""
     if callable(env):
         return env
@@ -51,7 +51,7 @@ def resolve_env(env: str | Callable[..., Any]) -> Callable[..., Any]:
     return partial(_make_registered, _find_spec(name, env))
 
 
-def _find_spec(name: str, given: str) -> Any:
+def _find_spec(name: str, given: str) -> EnvSpec:
     versions = [spec for spec in gymnasium.registry.values() if spec.id.rpartition("-v")[0] == name]
     spec = gymnasium.registry.get(name) or max(versions, key=lambda s: s.version or 0, default=None)
     if spec is None:
@@ -70,11 +70,11 @@ def _find_spec(name: str, given: str) -> Any:
     return spec
 
 
-def _make_registered(spec: Any, max_episode_steps: int | None = None, **kwargs: Any) -> Any:
+def _make_registered(spec: Any, max_episode_steps: int | None = None, **kwargs: Any) -> object:
     return gymnasium.make(spec, max_episode_steps=max_episode_steps, **kwargs)
 
 
-def _make_old(spec: Any, max_episode_steps: int | None = None, **kwargs: Any) -> Any:
+def _make_old(spec: Any, max_episode_steps: int | None = None, **kwargs: Any) -> object:
     # Not gym.make: its checker fails on NumPy 2, and its wrappers on a four-value step.
     creator = spec.entry_point
     creator = load_env_creator(creator) if isinstance(creator, str) else creator
@@ -85,13 +85,13 @@ def _make_old(spec: Any, max_episode_steps: int | None = None, **kwargs: Any) ->
 
 def _make_envpool(
     name: str, num_envs: int, seed: int, max_episode_steps: int | None = None, **kwargs: Any
-) -> Any:
+) -> object:
     if max_episode_steps:
         kwargs["max_episode_steps"] = max_episode_steps
     envpool = importlib.import_module("envpool")
     return envpool.make(name, env_type="gymnasium", num_envs=num_envs, seed=seed, **kwargs)
 
 
-def is_registered(builder: Callable[..., Any]) -> bool:
+def is_registered(builder: Callable[..., object]) -> bool:
     """Whether it builds a registered id, and so takes `max_episode_steps` and `render_mode`."""
     return getattr(builder, "func", None) in (_make_registered, _make_old, _make_envpool)

@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from briskrl.envs.adapters.old_gym import convert_space, owner_of
-from briskrl.envs.contract import IDLE, Buffers, Ending, EnvFailure, plain_info
+from briskrl.envs.adapters.old_gym import GymEnv, convert_space, owner_of
+from briskrl.envs.contract import IDLE, Buffers, Ending, EnvFailure, OwnState, plain_info
 from briskrl.envs.make import EnvFactory, seeding_is_costly
 from briskrl.envs.variants import EnvSlot, Variant, constructor_seed
+from briskrl.episodes import Info
 from briskrl.errors import UserError
 from briskrl.seeding import derive_seed
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.observations import MASK_KEY
 from briskrl.spaces.tree import Space, choices, leaves
+from briskrl.state import State
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def blaming(index: int, doing: str) -> Iterator[None]:
         raise EnvFailure.caused_by(error, [index], doing) from error
 
 
-def build_env(factory: EnvFactory, index: int, seed: int) -> Any:
+def build_env(factory: EnvFactory, index: int, seed: int) -> object:
     with blaming(index, "while being built"):
         return factory(rank=index, seed=constructor_seed(seed, index))
 
@@ -51,7 +53,9 @@ class Shard:
         first: environment 0, if it has been built already.
     """
 
-    def __init__(self, factory: EnvFactory, indices: range, seed: int, first: Any = None) -> None:
+    def __init__(
+        self, factory: EnvFactory, indices: range, seed: int, first: object = None
+    ) -> None:
         self.indices, self._seed = indices, seed
         self._variants = {0: factory if isinstance(factory, Variant) else Variant(factory)}
         self._slots: list[EnvSlot] = []
@@ -65,12 +69,12 @@ class Shard:
         except BaseException:
             self.close()
             raise
-        self._infos: list[dict[str, Any]] = [{} for _ in indices]
-        self._states_at_reset: list[Any] = [None] * len(indices)
-        self._restored: dict[int, dict[str, Any]] = {}
+        self._infos: list[Info] = [{} for _ in indices]
+        self._states_at_reset: list[list[State] | None] = [None] * len(indices)
+        self._restored: dict[int, OwnState] = {}
         self._playing = list(range(len(indices)))
         # What is set before the first reset is set again by each process, so it is not saved.
-        self._changes: list[dict[str, Any]] = [{} for _ in indices]
+        self._changes: list[dict[str, object]] = [{} for _ in indices]
         self._has_begun = False
 
     def traits(self) -> Traits:
@@ -94,7 +98,7 @@ class Shard:
             with blaming(index, "while being built"):
                 self._check_spaces(slot.env)
 
-    def _check_spaces(self, env: Any) -> None:
+    def _check_spaces(self, env: GymEnv) -> None:
         ours = self._layout.observation_space, self._layout.action_space
         for theirs, expected, is_action in zip(_spaces(env), ours, (False, True), strict=True):
             if _encoding(theirs, is_action) != _encoding(expected, is_action):
@@ -122,7 +126,7 @@ class Shard:
             with blaming(index, "in reset"):
                 self._reset(row)
 
-    def _reset(self, row: int, state: Any = None) -> None:
+    def _reset(self, row: int, state: list[State] | None = None) -> None:
         self._infos[row] = {}
         seed, slot = self._buffers.seeds.item(row), self._slots[row]
         if seed == IDLE:
@@ -169,7 +173,7 @@ class Shard:
             raise EnvFailure.caused_by(error, [self.indices[row]], "in step or reset") from error
         return endings
 
-    def _write_mask(self, row: int, observation: Any, info: dict[str, Any]) -> None:
+    def _write_mask(self, row: int, observation: Any, info: Info) -> None:
         if self._layout.mask_in_observation:
             mask = observation[MASK_KEY]
         elif (masker := self._slots[row].masker) is not None:
@@ -186,9 +190,9 @@ class Shard:
         return going
 
     def _replay(self, row: int, history: np.ndarray) -> bool:
-        restored = self._restored.pop(row, {})
+        restored = self._restored.pop(row, None)
         with blaming(self.indices[row], "in reset"):
-            self._reset(row, restored.get("at_reset"))
+            self._reset(row, restored["at_reset"] if restored else None)
         self._playing = [row]
         actions, going = np.zeros_like(self._buffers.actions), True
         for action in history:
@@ -199,25 +203,22 @@ class Shard:
                 going = False
             if not going:
                 break
-        self._load_state(row, restored.get("now"))
+        self._load_state(row, restored["now"] if restored else None)
         return going
 
-    def own_states(self) -> list[Any]:
-        """Return each offered state, now and before the last reset, and what `set_attr` set."""
-        return [
-            {
-                "now": slot.stateful and slot.stateful.state_dict(),
-                "at_reset": earlier,
-                "set": changes,
-            }
-            if slot.stateful or changes
-            else None
-            for slot, earlier, changes in zip(
-                self._slots, self._states_at_reset, self._changes, strict=True
-            )
-        ]
+    def own_states(self) -> list[OwnState | None]:
+        states: list[OwnState | None] = []
+        for row, slot in enumerate(self._slots):
+            if slot.stateful or self._changes[row]:
+                now = slot.stateful.state_dict() if slot.stateful else None
+                states.append(
+                    OwnState(now=now, at_reset=self._states_at_reset[row], set=self._changes[row])
+                )
+            else:
+                states.append(None)
+        return states
 
-    def restore_own_states(self, states: Sequence[Any]) -> None:
+    def restore_own_states(self, states: Sequence[OwnState | None]) -> None:
         self._has_begun = True
         self._restored = {row: state for row, state in enumerate(states) if state}
         for row, state in self._restored.items():
@@ -225,26 +226,28 @@ class Shard:
                 self.set_attr(self.indices[row], name, value)
             self._load_state(row, state["now"])
 
-    def _load_state(self, row: int, state: Any) -> None:
+    def _load_state(self, row: int, state: list[State] | None) -> None:
         if state is not None and (stateful := self._slots[row].stateful) is not None:
             with blaming(self.indices[row], "in load_state_dict"):
                 stateful.load_state_dict(copy.deepcopy(state))
 
-    def get_attr(self, index: int, name: str) -> Any:
+    def get_attr(self, index: int, name: str) -> object:
         owner = owner_of(self._slots[index - self.indices.start].env, name)
         if owner is None:
             raise AttributeError(f"Environment {index} and its wrappers have no {name!r}.")
         return getattr(owner, name)
 
-    def set_attr(self, index: int, name: str, value: Any) -> None:
+    def set_attr(self, index: int, name: str, value: object) -> None:
         row = index - self.indices.start
         self._slots[row].set_attr(name, value)
         self._changes[row].pop(name, None)
         if self._has_begun and _is_plain(value):
             self._changes[row][name] = copy.deepcopy(value)
 
-    def env_method(self, index: int, name: str, args: Any, kwargs: Any) -> Any:
-        method = self.get_attr(index, name)
+    def env_method(
+        self, index: int, name: str, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        method: Any = self.get_attr(index, name)
         with blaming(index, f"in {name}"):
             return method(*args, **kwargs)
 
@@ -253,7 +256,7 @@ class Shard:
             self._slots.pop().close()
 
 
-def _checked_reset(result: Any) -> tuple[Any, dict[str, Any]]:
+def _checked_reset(result: object) -> tuple[Any, Info]:
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise UserError("the reset of a gymnasium.Env must return (observation, info).")
     return result
@@ -267,20 +270,20 @@ def _is_plain(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str)
 
 
-def _one_number(reward: Any) -> float:
+def _one_number(reward: object) -> float:
     values = np.asarray(reward)
     if values.size != 1 or values.dtype.kind not in "biuf":
         raise UserError(f"the reward is {reward!r}, not one number.")
     return float(values.item())
 
 
-def _spaces(env: Any) -> tuple[Space, Space]:
+def _spaces(env: GymEnv) -> tuple[Space, Space]:
     return convert_space(env.observation_space), convert_space(env.action_space)
 
 
-def _encoding(space: Space, is_action: bool) -> list[Any]:
+def _encoding(space: Space, is_action: bool) -> list[object]:
     """Return what must be equal in all environments. Text is not encoded, so it may differ."""
-    found: list[Any] = []
+    found: list[object] = []
     for path, leaf in leaves(space):
         bounds = [getattr(leaf, name, None) for name in ("low", "high") if is_action]
         arrays: list[Any] = [*(choices(leaf) or ()), *bounds]

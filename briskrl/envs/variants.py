@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
-from briskrl.envs.adapters.old_gym import as_gymnasium, layers, owner_of
+from briskrl.envs.adapters.old_gym import GymEnv, as_gymnasium, layers, owner_of
 from briskrl.envs.make import is_batched
+from briskrl.episodes import Info
 from briskrl.errors import UserError
 from briskrl.seeding import derive_seed
+from briskrl.state import State, Stateful
 
 _KEPT = 8  # built environments per slot. A curriculum may go back to any of its tasks
-_in_use: WeakValueDictionary[int, Any] = WeakValueDictionary()  # open environments, by id
+_in_use: WeakValueDictionary[int, object] = WeakValueDictionary()  # open environments, by id
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,13 @@ class Variant:
         built_with_setting: whether `build` has already taken the setting into account.
     """
 
-    build: Callable[..., Any]
+    build: Callable[..., object]
     key: str = ""
     options: Any = None
-    setting: Any = None
+    setting: object = None
     built_with_setting: bool = False
 
-    def __call__(self, rank: int, seed: int) -> Any:
+    def __call__(self, rank: int, seed: int) -> object:
         return self.build(rank=rank, seed=seed)
 
 
@@ -43,18 +45,18 @@ def constructor_seed(seed: int, index: int) -> int:
 class StatefulLayers:
     """The layers of an environment that offer their state, outermost first."""
 
-    owners: list[Any]
+    owners: list[Stateful]
 
     @classmethod
-    def of(cls, env: Any) -> "StatefulLayers | None":
+    def of(cls, env: GymEnv) -> "StatefulLayers | None":
         offering = [each for each in layers(env) if owner_of(each, "state_dict") is each]
         owners = [each for each in offering if hasattr(each, "load_state_dict")]
         return cls(owners) if owners else None
 
-    def state_dict(self) -> list[Any]:
+    def state_dict(self) -> list[State]:
         return [owner.state_dict() for owner in self.owners]
 
-    def load_state_dict(self, states: list[Any]) -> None:
+    def load_state_dict(self, states: list[State]) -> None:
         for owner, state in zip(self.owners, states, strict=False):
             owner.load_state_dict(state)
 
@@ -62,14 +64,14 @@ class StatefulLayers:
 class EnvSlot:
     """Holds the environment of the present task, and those of earlier ones for reuse."""
 
-    def __init__(self, index: int, seed: int, variant: Variant, built: Any) -> None:
+    def __init__(self, index: int, seed: int, variant: Variant, built: object) -> None:
         self._index, self._seed = index, seed
         self._built = {variant.key: self._adopt(built)}
-        self._attributes: dict[str, Any] = {}
+        self._attributes: dict[str, object] = {}
         self._use(variant.key)
         self.variant: Variant | None = None
 
-    def _adopt(self, built: Any) -> Any:
+    def _adopt(self, built: object) -> GymEnv:
         if is_batched(built):
             raise UserError("it is a vector environment. Set num_workers=0.")
         env = as_gymnasium(built)
@@ -112,12 +114,12 @@ class EnvSlot:
         self.variant = variant
         return is_new
 
-    def reset(self, seed: int | None) -> Any:
+    def reset(self, seed: int | None) -> tuple[object, Info]:
         if self.variant is None or self.variant.options is None:
             return self.env.reset(seed=seed)
         return self.env.reset(seed=seed, options=copy.deepcopy(self.variant.options))
 
-    def set_attr(self, name: str, value: Any) -> None:
+    def set_attr(self, name: str, value: object) -> None:
         self._attributes[name] = value
         for env in self._built.values():
             _set(env, name, value)
@@ -127,11 +129,11 @@ class EnvSlot:
             _close(self._built.popitem()[1])
 
 
-def _close(env: Any) -> None:
+def _close(env: GymEnv) -> None:
     _in_use.pop(id(layers(env)[-1]), None)
     env.close()
 
 
-def _set(env: Any, name: str, value: Any) -> None:
+def _set(env: GymEnv, name: str, value: object) -> None:
     owner = owner_of(env, name)
     setattr(layers(env)[-1] if owner is None else owner, name, copy.deepcopy(value))

@@ -84,7 +84,7 @@ def vectorize(factory: EnvFactory, seed: int, encoding: Encoding, how: Vectoriza
 
 
 def _workers_that_pay(
-    factory: EnvFactory, env: Any, seed: int, encoding: Encoding, how: Vectorization
+    factory: EnvFactory, env: object, seed: int, encoding: Encoding, how: Vectorization
 ) -> int:
     """Time a few steps of an environment, and close it."""
     generators = GlobalGenerators()
@@ -133,10 +133,12 @@ def _seconds_per_step(shard: Shard, layout: Layout) -> float:
     return float(np.median(times[1:]))
 
 
-def _sb3_vec_env(factory: EnvFactory, seed: int, how: Vectorization) -> Any:
+def _sb3_vec_env(factory: EnvFactory, seed: int, how: Vectorization) -> object:
     from stable_baselines3.common import vec_env  # slow to import, and seldom needed
 
-    builders = [partial(build_env, factory, index, seed) for index in range(how.num_envs)]
+    builders: list[Any] = [
+        partial(build_env, factory, index, seed) for index in range(how.num_envs)
+    ]
     if how.vec_env == "dummy":
         return vec_env.DummyVecEnv(list(builders))
     # "fork" runs no script again; the children only step environments and never call torch.

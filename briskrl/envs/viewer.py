@@ -1,7 +1,7 @@
 """Show an episode by playing its seed and actions again. This runs in a process of its own."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -35,14 +35,16 @@ def show(
     return sum(rewards)
 
 
-def _frames(slot: EnvSlot, seed: int, actions: Any, rewards: list[float]) -> Iterator[Any]:
+def _frames(
+    slot: EnvSlot, seed: int, actions: Iterable[object], rewards: list[float]
+) -> Iterator[Any]:
     env = slot.env
     draws_itself = env.render_mode == "human"  # in each step
     slot.reset(seed)
     yield None if draws_itself else env.render()
     for action in actions:
         _, reward, terminated, truncated, _ = env.step(action)
-        rewards.append(float(np.sum(reward)))
+        rewards.append(float(np.asarray(reward).sum()))
         yield None if draws_itself else env.render()
         if terminated or truncated:
             return

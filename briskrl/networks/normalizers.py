@@ -27,7 +27,8 @@ class RunningMoments(nn.Module):
         samples = samples.double()
         mean = samples.mean(dim=0)
         own = len(samples), mean, (samples - mean).square().mean(dim=0)
-        for count, mean, variance in group.gather(own) if group else [own]:
+        shares = group.gather(own) if group else [own]
+        for count, mean, variance in shares:
             if count:
                 self._merge(count, mean.to(samples.device), variance.to(samples.device))
 

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from scipy.stats import trim_mean
@@ -12,7 +11,15 @@ from scipy.stats import trim_mean
 from briskrl.errors import UserError, did_you_mean
 from briskrl.settings.layers import interpolate, leaves
 from briskrl.settings.yaml_files import read_yaml
-from briskrl.storage.folder import CONFIG, ERROR, METRICS, is_run_folder, read_rows, read_summary
+from briskrl.storage.folder import (
+    CONFIG,
+    ERROR,
+    METRICS,
+    Row,
+    is_run_folder,
+    read_rows,
+    read_summary,
+)
 
 # Settings that tell runs apart without making them different experiments.
 _LABELS = {"seed", "name", "group", "wandb", "use_wandb", "tensorboard", "html_report", "render"}
@@ -31,8 +38,8 @@ class Result:
     """One run, as its folder has it."""
 
     folder: Path
-    settings: dict[str, Any]
-    rows: list[dict[str, Any]]
+    settings: dict[str, object]
+    rows: list[Row]
     status: str  # finished, unfinished, failed or unreadable
     detail: str
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
-from briskrl.reporting.loggers import Row, Summary
 from briskrl.spaces.actions import ActionLayout
+from briskrl.storage.folder import Row, Summary
 
 Rows = list[Row]
 

@@ -3,13 +3,10 @@
 import json
 import os
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from briskrl.storage.files import write_atomically, writing
-from briskrl.storage.folder import read_rows
-
-Row = dict[str, Any]  # one report: flat, finite numbers, with `frames`
-Summary = dict[str, Any]  # each metric's last value, with `status` and `backend`
+from briskrl.storage.folder import Row, Summary, read_rows
 
 
 class Logger(Protocol):

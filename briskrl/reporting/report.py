@@ -7,12 +7,11 @@ from pathlib import Path
 from briskrl.errors import notify
 from briskrl.reporting import pages
 from briskrl.reporting.diagnostics import Rows, warnings_of
-from briskrl.reporting.loggers import Row, Summary
 from briskrl.settings.layers import interpolate, leaves
 from briskrl.settings.yaml_files import read_yaml
 from briskrl.spaces.actions import ActionLayout
 from briskrl.storage.files import write_atomically
-from briskrl.storage.folder import CONFIG, ERROR, METRICS, REPORT, read_rows
+from briskrl.storage.folder import CONFIG, ERROR, METRICS, REPORT, Row, Summary, read_rows
 
 _MOST_PANELS, _MOST_POINTS, _COLUMNS = 24, 500, 4
 _NOT_DRAWN = ("frames", "time/", "eval/episodes", "eval/unfinished", "loss/grad_norm")
@@ -43,7 +42,7 @@ class ReportWriter:
         outcome = f"{settings['env']}: {summary['status']} at {summary['frames']:,} frames."
         return pages.page(
             settings["name"] or self._folder.name,
-            pages.element("p", outcome + " No warnings." * (not warnings)),
+            pages.element("p", outcome if warnings else f"{outcome} No warnings."),
             pages.notes(warnings),
             *(pages.element("h2", "Curves"), _curves(rows)),
             pages.element("h2", "Time by phase"),
@@ -86,7 +85,7 @@ def _curves(rows: Rows) -> str:
             points = [row for row in rows if key in row]
             points = points[:: -math.ceil(len(points) / _MOST_POINTS)]
             frames = [row["frames"] for row in points]
-            axis.plot(frames, [row[key] for row in points], marker="." * (len(points) < 30))
+            axis.plot(frames, [row[key] for row in points], marker="." if len(points) < 30 else "")
             if f"{key}_low" in present:
                 ends = (
                     [row.get(key + end, row[key]) for row in points] for end in ("_low", "_high")

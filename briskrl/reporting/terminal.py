@@ -8,7 +8,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from briskrl.reporting.loggers import Row, Summary
+from briskrl.storage.folder import Row, Summary
 
 _SECONDS_BETWEEN_LINES = 5
 

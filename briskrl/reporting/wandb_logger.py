@@ -11,9 +11,8 @@ from typing import Any
 import yaml
 
 from briskrl.errors import notify
-from briskrl.reporting.loggers import Row, Summary
 from briskrl.settings import hydra_job
-from briskrl.storage.folder import BEST, CONFIG
+from briskrl.storage.folder import BEST, CONFIG, Row, Summary
 
 
 class WandbLogger:

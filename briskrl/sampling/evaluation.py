@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ import torch
 from briskrl.acting import Acting
 from briskrl.agents import Agent
 from briskrl.envs.contract import IDLE, EnvFailure, Envs
-from briskrl.episodes import Episode, SuccessCriterion
+from briskrl.episodes import Episode, Info, SuccessCriterion
 from briskrl.sampling.checks import require_finite
 from briskrl.seeding import derive_seed, separate_randomness
 
@@ -55,7 +54,7 @@ class EvaluationSampler:
         ended: dict[int, Episode] = {}
         taken: list[np.ndarray] = []
 
-        def episode_of(env: int, info: dict[str, Any], finished: bool) -> Episode:
+        def episode_of(env: int, info: Info, finished: bool) -> Episode:
             total = float(returns[env])
             success = self.criterion(info, total)
             return Episode(

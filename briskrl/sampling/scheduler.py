@@ -57,7 +57,7 @@ class EpisodeScheduler:
         self.playing = [EpisodeSpec(None)] * num_envs
         self.upcoming = [EpisodeSpec(None)] * num_envs
         self.drawn = [0] * num_envs  # fresh episodes so far
-        self._generator = random.Random(derive_seed(run_seed, rank, "dealer"))
+        self._generator = random.Random(derive_seed(run_seed, rank, "dealer"))  # a fixed name
         self.set_mixture([(0, 1.0)])
 
     def set_mixture(self, mixture: Mixture) -> None:

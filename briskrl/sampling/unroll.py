@@ -1,11 +1,11 @@
 """What a collector records: some steps of neighbouring environments, on the host."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from briskrl.episodes import EpisodeSpec
+from briskrl.episodes import EpisodeSpec, Info
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.observations import Fields
 
@@ -16,7 +16,7 @@ class EpisodeEnd(NamedTuple):
     step: int
     env: int
     spec: EpisodeSpec
-    info: dict[str, Any]
+    info: Info
     final: Fields | None = None  # the true last observation, if the episode was truncated
     is_void: bool = False  # it was no real episode
     is_cut: bool = False  # we ended it, to stagger the episodes. Its return is partial

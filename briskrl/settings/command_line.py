@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 import hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -40,7 +39,7 @@ _NOT_TEXT = re.compile(r"[-+.\d][\w.+-]*|true|false|inf|nan", re.IGNORECASE)
 
 
 def launch(
-    main: Callable[[DictConfig], Any],
+    main: Callable[[DictConfig], object],
     options: Mapping[str, Option],
     added: Mapping[str, inspect.Parameter],
 ) -> None:
@@ -57,7 +56,7 @@ def launch(
     launcher = os.getpid()
     is_joblib = "sweep=joblib" in typed or "hydra/launcher=joblib" in typed
 
-    def job(cfg: DictConfig) -> Any:
+    def job(cfg: DictConfig) -> object:
         return run_job(main, cfg, launcher)
 
     is_placed = any(each.startswith(("log_dir=", "hydra.sweep.dir=")) for each in typed)

@@ -26,12 +26,12 @@ def job_of(cfg: object) -> HydraConf | None:
     return HydraConfig.get() if HydraConfig.initialized() else None
 
 
-def _sweep_job() -> Any:
+def _sweep_job() -> HydraConf | None:
     is_sweep = HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
     return HydraConfig.get() if is_sweep else None
 
 
-def _varied(job: Any) -> str:
+def _varied(job: HydraConf) -> str:
     return str(job.job.override_dirname).replace("+", "").replace("'", "")
 
 
@@ -51,8 +51,8 @@ def jobs_on_this_machine() -> int:
     return len(allowed_cores()) if kind in ("JoblibLauncher", "LocalLauncher") else 1
 
 
-def refuse_if_searching(metric: str) -> Any:
-    """Fail a job that has no value for a sweeper that searches. Otherwise return None."""
+def refuse_if_searching(metric: str) -> None:
+    """Fail a job that has no value for a sweeper that searches."""
     if (job := _sweep_job()) and not job.sweeper._target_.endswith("BasicSweeper"):
         message = f"The sweeper needs best_metric={metric}, which the run never reported."
         notify(message)
@@ -64,12 +64,13 @@ def overrides() -> list[str]:
 
 
 @contextmanager
-def recording_refusal(log_dir: Any) -> Iterator[None]:
+def recording_refusal(log_dir: object) -> Iterator[None]:
     """In a sweep, leave in the job's folder why its settings were refused."""
     try:
         yield
     except UserError as error:
-        if _sweep_job() and (folder := job_folder(log_dir and Path(str(log_dir)).expanduser())):
+        given = Path(str(log_dir)).expanduser() if log_dir else None
+        if _sweep_job() and (folder := job_folder(given)):
             record_refusal(folder, str(error))
         raise
 

@@ -79,7 +79,7 @@ def _flat(settings: dict[str, Any]) -> dict[str, Any]:
     return {f"{key}_{k}": v for key in sections for k, v in sections[key].items()} | resolved
 
 
-def imports_code(key: str, value: Any) -> bool:
+def imports_code(key: str, value: object) -> bool:
     """Whether using this plain setting, or one inside it, would import a module."""
     if key == "_target_" or (key == "wrappers" and value):
         return True

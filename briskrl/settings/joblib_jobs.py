@@ -5,14 +5,16 @@ import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, cast
+from typing import cast
+
+from omegaconf import DictConfig
 
 from briskrl.errors import Interrupted, UserError
 
 _interruptions: list[Interrupted] = []  # of this worker process, which then takes no further job
 
 
-def run_job(main: Callable[[Any], Any], cfg: Any, launcher: int) -> Any:
+def run_job(main: Callable[[DictConfig], object], cfg: DictConfig, launcher: int) -> object:
     """In a process other than the launcher's, end an interrupted job as a failed one."""
     if os.getpid() == launcher or multiprocessing.parent_process() is None:
         return main(cfg)
@@ -29,7 +31,7 @@ def waiting_for_jobs() -> Iterator[None]:
     """Pass the first signal on to the jobs, and raise it only when they have ended."""
     received: list[int] = []
 
-    def receive(number: int, _: Any) -> None:
+    def receive(number: int, _: object) -> None:
         children = multiprocessing.active_children()
         if received or not children:
             raise Interrupted(number)

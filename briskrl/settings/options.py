@@ -20,7 +20,7 @@ _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 
 
 def option(
-    default: Any,
+    default: object,
     help: str,
     *,
     least: float | None = None,
@@ -37,14 +37,14 @@ def option(
 class Option:
     name: str  # as it is typed: `schedule.learning_rate`
     annotation: Any
-    default: Any
+    default: object
     help: str
     least: float | None
     above: float | None
     most: float | None
     free: bool
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: object) -> Any:
         """Return the value in its clean form, or raise an error that names the option."""
         try:
             clean = _convert(value, self.annotation)
@@ -89,7 +89,7 @@ def is_text_list(annotation: object) -> bool:
     return all(each in (list[str], list[Path]) for each in kinds)
 
 
-def _alternatives(annotation: Any) -> tuple[Any, ...]:
+def _alternatives(annotation: object) -> tuple[Any, ...]:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     return typing.get_args(annotation) if is_union else (annotation,)
 
@@ -101,7 +101,7 @@ def _words(annotation: Any) -> list[str]:
     return [_WORDS.get(origin, "a callable")]
 
 
-def _convert(value: Any, annotation: Any) -> Any:
+def _convert(value: object, annotation: object) -> Any:
     alternatives = _alternatives(annotation)
     if value is None and type(None) in alternatives:
         return None
@@ -113,10 +113,10 @@ def _convert(value: Any, annotation: Any) -> Any:
     return _convert_to(value, alternatives[-1])
 
 
-def _convert_to(value: Any, annotation: Any) -> Any:
+def _convert_to(value: Any, annotation: object) -> Any:
     origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     word = value.strip().lower() if isinstance(value, str) else None
-    if origin is Any or (origin is type(None) and value is None):
+    if origin in (Any, object) or (origin is type(None) and value is None):
         return value
     if origin is Literal and word in arguments:
         return word

@@ -88,10 +88,12 @@ def plain(value: Any) -> Any:
     return f"<{type(value).__module__}.{type(value).__qualname__} object>"
 
 
-def refuse_placeholders(key: str, value: Any) -> None:
+def refuse_placeholders(key: str, value: object) -> None:
     """Refuse the text that `plain` leaves of an object which has no import path."""
-    if isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
             refuse_placeholders(key, item)
     elif isinstance(value, str) and re.fullmatch(_PLACEHOLDER, value):
         raise UserError(
@@ -103,7 +105,7 @@ def refuse_placeholders(key: str, value: Any) -> None:
 def dump_yaml(settings: dict[str, Any]) -> str:
     """Write plain settings so that they read back the same, text that holds `${` included."""
 
-    def escape(value: Any) -> Any:
+    def escape(value: object) -> Any:
         if isinstance(value, dict):
             return {key: escape(item) for key, item in value.items()}
         if isinstance(value, list):

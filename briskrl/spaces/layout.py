@@ -11,6 +11,7 @@ from briskrl.errors import UserError
 from briskrl.spaces.actions import ActionLayout
 from briskrl.spaces.observations import MASK_KEY, Images, ObservationLayout
 from briskrl.spaces.tree import Space, describe, rebuild
+from briskrl.state import State
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Layout:
         actions = f"choices {list(self.actions.categories)}, values {self.actions.continuous}"
         return f"observations ({', '.join(self.observations.signature())}), actions ({actions})"
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {
             "observation_space": describe(self.observation_space),
             "action_space": describe(self.action_space),
@@ -90,7 +91,7 @@ class Layout:
         }
 
     @classmethod
-    def from_state_dict(cls, state: dict[str, Any]) -> "Layout":
+    def from_state_dict(cls, state: State) -> "Layout":
         encoding = Encoding(state["images"], state["critic_only_keys"], state["masked"])
         observation_space, action_space = state["observation_space"], state["action_space"]
         return cls(rebuild(observation_space), rebuild(action_space), encoding, state["masked"])

@@ -21,6 +21,9 @@ from briskrl.storage.checkpoints import (
 )
 from briskrl.storage.files import write_atomically
 
+Row = dict[str, Any]  # one report: flat, finite numbers, with `frames`
+Summary = dict[str, Any]  # each metric's last value, with `status` and `backend`
+
 CHECKPOINT, BEST = "checkpoint.pt", "best.pt"
 CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
 ERROR, REPORT, STEER = "error.txt", "report.html", "steer.yaml"
@@ -104,16 +107,18 @@ def record_refusal(folder: Path, reason: str) -> None:
         write_atomically(folder / SUMMARY, b'{"frames": 0, "status": "failed"}\n')
 
 
-def read_summary(folder: Path) -> dict[str, Any]:
+def read_summary(folder: Path) -> Summary:
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads((folder / SUMMARY).read_bytes()))
     return {}
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
+def read_rows(path: Path) -> list[Row]:
     """Return the rows of a metrics file, without any that a kill cut short."""
+    if not path.exists():
+        return []
     rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
+    for line in path.read_bytes().splitlines():
         try:
             row = json.loads(line)
         except ValueError:
@@ -191,9 +196,10 @@ class RunFolder:
             summary.get("status") == "interrupted" and best.exists()
         )
         if is_result and summary.get("frames"):
+            hint = f", perhaps with load_path={best}" if best.exists() else ""
             raise UserError(
                 f"{self.path} holds a run of {summary['frames']:,} frames whose checkpoints are"
-                f" gone. Give another log_dir{f', perhaps with load_path={best}' * best.exists()}."
+                f" gone. Give another log_dir{hint}."
             )
         if (self.path / METRICS).exists():
             notify(f"the earlier attempt in {self.path} left no checkpoint: starting from frame 0.")
@@ -223,7 +229,7 @@ class RunFolder:
         for old in checkpoints_in(self.path)[self._keep :]:
             old.unlink()
 
-    def write_summary(self, summary: dict[str, Any]) -> None:
+    def write_summary(self, summary: Summary) -> None:
         write_atomically(self.path / SUMMARY, json.dumps(summary, indent=1).encode() + b"\n")
 
     def close(self) -> None:

@@ -15,7 +15,9 @@ from gymnasium import spaces
 from briskrl.errors import UserError
 from briskrl.spaces.layout import Encoding, Layout
 from briskrl.spaces.tree import Space
+from briskrl.state import State
 
+Weights = dict[str, torch.Tensor]
 _NUMPY = {"dtype", "ndarray", "_reconstruct", "_frombuffer", "scalar"}
 _LAYERS = {"mlp_extractor.policy_net": "actor", "mlp_extractor.value_net": "critic"}
 _HEADS = {"action_net": "actor", "value_net": "critic"}
@@ -24,19 +26,19 @@ _HEADS = {"action_net": "actor", "value_net": "critic"}
 class _Inert:
     """Stands for any class or function that a pickle names, and only keeps what it is given."""
 
-    def __init__(self, *_: Any, **__: Any) -> None:
+    def __init__(self, *_: object, **__: Any) -> None:
         pass
 
-    def __call__(self, *_: Any, **__: Any) -> "_Inert":
+    def __call__(self, *_: object, **__: Any) -> "_Inert":
         return _Inert()
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         vars(self).update(state if isinstance(state, dict) else {})
 
-    def __setitem__(self, *_: Any) -> None:
+    def __setitem__(self, *_: object) -> None:
         pass
 
-    def extend(self, _: Any) -> None:
+    def extend(self, _: object) -> None:
         pass
 
 
@@ -63,7 +65,7 @@ def is_sb3_zip(path: Path) -> bool:
         return False
 
 
-def read_sb3(path: Path, vec_normalize: Path | None) -> dict[str, Any]:
+def read_sb3(path: Path, vec_normalize: Path | None) -> State:
     try:
         with zipfile.ZipFile(path) as archive:
             data = json.loads(archive.read("data"))
@@ -127,14 +129,15 @@ def _space(saved: Any) -> Space:
     raise UserError(f"its {kind} space is not one that an MlpPolicy reads as briskrl does.")
 
 
-def _convert(weights: dict[str, Any], layout: Layout) -> tuple[dict[str, Any], dict[str, Any]]:
+def _convert(weights: Weights, layout: Layout) -> tuple[Weights, dict[str, list[int]]]:
     agent = {"log_std": weights["log_std"]} if "log_std" in weights else {}
     widths: dict[str, list[int]] = {"actor": [], "critic": []}
     for name, tensor in weights.items():
         prefix, number, kind = ["", "", *name.rsplit(".", 2)][-3:]
         if prefix in _LAYERS:
             agent[f"{_LAYERS[prefix]}.{number}.{kind}"] = tensor
-            widths[_LAYERS[prefix]] += [len(tensor)] * (kind == "bias")
+            if kind == "bias":
+                widths[_LAYERS[prefix]].append(len(tensor))
         elif name != "log_std" and (prefix or number not in _HEADS):
             raise UserError(f"its {name} is not a part of a plain MlpPolicy.")
     for head, role in _HEADS.items():
@@ -147,7 +150,7 @@ def _convert(weights: dict[str, Any], layout: Layout) -> tuple[dict[str, Any], d
     return agent, widths
 
 
-def _normalizers(path: Path, layout: Layout) -> dict[str, torch.Tensor]:
+def _normalizers(path: Path, layout: Layout) -> Weights:
     def moments(name: str, running: Any, shape: tuple[int, ...]) -> dict[str, Any]:
         mean, variance = (np.reshape(each, shape) for each in (running.mean, running.var))
         return {f"{name}.count": running.count, f"{name}.mean": mean, f"{name}.variance": variance}

@@ -1,7 +1,5 @@
 """One adapter for each outside interface, to the step contract of `envs/contract.py`."""
 
-from typing import Any
-
 from briskrl.envs.adapters.gymnasium_vector import VectorEnvs
 from briskrl.envs.adapters.sb3 import Sb3Envs
 from briskrl.envs.contract import Envs
@@ -9,7 +7,7 @@ from briskrl.errors import UserError
 from briskrl.spaces.layout import Encoding
 
 
-def adapt(env: Any, encoding: Encoding, seed: int) -> Envs:
+def adapt(env: object, encoding: Encoding, seed: int) -> Envs:
     """Return any supported kind of vector environment as `Envs`."""
     if isinstance(env, Envs):
         return env

@@ -1,7 +1,7 @@
 """What the adapters of vector environments share."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -62,7 +62,7 @@ class BatchedEnvs(Envs):
             self.env.close()
 
 
-def map_nested(value: Any, function: Any) -> Any:
+def map_nested(value: object, function: Callable[..., object]) -> Any:
     if isinstance(value, dict):
         return {key: map_nested(item, function) for key, item in value.items()}
     if isinstance(value, tuple):

@@ -9,6 +9,7 @@ import numpy as np
 from briskrl.envs.adapters.batched import EVERY_ROW, BatchedEnvs, map_nested
 from briskrl.envs.adapters.old_gym import convert_space
 from briskrl.envs.contract import Ending, Indices, plain_info
+from briskrl.episodes import Info
 from briskrl.errors import UserError, notify
 from briskrl.spaces.observations import MASK_KEY
 from briskrl.spaces.tree import Space
@@ -120,7 +121,7 @@ class VectorEnvs(BatchedEnvs):
             if self.layout.masked:
                 self.buffers.observations["mask"][ended] = True
 
-    def _observe(self, observations: Any, info: dict[str, Any], acting: np.ndarray) -> None:
+    def _observe(self, observations: Any, info: Info, acting: np.ndarray) -> None:
         """Write every row's observation, and the masks of the rows that will act on it."""
         self.layout.observations.write(self.buffers.observations, EVERY_ROW, observations)
         if not self.layout.masked:
@@ -139,7 +140,7 @@ class VectorEnvs(BatchedEnvs):
             return [values[index] for index in self.selected(indices)]
         return [getattr(inner, name) for _ in self.selected(indices)]
 
-    def set_attr(self, name: str, value: Any, indices: Indices = None) -> None:
+    def set_attr(self, name: str, value: object, indices: Indices = None) -> None:
         self._refuse_indices(indices)
         inner = getattr(self.env, "unwrapped", self.env)
         if hasattr(inner, "set_attr"):
@@ -168,7 +169,7 @@ class _LastValues:
         self._count = count
         self._values: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
-    def update(self, info: dict[str, Any], rows: np.ndarray) -> None:
+    def update(self, info: Info, rows: np.ndarray) -> None:
         for key, values in info.items():
             is_batch = isinstance(values, np.ndarray) and values.shape == (self._count,)
             if is_batch and not key.startswith(("_", "final_")):
@@ -178,7 +179,7 @@ class _LastValues:
                 fresh = rows & info.get(f"_{key}", True)
                 last[fresh], present[fresh] = values[fresh], True
 
-    def pop(self, index: int) -> dict[str, Any]:
+    def pop(self, index: int) -> Info:
         found = {}
         for key, (last, present) in self._values.items():
             if present[index]:
@@ -186,9 +187,9 @@ class _LastValues:
         return found
 
 
-def _is_tensor(value: Any) -> bool:
+def _is_tensor(value: object) -> bool:
     return hasattr(value, "detach") and hasattr(value, "cpu")
 
 
-def _to_host(value: Any) -> Any:
+def _to_host(value: object) -> Any:
     return map_nested(value, lambda item: item.detach().cpu().numpy() if _is_tensor(item) else item)

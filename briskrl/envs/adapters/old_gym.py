@@ -6,8 +6,11 @@ from typing import Any
 import gymnasium
 from gymnasium import spaces
 
+from briskrl.episodes import Info
 from briskrl.errors import UserError
 from briskrl.spaces.tree import Space
+
+GymEnv = gymnasium.Env[Any, Any]
 
 
 def convert_space(space: Any) -> Space:
@@ -30,7 +33,7 @@ def convert_space(space: Any) -> Space:
     return spaces.Space()
 
 
-class LegacyEnv(gymnasium.Env[Any, Any]):
+class LegacyEnv(GymEnv):
     """Wraps `gym` 0.26's interface, or the older one with `seed()` and a four-value `step`."""
 
     def __init__(self, env: Any) -> None:
@@ -47,7 +50,7 @@ class LegacyEnv(gymnasium.Env[Any, Any]):
             and any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         )
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Any, Info]:
         keywords = {} if options is None else {"options": options}
         if self._reset_takes_seed:
             keywords["seed"] = seed
@@ -60,7 +63,7 @@ class LegacyEnv(gymnasium.Env[Any, Any]):
             is_pair = len(space) != 2 or set(result[1]) != set(space[-1].spaces)
         return result if is_pair else (result, {})
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Info]:
         result = self.env.step(action)
         if len(result) == 5:
             return result
@@ -76,7 +79,7 @@ class LegacyEnv(gymnasium.Env[Any, Any]):
             self.env.close()
 
 
-def as_gymnasium(env: Any) -> gymnasium.Env[Any, Any]:
+def as_gymnasium(env: object) -> GymEnv:
     if isinstance(env, gymnasium.Env):
         return env
     lacking = [
@@ -87,15 +90,15 @@ def as_gymnasium(env: Any) -> gymnasium.Env[Any, Any]:
     return LegacyEnv(env)
 
 
-def layers(env: Any) -> list[Any]:
+def layers(env: object) -> list[Any]:
     """Return the wrappers from the outside in, then the environment itself."""
-    found = [env]
+    found: list[Any] = [env]
     while any(base.__name__ in ("Wrapper", "LegacyEnv") for base in type(found[-1]).__mro__):
         found.append(found[-1].env)
     return found
 
 
-def owner_of(env: Any, name: str) -> Any:
+def owner_of(env: object, name: str) -> Any:
     """Return the outermost layer that has the attribute itself, not by forwarding; or None."""
     for layer in layers(env):
         if name in getattr(layer, "__dict__", ()) or hasattr(type(layer), name):

@@ -5,6 +5,7 @@ from typing import Any
 from briskrl.envs.adapters.batched import EVERY_ROW, BatchedEnvs, map_nested
 from briskrl.envs.adapters.old_gym import convert_space
 from briskrl.envs.contract import Ending, Indices, plain_info
+from briskrl.episodes import Info
 from briskrl.spaces.observations import MASK_KEY
 from briskrl.spaces.tree import Space
 
@@ -28,7 +29,7 @@ class Sb3Envs(BatchedEnvs):
         if seed is not None:
             self.env.seed(seed)
         self._observe(self.env.reset(), self._reset_infos())
-        self._infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
+        self._infos: list[Info] = [{} for _ in range(self.num_envs)]
 
     def _step(self, actions: Any) -> list[Ending]:
         if isinstance(actions, dict | tuple):  # a VecEnv picks each one's action by its index
@@ -65,7 +66,7 @@ class Sb3Envs(BatchedEnvs):
     def get_attr(self, name: str, indices: Indices = None) -> list[Any]:
         return list(self.env.get_attr(name, self.selected(indices)))
 
-    def set_attr(self, name: str, value: Any, indices: Indices = None) -> None:
+    def set_attr(self, name: str, value: object, indices: Indices = None) -> None:
         if self.env.has_attr("set_wrapper_attr"):  # SB3's own stops at the outermost wrapper
             self.env_method("set_wrapper_attr", name, value, indices=indices)
         else:
