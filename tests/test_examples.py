@@ -37,3 +37,8 @@ def test_the_subclass_has_its_own_options_network_and_optimiser():
 
 def test_the_rare_cases_fill_the_failure_buffer():
     assert run_example("rare_cases", "num_frames=1")["failure_buffer/size"] > 0
+
+
+def test_reinforce_learns():
+    summary = run_example("reinforce", "num_frames=40_000", "html_report=false")
+    assert summary["eval/return"] > 100 and "loss/value" not in summary

@@ -1,40 +1,113 @@
-import os
+"""From a checkout, a wheel or a git URL, briskrl works beside modules that share its names."""
+
 import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
 
+import pytest
+
 from tests.helpers import ROOT, arguments, summary_of
 
+ENVIRONMENT = """
+import config, ppo
+from agents.mine import LENGTH
+from conf import settings
+import gymnasium as gym, numpy as np
 
-def test_the_wheel_gives_the_same_command_outside_the_checkout(tmp_path):
-    source, prefix = tmp_path / "source", tmp_path / "venv"
-    ignored = shutil.ignore_patterns(
-        ".*", "__pycache__", "*.egg-info", "build", "outputs", "runs", "multirun"
+class Mine(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        reward = config.REWARD + ppo.REWARD + settings.REWARD
+        return np.zeros(1, np.float32), reward, self.steps == LENGTH, False, {}
+"""
+SCRIPT = """
+from rollouts import RolloutStorage  # a bare name that the user has not taken, before briskrl
+import config
+import trainer
+import briskrl.rollouts
+from briskrl import Trainer
+from briskrl.agents import Agent
+from my_env import Mine
+
+assert RolloutStorage is briskrl.rollouts.RolloutStorage and trainer.Trainer is Trainer
+assert RolloutStorage.__module__ == "briskrl.rollouts" and config.REWARD == 1
+
+class MyTrainer(Trainer):
+    @classmethod
+    def make_env(cls):
+        return Mine()
+
+MyTrainer.cli()
+"""
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")
+    files = {"config.py": "REWARD = 1", "ppo.py": "REWARD = 10", "agents/mine.py": "LENGTH = 3"}
+    files |= {"conf/__init__.py": "", "conf/settings.py": "REWARD = 100"}
+    files |= {"my_env.py": ENVIRONMENT, "script.py": SCRIPT}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+
+
+def assert_trains(*command):
+    settings = arguments(log_dir="run", backend="torch", num_workers=1, num_frames=1)
+    subprocess.run(
+        [*command, "experiment=acrobot", "env=my_env:Mine", "minibatch_size=64", *settings],
+        check=True,
     )
-    shutil.copytree(
-        ROOT,
-        source,
-        ignore=lambda folder, names: ignored(folder, names) if folder == str(ROOT) else [],
-    )
+    assert summary_of("run")["train/return"] == 333
+    shutil.rmtree("run")
+
+
+def install(folder, by_git):
+    """Install a copy of the source in a new environment, and return that one's programs."""
+    source, prefix = folder / "source", folder / "venv"
+    for name in ("briskrl", "conf"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for path in (*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md"):
+        shutil.copy(path, source)
+    requirement = str(source)
+    if by_git:
+        git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for words in (["init"], ["add", "."], ["commit", "-m", "All"]):
+            subprocess.run([*git, *words], check=True, capture_output=True)
+        requirement = f"git+{source.as_uri()}"
     venv.create(prefix)
-    python = prefix / "bin/python"
-    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-deps"]
     # The new environment borrows this one's libraries, but not its link to the checkout.
     (site,) = prefix.glob("lib/*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    subprocess.run(
-        [*pip, "--no-build-isolation", "--ignore-installed", source], check=True, env=environment
-    )
+    pip = [sys.executable, "-m", "pip", "--python", prefix / "bin/python", "install", "--quiet"]
+    options = ["--no-deps", "--no-build-isolation", "--ignore-installed", "--no-compile"]
+    subprocess.run([*pip, *options, requirement], check=True)
     shutil.rmtree(source)
+    assert (site / "briskrl/ppo.py").exists() and not (site / "briskrl/ppo.pyi").exists()
+    assert not (site / "config.py").exists() and not (site / "conf").exists()
+    return prefix / "bin"
 
-    command = [
-        prefix / "bin/briskrl",
-        "algorithm=ppo",
-        *arguments(log_dir="a", backend="torch", num_workers=1),
-    ]
-    subprocess.run(command, check=True, env=environment)
-    assert summary_of("a")["status"] == "finished"
-    assert (site / "briskrl/conf/experiment/lunar_lander.yaml").exists()
+
+def test_from_a_wheel(project, tmp_path_factory):
+    programs = install(tmp_path_factory.mktemp("wheel"), by_git=False)
+    assert_trains(programs / "briskrl")
+    assert_trains(programs / "python", "script.py")
+
+
+def test_from_a_git_url(project, tmp_path_factory):
+    programs = install(tmp_path_factory.mktemp("git"), by_git=True)
+    assert_trains(programs / "python", "-m", "trainer")
+
+
+def test_from_a_checkout(project, monkeypatch):
+    assert_trains(sys.executable, ROOT / "trainer.py")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    assert_trains(sys.executable, "script.py")

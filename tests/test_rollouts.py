@@ -134,3 +134,21 @@ def test_on_policy_vtrace_is_the_n_step_return_and_gae():
     *steps, log_rhos = random_steps(0)
     advantages, _ = vtrace(*steps, 0 * log_rhos, 0.9, 0.8, (1, 1))
     torch.testing.assert_close(advantages, gae(*steps, 0.9, 0.8))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_lagged_columns_carry_on_from_their_own_environments(seed):
+    generator, rollouts, running = np.random.default_rng(seed), storage(5, 4), np.zeros(4)
+    for _ in range(3):
+        rollouts.env_ids = generator.integers(4, size=4)
+        rollouts.rewards[:] = torch.tensor(generator.normal(size=(5, 4)))
+        rollouts.starts[:] = torch.tensor(generator.random((6, 4)) < 0.1)
+        expected = np.zeros((5, 4))
+        for column, env in enumerate(rollouts.env_ids):
+            for step in range(5):
+                before = 0 if rollouts.starts[step, column] else running[env]
+                expected[step, column] = running[env] = (
+                    0.9 * before + rollouts.rewards[step, column]
+                )
+        rollouts.carry_between_columns(0.9)
+        np.testing.assert_allclose(rollouts.discounted_rewards(0.9), expected, atol=1e-5)

@@ -189,5 +189,63 @@ def test_a_run_leaves_the_callers_generators_and_threads_alone(fit):
     assert torch.get_num_threads() == threads
 
 
+def test_a_hook_may_ask_for_an_mlp_on_images(fit):
+    class Flat(Trainer):
+        @classmethod
+        def build_agent(cls):
+            return super().build_agent(encoder="mlp")
+
+    space = gym.spaces.Box(0, 255, (5, 5, 3), "uint8")
+    agent = Flat.load_policy(fit(Flat, env=lambda: tasks.Strict(space))["dir"]).agent
+    assert not any(isinstance(each, torch.nn.Conv2d) for each in agent.modules())
+    assert agent.actor[0].in_features == 75
+
+
+def test_minibatches_are_judged_by_the_real_number_of_environments(fit, capsys):
+    settings = {"env": lambda: gym.make_vec("CartPole-v1", 64), "num_envs": 8, "num_frames": 1}
+    assert fit(minibatch_size=1024, **settings)["frames"] == 2048
+    assert "num_envs=8 is not used" in capsys.readouterr().err
+    with pytest.raises(UserError, match="more than the 2048 samples"):
+        fit(minibatch_size=4096, **settings)
+
+
+@pytest.mark.parametrize("name", ["task", "path", "frames", "config", "run", "rollouts"])
+def test_a_name_that_another_hook_is_given_is_free_to_be_an_option(fit, name):
+    scope = {"tasks": tasks}
+    exec(f"def make_env({name}=3): return tasks.Task({name})", scope)
+    mine = type("Mine", (Trainer,), {"make_env": staticmethod(scope["make_env"])})
+    assert fit(mine)["train/length"] == 3
+    run = fit(mine, **{name: 7})
+    assert run["train/length"] == fit(mine, mode="eval", load_path=run["dir"])["eval/length"] == 7
+
+
+def test_an_override_that_super_reaches_is_filled_in_also_in_workers(fit, num_workers):
+    class Sized(Trainer):
+        @classmethod
+        def make_env(cls, curriculum_setting, extra=0):
+            return tasks.Task(curriculum_setting + extra)
+
+        @classmethod
+        def initialize_curriculum(cls):
+            yield 3
+
+    class Doubled(Sized):
+        @classmethod
+        def make_env(cls):
+            return gym.wrappers.TransformReward(super().make_env(), lambda reward: 2 * reward)
+
+    assert fit(Doubled, extra=1, num_workers=num_workers)["train/return"] == 8
+
+
+def test_a_checkpoint_is_read_once(fit, monkeypatch):
+    source, reads = fit()["dir"], []
+    load = torch.load
+    monkeypatch.setattr(torch, "load", lambda *a, **k: reads.append(1) or load(*a, **k))
+    folder = fit(load_path=source)["dir"]
+    assert len(reads) == 1
+    fit(load_path=source, log_dir=folder, num_frames=640)
+    assert len(reads) == 2
+
+
 def test_both_imports_give_the_same_objects():
     assert all(getattr(briskrl, name) is getattr(trainer, name) for name in trainer.__all__)

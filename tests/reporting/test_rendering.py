@@ -40,6 +40,14 @@ def test_without_a_display_episodes_become_videos_and_training_is_unchanged(fit,
     assert have_same_weights(run["dir"], fit(**settings)["dir"])
 
 
+def test_the_asynchronous_samplers_episodes_are_drawn_as_they_were_played(fit, capsys):
+    settings = {"sampler": "async", "num_workers": 2, "rollout_steps": 2, "num_frames": 128}
+    run = fit(env=tasks.Film, render=True, **settings)
+    (video,) = (run["dir"] / "videos").iterdir()
+    assert brightness(video) == pytest.approx([0, 40, 80, 120, 160, 200], abs=3)
+    assert "differently" not in capsys.readouterr().err
+
+
 def test_eval_mode_records_a_real_environment(fit):
     run = fit(mode="eval", load_path=fit()["dir"], render=True, eval_seeds=[7])
     assert len(brightness(run["dir"] / "videos/eval-0-seed7.mp4")) == run["eval/length"] + 1

@@ -3,6 +3,7 @@
 import os
 import time
 from collections import Counter
+from pathlib import Path
 
 import psutil
 import pytest
@@ -177,7 +178,78 @@ def test_a_fault_in_central_inference_ends_the_run(fit):
         fit(env=tasks.Counting, encoder=Fragile(), normalize_obs=False, **ASYNC)
 
 
-@pytest.mark.parametrize("settings", [{"num_workers": 0}, {"stagger_steps": 5}, {"render": True}])
-def test_what_it_cannot_do_is_refused(fit, settings):
-    with pytest.raises(UserError, match="sampler=async"):
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"num_workers": 0}, "sampler=async needs workers"),
+        ({"vec_env": "dummy"}, "sampler=async needs workers"),
+        ({"actors": {"inference": "workers"}, "recurrent": "gru"}, "=workers needs the fused"),
+    ],
+)
+def test_what_it_cannot_do_is_refused(fit, settings, message):
+    with pytest.raises(UserError, match=message):
         fit(**ASYNC | settings)
+
+
+def test_first_episodes_are_staggered_once_also_across_a_resume(fit, tmp_path):
+    class Cuts(Watch):
+        def __init__(self):
+            super().__init__()
+            self.lengths = []
+
+        def on_rollout(self, run, rollouts):
+            envs = rollouts.env_ids[rollouts.final_rows % rollouts.num_envs].tolist()
+            lengths = rollouts.final_observations["vector"][:, 0].tolist()
+            self.lengths += zip(envs, lengths, strict=True)
+
+    cuts = Cuts()
+    settings = {"env": tasks.Counting, "env_kwargs": {"length": 40}, "stagger_steps": 40}
+    settings |= {"rollout_steps": 8, "log_dir": tmp_path / "a", "actors": {"max_lag": 10**6}}
+    for frames in (32, 6400):
+        fit(num_frames=frames, callbacks=[cuts], **settings, **ASYNC)
+    assert sorted(each for each in cuts.lengths if each[1] != 40) == [(1, 10), (2, 20), (3, 30)]
+    assert {episode.length for episode in cuts.episodes} == {40}
+
+
+@pytest.mark.parametrize(
+    ("fault", "settings"), [("raise", ASYNC), ("crash", CENTRAL), ("hang", ASYNC)]
+)
+def test_a_worker_is_restarted_and_its_environments_play_on(fit, capsys, fault, settings):
+    class UntilBack(Watch):
+        """Stops once the faulty environment has filled ten columns after its fault."""
+
+        columns = 0
+
+        def on_rollout(self, run, rollouts):
+            steps = rollouts.observations["vector"][..., 0]
+            assert torch.equal(rollouts.starts, steps == 0)
+            if Path("once").exists():
+                self.columns += (rollouts.env_ids == 1).sum()
+            if self.columns >= 10:
+                run.stop()
+
+    watch, kwargs = UntilBack(), {"fault": fault, "marker": "once"}
+    limits = {"worker_restarts": 1, "env_timeout": 2, "num_frames": None}
+    run = fit(env=tasks.Faulty, env_kwargs=kwargs, callbacks=[watch], **limits, **settings)
+    assert run["status"] == "finished"
+    assert capsys.readouterr().err.count("Restarting that worker") == 1
+    assert {(each.length, each.return_) for each in watch.episodes} == {(7, 7)}
+    assert len({each.seed for each in watch.episodes}) == len(watch.episodes)
+
+
+def test_a_worker_that_a_callback_finds_dead_is_restarted_until_none_are_left(fit, capsys):
+    class Kill(Callback):
+        def on_update(self, run):
+            victim = run.envs.env_method("process", indices=0)[0][0]
+            os.kill(victim, 9)
+            assert run.envs.env_method("process", indices=0)[0][0] != victim
+
+    with pytest.raises(UserError, match=r"Environments 0 to 1 .* killed by SIGKILL"):
+        fit(env=tasks.Whereabouts, worker_restarts=2, callbacks=[Kill()], **ASYNC)
+    assert capsys.readouterr().err.count("Restarting that worker") == 2
+
+
+def test_a_value_that_is_not_finite_is_no_cause_for_a_restart(fit):
+    with pytest.raises(UserError, match="observation is not finite"):
+        faulty = {"env": tasks.Faulty, "env_kwargs": {"fault": "nan observation"}}
+        fit(worker_restarts=1, num_frames=None, **faulty, **ASYNC)

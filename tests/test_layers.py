@@ -1,0 +1,71 @@
+"""Packages import downwards only, and what workers run imports no torch."""
+
+import ast
+import subprocess
+import sys
+
+from briskrl.bare_names import MODULES
+from tests.helpers import ROOT
+
+# From the top. A package or module may import only those on later lines.
+LAYERS = """
+    __init__
+    trainer compare workspace
+    callbacks
+    app
+    config ppo export
+    learner policy curricula
+    backends sampling reporting
+    settings acting interfaces
+    storage
+    agents
+    networks envs optimizers
+    distributed
+    rollouts
+    spaces seeding
+    imports extras checkout
+    bare_names cores episodes errors state
+"""
+DEPTH = {name: n for n, line in enumerate(LAYERS.splitlines()) for name in line.split()}
+SOURCES = {ROOT / f"{name}.py": name for name in MODULES} | {
+    path: path.relative_to(ROOT / "briskrl").parts[0].removesuffix(".py")
+    for path in (ROOT / "briskrl").rglob("*.py")
+}
+
+
+def imported_by(path):
+    """Yield each absolute name, also from inside functions and under TYPE_CHECKING."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, path
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_every_part_has_a_layer():
+    assert set(SOURCES.values()) == DEPTH.keys()
+
+
+def test_packages_import_downwards_only():
+    edges = {
+        (own, name.split(".")[1])
+        for path, own in SOURCES.items()
+        for name in imported_by(path)
+        if name.startswith("briskrl.")
+    }
+    assert ("app", "sampling") in edges
+    assert not {(own, other) for own, other in edges if own != other and DEPTH[own] >= DEPTH[other]}
+
+
+def test_the_bare_names_are_left_to_users():
+    for path in SOURCES:
+        assert not {name.partition(".")[0] for name in imported_by(path)} & {*MODULES, "conf"}, path
+
+
+def test_what_workers_run_needs_no_torch():
+    modules = "envs.worker_main", "sampling.worker_collector", "sampling.asynchronous.worker"
+    code = "".join(f"import briskrl.{name}\n" for name in modules)
+    subprocess.run(
+        [sys.executable, "-c", f"{code}import sys; sys.exit('torch' in sys.modules)"], check=True
+    )
