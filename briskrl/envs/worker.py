@@ -65,6 +65,10 @@ class Worker:
     def ask(self, name: str, *arguments: object) -> None:
         self.send(cloudpickle.dumps((name, arguments)))
 
+    def ask_service(self, name: str, *arguments: object) -> None:
+        """A service takes and returns only our own types, for which `pickle` is the quicker."""
+        self.send(pickle.dumps((name, arguments)))
+
     def send(self, message: bytes) -> None:
         self._owed += 1
         with suppress(ConnectionError):  # `receive` reports it

@@ -22,7 +22,7 @@ from briskrl.spaces.layout import Layout
 
 
 class Server:
-    """Answers the parent's commands. Those that it does not know go to the shard or the service."""
+    """Answers the parent's commands. Each names a method of the service, its own or the shard's."""
 
     shard: Shard
     _buffers: Buffers  # of all environments
@@ -57,8 +57,9 @@ class Server:
                 endings = self.shard.step(self._actions)
                 return pickle.dumps((True, endings)) if endings else STEP
             name, arguments = pickle.loads(message)
-            method = getattr(self, name, None) or getattr(self.shard, name, None)
-            method = method or getattr(self.service, name)
+            if hasattr(self.service, name):
+                return pickle.dumps((True, getattr(self.service, name)(*arguments)))
+            method = getattr(self, name, None) or getattr(self.shard, name)
             return bytes(cloudpickle.dumps((True, method(*arguments))))
         except (EnvFailure, AttributeError) as error:
             return pickle.dumps((False, error))

@@ -109,7 +109,7 @@ class EpisodeScheduler:
         twin._generator = random.Random(derive_seed(self.run_seed, name, *self.drawn))
         return twin
 
-    def assignments(self, envs: range) -> dict[int, Assignment]:
+    def assignments(self, envs: Iterable[int]) -> dict[int, Assignment]:
         return {
             env: Assignment(self.playing[env], self.upcoming[env], self.drawn[env]) for env in envs
         }

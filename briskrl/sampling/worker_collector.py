@@ -31,14 +31,14 @@ class CollectRequest(NamedTuple):
     weights: np.ndarray
     noise: np.ndarray
     starts: np.ndarray
-    assignments: dict[int, Assignment]
+    assignments: dict[int, Assignment]  # those that the collector's scheduler does not have yet
     mixture: Mixture
     cuts: Cuts
 
 
 class CollectResult(NamedTuple):
     unroll: Unroll
-    assignments: dict[int, Assignment]  # after it
+    assignments: dict[int, Assignment]  # of the environments in which an episode has ended
     steps_done: int
     error: UserError | None  # of the next step
     env_seconds: float
@@ -72,7 +72,7 @@ class ShardCollector:
                         break
         except UserError as raised:
             error = raised
-        assignments = self._scheduler.assignments(unroll.envs)
+        assignments = self._scheduler.assignments({ending.env for ending in unroll.endings})
         return CollectResult(unroll, assignments, collector.step, error, collector.env_seconds)
 
 

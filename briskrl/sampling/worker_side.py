@@ -36,6 +36,11 @@ class WorkerSideSampler(LockstepSampler):
     _seconds_in_lockstep = 0.0
     _portable: PortableActor | None = None  # follows the agent's weights
     _local_collector: ShardCollector | None = None
+    _are_schedulers_in_step = False  # the collectors' branches with the run's own
+
+    def redraw_tasks(self) -> None:
+        super().redraw_tasks()
+        self._are_schedulers_in_step = False
 
     def _play(self, actor: Actor, noise: np.ndarray) -> None:
         can_split = actor.is_split_invariant and self.scheduler.is_independent
@@ -43,6 +48,7 @@ class WorkerSideSampler(LockstepSampler):
             started = perf_counter()
             super()._play(actor, noise)
             self._seconds_in_lockstep += perf_counter() - started
+            self._are_schedulers_in_step = False
             return
         self._steps_done, self._unroll.endings = 0, []
         with self.envs.shares() as (local, workers):
@@ -50,6 +56,7 @@ class WorkerSideSampler(LockstepSampler):
                 self._start_collectors(actor, local, workers)
             results = self._collect_shares(local, workers, noise)
         self._join(results)
+        self._are_schedulers_in_step = True
 
     def _start_collectors(self, actor: Actor, local: Shard | None, workers: list[Worker]) -> None:
         def config_for(envs: range) -> CollectorConfig:
@@ -80,13 +87,15 @@ class WorkerSideSampler(LockstepSampler):
                 weights,
                 noise=noise[:, columns],
                 starts=self._unroll.starts[-1, columns],
-                assignments=self.scheduler.assignments(envs),
+                assignments={}
+                if self._are_schedulers_in_step
+                else self.scheduler.assignments(envs),
                 mixture=self.scheduler.mixture,
                 cuts=self._cuts,
             )
 
         for worker in workers:
-            worker.ask("collect", request_for(worker.indices))
+            worker.ask_service("collect", request_for(worker.indices))
         results: Results = {}
         self.env_seconds = 0.0
         if local and self._local_collector:
