@@ -2,12 +2,13 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import event
+from numba.core.caching import FunctionCache
 
 from briskrl.errors import notify
 
@@ -23,13 +24,35 @@ _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.g
 _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:8]
 
 
+class _DispensableCache(FunctionCache):
+    """A cache whose faults cost time, and never the run."""
+
+    def load_overload(self, signature: object, context: object) -> object:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # a damaged pickle may raise anything
+            self._discard()
+            return None
+
+    def save_overload(self, signature: object, compiled: object) -> None:
+        try:
+            super().save_overload(signature, compiled)
+        except OSError:  # the disk is full, say
+            self._discard()
+
+    def _discard(self) -> None:
+        """Remove the kernel's index with its data, so that neither can lead to stale code."""
+        for path in Path(self.cache_path).glob(f"{self._impl.filename_base}.*"):
+            with suppress(OSError):
+                path.unlink()
+
+
 def _compile(function: Function, fastmath: set[str]) -> Function:
     function.__qualname__ += f"_{_DIGEST}"
-    options: dict[str, Any] = {"fastmath": fastmath, "error_model": "numpy", "nogil": True}
-    try:
-        return cast(Function, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # neither the package's folder nor the user's cache can be written
-        return cast(Function, numba.njit(**options)(function))
+    compiled = numba.njit(fastmath=fastmath, error_model="numpy", nogil=True)(function)
+    with suppress(RuntimeError):  # neither the package's folder nor the user's cache can be written
+        compiled._cache = _DispensableCache(function)
+    return cast(Function, compiled)
 
 
 def kernel(function: Function) -> Function:
