@@ -11,9 +11,10 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from statistics import median
 
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import ROOT, WORKLOADS, Workload
 from briskrl.cores import usable_cores
 
 
@@ -33,11 +34,11 @@ def entries(workload: Workload) -> Iterator[tuple[str, str, dict]]:
 
 
 class Contender:
-    def __init__(self, label: str, job: list) -> None:
+    def __init__(self, label: str, job: list, checkout: Path = ROOT) -> None:
         self.label, self.rates, self._errors = label, [], tempfile.TemporaryFile("w+")  # noqa: SIM115
         command = [sys.executable, "-m", "benchmarks.contenders", json.dumps(job)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
-        self._process = subprocess.Popen(command, text=True, **pipes)
+        self._process = subprocess.Popen(command, text=True, cwd=checkout, **pipes)
 
     def rate(self) -> float:
         for line in self._process.stdout:
