@@ -128,6 +128,8 @@ class WorkerSideSampler(LockstepSampler):
             self._unroll.insert(result.unroll)
             self._unroll.endings += result.unroll.endings
             self.scheduler.adopt(result.assignments)
+        for _ in self._unroll.endings:  # as lockstep has, so that later draws are the same
+            self.scheduler.draw_task()
         self._unroll.endings.sort(key=lambda end: (end.step, end.is_cut, end.env))
         for result in results.values():
             if result.error:

@@ -10,7 +10,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from briskrl import Callback, UserError
+from briskrl import Callback, Trainer, UserError
 from briskrl.agents import Agent
 from briskrl.app import signals
 from briskrl.backends.agreement import fill_observations
@@ -87,6 +87,20 @@ def test_the_run_is_the_same_bit_for_bit(fit, one_worker, worker_side_rollouts, 
     assert len(worker_side_rollouts) == expected
     assert have_same_weights(alone["dir"], shared["dir"])
     assert timeless_rows(alone["dir"]) == timeless_rows(shared["dir"])
+
+
+def test_tasks_that_are_mixed_later_are_drawn_as_in_lockstep(fit, worker_side_rollouts):
+    class Mixing(Trainer):
+        @classmethod
+        def initialize_curriculum(cls):
+            for weight in (0, 0, 1, 0, 1):
+                yield [(1, 1), (2, weight)]
+
+    runs = [
+        fit(Mixing, env=tasks.Level, num_frames=768, log_interval=1, num_workers=n) for n in (0, 2)
+    ]
+    assert len(worker_side_rollouts) == 3
+    assert timeless_rows(runs[0]["dir"]) == timeless_rows(runs[1]["dir"])
 
 
 def test_a_callbacks_changes_reach_the_workers_and_so_do_its_threads_questions(fit):
