@@ -1,16 +1,19 @@
 """From composed settings to a router: the one path of the command line, `main` and `train`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from inspect import Parameter
 from pathlib import Path
 
 from briskrl import config as schema
 from briskrl.app.routing import HOOKS, Config, Router, settings_of
+from briskrl.errors import notify
 from briskrl.settings import hydra_job
 from briskrl.settings.composition import Composition, from_keywords
 from briskrl.settings.inherit import inherit, with_inherited
 from briskrl.settings.layering import Layering
+from briskrl.settings.yaml_files import plain
 from briskrl.storage.checkpoints import Checkpoint
+from briskrl.storage.folder import checkpoints_in
 from briskrl.storage.sources import CheckpointReader
 
 # Beside those of `make_env`, the keys that say which environments a run had.
@@ -37,7 +40,37 @@ def configure(owner: type, composition: Composition) -> Router:
         keys |= {*settings_of(owner, "make_env"), *_ENVIRONMENT_KEYS}
     checkpoints = CheckpointReader()
     config = with_inherited(settings.defaults, chosen, keys - _NEVER_INHERITED, checkpoints)
+    if (
+        own.get("mode", "train") == "train"
+        and config["log_dir"]
+        and checkpoints_in(config["log_dir"])
+    ):
+        config |= _runs_own(owner, config, settings.given, checkpoints)
     return _route(owner, config, checkpoints)
+
+
+def _runs_own(
+    owner: type, config: Config, given: Collection[str], checkpoints: CheckpointReader
+) -> dict[str, object]:
+    """Return a continued run's values for the keys that may not change, and were not given.
+
+    So a default that changes, in `conf/` or in a later release, neither alters nor refuses the run.
+    """
+    path, state = checkpoints.find(config["log_dir"], quiet=True)
+    names = {key: each.name for key, each in schema.OPTIONS.items() if not each.free}
+    names |= {key: key for key in added_options(owner)}
+    exempt = {name.partition(".")[0] for name in config.get("resume_ignore", ())}
+    now = plain({**schema.DEFAULTS, **config})
+    differing = [
+        key
+        for key, saved in state["settings"].items()
+        if key in names and key not in given and names[key].partition(".")[0] not in exempt
+        if key not in now or repr(now[key]) != repr(saved)
+    ]
+    if differing:
+        listed = ", ".join(f"{names[key]}={state['settings'][key]}" for key in differing)
+        notify(f"the run in {config['log_dir']} keeps its own {listed}.")
+    return inherit(path, state["settings"], differing, given)
 
 
 def configure_policy(

@@ -195,6 +195,23 @@ def test_a_change_that_would_alter_the_run_is_refused_by_name(fit, tmp_path):
     assert fit(resume_ignore=["env_kwargs.scratch"], **free, **settings)["frames"] == 1024
 
 
+def test_a_key_that_is_not_given_keeps_the_runs_own_value(fit, capsys):
+    own = {
+        "env": "tests.tasks:NameIt",
+        "gamma": 0.5,
+        "schedule": {"clip_param": [[0, 1], [999, 0]]},
+    }
+    folder = fit(**own, recurrent=True, log_interval=128)["dir"]
+    fit(log_dir=folder, num_frames=1024)
+    assert (
+        "keeps its own env=tests.tasks:NameIt, recurrent=gru, gamma=0.5" in capsys.readouterr().err
+    )
+    assert have_same_weights(folder, fit(**own, recurrent=True, num_frames=1024)["dir"])
+    assert checkpoint_of(folder)["settings"]["log_interval"] == 10_000  # a free key does not stay
+    with pytest.raises(UserError, match=r"gamma: 0\.5 in the run, 0\.99 now"):
+        fit(log_dir=folder, num_frames=2048, gamma=0.99)
+
+
 @pytest.mark.parametrize("order", [("fused", "torch"), ("torch", "fused")])
 def test_a_run_moves_between_back_ends_with_its_optimiser(fit, tmp_path, order):
     for frames, backend in zip((256, 512), order, strict=True):
