@@ -19,7 +19,6 @@ def __getattr__(name: str) -> object:
     return getattr(importlib.import_module("briskrl.trainer"), name)
 
 
+bare_names.install()
 if checkout.IS_CHECKOUT:
     checkout.install()
-else:
-    bare_names.install()

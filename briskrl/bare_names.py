@@ -5,8 +5,9 @@ outside the package, which a `.pth` file installs when Python starts. It must st
 """
 
 import importlib
+import os
 import sys
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import CodeType, ModuleType
 
 MODULES = ("trainer", "agents", "ppo", "rollouts", "config")
@@ -14,11 +15,13 @@ NAMES = (*MODULES, "conf")
 
 
 class BareNames:
-    """A finder for the end of `sys.meta_path`, and the loader of what it finds."""
+    """A finder that asks all others first, and the loader of what it falls back to."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name not in NAMES:
             return None
+        if spec := _find_users_own(name):
+            return spec
         return ModuleSpec(name, self, origin=_canonical(name).origin)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
@@ -33,6 +36,38 @@ class BareNames:
         return spec.loader.get_code(spec.name)  # type: ignore[union-attr]
 
 
+def _find_users_own(name: str) -> ModuleSpec | None:
+    folders = [folder for folder in sys.path if not is_checkout(folder)]
+    for finder in sys.meta_path:
+        if type(finder).__name__ == BareNames.__name__:  # this one, or the wheel's copy
+            continue
+        spec = finder.find_spec(name, folders if finder is PathFinder else None)
+        if spec and not is_of_checkout(spec) and not _is_data_folder(spec):
+            return spec
+    return None
+
+
+def is_checkout(folder: str) -> bool:
+    return os.path.exists(os.path.join(folder, "briskrl", "trainer.pyi"))
+
+
+def is_of_checkout(spec: ModuleSpec) -> bool:
+    if spec.origin is None:
+        return False
+    own = spec.origin if spec.name in MODULES else os.path.dirname(spec.origin)
+    return is_checkout(os.path.dirname(own))
+
+
+def _is_data_folder(spec: ModuleSpec) -> bool:
+    """Whether it is a folder with no code, such as the one that `log_dir=ppo` makes."""
+    if spec.origin is not None or spec.name not in MODULES:
+        return False
+    for folder in spec.submodule_search_locations or ():
+        if any(file.endswith(".py") for _, _, files in os.walk(folder) for file in files):
+            return False
+    return True
+
+
 def _canonical(name: str) -> ModuleSpec:
     from importlib.util import find_spec
 
@@ -42,4 +77,4 @@ def _canonical(name: str) -> ModuleSpec:
 
 
 def install() -> None:
-    sys.meta_path.append(BareNames())
+    sys.meta_path.insert(0, BareNames())

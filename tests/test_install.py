@@ -54,9 +54,10 @@ def project(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
     files = {"config.py": "REWARD = 1", "ppo.py": "REWARD = 10", "agents/mine.py": "LENGTH = 3"}
     files |= {"conf/__init__.py": "", "conf/settings.py": "REWARD = 100"}
+    files |= {"rollouts/old/metrics.jsonl": ""}  # no code, so it takes no name
     files |= {"my_env.py": ENVIRONMENT, "script.py": SCRIPT}
     for name, text in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
 
 
