@@ -1,10 +1,13 @@
 """A learner of the user's own gets all that the loop offers, or is told what it lacks."""
 
+from functools import cached_property
+
 import numpy as np
 import pytest
 import torch
 
 from briskrl import Learner, Trainer, UserError, load_policy
+from briskrl.backends.torch_actor import TorchActor
 from briskrl.episodes import SuccessCriterion
 from briskrl.sampling.lockstep import LockstepSampler
 from examples.reinforce import ReinforceTrainer
@@ -90,6 +93,25 @@ def test_what_it_cannot_serve_is_refused(fit, settings, message):
         fit(trainer_of(Idle), **settings)
 
 
+def test_its_own_actor_acts_or_the_sampler_is_refused(fit):
+    class AlwaysOne(TorchActor):
+        def act(self, step, envs=None):
+            self._rollouts.actions[step] = 1
+            return self._rollouts.actions[step].numpy()
+
+    class Stubborn(Idle):
+        corrects_lag = True
+
+        @cached_property
+        def actor(self):
+            return AlwaysOne(self.agent, self.rollouts)
+
+    settings = {"env": tasks.Sleepy, "env_kwargs": {"seconds": 0}}  # it pays the action
+    assert fit(trainer_of(Stubborn), **settings)["train/return"] == 7
+    with pytest.raises(UserError, match="would pass over your AlwaysOne"):
+        fit(trainer_of(Stubborn), sampler="async", num_workers=1, **settings)
+
+
 def test_another_learner_does_not_continue_its_run(fit):
     folder = fit(ReinforceTrainer)["dir"]
     with pytest.raises(UserError, match="was trained by another learner"):
@@ -118,6 +140,8 @@ def test_mistakes_in_the_contract_are_named(fit):
         fit(trainer_of(Silent))
     with pytest.raises(UserError, match=r"build_learner must return a briskrl\.Learner"):
         fit(trainer_of(lambda *_: object()))
+    with pytest.raises(UserError, match=r"build_sampler must return a Sampler.* rename it"):
+        fit(type("Mine", (Trainer,), {"build_sampler": staticmethod(list)}))
 
 
 def test_a_sampler_can_be_replaced(fit):

@@ -61,7 +61,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         "build_learner", **parts, optimizer=optimizer, rollouts=rollouts, process_group=group
     )
     if not isinstance(learner, Learner):
-        raise UserError(f"build_learner must return a briskrl.Learner, not {learner!r}.")
+        raise _wrong_result("build_learner", "a briskrl.Learner", learner)
     schedules = router.build(Schedules, learner)
 
     buffer: LevelBuffer | None = router.call("build_failure_buffer")
@@ -72,6 +72,8 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     # What plays.
     scheduler = EpisodeScheduler(config["seed"], group.rank, envs.num_envs, seeded, buffer)
     sampler: Sampler = router.call("build_sampler", **parts, rollouts=rollouts, scheduler=scheduler)
+    if not isinstance(sampler, Sampler):
+        raise _wrong_result("build_sampler", "a Sampler, with all of its methods", sampler)
     job.process.resources.callback(sampler.close)
     tasks = source.task_table(task_definer(router, envs, evaluating=False))
     curriculum = CurriculumManager(source, tasks, buffer, envs, sampler, scheduler, group)
@@ -118,6 +120,13 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         checkpointer=checkpointer,
         callbacks=callbacks,
         needs=needs,
+    )
+
+
+def _wrong_result(hook: str, wanted: str, found: object) -> UserError:
+    return UserError(
+        f"{hook} must return {wanted}, not a {type(found).__name__}. If your method is not meant"
+        " as that hook, rename it."
     )
 
 

@@ -28,6 +28,7 @@ class Capability(Enum):
     # Of its back end
     FUSED = auto()
     PORTABLE_ACTOR = auto()
+    BUILT_IN_ACTOR = auto()
 
 
 class Need(NamedTuple):
@@ -68,6 +69,7 @@ def needs_of(
             (config["sampler"] == "alternating", "sampler=alternating", Capability.TWO_HALVES),
             (is_async, "sampler=async", Capability.WORKERS),
             (is_async, "sampler=async", Capability.LAG_CORRECTION),
+            (is_async, "sampler=async", Capability.BUILT_IN_ACTOR),
             (
                 is_async and config["actors_inference"] == "workers",
                 "actors.inference=workers",
@@ -139,4 +141,9 @@ def shortfalls_of_backend(learner: Learner) -> Shortfalls:
         shortfalls[Capability.FUSED] = f"is not possible: {info.reason}. Use backend=auto."
     if learner.actor.portable(1) is None:
         shortfalls[Capability.PORTABLE_ACTOR] = "needs the fused back end, and no memory."
+    if not type(learner.actor).__module__.startswith("briskrl."):
+        name = type(learner.actor).__name__
+        shortfalls[Capability.BUILT_IN_ACTOR] = (
+            f"acts with the agent, and would pass over your {name}."
+        )
     return shortfalls

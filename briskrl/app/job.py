@@ -1,11 +1,10 @@
 """What exists of a run before any part is built: its folder, its process and its counters."""
 
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from briskrl.app.metrics import Reports
 from briskrl.app.progress import Progress
@@ -18,7 +17,7 @@ from briskrl.distributed import ProcessGroup, joining, ranks_on_this_machine
 from briskrl.errors import Interrupted, UserError, notify
 from briskrl.settings import hydra_job
 from briskrl.settings.inherit import refuse_changes
-from briskrl.settings.layers import interpolate, merge, nest
+from briskrl.settings.layers import interpolate, merge, nest_by_name
 from briskrl.settings.yaml_files import dump_yaml, plain, read_yaml
 from briskrl.storage.files import write_atomically
 from briskrl.storage.folder import (
@@ -112,7 +111,9 @@ def open_job(router: Router) -> Iterator[Job]:
                 " extends it."
             )
         else:
-            write_atomically(folder.path / CONFIG, dump_yaml(_nested(settings)).encode())
+            write_atomically(
+                folder.path / CONFIG, dump_yaml(nest_by_name(settings, OPTIONS)).encode()
+            )
             (folder.path / ERROR).unlink(missing_ok=True)
             if read_summary(folder.path):  # as it must read if this process is killed
                 folder.write_summary(reports.summary("interrupted"))
@@ -126,25 +127,21 @@ def _folder_for(log_dir: Path | None, mode: str) -> Path:
     return claim_new(log_dir / "eval") if mode == "eval" and is_training_run else log_dir
 
 
-def _nested(flat: Mapping[str, object]) -> dict[str, Any]:
-    return nest({OPTIONS[key].name if key in OPTIONS else key: flat[key] for key in flat})
-
-
 def _refuse_another_run(folder: RunFolder, settings: Config) -> None:
     """Raise if the folder holds a result that is gone, or a run with other settings."""
     # A key that the run's release did not have yet was at its default.
     defaults = {key: each.default for key, each in OPTIONS.items() if key in settings}
     if folder.resume:
-        saved = _nested(defaults | folder.resume.state["settings"])
+        saved = nest_by_name(defaults | folder.resume.state["settings"], OPTIONS)
     elif settings["mode"] == "train":
         folder.check_can_start()
         if not folder.holds_progress():
             return
-        saved = merge(_nested(defaults), interpolate(read_yaml(folder.path / CONFIG)))
+        saved = merge(nest_by_name(defaults, OPTIONS), interpolate(read_yaml(folder.path / CONFIG)))
     else:
         return
     free = [each.name for each in OPTIONS.values() if each.free] + settings["resume_ignore"]
-    refuse_changes(folder.path, saved, _nested(settings), free)
+    refuse_changes(folder.path, saved, nest_by_name(settings, OPTIONS), free)
 
 
 def _progress_so_far(folder: RunFolder, settings: Config) -> Progress:

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from inspect import Parameter
 from typing import Any, NamedTuple, TypeVar, cast
 
+from briskrl.config import DEFAULTS
 from briskrl.errors import UserError
 from briskrl.imports import named_by
 from briskrl.storage.sources import CheckpointReader
@@ -170,6 +171,7 @@ def _fill(
         offered = config.keys() | context.keys()
         given = {key: value for key, value in given.items() if key in names or key not in offered}
 
+    is_called_by_router = call.hook == hook and len(parents) + 1 == len(_versions(owner, hook))
     filled = {}
     if _takes_any_keyword(own) and positional <= len(slots):
         for name in _named_through_kwargs(parents) - {each.name for each in own}:
@@ -180,10 +182,18 @@ def _fill(
         if name in context and not _is_users_task(hook, parameter):
             filled[name] = context[name]
         elif name in config:
-            filled[name] = config[name]
+            if is_called_by_router or not (parents and _keeps_own_default(parameter, config)):
+                filled[name] = config[name]
         elif name not in given and parameter.default is parameter.empty:
             raise UserError(f"{owner.__name__}.{hook} needs {name}. Give {name}=...")
     return filled | given
+
+
+def _keeps_own_default(parameter: Parameter, config: Config) -> bool:
+    """Whether an override has a default for one of our keys, which the user has left alone."""
+    name = parameter.name
+    has_default = parameter.default is not parameter.empty
+    return has_default and name in DEFAULTS and bool(config[name] == DEFAULTS[name])
 
 
 def _takes_any_keyword(parameters: Iterable[Parameter]) -> bool:

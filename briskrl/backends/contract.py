@@ -68,6 +68,10 @@ class Backend:
         return self.info.name
 
     @property
+    def threads(self) -> int:
+        return self.info.threads
+
+    @property
     def gradient(self) -> Tensor:
         return self.step.gradient
 

@@ -12,7 +12,7 @@ import torch
 from briskrl.errors import UserError, did_you_mean, notify
 from briskrl.settings.composition import Composition, Layer
 from briskrl.settings.groups import check_choices
-from briskrl.settings.layers import interpolate, merge, nest, referenced
+from briskrl.settings.layers import interpolate, merge, nest_by_name, referenced
 from briskrl.settings.options import Option, is_text, is_text_list
 from briskrl.settings.yaml_files import read_as_text, read_yaml
 
@@ -138,16 +138,14 @@ class Layering:
     def _resolve(self, part: Flat, everything: Flat) -> Flat:
         options = self.options
         defaults = {key: each.default for key, each in options.items()}
-        resolved = self.flatten(interpolate(self._nest(part), self._nest(defaults | everything)))
+        resolved = self.flatten(
+            interpolate(nest_by_name(part, options), nest_by_name(defaults | everything, options))
+        )
         return {
             key: options[key].check(resolved[key]) if key in options else resolved[key]
             for key in part
             if key in options or key in self.added
         }
-
-    def _nest(self, flat: Flat) -> dict[str, Any]:
-        options = self.options
-        return nest({options[key].name if key in options else key: flat[key] for key in flat})
 
 
 def _restore_text(value: object, text: object) -> object:

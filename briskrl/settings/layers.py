@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from briskrl.errors import UserError
+from briskrl.settings.options import Option
 from briskrl.settings.yaml_files import plain
 
 
@@ -32,6 +33,11 @@ def nest(settings: Mapping[str, Any]) -> dict[str, Any]:
             value = {name: value}
         nested = merge(nested, {first: value})
     return nested
+
+
+def nest_by_name(flat: Mapping[str, Any], options: Mapping[str, Option]) -> dict[str, Any]:
+    """Turn flat keys, such as `schedule_learning_rate`, back into their sections."""
+    return nest({options[key].name if key in options else key: flat[key] for key in flat})
 
 
 def referenced(settings: Mapping[str, Any]) -> set[str]:

@@ -52,6 +52,21 @@ def test_super_fills_in_every_class_on_the_way_mixins_too():
     assert (found["depth"], found["seen"], found["kwargs"]) == (5, "E", {"envs": "E", "extra": 5})
 
 
+def test_through_super_an_overrides_default_gives_way_only_to_a_value_that_was_set():
+    class Narrow(Base):
+        @classmethod
+        def build_agent(cls, hidden_size=4):
+            return hidden_size
+
+    class Mine(Narrow):
+        @classmethod
+        def build_agent(cls):
+            return super().build_agent()
+
+    assert [build(Mine, hidden_size=each) for each in (64, 128)] == [4, 128]
+    assert build(Narrow, hidden_size=64) == 64
+
+
 def test_positional_arguments_pass_through_an_override():
     class Passing(Base):
         @classmethod

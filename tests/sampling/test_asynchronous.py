@@ -249,6 +249,17 @@ def test_a_worker_that_a_callback_finds_dead_is_restarted_until_none_are_left(fi
     assert capsys.readouterr().err.count("Restarting that worker") == 2
 
 
+def test_a_replacement_that_dies_in_its_reset_ends_the_run(fit):
+    class Doomed(tasks.Faulty):
+        def begin(self):
+            if self.at and Path("once").exists():
+                os.kill(os.getpid(), 9)
+
+    settings = {"env_kwargs": {"fault": "raise", "marker": "once"}, "num_frames": None}
+    with pytest.raises(UserError, match=r"Environments 0 to 1.* killed by SIGKILL"):
+        fit(env=Doomed, worker_restarts=3, **settings, **ASYNC)
+
+
 def test_a_value_that_is_not_finite_is_no_cause_for_a_restart(fit):
     with pytest.raises(UserError, match="observation is not finite"):
         faulty = {"env": tasks.Faulty, "env_kwargs": {"fault": "nan observation"}}

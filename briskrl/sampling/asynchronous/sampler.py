@@ -166,7 +166,9 @@ class AsyncSampler(BaseSampler):
         for env in worker.indices:
             # Past any seed of the unrolls that were lost, of which one may be the cause.
             self.scheduler.drawn[env] += self.rollouts.steps * self._settings.actors_queue
+        self.envs.recover = None  # as in lockstep, a replacement that cannot reset ends the run
         self._begin(worker.indices)
+        self.envs.recover = self._restart
         self._copy_observations(worker.indices)
         self._start_workers([replacement])
 
