@@ -22,9 +22,10 @@ from briskrl.app import environments, modes
 from briskrl.app.building import build_training
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.configuration import added_options, configure, configure_policy
+from briskrl.app.hooks import HOOKS, is_overridden, settings_of
 from briskrl.app.job import open_job
 from briskrl.app.resources import require_room
-from briskrl.app.routing import HOOKS, Router, hook, is_overridden, settings_of
+from briskrl.app.routing import Router, hook
 from briskrl.app.run import Run
 from briskrl.app.training import Training
 from briskrl.backends.choose import BackendOptions
@@ -120,8 +121,9 @@ class Trainer:
         evaluation = training.evaluator.evaluate_if_due()
         is_best |= progress.track_best(evaluation)
 
+        # Again: callbacks may have logged during the pass, or the pass may have finished the run.
         if is_report_due or run.finished:
-            metrics |= training.metrics.pop(run.frames)  # with what was logged during the pass
+            metrics |= training.metrics.pop(run.frames)
         if evaluation:
             metrics |= evaluation | run.timer.metrics(run.frames)
         if metrics:

@@ -41,6 +41,12 @@ class Learner(ABC):
     def backend_info(self) -> BackendInfo:
         return BackendInfo("torch", "the learner is your own", torch.get_num_threads())
 
+    def start(self) -> None:  # noqa: B027 (optional)
+        """Called as a new run begins, and not on a resume. It is the time to copy the agent.
+
+        Any `load_path` is loaded, the normaliser has its first statistics, and all ranks agree.
+        """
+
     def prepare(self, rollouts: RolloutStorage) -> None:  # noqa: B027 (optional)
         """Complete a rollout that has just been collected, before callbacks see it."""
 

@@ -26,14 +26,15 @@ def trainer_of(learner_class):
 
 
 class Idle(Learner):
-    temperature, updates = 2.0, 0
+    temperature, updates, batch = 2.0, 0, 4
 
     def update(self, rollouts):
         self.updates += 1
+        assert type(self.batch) is int
         return {"updates": self.updates, "temperature": torch.tensor(self.temperature)}
 
     def hyperparameters(self):
-        return super().hyperparameters() | {"temperature": self.temperature}
+        return super().hyperparameters() | {"temperature": self.temperature, "batch": self.batch}
 
     def state_dict(self):
         return {"updates": self.updates}
@@ -56,10 +57,28 @@ def test_it_resumes_bit_for_bit_with_memory_a_curriculum_and_a_schedule(fit, tmp
 def test_its_state_is_saved_and_its_hyperparameters_can_be_steered(fit):
     folder = fit(trainer_of(Idle), log_interval=128, num_frames=256)["dir"]
     assert "# temperature: 2\n" in (folder / "steer.yaml").read_text()
-    (folder / "steer.yaml").write_text("temperature: 0.5")
+    (folder / "steer.yaml").write_text("temperature: 0.5\nbatch: 32")
     fit(trainer_of(Idle), log_dir=folder, log_interval=128, num_frames=384)
     found = [(row["loss/updates"], row["loss/temperature"]) for row in rows(folder)]
     assert found == [(1, 2), (2, 2), (3, 0.5)]
+    assert rows(folder)[-1]["schedule/batch"] == 32
+
+
+def test_it_starts_once_with_the_loaded_weights_and_statistics(fit):
+    seen = []
+
+    class Copying(Idle):
+        def start(self):
+            seen.append(
+                (self.agent.actor[0].weight.sum().item(), self.agent.obs_normalizer.count.item())
+            )
+
+    source = fit()["dir"]
+    folder = fit(trainer_of(Copying), load_path=source)["dir"]
+    fit(trainer_of(Copying), load_path=source, log_dir=folder, num_frames=640)
+    fit(trainer_of(Copying))
+    assert seen[0] == (checkpoint_of(source)["agent"]["actor.0.weight"].sum().item(), 256 + 512)
+    assert [count for _, count in seen[1:]] == [256]
 
 
 @pytest.mark.parametrize("settings", [{}, {"sampler": "async", "num_workers": 2}])

@@ -15,10 +15,11 @@ from briskrl.app.compatibility import (
 )
 from briskrl.app.environments import evaluation_suites, make_envs, start_curriculum, task_definer
 from briskrl.app.evaluators import BackgroundEvaluator, Evaluator
+from briskrl.app.hooks import is_overridden
 from briskrl.app.job import Job
 from briskrl.app.metrics import Metrics
 from briskrl.app.outputs import open_outputs
-from briskrl.app.routing import Router, is_overridden
+from briskrl.app.routing import Router
 from briskrl.app.run import Run
 from briskrl.app.sampling_state import SamplingState
 from briskrl.app.schedules import Schedules

@@ -12,12 +12,15 @@ A resume reads the file once, as the folder is locked, and uses it in this order
 import copy
 import math
 import time
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
+
 from briskrl.agents import Agent
 from briskrl.app.job import Job
-from briskrl.errors import UserError
+from briskrl.errors import UserError, notify
 from briskrl.seeding import GlobalGenerators
 from briskrl.state import State, Stateful
 from briskrl.storage.checkpoints import pack, write_checkpoint
@@ -45,6 +48,7 @@ class Checkpointer:
     ) -> None:
         self._job, self._agent, self._parts, self._required = job, agent, parts, required
         self.is_resuming = job.folder.resume is not None
+        self._has_warned = False
         self._generators: State | None = None
         self._snapshot: State | None = None
         self._fixed: State | None = None  # if set, it stands for the parts' state
@@ -89,12 +93,29 @@ class Checkpointer:
             write_checkpoint(path, self.state_dict())
             return
         state = self._state_of_all_ranks()
+        if job.process.group.size > 1 and not self._fixed:
+            self._warn_if_ranks_differ(state["agent"])
         job.reports.flush()
         job.folder.save_newest(state)
         self._saved_at = time.monotonic()
         self._snapshot = state  # so that a roll-back is never to before the newest checkpoint
         if not job.progress.finished:  # as it must read if the process is killed
             job.folder.write_summary(state["summary"])
+
+    def _warn_if_ranks_differ(self, agent: Mapping[str, object]) -> None:
+        own = {
+            name: zlib.crc32(value.reshape(-1).view(torch.uint8).numpy().tobytes())
+            for name, value in agent.items()
+            if isinstance(value, torch.Tensor)
+        }
+        shares = self._job.process.group.gather(own)
+        differing = [name for name in own if any(each.get(name) != own[name] for each in shares)]
+        if differing and not self._has_warned:
+            self._has_warned = True
+            notify(
+                f"the ranks differ in the agent's {differing[0]}, and only rank 0's is saved."
+                " Average every gradient, and give a normaliser's merge the process group."
+            )
 
     def load_state_dict(self, state: State) -> None:
         """Continue a checkpoint of this run's own; of any other, take only the agent."""

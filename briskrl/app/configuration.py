@@ -5,7 +5,8 @@ from inspect import Parameter
 from pathlib import Path
 
 from briskrl import config as schema
-from briskrl.app.routing import HOOKS, Config, Router, settings_of
+from briskrl.app.hooks import HOOKS, settings_of
+from briskrl.app.routing import Config, Router
 from briskrl.errors import notify
 from briskrl.settings import hydra_job
 from briskrl.settings.composition import Composition, from_keywords

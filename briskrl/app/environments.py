@@ -5,9 +5,10 @@ from functools import partial
 from itertools import pairwise
 
 from briskrl.app.evaluation import EvaluationSuites
+from briskrl.app.hooks import is_overridden, parameters
 from briskrl.app.job import Job
 from briskrl.app.resources import require_memory
-from briskrl.app.routing import Config, Router, call_in_any_process, is_overridden, parameters
+from briskrl.app.routing import Config, Router, call_in_any_process
 from briskrl.curricula.builtin import adaptive, staged
 from briskrl.curricula.source import TaskSource
 from briskrl.curricula.tasks import Task, TaskTable, key_of

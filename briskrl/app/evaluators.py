@@ -5,8 +5,8 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from briskrl.app.callbacks import Callbacks
+from briskrl.app.hooks import is_overridden
 from briskrl.app.job import Job
-from briskrl.app.routing import is_overridden
 from briskrl.app.run import Run
 from briskrl.errors import UserError, did_you_mean
 from briskrl.seeding import is_beside_training

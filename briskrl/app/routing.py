@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from inspect import Parameter
 from typing import Any, NamedTuple, TypeVar, cast
 
+from briskrl.app.hooks import HOOKS, NAMED, is_users_task, signatures, versions
 from briskrl.config import DEFAULTS
 from briskrl.errors import UserError
 from briskrl.imports import named_by
@@ -15,32 +16,6 @@ from briskrl.storage.sources import CheckpointReader
 Function = TypeVar("Function", bound=Callable[..., object])
 Result = TypeVar("Result")
 Config = Mapping[str, Any]  # flat and validated. config.py gives each key's type
-
-_PARTS = ("envs", "device", "agent", "optimizer")
-# Each hook, and what it may name beside the config's keys. In any other hook, such a name is free
-# to be an option of the user's.
-HOOKS: dict[str, tuple[str, ...]] = {
-    "args_to_methods": (),
-    "structure_config": ("config",),
-    "run": (),
-    "make_env": ("rank", "evaluating", "curriculum_setting", "render_mode"),
-    "make_vec_envs": ("evaluating", "task", "curriculum_setting"),
-    "build_agent": ("envs", "device"),
-    "build_optimizer": ("envs", "device", "agent"),
-    "build_rollouts": _PARTS,
-    "build_ppo": _PARTS,
-    "build_learner": (*_PARTS, "rollouts", "process_group"),
-    "build_sampler": ("envs", "device", "agent", "rollouts", "scheduler"),
-    "build_infos_aggregator": (),
-    "initialize_curriculum": ("curriculum_state",),
-    "build_failure_buffer": (),
-    "dump_failure_buffer": ("run", "failure_buffer"),
-    "evaluate": ("run",),
-    "report": ("run", "frames", "metrics"),
-    "save_checkpoint": ("run", "path"),
-    "load_checkpoint": ("run", "path"),
-}
-_NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
 class Router:
@@ -83,7 +58,7 @@ class Router:
     def call(self, hook: str, /, **context: object) -> Any:
         """Call a hook. What it returns may be the user's, so the caller says what it expects."""
         _fill_in_overrides(self.owner)
-        token = _current_call.set(_Call(self, hook, context))
+        token = _current_call.set(_Call(self, hook, context, passed_on={}))
         try:
             return getattr(self.owner, hook)()
         finally:
@@ -101,6 +76,8 @@ class _Call(NamedTuple):
     router: Router
     hook: str
     context: dict[str, object]
+    # Arguments that an override was given and does not name. The parent that does takes them out.
+    passed_on: dict[str, object]
 
 
 _current_call: ContextVar[_Call | None] = ContextVar("current_call", default=None)
@@ -111,10 +88,11 @@ def call_in_any_process(owner: type, hook: str, config: Config, /, **context: ob
     return Router(owner, config).call(hook, **context)
 
 
-def hook(function: Function) -> Function:
+def hook(function: Callable[..., Result]) -> Callable[..., Result]:
     """Fill in whatever a caller leaves out, so that `super().hook()` names only what it changes.
 
-    It also lets a later release add a parameter to a hook without breaking any override.
+    It also lets a later release add a parameter to a hook without breaking any override. To a type
+    checker it takes any arguments, as its overrides and their calls of `super()` do.
     """
     return _filled(function, function.__name__, is_classmethod=True)
 
@@ -122,8 +100,7 @@ def hook(function: Function) -> Function:
 def _filled(function: Function, hook: str, is_classmethod: bool) -> Function:
     @functools.wraps(function)
     def filled(*args: object, **kwargs: object) -> object:
-        positional = len(args) - 1 if is_classmethod else len(args)
-        return function(*args, **_fill(function, hook, is_classmethod, positional, kwargs))
+        return _call_filled(function, hook, is_classmethod, args, kwargs)
 
     vars(filled)["fills"] = function
     return cast(Function, filled)
@@ -132,7 +109,7 @@ def _filled(function: Function, hook: str, is_classmethod: bool) -> Function:
 def _fill_in_overrides(owner: type) -> None:
     """Do for each override what `hook` does, since a further subclass may call it by `super()`."""
     for name in HOOKS:
-        for base, method in _versions(owner, name):
+        for base, method in versions(owner, name):
             if not _is_filled(method.__func__):
                 filled = _filled(method.__func__, name, isinstance(method, classmethod))
                 setattr(base, name, type(method)(filled))
@@ -144,49 +121,82 @@ def _is_filled(function: object) -> bool:
     return inner is not None and inner is getattr(function, "__wrapped__", None)
 
 
-def _fill(
+def _call_filled(
     function: Callable[..., object],
     hook: str,
     is_classmethod: bool,
-    positional: int,
+    args: tuple[object, ...],
     given: dict[str, object],
-) -> dict[str, object]:
-    """Return the keyword arguments for one version of a hook, which was given some already."""
+) -> object:
+    """Call one class's version of a hook, with what it names beside what it was given."""
     call = _current_call.get()
     if call is None:
-        return given
-    owner, config = call.router.owner, call.router.arguments(hook)
-    context = call.context
+        return function(*args, **given)
+    owner = call.router.owner
+    own = list(inspect.signature(function).parameters.values())
+    positional = len(args)
+    if is_classmethod:
+        positional -= 1
+        if own[0].kind is not Parameter.VAR_POSITIONAL:
+            del own[0]
+    parents = _signatures_after(function, owner, hook)
+    arguments = _offered_to(call, hook, own, positional, parents) | given
+    for parameter in _unbound(own, positional):
+        if parameter.name not in arguments and parameter.default is parameter.empty:
+            name = parameter.name
+            raise UserError(f"{owner.__name__}.{hook} needs {name}. Give {name}=...")
+
+    unnamed = set() if _takes_any_keyword(own) else given.keys() - {each.name for each in own}
+    if not parents:  # an override may pass on all that it was offered
+        for name in unnamed & {*call.router.config, *call.context}:
+            del arguments[name]
+    for_parents = unnamed & {name for parent in parents for name in parent.parameters}
+    if not for_parents:
+        return function(*args, **arguments)
+
+    call.passed_on.update({name: arguments.pop(name) for name in for_parents})
+    result = function(*args, **arguments)
+    if unused := sorted(for_parents & call.passed_on.keys()):
+        raise UserError(
+            f"{function.__qualname__} neither takes {unused[0]} nor calls a parent that does."
+        )
+    return result
+
+
+def _offered_to(
+    call: _Call, hook: str, own: list[Parameter], positional: int, parents: list[inspect.Signature]
+) -> dict[str, object]:
+    """Return the values of the parameters that a version of a hook names, or gets by `**kwargs`."""
+    config, context = call.router.arguments(hook), call.context
     if call.hook != hook:  # one hook calls another
         context = {key: value for key, value in context.items() if key in HOOKS.get(hook, ())}
+    is_outermost = len(parents) + 1 == len(versions(call.router.owner, hook))
+    may_keep_defaults = bool(parents) and not (call.hook == hook and is_outermost)
 
-    own = list(inspect.signature(function).parameters.values())
-    if is_classmethod and own[0].kind is not Parameter.VAR_POSITIONAL:
-        del own[0]
-    slots = [each for each in own if each.kind <= Parameter.POSITIONAL_OR_KEYWORD]
-    wanted = [each for each in own if each not in slots[:positional] and each.kind in _NAMED]
-    parents = _signatures_after(function, owner, hook)
-    if not parents:  # an override may pass on all that it was offered
-        names = {each.name for each in own}
-        offered = config.keys() | context.keys()
-        given = {key: value for key, value in given.items() if key in names or key not in offered}
-
-    is_called_by_router = call.hook == hook and len(parents) + 1 == len(_versions(owner, hook))
-    filled = {}
-    if _takes_any_keyword(own) and positional <= len(slots):
-        for name in _named_through_kwargs(parents) - {each.name for each in own}:
-            if name in context or name in config:
-                filled[name] = context[name] if name in context else config[name]
+    wanted = _unbound(own, positional)
+    if _takes_any_keyword(own) and positional <= len(_positional(own)):
+        inherited = _named_through_kwargs(parents) - {each.name for each in own}
+        wanted += [Parameter(name, Parameter.KEYWORD_ONLY) for name in sorted(inherited)]
+    offered = {}
     for parameter in wanted:
         name = parameter.name
-        if name in context and not _is_users_task(hook, parameter):
-            filled[name] = context[name]
-        elif name in config:
-            if is_called_by_router or not (parents and _keeps_own_default(parameter, config)):
-                filled[name] = config[name]
-        elif name not in given and parameter.default is parameter.empty:
-            raise UserError(f"{owner.__name__}.{hook} needs {name}. Give {name}=...")
-    return filled | given
+        if name in call.passed_on:
+            offered[name] = call.passed_on.pop(name)
+        elif name in context and not is_users_task(hook, parameter):
+            offered[name] = context[name]
+        elif name in config and not (may_keep_defaults and _keeps_own_default(parameter, config)):
+            offered[name] = config[name]
+    return offered
+
+
+def _positional(parameters: list[Parameter]) -> list[Parameter]:
+    return [each for each in parameters if each.kind <= Parameter.POSITIONAL_OR_KEYWORD]
+
+
+def _unbound(parameters: list[Parameter], positional: int) -> list[Parameter]:
+    """Return the named parameters that so many positional arguments leave open."""
+    bound = {each.name for each in _positional(parameters)[:positional]}
+    return [each for each in parameters if each.kind in NAMED and each.name not in bound]
 
 
 def _keeps_own_default(parameter: Parameter, config: Config) -> bool:
@@ -204,59 +214,15 @@ def _named_through_kwargs(parents: list[inspect.Signature]) -> set[str]:
     """Return what `**kwargs` receives: the parent's names, and so on if that has `**kwargs`."""
     names: set[str] = set()
     for parent in parents:
-        names |= {name for name, each in parent.parameters.items() if each.kind in _NAMED}
+        names |= {name for name, each in parent.parameters.items() if each.kind in NAMED}
         if not _takes_any_keyword(parent.parameters.values()):
             break
     return names
 
 
-def _is_users_task(hook: str, parameter: Parameter) -> bool:
-    """Whether it is a `task` with a default of its own, and so not the curriculum's."""
-    has_default = parameter.default is not parameter.empty and parameter.default is not None
-    return hook == "make_vec_envs" and parameter.name == "task" and has_default
-
-
-def _versions(owner: type, hook: str) -> list[tuple[type, "classmethod | staticmethod"]]:
-    """Return each class's own version of a hook, the most derived first."""
-    found: list[tuple[type, classmethod | staticmethod]] = []
-    for base in owner.__mro__:
-        if hook in vars(base):
-            method = vars(base)[hook]
-            if not isinstance(method, classmethod | staticmethod):
-                raise UserError(f"{base.__name__}.{hook} must be a @classmethod or @staticmethod.")
-            found.append((base, method))
-    return found
-
-
-def _signatures(owner: type, hook: str) -> list[inspect.Signature]:
-    return [inspect.signature(method.__get__(None, owner)) for _, method in _versions(owner, hook)]
-
-
 def _signatures_after(function: object, owner: type, hook: str) -> list[inspect.Signature]:
     """Return the signatures of the versions that `super()` leads to from this one."""
-    for position, (_, method) in enumerate(_versions(owner, hook)):
+    for position, (_, method) in enumerate(versions(owner, hook)):
         if getattr(method.__func__, "fills", None) is function:
-            return _signatures(owner, hook)[position + 1 :]
+            return signatures(owner, hook)[position + 1 :]
     return []
-
-
-def parameters(owner: type, hook: str) -> dict[str, Parameter]:
-    """Return the parameters that a hook names, across the class's bases."""
-    named: dict[str, Parameter] = {}
-    for signature in reversed(_signatures(owner, hook)):
-        named |= {key: each for key, each in signature.parameters.items() if each.kind in _NAMED}
-    return named
-
-
-def settings_of(owner: type, hook: str) -> dict[str, Parameter]:
-    """Return the parameters of a hook that the config fills."""
-    return {
-        key: each
-        for key, each in parameters(owner, hook).items()
-        # `device` is a key too: the hook gets the device that it stands for.
-        if key not in HOOKS[hook] or key == "device" or _is_users_task(hook, each)
-    }
-
-
-def is_overridden(owner: type, hook: str) -> bool:
-    return len(_versions(owner, hook)) > 1

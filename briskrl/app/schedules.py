@@ -19,7 +19,7 @@ def factor(schedule: Schedule, frames: int, progress: float) -> float:
         return 1 - progress
     if schedule == "cosine":
         return (1 + math.cos(math.pi * progress)) / 2
-    return 1.0 if schedule == "constant" else float(np.interp(frames, *np.transpose(schedule)))
+    return float(np.interp(frames, *np.transpose(schedule)))
 
 
 class Schedules:
@@ -62,9 +62,10 @@ class Schedules:
         for name, schedule in self._schedules.items():
             if schedule != "constant" or name in self._steered:
                 value = self._steered.get(name, self.configured[name])
-                value *= (
-                    self._adapted if schedule == "adaptive" else factor(schedule, *self._latest)
-                )
+                if schedule == "adaptive":
+                    value *= self._adapted
+                elif schedule != "constant":
+                    value *= factor(schedule, *self._latest)
                 self._learner.set_hyperparameter(name, value)
                 metrics[f"schedule/{name}"] = value
         return metrics | {

@@ -15,12 +15,27 @@ _TEMPLATE = """\
 """
 
 
+def _kind(name: str, value: float) -> type:
+    """A learner's own whole number, such as a batch size, stays whole."""
+    is_ours = name in ("learning_rate", "entropy_coef", "clip_param")
+    return int if type(value) is int and not is_ours else float
+
+
 class Steering:
     def __init__(self, path: Path, settings: dict[str, float]) -> None:
         self._path, self._seen = path, (0, 0, 0)
         self._options = {
-            name: Option(name, float, None, "", _LEAST.get(name), _ABOVE.get(name), None, free=True)
-            for name in settings
+            name: Option(
+                name,
+                _kind(name, value),
+                None,
+                "",
+                _LEAST.get(name),
+                _ABOVE.get(name),
+                None,
+                free=True,
+            )
+            for name, value in settings.items()
         }
         if not path.exists():
             lines = "".join(f"# {name}: {value:g}\n" for name, value in settings.items())

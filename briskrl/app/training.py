@@ -65,6 +65,8 @@ class Training:
         if normalizer and not normalizer.count:
             warm_up(normalizer, run.envs, self.scheduler)
         job.process.group.broadcast_weights(run.agent)
+        if not run.resumed:
+            run.learner.start()
         self.sampler.start()
         refuse_incompatible(self.needs, shortfalls_of_backend(run.learner))
         job.reports.latest["backend"] = run.learner.backend_info.name

@@ -1,6 +1,7 @@
 """The application's small parts, each built alone."""
 
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -123,6 +124,22 @@ def test_a_roll_back_saves_the_snapshot_which_copies_only_what_can_change(job, a
     saved = read_checkpoint(job.folder.path / CHECKPOINT)["chunks"]
     assert np.array_equal(saved["full"], chunks.full)
     assert not saved["open"].any() and not saved["view"].any()
+
+
+@pytest.mark.parametrize("drift", [0, 1])
+def test_ranks_whose_agents_have_drifted_apart_are_named_once(job, agent, capsys, drift):
+    class Pair(ProcessGroup):
+        size = 2
+
+        def gather(self, value):
+            name = "obs_normalizer.mean"
+            return [value, value | {name: value[name] + drift} if name in value else value]
+
+    job = replace(job, process=replace(job.process, group=Pair()))
+    checkpointer = Checkpointer(job, agent, {})
+    for _ in range(2):
+        checkpointer.save(job.folder.path / CHECKPOINT)
+    assert capsys.readouterr().err.count("differ in the agent's obs_normalizer.mean") == drift
 
 
 def test_a_costly_snapshot_is_taken_less_often(job, agent, monkeypatch):

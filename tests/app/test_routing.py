@@ -5,7 +5,8 @@ import functools
 import pytest
 
 from briskrl import UserError
-from briskrl.app.routing import Router, hook, settings_of
+from briskrl.app.hooks import settings_of
+from briskrl.app.routing import Router, hook
 
 
 class Base:
@@ -65,6 +66,22 @@ def test_through_super_an_overrides_default_gives_way_only_to_a_value_that_was_s
 
     assert [build(Mine, hidden_size=each) for each in (64, 128)] == [4, 128]
     assert build(Narrow, hidden_size=64) == 64
+
+
+def test_an_argument_passes_an_override_that_does_not_name_it_and_is_never_lost():
+    class Middle(Base):
+        @classmethod
+        def build_agent(cls, delegates):
+            return super().build_agent() if delegates else {}
+
+    class Mine(Middle):
+        @classmethod
+        def build_agent(cls):
+            return super().build_agent(depth=7)
+
+    assert build(Mine, delegates=True)["depth"] == 7
+    with pytest.raises(UserError, match=r"Middle\.build_agent neither takes depth"):
+        build(Mine, delegates=False)
 
 
 def test_positional_arguments_pass_through_an_override():
