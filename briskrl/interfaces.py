@@ -4,7 +4,7 @@ Workers import this module, so it must not import torch.
 """
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Protocol, TypeVar, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 
@@ -51,7 +51,6 @@ class Actor(Protocol):
         """Return a copy that can act in a worker, if there can be one."""
 
 
-@runtime_checkable
 class Sampler(Stateful, Protocol):
     """Steps the environments and fills the rollout. It knows no values, advantages or discount.
 

@@ -1,12 +1,11 @@
 """What it means for a part of a run to have state. A checkpoint is the sum of such parts."""
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 # Numbers, text, arrays and tensors, in lists, tuples, sets, deques and dicts.
 State = dict[str, Any]
 
 
-@runtime_checkable
 class Stateful(Protocol):
     def state_dict(self) -> State:
         """Return all that a resume needs. The caller copies it, so it may share live objects."""

@@ -73,8 +73,8 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     # What plays.
     scheduler = EpisodeScheduler(config["seed"], group.rank, envs.num_envs, seeded, buffer)
     sampler: Sampler = router.call("build_sampler", **parts, rollouts=rollouts, scheduler=scheduler)
-    if not isinstance(sampler, Sampler):
-        raise _wrong_result("build_sampler", "a Sampler, with all of its methods", sampler)
+    if not hasattr(sampler, "collect"):
+        raise _wrong_result("build_sampler", "a Sampler", sampler)
     job.process.resources.callback(sampler.close)
     tasks = source.task_table(task_definer(router, envs, evaluating=False))
     curriculum = CurriculumManager(source, tasks, buffer, envs, sampler, scheduler, group)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
+from typing import cast
 
 from briskrl.app.progress import Progress
 from briskrl.episodes import Episode
@@ -54,8 +55,8 @@ class Metrics:
             "means": self.means,
             "timer": self.timer,
         }
-        if isinstance(self._infos, Stateful):
-            parts["infos"] = self._infos
+        if hasattr(self._infos, "state_dict"):
+            parts["infos"] = cast(Stateful, self._infos)
         return parts
 
 

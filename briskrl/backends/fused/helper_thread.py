@@ -115,3 +115,4 @@ class HelperThread:
 def _obey(calls: "SimpleQueue[Callable[[], object] | None]") -> None:
     for call in iter(calls.get, None):
         call()
+        del call  # to free its tensors from this thread as Python exits would abort the process
