@@ -173,6 +173,6 @@ def _load_checkpoint(job: Job, run: Run) -> None:
         job.folder.set_aside_damaged()
         notify(f"continuing {run.log_dir} from {run.frames:,} frames.")
     elif config["load_path"]:
-        source = router.checkpoints.find(config["load_path"], config["vec_normalize_path"])
+        source = router.checkpoints.find_source(config)
         router.call("load_checkpoint", run=run, path=source.path)
     router.checkpoints.clear()

@@ -1,6 +1,6 @@
 """Save a run's parts as a checkpoint, and bring them back.
 
-A resume reads the file once, as the folder is locked, and uses it in this order:
+A resume reads the file once, through the router's `CheckpointReader`, and uses it in this order:
 
 1. the settings, which must be the same, and the counters (`open_job`);
 2. the curriculum's state and tasks, since the first task decides how environments are built;
@@ -93,7 +93,7 @@ class Checkpointer:
             write_checkpoint(path, self.state_dict())
             return
         state = self._state_of_all_ranks()
-        if job.process.group.size > 1 and not self._fixed:
+        if job.process.group.size > 1 and not (self._fixed or self._has_warned):
             self._warn_if_ranks_differ(state["agent"])
         job.reports.flush()
         job.folder.save_newest(state)
@@ -110,7 +110,7 @@ class Checkpointer:
         }
         shares = self._job.process.group.gather(own)
         differing = [name for name in own if any(each.get(name) != own[name] for each in shares)]
-        if differing and not self._has_warned:
+        if differing:  # then it is so on every rank, and all stop comparing together
             self._has_warned = True
             notify(
                 f"the ranks differ in the agent's {differing[0]}, and only rank 0's is saved."

@@ -10,11 +10,10 @@ from briskrl.app.routing import Config, Router
 from briskrl.errors import notify
 from briskrl.settings import hydra_job
 from briskrl.settings.composition import Composition, from_keywords
-from briskrl.settings.inherit import inherit, with_inherited
+from briskrl.settings.inherit import continues_run, inherit, with_inherited
 from briskrl.settings.layering import Layering
 from briskrl.settings.yaml_files import plain
 from briskrl.storage.checkpoints import Checkpoint
-from briskrl.storage.folder import checkpoints_in
 from briskrl.storage.sources import CheckpointReader
 
 # Beside those of `make_env`, the keys that say which environments a run had.
@@ -41,11 +40,7 @@ def configure(owner: type, composition: Composition) -> Router:
         keys |= {*settings_of(owner, "make_env"), *_ENVIRONMENT_KEYS}
     checkpoints = CheckpointReader()
     config = with_inherited(settings.defaults, chosen, keys - _NEVER_INHERITED, checkpoints)
-    if (
-        own.get("mode", "train") == "train"
-        and config["log_dir"]
-        and checkpoints_in(config["log_dir"])
-    ):
+    if continues_run(config):
         config |= _runs_own(owner, config, settings.given, checkpoints)
     return _route(owner, config, checkpoints)
 
@@ -81,7 +76,7 @@ def configure_policy(
     layered = _layering(owner).combine(from_keywords({**settings, "load_path": path}))
     chosen = {key: value for key, value in layered.chosen.items() if key in layered.given}
     checkpoints = CheckpointReader()
-    checkpoint = checkpoints.find(chosen["load_path"], chosen.get("vec_normalize_path"))
+    checkpoint = checkpoints.find_source(chosen)
     keys = settings_of(owner, "build_agent").keys() - {"device"}
     inherited = inherit(checkpoint.path, checkpoint.state["settings"], keys, chosen)
     return _route(owner, inherited | chosen, checkpoints), checkpoint

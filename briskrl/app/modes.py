@@ -22,7 +22,6 @@ from briskrl.reporting.terminal import TerminalLogger
 from briskrl.seeding import separate_randomness
 from briskrl.spaces.layout import Layout
 from briskrl.state import State
-from briskrl.storage.checkpoints import Checkpoint
 from briskrl.storage.files import write_atomically
 from briskrl.storage.folder import Summary
 from briskrl.storage.weights import load_agent
@@ -45,7 +44,7 @@ def evaluate_saved(job: Job, callbacks: Callbacks) -> None:
 
 def _build_evaluation(job: Job, callbacks: Callbacks) -> Run:
     router = job.router
-    path, state = _source(router)
+    path, state = router.checkpoints.find_source(router.config)
     source = start_curriculum(router, state["curriculum"])
     envs = make_envs(job, source.final, evaluating=True)
     needs = needs_of(job.config, source.is_active, buffer=None, ranks=1)
@@ -81,7 +80,7 @@ def _list_episodes(run: Run) -> None:
 
 def export_saved(router: Router) -> Summary:
     """Write the policy at `load_path` as ONNX: in `log_dir`, or without one beside its file."""
-    file, state = _source(router)
+    file, state = router.checkpoints.find_source(router.config)
     path = (router.config["log_dir"] or file.parent) / "policy.onnx"
     export_onnx(rebuild_policy(router, state), path)
     return {"status": "finished", "path": str(path)}
@@ -94,7 +93,3 @@ def rebuild_policy(router: Router, state: State) -> Policy:
         agent = build_agent(router, Layout.from_state_dict(state["layout"]), device)
     load_agent(agent, state)
     return Policy(agent)
-
-
-def _source(router: Router) -> Checkpoint:
-    return router.checkpoints.find(router.config["load_path"], router.config["vec_normalize_path"])

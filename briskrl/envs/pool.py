@@ -245,9 +245,8 @@ class Pool(Envs):
         """Call a method of the shard that holds an environment."""
         if self._local and index in self._local.indices:
             return getattr(self._local, name)(*arguments)
-        return self._call_shards(name, lambda share: arguments if index in share else None, timed)[
-            0
-        ]
+        (result,) = self._call_shards(name, lambda s: arguments if index in s else None, timed)
+        return result
 
     def reset(self, indices: Indices = None) -> None:
         chosen = self.selected(indices)

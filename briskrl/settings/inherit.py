@@ -11,6 +11,12 @@ from briskrl.storage.folder import checkpoints_in
 from briskrl.storage.sources import CheckpointReader
 
 
+def continues_run(settings: Mapping[str, Any]) -> bool:
+    """Whether they train in a `log_dir` that holds a checkpoint."""
+    log_dir = settings.get("log_dir")
+    return settings.get("mode", "train") == "train" and bool(log_dir and checkpoints_in(log_dir))
+
+
 def with_inherited(
     defaults: dict[str, Any],
     chosen: dict[str, Any],
@@ -19,14 +25,14 @@ def with_inherited(
 ) -> dict[str, Any]:
     """Lay what `load_path` hands down over the defaults, and the chosen settings over both."""
     own = merge(defaults, chosen)
-    source, log_dir = own.get("load_path"), own.get("log_dir")
+    source = own.get("load_path")
     if source is None:
         return own
     # If the run continues, what it started from may be gone.
-    if own.get("mode", "train") == "train" and log_dir and checkpoints_in(log_dir):
-        file, state = checkpoints.find(log_dir, quiet=True)
+    if continues_run(own):
+        file, state = checkpoints.find(own["log_dir"], quiet=True)
     else:
-        file, state = checkpoints.find(source, own.get("vec_normalize_path"), quiet=True)
+        file, state = checkpoints.find_source(own, quiet=True)
     saved = state["settings"]
     replaced = [
         key

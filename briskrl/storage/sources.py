@@ -1,8 +1,9 @@
 """What `load_path` may name: a run's folder, a checkpoint, or an SB3 zip."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from briskrl.errors import UserError
 from briskrl.state import State
@@ -28,6 +29,10 @@ class CheckpointReader:
         if vec_normalize:
             raise UserError(f"vec_normalize_path goes with an SB3 zip, and {path} is not one.")
         return find_checkpoint(path, quiet, lambda file: self._read_once(read_checkpoint, file))
+
+    def find_source(self, settings: Mapping[str, Any], quiet: bool = False) -> Checkpoint:
+        """Return what the settings' `load_path` stands for."""
+        return self.find(settings["load_path"], settings.get("vec_normalize_path"), quiet)
 
     def _read_once(self, read: Callable[..., State], path: Path, *others: Path | None) -> State:
         key: tuple[object, ...] = (path, *others)
