@@ -23,7 +23,7 @@ class Acting:
     """An agent's policy alone. Evaluation, `load_policy`, export and central inference use it."""
 
     def __init__(self, agent: Agent) -> None:
-        self._agent = agent
+        self.agent = agent
         # A subclass's `forward` need not have the parameter.
         self._without_values = named_by(agent.forward, {"with_values": False})
 
@@ -31,7 +31,7 @@ class Acting:
         self, observations: Observations, state: Tensor, starts: Tensor
     ) -> tuple[ActionDistribution, Tensor]:
         """Return the distribution and the next state. The arguments are `Agent.forward`'s."""
-        policy, _, state = self._agent(observations, state, starts, **self._without_values)
+        policy, _, state = self.agent(observations, state, starts, **self._without_values)
         return policy, state
 
     @torch.no_grad()
@@ -51,7 +51,7 @@ class Acting:
     def on_device(
         self, observations: Mapping[str, np.ndarray], state: np.ndarray | Tensor, starts: np.ndarray
     ) -> tuple[Observations, Tensor, Tensor]:
-        device = next(self._agent.parameters()).device
+        device = next(self.agent.parameters()).device
         return (
             {name: torch.as_tensor(field, device=device) for name, field in observations.items()},
             torch.as_tensor(state, device=device),

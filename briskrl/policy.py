@@ -30,10 +30,18 @@ class Policy:
 
     def __init__(self, agent: Agent) -> None:
         self.agent = agent.eval()
-        self._layout, self._acting = agent.layout, Acting(agent)
+        self._layout = agent.layout
         self.observation_space = self._layout.observation_space
         self.action_space = self._layout.action_space
         self._generator = np.random.default_rng()
+
+    @property
+    def agent(self) -> Agent:
+        return self._acting.agent
+
+    @agent.setter
+    def agent(self, agent: Agent) -> None:
+        self._acting = Acting(agent)
 
     def predict(
         self,
@@ -53,6 +61,7 @@ class Policy:
         actions = layout.decode_batch(rows) if inputs.is_batch else layout.decode(rows)[0]
         return actions, decision.state.cpu().numpy() if self.agent.state_size else None
 
+    @torch.no_grad()
     def distribution(
         self,
         observation: Any,
@@ -62,7 +71,8 @@ class Policy:
     ) -> Distribution | tuple[Distribution, ...]:
         """Return a Categorical or an independent Normal; for several heads, a tuple of them."""
         inputs = self._read(observation, state, episode_start, action_masks)
-        policy = self._acting.decide(inputs.fields, inputs.state, inputs.starts, noise=None).policy
+        tensors = self._acting.on_device(inputs.fields, inputs.state, inputs.starts)
+        policy, _ = self._acting.policy(*tensors)
         return policy.as_torch(slice(None) if inputs.is_batch else 0)
 
     @torch.no_grad()
@@ -74,9 +84,8 @@ class Policy:
     ) -> float | np.ndarray:
         """Return the expected discounted return, in the environment's own reward units."""
         inputs = self._read(observation, state, episode_start, masks=None, acting=False)
-        values = self.agent(
-            *self._acting.on_device(inputs.fields, inputs.state, inputs.starts)
-        ).values
+        tensors = self._acting.on_device(inputs.fields, inputs.state, inputs.starts)
+        values = self.agent(*tensors).values
         if self.agent.reward_normalizer:
             values = values * self.agent.reward_normalizer.unit
         return values.cpu().numpy() if inputs.is_batch else float(values)

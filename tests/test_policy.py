@@ -103,3 +103,13 @@ def test_a_subclasss_agent_loads_only_through_that_subclass(fit):
     assert Mine.load_policy(run["dir"]).agent.actor[0].out_features == 5
     with pytest.raises(UserError, match="holds a Special"):
         load_policy(run["dir"])
+
+
+def test_an_agent_that_is_put_in_a_policys_place_is_the_one_that_acts(fit):
+    folder = fit()["dir"]
+    policy, other = load_policy(folder), load_policy(folder).agent
+    for action in (0, 1):
+        other.actor[-1].bias.data[action] += 100 * (1 + action)
+        policy.agent = other
+        assert policy.predict([0, 0, 0, 0])[0] == action
+        assert policy.distribution([0, 0, 0, 0]).probs[action] == 1
