@@ -3,8 +3,8 @@
 A2C and IMPALA are this with one pass and no clip: at a ratio of 1, the gradient of the ratio is
 that of the log probability.
 
-Change the loss in `ppo_loss`. The fused kernels are compared with it at every start, and a run
-uses PyTorch, and says so, as soon as the two differ.
+Change the loss in `ppo_loss`. It is the only definition: the fused back end records it, and plays
+the recording.
 """
 
 import math
@@ -154,7 +154,6 @@ class PPOLearner(Learner):
             self.rollouts,
             self._options,
             loss=self.ppo.loss,
-            has_own_loss=getattr(self.ppo.loss, "__func__", None) is not PPO.loss,
             settings=self.ppo.settings,
             minibatch_size=self.ppo.minibatch_size,
         )

@@ -22,7 +22,7 @@ from briskrl.app import environments, modes
 from briskrl.app.building import build_training
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.configuration import added_options, configure, configure_policy
-from briskrl.app.hooks import HOOKS, is_overridden, settings_of
+from briskrl.app.hooks import HOOKS, settings_of
 from briskrl.app.job import open_job
 from briskrl.app.resources import require_room
 from briskrl.app.routing import Router, hook
@@ -260,9 +260,7 @@ class Trainer:
         schema.check_minibatches(envs.num_envs, router.config)
         ppo = router.call("build_ppo", envs=envs, device=device, agent=agent, optimizer=optimizer)
         ppo.group = process_group
-        has_own_optimizer = is_overridden(cls, "build_optimizer")
-        options = router.build(BackendOptions, has_own_optimizer=has_own_optimizer)
-        return PPOLearner(ppo, agent, optimizer, rollouts, options)
+        return PPOLearner(ppo, agent, optimizer, rollouts, router.build(BackendOptions))
 
     @classmethod
     @hook

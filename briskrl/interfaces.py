@@ -4,7 +4,7 @@ Workers import this module, so it must not import torch.
 """
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -22,24 +22,29 @@ SettingsType = TypeVar("SettingsType", contravariant=True)
 Act = Callable[[int], np.ndarray | None]
 
 
+def acting_arrays(observations: Fields, **arrays: np.ndarray) -> dict[str, np.ndarray]:
+    """Name what a portable actor reads and fills. All are (steps, envs, ...), as in a rollout.
+
+    It reads `states`, `starts` and `noise`, and fills `actions`, `log_probs` and perhaps `values`.
+    """
+    fields = {f"observations/{name}": field for name, field in observations.items()}
+    return fields | arrays | {"next_states": arrays["states"][1:]}
+
+
 class PortableActor(Protocol):
     """A copy of an actor that pickles and needs no torch, for a fixed number of environments."""
 
     def weights(self) -> np.ndarray:
-        """Return the present weights, in the process that made it."""
+        """Return the bytes of the present weights, in the process that made it."""
+
+    def acting_on(self, arrays: Mapping[str, np.ndarray]) -> Act:
+        """Return what fills a step of the `acting_arrays`, once weights have been loaded."""
 
     def load(self, weights: np.ndarray) -> None: ...
-
-    def acting_on(
-        self, observations: Fields, noise: np.ndarray, actions: np.ndarray, log_probs: np.ndarray
-    ) -> Act:
-        """Return what fills a step of `actions` and `log_probs`. All are (steps, envs, ...)."""
 
 
 class Actor(Protocol):
     """Turns one step's observations in a rollout's storage into actions. It knows no loss."""
-
-    is_split_invariant: bool  # its portable copies give any share of a step the bits of the whole
 
     def begin(self, noise: np.ndarray) -> None:
         """Prepare for a rollout, whose actions are drawn from this noise."""
@@ -47,8 +52,24 @@ class Actor(Protocol):
     def act(self, step: int, envs: slice | None = None) -> np.ndarray | None:
         """Store and return the step's actions, or return None if they are not finite."""
 
+
+@runtime_checkable
+class MobileActor(Actor, Protocol):
+    """An actor of which copies may be able to act in workers."""
+
+    version: int  # changes when the copies so far no longer follow the agent
+
+    @property
+    def is_portable(self) -> bool: ...
+
+    def follow_changes(self) -> None:
+        """Bring `version`, and the copies' weights, up to date. `begin` does so too."""
+
     def portable(self, num_envs: int) -> PortableActor | None:
-        """Return a copy that can act in a worker, if there can be one."""
+        """Return a copy, if there can be one."""
+
+    def can_split(self, num_envs: int) -> bool:
+        """Tell whether a copy for so many environments gives them the bits of the whole."""
 
 
 class Sampler(Stateful, Protocol):

@@ -9,6 +9,7 @@ from briskrl.curricula.replay import LevelBuffer
 from briskrl.curricula.tasks import Task
 from briskrl.envs.contract import Envs
 from briskrl.errors import UserError
+from briskrl.interfaces import MobileActor
 from briskrl.learner import Learner
 
 
@@ -139,8 +140,10 @@ def shortfalls_of_backend(learner: Learner) -> Shortfalls:
     info, shortfalls = learner.backend_info, {}
     if info.name != "fused":
         shortfalls[Capability.FUSED] = f"is not possible: {info.reason}. Use backend=auto."
-    if learner.actor.portable(1) is None:
-        shortfalls[Capability.PORTABLE_ACTOR] = "needs the fused back end, and no memory."
+    if not (isinstance(learner.actor, MobileActor) and learner.actor.is_portable):
+        shortfalls[Capability.PORTABLE_ACTOR] = (
+            f"needs the fused back end, with an actor that is wholly on the tape ({info.reason})."
+        )
     if not type(learner.actor).__module__.startswith("briskrl."):
         name = type(learner.actor).__name__
         shortfalls[Capability.BUILT_IN_ACTOR] = (

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 
 from briskrl.app.evaluation import EvaluationSuites
 from briskrl.app.hooks import is_overridden, parameters
@@ -18,9 +17,8 @@ from briskrl.envs.make import EnvFactory, env_recipe
 from briskrl.envs.variants import Variant
 from briskrl.envs.vectorize import Vectorization
 from briskrl.networks.encoders import images_for
-from briskrl.networks.layers import widths
 from briskrl.seeding import derive_seed, separate_randomness
-from briskrl.spaces.layout import Encoding, Layout
+from briskrl.spaces.layout import Encoding
 from briskrl.state import State
 
 _LEAST_BYTES_PER_FRAME = 32
@@ -31,30 +29,19 @@ def encoding(router: Router) -> Encoding:
 
 
 def vectorization(router: Router, evaluating: bool, **chosen: object) -> Vectorization:
-    guess = partial(_guess_worker_side_steps, router.config)
-    how: Vectorization = router.build(Vectorization, guess_worker_side_steps=guess, **chosen)
+    guess = _guess_worker_side_steps(router.config)
+    how: Vectorization = router.build(Vectorization, worker_side_steps=guess, **chosen)
     return router.build(how.for_evaluation) if evaluating else how
 
 
-def _guess_worker_side_steps(config: Config, layout: Layout) -> int:
+def _guess_worker_side_steps(config: Config) -> int:
     """Return a rollout's steps if workers should be able to act, else 0. An error costs time."""
-    observations, actions = layout.observations, layout.actions
     is_fused = (
         config["backend"] != "torch"
         and config["device"] in ("auto", "cpu")
-        and config["encoder"] in ("auto", "mlp")
-        and str(config["optimizer"]).lower() in ("adam", "adamw", "rmsprop")
-        and not (observations.images or config["bf16"] or config["compile"])
+        and not (config["bf16"] or config["compile"])
     )
-    is_coupled = config["curriculum_kind"] != "none" or config["failure_buffer_size"]
-    if not is_fused or is_coupled or config["recurrent"] or config["sampler"] != "lockstep":
-        return 0
-    from briskrl.backends.fused.linear import SMALL  # slow to import
-
-    inputs = observations.vector_size + observations.one_hot_size
-    hidden = widths(config["hidden_size"], config["num_layers"])
-    sizes = pairwise([inputs, *hidden, actions.logits + actions.continuous])
-    return config["rollout_steps"] if all(a * b <= SMALL for a, b in sizes) else 0
+    return config["rollout_steps"] if is_fused and config["sampler"] == "lockstep" else 0
 
 
 def start_curriculum(router: Router, saved: State | None) -> TaskSource:

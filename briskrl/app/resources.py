@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 
-import scipy.linalg.cython_blas  # noqa: F401 (the kernels' BLAS, loaded so that it can be limited)
 import torch
 from threadpoolctl import threadpool_limits
 

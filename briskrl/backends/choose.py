@@ -1,7 +1,4 @@
-"""Pick PPO's back end, by types and shapes and never by timing.
-
-The fused kernels are imported inside functions: a run that cannot use Numba need not load it.
-"""
+"""Pick PPO's back end, by what the step does and never by timing."""
 
 from dataclasses import dataclass
 
@@ -12,8 +9,6 @@ from briskrl.backends.contract import Backend, Loss, LossSettings
 from briskrl.backends.pytorch import torch_backend
 from briskrl.cores import usable_cores
 from briskrl.rollouts import RolloutStorage
-
-_WORK_FOR_HELPER = 250_000  # a minibatch's rows times the critic's weights
 
 
 @dataclass(frozen=True)
@@ -27,7 +22,6 @@ class BackendOptions:
     cuda_graphs: bool
     sampler: str
     num_threads: int | str
-    has_own_optimizer: bool
 
 
 def choose_backend(
@@ -37,21 +31,27 @@ def choose_backend(
     options: BackendOptions,
     *,
     loss: Loss,
-    has_own_loss: bool,
     settings: LossSettings,
     minibatch_size: float,
 ) -> Backend:
-    """Return the fused back end, or PyTorch's with the reason why the kernels cannot serve."""
-    obstacle = _obstacle_in_options(agent, rollouts, options, has_own_loss)
+    """Return the fused back end, or PyTorch's with the reason why the tape cannot serve."""
+    obstacle = _obstacle(agent, optimizer, rollouts, options)
     if obstacle is None:
-        from briskrl.backends.fused.backend import fused_backend
-        from briskrl.backends.fused.jit import announce_compilation
+        from briskrl.backends.fused import fused_backend  # a run in PyTorch need not load LLVM
 
-        with announce_compilation():
-            obstacle = _obstacle_in_parts(agent, optimizer, rollouts, loss, settings)
-            if obstacle is None:
-                pays = _helper_pays(agent, minibatch_size, options)
-                return fused_backend(agent, rollouts, optimizer, options.max_grad_norm, pays)
+        found = fused_backend(
+            agent,
+            rollouts,
+            loss,
+            settings,
+            minibatch_size,
+            optimizer,
+            options.max_grad_norm,
+            _threads(options),
+        )
+        if isinstance(found, Backend):
+            return found
+        obstacle = found
     return torch_backend(
         agent,
         rollouts,
@@ -65,53 +65,29 @@ def choose_backend(
     )
 
 
-def _obstacle_in_options(
-    agent: Agent, rollouts: RolloutStorage, options: BackendOptions, has_own_loss: bool
+def _obstacle(
+    agent: Agent,
+    optimizer: torch.optim.Optimizer,
+    rollouts: RolloutStorage,
+    options: BackendOptions,
 ) -> str | None:
+    parameters = [
+        *agent.parameters(),
+        *(p for each in optimizer.param_groups for p in each["params"]),
+    ]
     obstacles = {
         "as asked": options.backend == "torch",
         f"the device is {rollouts.device}": rollouts.device.type != "cpu",
-        "the agent is your own": type(agent) is not Agent,
-        "the optimiser is your own": options.has_own_optimizer,
-        "the storage is your own": type(rollouts).batch is not RolloutStorage.batch,
-        "the loss is your own": has_own_loss,
         "sampler=alternating": options.sampler == "alternating",
         "bf16=true": options.bf16,
         "compile=true": options.compile,
+        "a parameter is not float32": any(each.dtype != torch.float32 for each in parameters),
     }
     return next((reason for reason, applies in obstacles.items() if applies), None)
 
 
-def _obstacle_in_parts(
-    agent: Agent,
-    optimizer: torch.optim.Optimizer,
-    rollouts: RolloutStorage,
-    loss: Loss,
-    settings: LossSettings,
-) -> str | None:
-    from briskrl.backends.agreement import disagreement
-    from briskrl.backends.fused.optimizers import optimizer_obstacle
-    from briskrl.backends.fused.support import agent_obstacle, shape_obstacle
-
-    obstacle = agent_obstacle(agent) or shape_obstacle(agent)
-    obstacle = obstacle or optimizer_obstacle(optimizer, agent.parameters())
-    if obstacle:
-        return obstacle
-    if result := disagreement(agent, rollouts, loss, settings):
-        return (
-            "the loss in ppo.py, or the agent, has been changed:"
-            f" {result} differs from the fused kernels'"
-        )
-    return None
-
-
-def _helper_pays(agent: Agent, minibatch_size: float, options: BackendOptions) -> bool:
-    """Whether there is work for a second core, which the BLAS's own threads do not take."""
-    from briskrl.backends.fused.linear import SMALL
-
-    critic = sum(parameter.numel() for parameter in agent.critic.parameters())
-    if options.sampler != "lockstep" or minibatch_size * critic < _WORK_FOR_HELPER:
-        return False
-    uses_blas = any(parameter.numel() > SMALL for parameter in agent.parameters())
-    allowed = usable_cores() if isinstance(options.num_threads, str) else options.num_threads
-    return allowed > 1 and not (uses_blas and torch.get_num_threads() > 1)
+def _threads(options: BackendOptions) -> int:
+    """Return the most that a tape may use. With sampler=async, the workers need the cores."""
+    if options.sampler != "lockstep":
+        return torch.get_num_threads()
+    return usable_cores() if isinstance(options.num_threads, str) else options.num_threads

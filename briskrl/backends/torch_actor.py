@@ -66,7 +66,6 @@ class _OnRollouts:
 class TorchActor(_OnRollouts):
     """See `Actor`. On CUDA it waits for the device once a step, for the actions."""
 
-    is_split_invariant = False
     _pinned: Tensor | None = None
 
     def begin(self, noise: np.ndarray) -> None:
@@ -94,9 +93,6 @@ class TorchActor(_OnRollouts):
         if rollouts.layout.actions.continuous and not np.isfinite(result).all():
             return None
         return result
-
-    def portable(self, num_envs: int) -> None:
-        return None
 
 
 class TorchCritic(_OnRollouts):

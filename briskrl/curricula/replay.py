@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from briskrl.episodes import Episode
+from briskrl.sampling.scheduler import Replays
 from briskrl.state import State
 
 Entry = tuple[int, int]
@@ -65,6 +66,10 @@ class FailureBuffer:
     def draw(self, generator: random.Random) -> Entry:
         return generator.choice(self._choices)
 
+    def freeze(self) -> Replays | None:
+        is_plain = type(self).draw is FailureBuffer.draw
+        return Replays(self.probability, self._choices) if is_plain else None
+
     def update(self, episodes: Iterable[Episode]) -> None:
         for episode in episodes:
             assert episode.seed is not None
@@ -117,6 +122,10 @@ class LevelReplay:
 
     def draw(self, generator: random.Random) -> Entry:
         return generator.choices(self._choices, cum_weights=self._cumulative)[0]
+
+    def freeze(self) -> Replays | None:
+        is_plain = type(self).draw is LevelReplay.draw
+        return Replays(self.probability, self._choices, self._cumulative) if is_plain else None
 
     def update(self, episodes: Iterable[Episode]) -> None:
         for episode in episodes:

@@ -4,7 +4,6 @@ import math
 import os
 import pickle
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -41,7 +40,7 @@ class Vectorization:
     pin_workers: bool = False
     num_frames: int | None = None
     sampler: str = "lockstep"
-    guess_worker_side_steps: Callable[[Layout], int] | None = None  # that a worker plays by itself
+    worker_side_steps: int = 0  # that a worker is expected to play by itself
 
     def for_evaluation(self, eval_episodes: int, eval_seeds: list[int] | None) -> "Vectorization":
         """Fewer environments, for a small share of the frames, and no episode is ever dropped."""
@@ -53,7 +52,7 @@ class Vectorization:
             num_frames=frames,
             worker_restarts=0,
             sampler="lockstep",
-            guess_worker_side_steps=None,
+            worker_side_steps=0,
         )
 
 
@@ -107,8 +106,9 @@ def _workers_that_pay(
     except Exception:
         return 0
     work = seconds * how.num_envs
-    steps = how.guess_worker_side_steps(layout) if how.guess_worker_side_steps else 0
-    worker_side = min(work * steps / _ROLLOUT_SECONDS, whole_run / _WORKER_SIDE_SECONDS)
+    worker_side = min(
+        work * how.worker_side_steps / _ROLLOUT_SECONDS, whole_run / _WORKER_SIDE_SECONDS
+    )
     shares = max(work / _HANDOVER_SECONDS, worker_side)
     return max(0, min(int(shares), usable_cores(), how.num_envs) - 1)
 

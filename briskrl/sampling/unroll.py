@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from briskrl.episodes import EpisodeSpec, Info
+from briskrl.interfaces import acting_arrays
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.observations import Fields
 
@@ -55,6 +56,18 @@ class Unroll:
     @property
     def steps(self) -> int:
         return len(self.rewards)
+
+    def acting_arrays(self, state_size: int) -> dict[str, np.ndarray]:
+        """Return its arrays for a portable actor, with new ones for noise, values and states."""
+        return acting_arrays(
+            self.observations,
+            starts=self.starts,
+            actions=self.actions,
+            log_probs=self.log_probs,
+            noise=np.zeros_like(self.actions),
+            values=np.zeros_like(self.log_probs),
+            states=np.zeros((*self.starts.shape, state_size), np.float32),
+        )
 
     def columns(self, envs: range) -> slice:
         return slice(envs.start - self.envs.start, envs.stop - self.envs.start)

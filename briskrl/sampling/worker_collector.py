@@ -11,7 +11,7 @@ from briskrl.envs.shard import Shard
 from briskrl.errors import UserError
 from briskrl.interfaces import PortableActor
 from briskrl.sampling.collector import Collector, Cuts
-from briskrl.sampling.scheduler import Assignment, EpisodeScheduler, Mixture
+from briskrl.sampling.scheduler import Assignment, EpisodeScheduler, Mixture, Replays
 from briskrl.sampling.unroll import Unroll
 from briskrl.spaces.layout import Layout
 
@@ -21,6 +21,7 @@ _POLL_SECONDS = 0.1  # between checks of whether the share is still wanted
 class CollectorConfig(NamedTuple):
     layout: Layout
     steps: int
+    state_size: int
     actor: PortableActor
     scheduler: EpisodeScheduler  # a branch, which draws the specs that the run's own would
 
@@ -31,13 +32,17 @@ class CollectRequest(NamedTuple):
     weights: np.ndarray
     noise: np.ndarray
     starts: np.ndarray
+    states: np.ndarray
     assignments: dict[int, Assignment]  # those that the collector's scheduler does not have yet
     mixture: Mixture
+    replays: Replays | None
     cuts: Cuts
 
 
 class CollectResult(NamedTuple):
     unroll: Unroll
+    values: np.ndarray  # (steps, envs), if the actor computes them
+    states: np.ndarray  # (steps + 1, envs, state_size)
     assignments: dict[int, Assignment]  # of the environments in which an episode has ended
     steps_done: int
     error: UserError | None  # of the next step
@@ -51,16 +56,16 @@ class ShardCollector:
         self._actor, self._scheduler = config.actor, config.scheduler
         unroll = Unroll.allocate(config.layout, config.steps, shard.indices)
         self._collector = Collector(shard, buffers, config.scheduler, unroll)
-        self._noise = np.zeros_like(unroll.actions)
-        self._act = config.actor.acting_on(
-            unroll.observations, self._noise, unroll.actions, unroll.log_probs
-        )
+        self._arrays = unroll.acting_arrays(config.state_size)
+        self._act = config.actor.acting_on(self._arrays)
 
     def collect(self, request: CollectRequest, is_cancelled: Callable[[], bool]) -> CollectResult:
         """Play to the rollout's end, to an error, or until the rest is no longer wanted."""
         collector, unroll = self._collector, self._collector.unroll
         self._actor.load(request.weights)
-        self._noise[:], unroll.starts[-1] = request.noise, request.starts
+        values, states = self._arrays["values"], self._arrays["states"]
+        self._arrays["noise"][:], unroll.starts[-1] = request.noise, request.starts
+        states[0], self._scheduler.replays = request.states, request.replays
         self._scheduler.adopt(request.assignments)
         self._scheduler.set_mixture(request.mixture)
         error, next_poll = None, _POLL_SECONDS
@@ -73,7 +78,9 @@ class ShardCollector:
         except UserError as raised:
             error = raised
         assignments = self._scheduler.assignments({ending.env for ending in unroll.endings})
-        return CollectResult(unroll, assignments, collector.step, error, collector.env_seconds)
+        return CollectResult(
+            unroll, values, states, assignments, collector.step, error, collector.env_seconds
+        )
 
 
 class CollectorService(Service):

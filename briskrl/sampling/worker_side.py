@@ -9,7 +9,7 @@ from briskrl.envs.contract import EnvFailure
 from briskrl.envs.pool import Pool
 from briskrl.envs.shard import Shard
 from briskrl.envs.worker import Worker
-from briskrl.interfaces import Actor, PortableActor
+from briskrl.interfaces import Actor, MobileActor, PortableActor
 from briskrl.sampling.lockstep import LockstepSampler
 from briskrl.sampling.worker_collector import (
     CollectorConfig,
@@ -19,8 +19,8 @@ from briskrl.sampling.worker_collector import (
     ShardCollector,
 )
 
-# Of collecting in lockstep, before the workers load the kernels. That takes about a second, which a
-# short run would not win back.
+# Of collecting in lockstep, before the workers are given the actor. That takes a fraction of a
+# second, which a short run would not win back.
 _SECONDS_IN_LOCKSTEP = 0.5
 Results = dict[range, CollectResult]  # by the environments' indices
 
@@ -28,13 +28,14 @@ Results = dict[range, CollectResult]  # by the environments' indices
 class WorkerSideSampler(LockstepSampler):
     """Each process plays its share with a copy of the actor, and the unrolls are joined in order.
 
-    The weights and the noise are fixed before a rollout, and with one task and no replays an
-    episode's spec depends only on its own environment. Any other rollout is played in lockstep.
+    The weights, the noise and what may be replayed are fixed before a rollout, and an episode's spec
+    depends only on its own environment. If the actor cannot be split, it is played in lockstep.
     """
 
     envs: Pool
-    _seconds_in_lockstep = 0.0
-    _portable: PortableActor | None = None  # follows the agent's weights
+    _seconds_in_lockstep = 0.0  # since the actor last changed
+    _version = 0  # of the actor
+    _copies: dict[range, PortableActor] | None = None  # they follow the agent's weights
     _local_collector: ShardCollector | None = None
     _are_schedulers_in_step = False  # the collectors' branches with the run's own
 
@@ -43,27 +44,38 @@ class WorkerSideSampler(LockstepSampler):
         self._are_schedulers_in_step = False
 
     def _play(self, actor: Actor, noise: np.ndarray) -> None:
-        can_split = actor.is_split_invariant and self.scheduler.is_independent
-        if not can_split or self._seconds_in_lockstep < _SECONDS_IN_LOCKSTEP:
-            started = perf_counter()
-            super()._play(actor, noise)
-            self._seconds_in_lockstep += perf_counter() - started
-            self._are_schedulers_in_step = False
-            return
-        self._steps_done, self._unroll.endings = 0, []
-        with self.envs.shares() as (local, workers):
-            if self._portable is None:
-                self._start_collectors(actor, local, workers)
-            results = self._collect_shares(local, workers, noise)
-        self._join(results)
-        self._are_schedulers_in_step = True
+        if isinstance(actor, MobileActor) and self._is_worth_splitting(actor):
+            with self.envs.shares() as (local, workers):
+                shares = [each.indices for each in (local, *workers) if each]
+                if all(actor.can_split(len(envs)) for envs in shares):
+                    self._steps_done, self._unroll.endings = 0, []
+                    if self._copies is None:
+                        self._start_collectors(actor, local, workers)
+                    self._join(self._collect_shares(local, workers, noise))
+                    self._are_schedulers_in_step = True
+                    return
+        started = perf_counter()
+        super()._play(actor, noise)
+        self._seconds_in_lockstep += perf_counter() - started
+        self._are_schedulers_in_step = False
 
-    def _start_collectors(self, actor: Actor, local: Shard | None, workers: list[Worker]) -> None:
+    def _is_worth_splitting(self, actor: MobileActor) -> bool:
+        if actor.version != self._version:
+            self._version, self._copies, self._seconds_in_lockstep = actor.version, None, 0.0
+            self._are_schedulers_in_step = False
+        return self._seconds_in_lockstep >= _SECONDS_IN_LOCKSTEP and self.scheduler.is_independent
+
+    def _start_collectors(
+        self, actor: MobileActor, local: Shard | None, workers: list[Worker]
+    ) -> None:
+        copies = self._copies = {}
+
         def config_for(envs: range) -> CollectorConfig:
-            portable = actor.portable(len(envs))
-            assert portable is not None
-            steps, scheduler = self.rollouts.steps, self.scheduler.branch(0)
-            return CollectorConfig(self.envs.layout, steps, portable, scheduler)
+            portable, follower = actor.portable(len(envs)), actor.portable(len(envs))
+            assert portable is not None and follower is not None
+            copies[envs] = follower
+            sizes = self.rollouts.steps, self.rollouts.states.shape[-1]
+            return CollectorConfig(self.envs.layout, *sizes, portable, self.scheduler.branch(0))
 
         for worker in workers:
             worker.ask("start_service", CollectorService, config_for(worker.indices))
@@ -72,25 +84,27 @@ class WorkerSideSampler(LockstepSampler):
             self._local_collector = ShardCollector(config, local, self.envs.buffers)
         for worker in workers:
             worker.receive()
-        self._portable = actor.portable(1)
 
     def _collect_shares(
         self, local: Shard | None, workers: list[Worker], noise: np.ndarray
     ) -> Results:
         """Return every share's result, or those that have come once one has an error."""
-        assert self._portable is not None
-        weights = self._portable.weights()
+        copies, replays = self._copies, self.scheduler.frozen_replays()
+        assert copies is not None
+        states = self.rollouts.states.numpy()[0]
 
         def request_for(envs: range) -> CollectRequest:
             columns = self._unroll.columns(envs)
             return CollectRequest(
-                weights,
+                copies[envs].weights(),
                 noise=noise[:, columns],
                 starts=self._unroll.starts[-1, columns],
+                states=states[columns],
                 assignments={}
                 if self._are_schedulers_in_step
                 else self.scheduler.assignments(envs),
                 mixture=self.scheduler.mixture,
+                replays=replays,
                 cuts=self._cuts,
             )
 
@@ -124,12 +138,13 @@ class WorkerSideSampler(LockstepSampler):
 
     def _join(self, results: Results) -> None:
         """Store the shares, in the order that lockstep gives. If one has an error, raise it."""
-        for result in results.values():
+        values, states = self.rollouts.values.numpy(), self.rollouts.states.numpy()
+        for envs, result in results.items():
+            columns = self._unroll.columns(envs)
+            values[:-1, columns], states[:, columns] = result.values, result.states
             self._unroll.insert(result.unroll)
             self._unroll.endings += result.unroll.endings
             self.scheduler.adopt(result.assignments)
-        for _ in self._unroll.endings:  # as lockstep has, so that later draws are the same
-            self.scheduler.draw_task()
         self._unroll.endings.sort(key=lambda end: (end.step, end.is_cut, end.env))
         for result in results.values():
             if result.error:

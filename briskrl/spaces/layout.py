@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from briskrl.errors import UserError
 from briskrl.spaces.actions import ActionLayout
-from briskrl.spaces.observations import MASK_KEY, Images, ObservationLayout
+from briskrl.spaces.observations import MASK_KEY, Fields, Images, ObservationLayout
 from briskrl.spaces.tree import Space, describe, rebuild
 from briskrl.state import State
 
@@ -58,6 +58,17 @@ class Layout:
     def layout(self) -> "Layout":
         """Itself, so that it can stand in for `envs` where a policy is built without any."""
         return self
+
+    def example(self) -> Fields:
+        """Return the fields of one valid observation, which is the same at each call."""
+        generator, layout = np.random.default_rng(0), self.observations
+        fields = layout.allocate()
+        for part in layout.parts:
+            if part.field == "index":
+                fields["index"][part.columns] = layout.draw_index(part, generator, ())
+        if "mask" in fields:
+            fields["mask"][:] = True
+        return fields
 
     def read_mask(self, mask: Any, *batch: int) -> np.ndarray:
         """Check a mask, given whole or as one piece per head, and return it as booleans."""

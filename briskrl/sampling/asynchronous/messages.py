@@ -20,7 +20,7 @@ class SharedLayout(NamedTuple):
 
     offset: int
     num_workers: int
-    num_weights: int
+    weight_bytes: int
 
 
 class SharedWeights:
@@ -32,14 +32,14 @@ class SharedWeights:
 
     def __init__(self, descriptor: int, layout: SharedLayout) -> None:
         offset, workers, weights = layout
-        size = 8 * (1 + workers) + 4 * weights
+        size = 8 * (1 + workers) + weights
         if os.fstat(descriptor).st_size < offset + size:
             os.ftruncate(descriptor, offset + size)
         memory = mmap.mmap(descriptor, size, offset=offset)
         self.layout = layout
         self.version = np.ndarray(1, np.int64, memory)
         self.step_began = np.ndarray(workers, np.float64, memory, 8)  # 0 between steps
-        self.weights = np.ndarray(weights, np.float32, memory, 8 * (1 + workers))
+        self.weights = np.ndarray(weights, np.uint8, memory, 8 * (1 + workers))
 
 
 class AsyncConfig(NamedTuple):

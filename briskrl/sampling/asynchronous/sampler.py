@@ -19,7 +19,7 @@ from briskrl.envs.pool import Pool
 from briskrl.envs.worker import Worker
 from briskrl.episodes import Episode, SuccessCriterion
 from briskrl.errors import notify
-from briskrl.interfaces import Actor
+from briskrl.interfaces import Actor, MobileActor, PortableActor
 from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.asynchronous.inference import InferenceServer
 from briskrl.sampling.asynchronous.messages import (
@@ -37,6 +37,7 @@ from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.seeding import derive_seed
 from briskrl.spaces.observations import Fields
 
+_MOST_CHANGES = 20  # of the actor's code. Each costs a recording, and shared memory
 _MOST_WEIGHTS_IN_WORKERS = 500_000  # of both networks
 _REPLAYS_DRAWN = 16
 
@@ -82,6 +83,8 @@ class AsyncSampler(BaseSampler):
         self._replay_generator = random.Random(derive_seed(scheduler.run_seed, "replays"))
         self._is_launched = False
         self._server: InferenceServer | None = None
+        self._actor: MobileActor | None = None  # while it acts in the workers
+        self._changes_left = _MOST_CHANGES
 
     def start(self) -> None:
         super().start()
@@ -98,25 +101,41 @@ class AsyncSampler(BaseSampler):
     # The workers
 
     def _launch(self, actor: Actor) -> None:
-        settings, pool = self._settings, self.envs
-        self._actor, self._portable = actor, actor.portable(1)
+        settings = self._settings
         size = sum(parameter.numel() for parameter in self._agent.parameters())
         is_large = settings.actors_inference == "auto" and size > _MOST_WEIGHTS_IN_WORKERS
-        if is_large or settings.actors_inference == "central":
-            self._portable = None
-        notify(
-            f"the policy acts in {'the workers' if self._portable else 'dynamic batches, here'}."
-        )
+        may_move = not is_large and settings.actors_inference != "central"
+        self._actor = actor if may_move and isinstance(actor, MobileActor) else None
+        self._place_actor()
+        self._announce()
+        self._start_workers(list(self.envs.workers))
+        self.envs.recover, self._is_launched = self._restart, True
 
+    def _announce(self) -> None:
+        notify(f"the policy acts in {'the workers' if self._actor else 'dynamic batches, here'}.")
+
+    def _copy_for(self, worker: Worker) -> PortableActor | None:
+        return self._actor.portable(len(worker.indices)) if self._actor else None
+
+    def _place_actor(self) -> None:
+        """Publish the actor as it is now: in fresh shared memory, or else to a server."""
+        settings, pool = self._settings, self.envs
+        if self._actor:
+            self._actor.follow_changes()
+            self._actor_version = self._actor.version
+        copies = [self._copy_for(worker) for worker in pool.workers]
+        weights = {each.weights().tobytes() if each else None for each in copies}
+        self._portable = copies[0] if len(weights) == 1 else None  # all must read one array
         assert pool.memory is not None
         granule = mmap.ALLOCATIONGRANULARITY
         layout = SharedLayout(
             offset=-(-os.fstat(pool.memory).st_size // granule) * granule,
             num_workers=len(pool.workers),
-            num_weights=len(self._portable.weights()) if self._portable else 0,
+            weight_bytes=len(self._portable.weights()) if self._portable else 0,
         )
         self._shared = SharedWeights(pool.memory, layout)
         if self._portable is None:
+            self._actor = None
             self._server = InferenceServer(
                 self._agent,
                 pool,
@@ -125,8 +144,24 @@ class AsyncSampler(BaseSampler):
                 timeout=settings.actors_timeout,
             )
         self._publish()
-        self._start_workers(list(pool.workers))
-        pool.recover, self._is_launched = self._restart, True
+
+    def _follow_actor(self, actor: MobileActor) -> None:
+        """If what the actor does has changed, and not just its weights, replace its copies."""
+        actor.follow_changes()
+        if actor.version == self._actor_version:
+            return
+        self._changes_left -= 1
+        if not self._changes_left:
+            self._actor = None
+        self._place_actor()
+        if not self._actor:
+            self._announce()
+        for worker in list(self.envs.workers):
+            worker.ask_service("use_actor", self._copy_for(worker), self._shared.layout)
+            try:
+                worker.receive()
+            except EnvFailure as failure:
+                self._restart(worker, failure)
 
     def _start_workers(self, workers: list[Worker]) -> None:
         cuts = self._pending_cuts()
@@ -142,7 +177,7 @@ class AsyncSampler(BaseSampler):
                 starts=self._tracker.lengths[envs] == 0,
                 states=self._states[envs],
                 shared=self._shared.layout,
-                actor=self._actor.portable(len(envs)) if self._portable else None,
+                actor=self._copy_for(worker),
             )
             worker.ask("start_service", AsyncWorker, config)
         for worker in workers:
@@ -232,6 +267,8 @@ class AsyncSampler(BaseSampler):
     def collect(self, actor: Actor) -> list[Episode]:
         if not self._is_launched:
             self._launch(actor)
+        elif self._actor:
+            self._follow_actor(self._actor)
         self._publish()
         self._tracker.forget_finished()
         self.env_seconds, self.ended_at = 0.0, {}

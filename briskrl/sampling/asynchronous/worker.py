@@ -13,12 +13,14 @@ import numpy as np
 from briskrl.envs.contract import Ending, EnvFailure
 from briskrl.envs.services import Service, WorkerContext
 from briskrl.errors import UserError
+from briskrl.interfaces import PortableActor
 from briskrl.sampling.asynchronous.messages import (
     ActReply,
     ActRequest,
     AsyncConfig,
     LaggedUnroll,
     Receipt,
+    SharedLayout,
     SharedWeights,
     WorkerError,
 )
@@ -32,21 +34,25 @@ class AsyncWorker(Service):
 
     def __init__(self, context: WorkerContext, config: AsyncConfig) -> None:
         self._context, self._config, self._scheduler = context, config, config.scheduler
-        self._shared = SharedWeights(context.memory, config.shared)
         self._unroll = unroll = Unroll.allocate(config.layout, config.steps, context.shard.indices)
         unroll.starts[-1] = config.starts
-        self._states, self._noise = config.states, np.zeros_like(unroll.actions)
-        if config.actor:
-            self._act_here = config.actor.acting_on(
-                unroll.observations, self._noise, unroll.actions, unroll.log_probs
-            )
-        self._version = self._oldest_version = -1  # of the weights; the oldest in this unroll
+        self._arrays = unroll.acting_arrays(config.states.shape[-1])
+        self._arrays["states"][-1] = config.states
+        self.use_actor(config.actor, config.shared)
+        self._oldest_version = -1  # of the weights that have acted in this unroll
         self._room, self._paused = config.queue, 0.0
         self._has_failed = False
         self._steps = self._play()
         # A large unroll blocks its sender until it is read, and commands must still be answered.
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._send, daemon=True).start()
+
+    def use_actor(self, actor: PortableActor | None, shared: SharedLayout) -> None:
+        """Act with this from now on, or without one ask the learner's process."""
+        self._actor, self._version = actor, -1
+        self._shared = SharedWeights(self._context.memory, shared)
+        if actor:
+            self._act_here = actor.acting_on(self._arrays)
 
     def _send(self) -> None:
         with suppress(OSError):
@@ -88,16 +94,17 @@ class AsyncWorker(Service):
         collector = Collector(self, self._context.buffers, scheduler, unroll)
         seed = derive_seed(scheduler.run_seed, "actions", config.position, *scheduler.drawn)
         generator, cuts = np.random.default_rng(seed), config.cuts
+        noise, states = self._arrays["noise"], self._arrays["states"]
         while True:
-            self._noise[:] = config.layout.actions.draw_noise(generator, *unroll.rewards.shape)
-            first_states = self._states
+            noise[:] = config.layout.actions.draw_noise(generator, *unroll.rewards.shape)
+            states[0] = states[-1]
             yield from collector.play(self._act, cuts)
             cuts = cuts_after(unroll, cuts)
             message = LaggedUnroll(
                 unroll,
                 version=self._oldest_version,
-                first_states=first_states,
-                last_states=self._states,
+                first_states=states[0],
+                last_states=states[-1],
                 assignments=scheduler.assignments(unroll.envs),
                 paused=self._paused,
             )
@@ -106,10 +113,10 @@ class AsyncWorker(Service):
             yield
 
     def _act(self, step: int) -> np.ndarray | None:
-        if self._config.actor:
+        if self._actor:
             if (version := self._shared.version.item()) != self._version:
                 self._version = version
-                self._config.actor.load(self._shared.weights)
+                self._actor.load(self._shared.weights)
             actions = self._act_here(step)
         else:
             actions = self._ask_learner(step)
@@ -119,9 +126,10 @@ class AsyncWorker(Service):
 
     def _ask_learner(self, step: int) -> np.ndarray | None:
         unroll, connection = self._unroll, self._context.requests
-        connection.send(ActRequest(self._states, unroll.starts[step], self._noise[step]))
+        noise, states = self._arrays["noise"], self._arrays["states"]
+        connection.send(ActRequest(states[step], unroll.starts[step], noise[step]))
         reply: ActReply = connection.recv()
-        self._version, self._states = reply.version, reply.states
+        self._version, states[step + 1] = reply.version, reply.states
         unroll.actions[step], unroll.log_probs[step] = reply.actions, reply.log_probs
         return unroll.actions[step] if np.isfinite(reply.log_probs).all() else None
 

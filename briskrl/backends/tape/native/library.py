@@ -1,0 +1,108 @@
+"""Compile the kernels for this CPU, once, and keep their machine code on disk."""
+
+import ctypes
+import hashlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import llvmlite
+from llvmlite import binding
+
+from briskrl.errors import notify
+
+_FOLDER = Path(__file__).parent
+_CHECKSUM = hashlib.sha256().digest_size
+_lock = threading.Lock()
+
+
+def cache_folders() -> list[Path]:
+    """Return where the machine code may be kept, in order of preference."""
+    if chosen := os.environ.get("BRISKRL_CACHE_DIR") or os.environ.get("NUMBA_CACHE_DIR"):
+        return [Path(chosen)]
+    users = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return [_FOLDER / "__pycache__", Path(users, "briskrl")]
+
+
+def _compile(machine: binding.TargetMachine) -> list[bytes]:
+    from llvmlite import ir
+    from rich.console import Console
+    from rich.progress import track
+
+    from briskrl.backends.tape.native import codegen, kernels, optimizers, player, product
+    from briskrl.backends.tape.native.instruction import Instruction
+
+    notify("compiling the fused kernels. Later runs reuse them.")
+    started, console, module = time.perf_counter(), Console(stderr=True), ir.Module()
+    others = product.product, optimizers.adam, optimizers.rmsprop, optimizers.sgd
+    named = list((kernels.KERNELS | {each.__name__: each for each in others}).items())
+    player.define_player(module)
+    pieces = []
+    batches = [named[first::8] for first in range(8)]
+    for batch in track(batches, "kernels", console=console, disable=not console.is_terminal):
+        for name, kernel in batch:
+            with codegen.function(module, f"kernel_{name}", 2) as arguments:
+                kernel(Instruction(*arguments))
+        parsed, passes = binding.parse_assembly(str(module)), binding.ModulePassManager()
+        parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+        passes.run(parsed, binding.PassBuilder(machine, binding.PipelineTuningOptions()))
+        pieces.append(machine.emit_object(parsed))
+        module = ir.Module()
+    notify(f"compiled {len(named)} kernels in {time.perf_counter() - started:.1f} s.")
+    return pieces
+
+
+def _machine_code(machine: binding.TargetMachine, cpu: str) -> list[bytes]:
+    """A cache that is damaged, or cannot be written, costs time and never the run."""
+    sources = b"".join(path.read_bytes() for path in sorted(_FOLDER.glob("*.py")))
+    digest = hashlib.sha256(sources + f"{cpu} {llvmlite.__version__}".encode()).hexdigest()
+    paths = [folder / f"kernels-{digest[:16]}.bin" for folder in cache_folders()]
+    for path in paths:
+        with suppress(OSError):
+            saved = path.read_bytes()
+            if hashlib.sha256(saved[_CHECKSUM:]).digest() == saved[:_CHECKSUM]:
+                return saved[_CHECKSUM:].split(digest.encode())
+    pieces = _compile(machine)
+    joined = digest.encode().join(pieces)
+    for path in paths:
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(hashlib.sha256(joined).digest() + joined)
+            break
+    return pieces
+
+
+@cache
+def _engine() -> binding.ExecutionEngine:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    cpu, features = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    machine = target.create_target_machine(cpu, features, jit=True)
+    pieces = _machine_code(machine, f"{cpu} {features}")
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+    for piece in pieces:
+        engine.add_object_file(binding.ObjectFileRef.from_data(piece))
+    engine.finalize_object()
+    return engine
+
+
+@cache
+def address_of(name: str) -> int:
+    with _lock:
+        address: int = _engine().get_function_address(name)
+    assert address, name
+    return address
+
+
+@cache
+def entry_point(name: str) -> Callable[[int, int], int]:
+    """Return the player's `play` or `serve`. Other Python threads run during a call."""
+    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(address_of(name))

@@ -1,0 +1,40 @@
+"""Why a step cannot be recorded, and at which of the user's lines."""
+
+import os
+import sys
+from functools import cache
+from types import FrameType
+
+_LIBRARIES = frozenset({"torch", "numpy", *sys.stdlib_module_names})
+_STANDARD_FOLDER = os.path.dirname(os.__file__)
+
+
+class Obstacle(BaseException):
+    """Ends a recording. It is no `Exception`, so that the user's code does not catch it."""
+
+    def __init__(self, deed: str, line: str | None = None) -> None:
+        super().__init__(f"{line or users_line() or 'it'} {deed}")
+
+
+@cache
+def is_library(module: str) -> bool:
+    """Whether a module's globals and classes are taken never to change."""
+    package = module.partition(".")[0]
+    if package in sys.stdlib_module_names:  # unless the user has a module of that name
+        file = getattr(sys.modules.get(package), "__file__", None)
+        return file is None or file.startswith(_STANDARD_FOLDER)
+    return package in _LIBRARIES or module.startswith(__package__)
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def users_line() -> str | None:
+    """Return the innermost line that is no library's, within the step that is being recorded."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name != "_run_watched":
+        if not is_library(module_of(frame)):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        frame = frame.f_back
+    return None

@@ -1,0 +1,272 @@
+"""Note the ATen operations that a step performs, with where each tensor lies in memory.
+
+A view needs no operation: it is another offset and other strides in the same storage.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from briskrl.backends.tape.obstacles import Obstacle, is_library, module_of, users_line
+
+aten = torch.ops.aten
+_VALUE_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_MOVES_MEMORY = ("set_", "resize_", "resize_as_")
+_STATISTICS = ("running_mean", "running_var")  # batch norm writes them, and does not say so
+
+
+class Ref(NamedTuple):
+    """A tensor, without its values."""
+
+    storage: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Call(NamedTuple):
+    op: OpOverload
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    results: list[Ref | None]
+    written: list[Ref]  # the arguments that it changes
+
+
+@cache
+def _written_arguments(op: OpOverload) -> list[tuple[int, str]]:
+    schema = op._schema
+    if any(each.is_out for each in schema.arguments) or schema.name[6:] in _MOVES_MEMORY:
+        raise Obstacle(f"calls {op}, which may move a tensor's memory")
+    if torch.Tag.inplace_view in op.tags:
+        return []
+    return [
+        (position, each.name)
+        for position, each in enumerate(schema.arguments)
+        if (each.alias_info and each.alias_info.is_write)
+        or (each.name in _STATISTICS and "backward" not in schema.name)
+    ]
+
+
+@cache
+def is_random(op: OpOverload) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+@cache
+def _depends_on_values(op: OpOverload) -> bool:
+    return not _VALUE_TAGS.isdisjoint(op.tags)
+
+
+def _is_validation() -> bool:
+    """Whether a value is asked for by torch.distributions, which then raises if it is false."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and is_library(module_of(frame)):
+        if module_of(frame) == "torch.distributions.distribution":
+            return True
+        frame = frame.f_back
+    return False
+
+
+def storage_bytes(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8).set_(storage)
+
+
+class Operations(TorchDispatchMode):
+    """Attributes:
+    outside: the storages that were there before the step, by number.
+    constants: the contents of those that the step made from Python's or NumPy's numbers.
+    backups: what outside storages held before the step wrote to them.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self.lines: list[str | None] = []
+        self.dtypes: list[torch.dtype] = []
+        self.sizes: list[int] = []
+        self.outside: dict[int, torch.UntypedStorage] = {}
+        self.constants: dict[int, bytes] = {}
+        self.backups: dict[int, Tensor] = {}
+        self.generator_state: Tensor | None = None
+        self._numbers: dict[StorageWeakRef, int] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would import its compiler, for two seconds
+
+    def number_of(self, tensor: Tensor) -> int | None:
+        return self._numbers.get(StorageWeakRef(tensor.untyped_storage()))
+
+    def refer(self, tensor: Tensor, is_new: bool = False) -> Ref:
+        if (
+            type(tensor) not in (Tensor, torch.nn.Parameter)
+            or not tensor.is_cpu
+            or tensor.layout != torch.strided
+            or tensor.is_complex()
+        ):
+            raise Obstacle("uses a tensor that is not a plain, real one on the CPU")
+        storage = tensor.untyped_storage()
+        number = self._numbers.setdefault(StorageWeakRef(storage), len(self.sizes))
+        if number == len(self.sizes):
+            self.sizes.append(storage.nbytes() // tensor.itemsize)
+            self.dtypes.append(tensor.dtype)
+            if not is_new:
+                self.outside[number] = storage
+        if tensor.dtype != self.dtypes[number]:
+            raise Obstacle("reads a tensor's bytes as another type")
+        return Ref(
+            number, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), tensor.dtype
+        )
+
+    def _encode(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self.refer(value)
+        if isinstance(value, torch.Generator):
+            raise Obstacle("draws from a generator of its own")
+        return [self._encode(each) for each in value] if isinstance(value, list | tuple) else value
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Sequence[Any] = (), kwargs: dict | None = None
+    ) -> object:
+        observer = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            with torch._C.DisableTorchFunction():
+                return self._perform(op, args, kwargs or {})
+        finally:
+            sys.setprofile(observer)
+
+    def _perform(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+        if op is aten.lift_fresh.default and self.number_of(args[0]) is None:
+            number = self.refer(args[0], is_new=True).storage
+            self.constants[number] = bytes(storage_bytes(args[0].untyped_storage()).clone().numpy())
+        given = self._encode(args), {name: self._encode(each) for name, each in kwargs.items()}
+        if op.is_view:
+            result = op(*args, **kwargs)
+            if op is not aten.view.dtype:
+                return result
+            return self.refer(result) and result
+        if op is aten._local_scalar_dense.default and _is_validation():
+            self._note(Call(aten._assert_async.default, *given, [], []))
+            return True
+        if _depends_on_values(op) and not _indexes_by_number(op, args):
+            is_shape = torch.Tag.dynamic_output_shape in op.tags
+            raise Obstacle(
+                "makes a shape that depends on values"
+                if is_shape
+                else "reads a tensor's value into Python, or branches on it"
+            )
+        changed = [
+            given[0][n] if n < len(args) else given[1].get(name)
+            for n, name in _written_arguments(op)
+        ]
+        if op is aten.native_batch_norm.default and not args[5]:  # it is not training
+            changed = []
+        written = [
+            each
+            for group in changed
+            for each in (group if isinstance(group, list) else [group])
+            if each
+        ]
+        for ref in written:
+            if ref.storage in self.outside and ref.storage not in self.backups:
+                self.backups[ref.storage] = storage_bytes(self.outside[ref.storage]).clone()
+        if is_random(op) and self.generator_state is None:
+            self.generator_state = torch.get_rng_state()
+        known = len(self.sizes)
+        result = op(*args, **kwargs)
+        returned = result if isinstance(result, list | tuple) else [result]
+        if not all(each is None or isinstance(each, Tensor) for each in returned):
+            if written or is_random(op):
+                raise Obstacle(f"calls {op}, which returns no tensor")
+            return result  # it asks about shapes, or marks a span for the profiler
+        results = [None if each is None else self.refer(each, is_new=True) for each in returned]
+        if written or len(self.sizes) > known or result is None:
+            self._note(
+                Call(
+                    op,
+                    *given,
+                    [each if each and each.storage >= known else None for each in results],
+                    written,
+                )
+            )
+        return result
+
+    def _note(self, call: Call) -> None:
+        self.calls.append(call)
+        self.lines.append(users_line())
+
+    def undo(self) -> None:
+        for number, backup in self.backups.items():
+            storage_bytes(self.outside[number]).copy_(backup)
+        if self.generator_state is not None:
+            torch.set_rng_state(self.generator_state)
+
+    def back_up_again(self) -> None:
+        """Have `undo` lead back to the present, from a further run of the same operations."""
+        for number, backup in self.backups.items():
+            backup.copy_(storage_bytes(self.outside[number]))
+        if self.generator_state is not None:
+            self.generator_state = torch.get_rng_state()
+
+
+def _indexes_by_number(op: OpOverload, args: Sequence[Any]) -> bool:
+    masks = (torch.bool, torch.uint8)
+    return op is aten.index.Tensor and all(x is None or x.dtype not in masks for x in args[1])
+
+
+class PlainForms(TorchFunctionMode):
+    """Has torch take the forms of its functions that a tape can follow."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict | None = None,
+    ) -> object:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name == "one_hot":
+            return _one_hot(*args, **kwargs)
+        if name == "lstm":  # oneDNN's is one opaque operation
+            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+                return function(*args, **kwargs)
+        if name in ("tensor", "as_tensor", "asarray", "new_tensor"):
+            lists = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
+            if any(isinstance(each, Tensor) for each in tree_leaves(lists)):
+                raise Obstacle(
+                    "makes a tensor from a list of tensors' values. torch.stack would do"
+                )
+        accessed = getattr(function, "__self__", None)
+        if accessed is Tensor.grad or (accessed is Tensor.data and name == "__set__"):
+            raise Obstacle("uses a tensor's .grad, or assigns its .data")
+        return function(*args, **kwargs)
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Torch's own reads the values, to check them."""
+    if num_classes < 0 or tensor.dtype != torch.int64:
+        return torch.nn.functional.one_hot(tensor, num_classes)
+    return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
+
+
+@contextmanager
+def attention_in_parts() -> Iterator[None]:
+    was_enabled = torch.backends.cuda.flash_sdp_enabled()  # the flag holds for the CPU too
+    torch.backends.cuda.enable_flash_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_flash_sdp(was_enabled)

@@ -1,0 +1,164 @@
+"""Clip the gradient and step a torch optimiser, on its own state, as a tape."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import optimizer as torch_optimizers
+
+from briskrl.backends.tape.assemble import assemble
+from briskrl.backends.tape.helpers import Helpers
+from briskrl.backends.tape.program import Player
+from briskrl.backends.tape.views import Changes, View
+from briskrl.backends.tape.writer import Writer
+
+Group = dict[str, Any]
+
+
+def _adam(group: Group) -> tuple[float, ...]:
+    rate, decay, betas = (
+        float(group["lr"]),
+        float(group["weight_decay"]),
+        [*map(float, group["betas"])],
+    )
+    penalty, kept = (0, 1 - rate * decay) if group["decoupled_weight_decay"] else (decay, 1)
+    logs = (math.log(beta) if beta else -math.inf for beta in betas)
+    return rate, penalty, group["eps"], kept, 1 - betas[0], 1 - betas[1], *logs
+
+
+def _rmsprop(group: Group) -> tuple[float, ...]:
+    return float(group["lr"]), float(group["weight_decay"]), group["eps"], 1 - group["alpha"]
+
+
+def _sgd(group: Group) -> tuple[float, ...]:
+    return float(group["lr"]), float(group["weight_decay"]), group["momentum"], group["nesterov"]
+
+
+class _Kind(NamedTuple):
+    """How native/optimizers.py does one of torch's."""
+
+    kernel: str
+    settings: Callable[[Group], tuple[float, ...]]
+    moments: tuple[str, ...]
+    lacks: tuple[str, ...]  # options
+
+
+_ADAM = _Kind("adam", _adam, ("exp_avg", "exp_avg_sq"), ("amsgrad", "maximize"))
+_KINDS: dict[type, _Kind] = {
+    torch.optim.Adam: _ADAM,
+    torch.optim.AdamW: _ADAM,
+    torch.optim.RMSprop: _Kind(
+        "rmsprop", _rmsprop, ("square_avg",), ("centered", "momentum", "maximize")
+    ),
+    torch.optim.SGD: _Kind("sgd", _sgd, ("momentum_buffer",), ("dampening", "maximize")),
+}
+
+
+def has_kernel(optimizer: torch.optim.Optimizer) -> bool:
+    kind = _KINDS.get(type(optimizer))
+    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    shared = (
+        torch_optimizers._global_optimizer_pre_hooks,
+        torch_optimizers._global_optimizer_post_hooks,
+    )
+    if kind is None or any(hooks) or any(shared):
+        return False
+    own_step = vars(optimizer).get("step")  # a scheduler wraps it, only to note that it was called
+    if own_step and not hasattr(own_step, "_wrapped_by_lr_sched"):
+        return False
+    return not any(group.get(name) for group in optimizer.param_groups for name in kind.lacks)
+
+
+class OptimizerTape:
+    """Holds for as long as `signature` stays the same.
+
+    Args:
+        gradients: of the parameters that are not frozen. They are clipped together.
+        loss: one number. If it or the gradient is not finite, nothing changes.
+        branches: the group of threads that has each gradient in its cache.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        gradients: Mapping[Tensor, np.ndarray],
+        loss: np.ndarray,
+        max_grad_norm: float,
+        branches: Mapping[Tensor, int | None],
+        helpers: Helpers,
+    ) -> None:
+        self._optimizer, self._kind = optimizer, _KINDS[type(optimizer)]
+        self._settings = np.zeros((len(optimizer.param_groups), 8), np.float32)
+        self._groups: Sequence[Group] = []
+        self._norm = np.zeros((), np.float32)
+        writer = Writer()
+
+        def outside(array: np.ndarray, parameter: Tensor | None = None) -> View:
+            view = writer.array(array, Changes.EACH_STEP)
+            view.buffer.branch = None if parameter is None else branches.get(parameter)
+            return view.reshape(view.size)
+
+        slopes = {p: outside(array, p) for p, array in gradients.items() if array.size}
+        squares = [slope.sum([0], slope) for slope in slopes.values()]
+        norm = sum(squares, 0 * outside(loss)).apply("sqrt")
+        writer.assign(outside(self._norm), norm)
+        # The last term makes it NaN if the norm is infinite.
+        clipping = (max_grad_norm / (norm + 1e-6)).apply("minimum", 1) + 0 * norm
+        is_taken = clipping.apply("equal", clipping)
+        for group, settings in zip(optimizer.param_groups, self._settings, strict=True):
+            for parameter in (each for each in group["params"] if each in slopes):
+                count, *moments = (
+                    outside(each.numpy(), parameter) for each in self._state(parameter, group)
+                )
+                writer.accumulate(count, is_taken)
+                arrays = [
+                    outside(parameter.detach().numpy(), parameter),
+                    slopes[parameter],
+                    *moments,
+                ]
+                once = [
+                    each.strided(arrays[0].shape, (0,))
+                    for each in (count, clipping, outside(settings))
+                ]
+                loops = [(parameter.numel(), [1] * len(arrays) + [0] * len(once))]
+                writer.emit(self._kind.kernel, arrays + once, loops, written=len(arrays))
+        self._player = Player(assemble(writer, helpers.threads), helpers)
+
+    def _state(self, parameter: Tensor, group: Group) -> list[Tensor]:
+        """Return the count of steps and the moments, made as the optimiser's first step would."""
+        state = self._optimizer.state[parameter]
+        if self._kind.kernel == "sgd":
+            state = {"step": torch.zeros(())} | state if not group["momentum"] else state
+        for name in self._kind.moments:
+            is_missing = state.get(name) is None
+            state[name] = torch.zeros_like(parameter) if is_missing else state[name].contiguous()
+        count = (
+            torch.zeros(())
+            if self._kind.kernel == "sgd"
+            else state.setdefault("step", torch.zeros(()))
+        )
+        return [count, *(state[name] for name in self._kind.moments)]
+
+    def step(self) -> float:
+        """Return the gradient's norm."""
+        groups = self._optimizer.param_groups
+        if groups != self._groups:
+            for row, group in zip(self._settings, groups, strict=True):
+                settings = self._kind.settings(group)
+                row[: len(settings)] = settings
+            has_tensors = any(isinstance(group["lr"], Tensor) for group in groups)
+            self._groups = [] if has_tensors else [dict(group) for group in groups]
+        self._player.play(0)
+        return self._norm.item()
+
+
+def signature(optimizer: torch.optim.Optimizer) -> list[object]:
+    """Return what an `OptimizerTape` has built in: which tensors there are, and where."""
+    state, groups = optimizer.state, optimizer.param_groups
+    tensors = [each for group in groups for each in group["params"]]
+    tensors += [each for own in state.values() for each in own.values() if each is not None]
+    shapes = [(len(group["params"]), not group.get("momentum")) for group in groups]
+    return [shapes, *map(Tensor.data_ptr, tensors)]

@@ -1,0 +1,44 @@
+"""An actor's tape, away from its agent. Workers import this, so it must not import torch."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from briskrl.backends.tape.program import Player, Program, aligned
+from briskrl.backends.tape.views import Changes
+from briskrl.interfaces import Act
+
+
+class PortableTape:
+    """See `PortableActor`. In the learner's process its weights are the agent's own memory."""
+
+    def __init__(self, program: Program) -> None:
+        nothing = np.zeros(0, np.uint8)
+        regions = [each._replace(memory=nothing) if each.port else each for each in program.regions]
+        self._program = program._replace(regions=regions)
+        self._weights = [each.memory for each in regions if each.changes == Changes.WITH_WEIGHTS]
+
+    def weights(self) -> np.ndarray:
+        return np.concatenate([np.zeros(0, np.uint8), *self._weights])
+
+    def load(self, weights: np.ndarray) -> None:
+        start = 0
+        for array in self._weights:
+            array[:] = weights[start : start + len(array)]
+            start += len(array)
+        self._player.refresh(0)
+
+    def acting_on(self, arrays: Mapping[str, np.ndarray]) -> Act:
+        regions, self._weights = [], []
+        for region in self._program.regions:
+            if region.port:
+                assert arrays[region.port].flags.c_contiguous
+                region = region._replace(memory=arrays[region.port])
+            elif region.changes != Changes.NEVER:
+                region = region._replace(memory=aligned(region.memory.shape, region.memory.dtype))
+                if region.changes == Changes.WITH_WEIGHTS:
+                    self._weights.append(region.memory)
+            regions.append(region)
+        self._player = Player(self._program._replace(regions=regions))
+        play, actions = self._player.play, list(arrays["actions"])
+        return lambda step: None if play(step) else actions[step]

@@ -1,0 +1,299 @@
+"""Find the Python state that a step can read, and note it before the step does.
+
+It starts from the step's arguments and the globals that its code names, and follows the attributes
+that any of its code names. So the cost of watching follows the step, not the size of the program.
+"""
+
+import enum
+import functools
+import operator
+import random
+import sys
+import types
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from briskrl.backends.tape.obstacles import Obstacle, is_library
+
+ABSENT = object()
+_MOST_ENTRIES = 20_000
+_LARGEST_ARRAY = 2**20  # bytes
+PLAIN = (int, float, complex, str, bytes, type(None), range, slice, np.generic)
+_FIXED = (*PLAIN, enum.Enum, PurePath, np.dtype, np.ufunc, torch.dtype, torch.device)
+_RANDOM = (random.Random, np.random.Generator, np.random.RandomState)
+_BY_COMPUTED_NAME = {"getattr", "vars", "__dict__", "globals", "attrgetter", "asdict"}
+_CLASSES = (tuple, frozenset, dict, list, deque, set, types.SimpleNamespace)  # seen whole
+# Objects that only lead on to others, and by which attributes.
+_LINKS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__self__", "__func__"),
+    types.BuiltinMethodType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+    functools.cached_property: ("func",),
+    property: ("fget",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    types.MappingProxyType: (),
+}
+
+
+class Entry(NamedTuple):
+    """One place that holds a value: an item of a container, or an attribute in a slot or a cell."""
+
+    owner: Any
+    key: Any
+    value: object
+    is_item: bool = True
+
+    def now(self) -> object:
+        if not self.is_item:
+            return getattr(self.owner, self.key, ABSENT)
+        if isinstance(self.owner, list | deque):
+            return self.owner[self.key] if self.key < len(self.owner) else ABSENT
+        return self.owner.get(self.key, ABSENT)
+
+    def set(self, value: object) -> None:
+        if self.is_item and value is ABSENT:
+            del self.owner[self.key]
+        elif value is ABSENT:
+            delattr(self.owner, self.key)
+        else:
+            (operator.setitem if self.is_item else setattr)(self.owner, self.key, value)
+
+    @property
+    def place(self) -> tuple[int, object]:
+        return id(self.owner), self.key
+
+
+class Measure(NamedTuple):
+    """Something about an object that must stay equal, such as its length."""
+
+    of: Callable[[Any], object]
+    owner: object
+
+
+@dataclass
+class _Namespace:
+    """An object's attributes, or a module's globals. Those that code names become entries."""
+
+    owner: object
+    contents: Mapping[str, object]
+    before: dict[str, object]
+    is_of_torch: bool  # so that torch's code may read it too
+    followed: set[str] = field(default_factory=set)
+
+
+class Reach:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.measures: list[Measure] = []
+        self.tensors: list[torch.Tensor] = []
+        self._seen: dict[int, object] = {}
+        self._namespaces: list[_Namespace] = []
+        self._containers: list[tuple[Any, Any]] = []  # each with a copy
+        self._names: set[str] = set()
+        self._torch_names: set[str] = set()
+        self._globals: set[tuple[int, object]] = set()
+        self._follows_all_numbers = False
+
+    def enter(self, code: types.CodeType, scope: dict[str, object], is_users: bool) -> None:
+        """Take in a function that is about to run for the first time."""
+        names = {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
+        is_torch_module = scope.get("__name__") == "torch.nn.modules.module"
+        for name in code.co_names:
+            if is_users or (is_torch_module and name.startswith("_global_")):
+                self._visit_global(scope, name, code)
+        if is_users and not _BY_COMPUTED_NAME.isdisjoint(code.co_names):
+            self._follows_all_numbers |= not str(scope.get("__name__")).startswith("briskrl.")
+        known = self._names if is_users else self._torch_names
+        if is_users or not names <= known:
+            known |= names
+            for namespace in list(self._namespaces):
+                if is_users or namespace.is_of_torch:
+                    self._follow(namespace, names)
+
+    def _visit_global(self, scope: dict[str, object], name: str, code: types.CodeType) -> None:
+        value = scope.get(name, ABSENT)
+        if value is random or value is np.random or (value is np and "random" in code.co_names):
+            raise Obstacle("draws random numbers outside torch")
+        if value is not ABSENT and (id(scope), name) not in self._globals:
+            self._globals.add((id(scope), name))
+            self._add(Entry(scope, name, value))
+        elif value is ABSENT and name in sys.modules and not is_library(name):
+            self.visit(sys.modules[name])  # it may be imported within the function
+
+    def _follow(self, namespace: _Namespace, names: set[str]) -> None:
+        found = namespace.before.keys() & names
+        if self._follows_all_numbers:
+            found |= {key for key, value in namespace.before.items() if isinstance(value, PLAIN)}
+        found -= namespace.followed
+        namespace.followed |= found
+        for name in sorted(found):
+            is_item = type(namespace.contents) is dict
+            owner = namespace.contents if is_item else namespace.owner
+            value = namespace.before[name]
+            if isinstance(value, staticmethod | classmethod) or not (is_item or _is_data(value)):
+                self.measures.append(
+                    Measure(operator.methodcaller("get", name), namespace.contents)
+                )
+                self.visit(value)
+            else:
+                self._add(Entry(owner, name, value, is_item))
+
+    def _add(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        if len(self.entries) > _MOST_ENTRIES:
+            raise Obstacle(f"can read over {_MOST_ENTRIES:,} Python objects, too many to watch")
+        self.visit(entry.value)
+
+    def visit(self, value: object) -> None:
+        if isinstance(value, _FIXED) or value is ABSENT or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, (*_RANDOM, Iterator)):
+            raise Obstacle(f"uses a {type(value).__name__}, which changes at each call")
+        if isinstance(value, torch.Tensor):
+            self.tensors.append(value)
+            self._add(Entry(value, "_backward_hooks", value._backward_hooks, is_item=False))
+            self._add(Entry(value, "requires_grad", value.requires_grad, is_item=False))
+        elif isinstance(value, np.ndarray):
+            if value.nbytes > _LARGEST_ARRAY or value.dtype == object:
+                raise Obstacle("reads a NumPy array that is too large to watch. A tensor would do")
+            self.measures.append(Measure(np.ndarray.tobytes, value))
+            self._containers.append((value, value.copy()))
+        elif type(value) in _LINKS:
+            for name in _LINKS[type(value)]:
+                self.visit(getattr(value, name))
+            if isinstance(value, Mapping):
+                self._visit_items(value)
+        elif isinstance(value, weakref.ref):
+            self.visit(value())
+        elif isinstance(value, types.FunctionType):
+            self._visit_function(value)
+        elif isinstance(value, types.ModuleType):
+            if not is_library(value.__name__):
+                self._watch(value, vars(value))
+        elif isinstance(value, type):
+            for base in value.__mro__:
+                if base is value and not is_library(value.__module__):
+                    self._watch(value, vars(value))
+                self.visit(base)
+        else:
+            self._visit_instance(value)
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        self.visit(vars(function).get("__wrapped__"))
+        if is_library(function.__globals__.get("__name__", "")):
+            return
+        for cell in function.__closure__ or ():
+            try:
+                self._add(Entry(cell, "cell_contents", cell.cell_contents, is_item=False))
+            except ValueError:  # it is empty
+                continue
+        self.visit(function.__defaults__)
+        self.visit(function.__kwdefaults__)
+        if vars(function):
+            self._watch(function, vars(function))
+
+    def _visit_instance(self, value: Any) -> None:
+        kind = type(value)
+        self.visit(kind)
+        if isinstance(value, tuple | frozenset):
+            for item in value:
+                self.visit(item)
+        elif isinstance(value, set):
+            self.measures.append(Measure(frozenset, value))
+            self._containers.append((value, set(value)))
+        elif isinstance(value, dict | list | deque):
+            self._visit_items(value)
+        elif _is_opaque(value):
+            raise Obstacle(f"reads a {kind.__name__}, whose changes cannot be seen")
+        if kind.__module__ not in ("builtins", "collections"):
+            for base in kind.__mro__:
+                for name, member in vars(base).items():
+                    if isinstance(member, types.MemberDescriptorType) and "__slots__" in vars(base):
+                        self._add(Entry(value, name, getattr(value, name, ABSENT), is_item=False))
+            if hasattr(value, "__dict__"):
+                self._watch(value, vars(value))
+
+    def _visit_items(self, container: Any) -> None:
+        is_mapping = isinstance(container, Mapping)
+        copy: Any = dict(container) if is_mapping else list(container)
+        self.measures.append(Measure(len, container))
+        self._containers.append((container, copy))
+        for key, item in copy.items() if is_mapping else enumerate(copy):
+            self._add(Entry(container, key, item))
+
+    def _watch(self, owner: object, contents: Mapping[str, object]) -> None:
+        is_of_torch = any(base.__module__.startswith("torch") for base in type(owner).__mro__)
+        namespace = _Namespace(owner, contents, dict(contents), is_of_torch)
+        self._namespaces.append(namespace)
+        self.measures.append(Measure(len, contents))  # a new name may hide another
+        names = self._names | self._torch_names if is_of_torch else self._names
+        if isinstance(owner, type):  # what Python calls by itself
+            names = names | {"forward", "__call__", "__getitem__", "__getattr__"}
+        self._follow(namespace, names)
+
+    def changes(self) -> list[Entry]:
+        """Return the entries that now hold something else, be they named or not."""
+        entries = list(self.entries)
+        for each in self._namespaces:
+            is_item = type(each.contents) is dict
+            owner = each.contents if is_item else each.owner
+            for name in each.contents.keys() | each.before.keys():
+                if each.contents.get(name) is not each.before.get(name) and name[:2] != "__":
+                    entries.append(Entry(owner, name, each.before.get(name, ABSENT), is_item))
+        for container, copy in self._containers:
+            if isinstance(container, dict):
+                entries += [Entry(container, key, ABSENT) for key in container.keys() - copy.keys()]
+        differing = (each for each in entries if not is_same(each.now(), each.value))
+        return list({each.place: each for each in differing}.values())
+
+    def restore_containers(self) -> bool:
+        """Put back the lists, sets and arrays. Return whether any had changed."""
+        has_changed = False
+        for container, copy in self._containers:
+            if isinstance(container, np.ndarray) and container.tobytes() != copy.tobytes():
+                container[...], has_changed = copy, True
+            elif isinstance(container, set) and container != copy:
+                container.intersection_update(copy)
+                container.update(copy)
+                has_changed = True
+            elif isinstance(container, list | deque) and list(map(id, container)) != list(
+                map(id, copy)
+            ):
+                container.clear()
+                container.extend(copy)
+                has_changed = True
+        return has_changed
+
+
+def is_same(now: object, before: object) -> bool:
+    return now is before or (type(now) is type(before) and isinstance(now, PLAIN) and now == before)
+
+
+def _is_data(value: object) -> bool:
+    """Whether reading it from its class gives the thing itself."""
+    return not hasattr(type(value), "__get__")
+
+
+def _is_opaque(value: object) -> bool:
+    """Whether an object keeps state in C. Descriptors, functions and torch's own have none to see."""
+    kind = type(value)
+    if callable(value) or hasattr(kind, "__get__") or kind.__module__.startswith("torch"):
+        return False
+    is_python_class = (1 << 9) | (1 << 10)  # on the heap, and open to subclassing
+    return (
+        kind is not object
+        and not all(
+            base.__flags__ & (is_python_class | 1 << 8) == is_python_class  # the third: immutable
+            for base in kind.__mro__[:-1]
+            if base not in _CLASSES
+        )
+    )

@@ -1,0 +1,257 @@
+"""Act, and compute values, on the tape. What it declines is done in PyTorch."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from briskrl.agents import Agent
+from briskrl.backends.contract import FinalObservations
+from briskrl.backends.tape.helpers import Helpers
+from briskrl.backends.tape.modes import Modes
+from briskrl.backends.tape.portable import PortableTape
+from briskrl.backends.tape.recording import Tensors
+from briskrl.backends.tape.taped import History, Taped
+from briskrl.backends.torch_actor import TorchActor, can_defer_critic
+from briskrl.interfaces import acting_arrays
+from briskrl.rollouts import RolloutStorage, numpy_if_cpu
+
+_ROWS_AT_ONCE = 128  # when going over a rollout: the layers then stay in the cache
+_LIMITS = {"actions": float(np.finfo(np.float32).max), "log_probs": math.inf}
+_FIELD = "observations/"
+
+
+def _observations(inputs: Tensors) -> dict[str, Tensor]:
+    return {name.removeprefix(_FIELD): x for name, x in inputs.items() if name.startswith(_FIELD)}
+
+
+@torch.no_grad()
+def _act(agent: Agent, defers_critic: bool, inputs: Tensors) -> Tensors:
+    options = {"with_values": False} if defers_critic else {}
+    policy, values, state = agent(
+        _observations(inputs), inputs["states"], inputs["starts"], **options
+    )
+    actions = policy.sample(inputs["noise"])
+    results = {"actions": actions, "log_probs": policy.log_prob(actions)}
+    return results if defers_critic else results | {"values": values, "next_states": state}
+
+
+@torch.no_grad()
+def _appraise(agent: Agent, inputs: Tensors) -> Tensors:
+    policy, values, state = agent(_observations(inputs), inputs["states"], inputs["starts"])
+    if "actions" not in inputs:
+        return {"values": values}
+    return {"values": values, "log_probs": policy.log_prob(inputs["actions"]), "next_states": state}
+
+
+def _arrays_of(rollouts: RolloutStorage, noise: np.ndarray) -> dict[str, np.ndarray]:
+    named = {
+        name: getattr(rollouts, name).numpy()
+        for name in ("states", "starts", "actions", "log_probs", "values")
+    }
+    fields = {name: field.numpy() for name, field in rollouts.observations.items()}
+    return acting_arrays(fields, noise=noise, **named)
+
+
+class TapeActor:
+    """See `Actor`. It acts for all environments at once."""
+
+    def __init__(self, agent: Agent, rollouts: RolloutStorage, helpers: Helpers) -> None:
+        self._agent, self._rollouts, self._helpers = agent, rollouts, helpers
+        self.defers_critic = can_defer_critic(agent)
+        self._modes, self._history = Modes(agent), History("acting")
+        self._in_pytorch = TorchActor(agent, rollouts)
+        self._noise = np.zeros(rollouts.actions.shape, np.float32)
+        self._actions = list(rollouts.actions.numpy())
+        self._modes.set(False)
+        self.tape = self._record(_arrays_of(rollouts, self._noise))
+        self._copies: dict[int, Taped] = {}
+        self._splits: dict[int, bool] = {}
+        self._player, self.version = self.tape.player, 0
+
+    def _record(self, arrays: Mapping[str, np.ndarray]) -> Taped:
+        inputs = {
+            name: x
+            for name, x in arrays.items()
+            if name.startswith(_FIELD) or name in ("states", "starts", "noise")
+        }
+        step = partial(_act, self._agent, self.defers_critic)
+        return Taped(
+            step,
+            self._agent,
+            inputs,
+            lambda name, _: arrays[name],
+            self._history,
+            limits=_LIMITS,
+            hoists=True,
+        )
+
+    def follow_changes(self) -> None:
+        self._modes.set(False)
+        self.tape.prepare()
+        is_same = all(copy.recording.numbers.follow() for copy in self._copies.values())
+        if self.tape.player is not self._player or not is_same:
+            self._player, self._copies, self._splits = self.tape.player, {}, {}
+            self.version += 1
+
+    def begin(self, noise: np.ndarray) -> None:
+        self._noise[:] = noise
+        self._has_begun_in_pytorch = False
+        self.follow_changes()
+
+    def act(self, step: int, envs: slice | None = None) -> np.ndarray | None:
+        if not self.tape.play(step):
+            return self._actions[step]
+        if not self._has_begun_in_pytorch:
+            self._in_pytorch.begin(self._noise)
+            self._has_begun_in_pytorch = True
+        actions = self._in_pytorch.act(step, envs)
+        return None if self._rollouts.log_probs[step].isnan().any() else actions
+
+    def _allocate(self, num_envs: int) -> dict[str, np.ndarray]:
+        storage = RolloutStorage.resized(self._rollouts, self._rollouts.steps, num_envs)
+        for name, field in storage.observations.items():
+            field[0] = self._rollouts.observations[name][0, :num_envs]
+        return _arrays_of(storage, np.zeros(storage.actions.shape, np.float32))
+
+    @property
+    def is_portable(self) -> bool:
+        return self.tape.player is not None and self.tape.is_plain_data
+
+    def portable(self, num_envs: int) -> PortableTape | None:
+        if not self.is_portable:
+            return None
+        if num_envs not in self._copies:
+            is_whole = num_envs == self._rollouts.num_envs
+            self._copies[num_envs] = (
+                self.tape if is_whole else self._record(self._allocate(num_envs))
+            )
+        copy = self._copies[num_envs]
+        return PortableTape(copy.player.program) if copy.player and copy.is_plain_data else None
+
+    def can_split(self, num_envs: int) -> bool:
+        if num_envs not in self._splits:
+            self._splits[num_envs] = self._gives_the_same_bits(num_envs)
+        return self._splits[num_envs]
+
+    def _gives_the_same_bits(self, num_envs: int) -> bool:
+        """Try the last environments alone. The weights are shaken, so that no zero hides a link."""
+        found = []
+        for count in (self._rollouts.num_envs, num_envs):
+            copy, arrays = self.portable(count), self._allocate(count)
+            if copy is None:
+                return False
+            generator = np.random.default_rng(0)
+            for array in (
+                x for name, x in sorted(arrays.items()) if x.dtype in (np.float32, np.uint8)
+            ):
+                drawn = generator.random((self._rollouts.num_envs, *array.shape[2:]))
+                array[0] = drawn[-count:] * (255 if array.dtype == np.uint8 else 1)
+            weights = copy.weights()
+            act = copy.acting_on(arrays)
+            copy.load(_shaken(weights, generator))
+            if act(0) is None:
+                return False
+            found.append([arrays[name][0, -num_envs:].tobytes() for name in self.tape.results])
+        return found[0] == found[1]
+
+
+def _shaken(weights: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """Give small values to the words that are 0, if all of them are floats."""
+    if len(weights) % 4:
+        return weights
+    floats = weights.view(np.float32)
+    return np.where(floats == 0, generator.random(len(floats), np.float32) / 8, floats).view(
+        np.uint8
+    )
+
+
+class _Pass:
+    """A forward pass on a fixed number of rows, which are copied in."""
+
+    def __init__(
+        self, agent: Agent, example: Mapping[str, np.ndarray], history: History, helpers: Helpers
+    ) -> None:
+        self._inputs = {name: np.array(array)[None] for name, array in example.items()}
+        self._step, self._helpers = partial(_appraise, agent), helpers
+        self.tape = Taped(
+            self._step,
+            agent,
+            self._inputs,
+            lambda _, shape: np.zeros((1, *shape), np.float32),
+            history,
+            helpers=helpers,
+        )
+
+    def __call__(self, inputs: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        for name, array in inputs.items():
+            self._inputs[name][0] = array
+        if self.tape.play(0):
+            tensors = {name: torch.from_numpy(array[0]) for name, array in self._inputs.items()}
+            return {name: result.numpy() for name, result in self._step(tensors).items()}
+        return {name: array[0] for name, array in self.tape.results.items()}
+
+
+class TapeCritic:
+    """See `Critic`."""
+
+    def __init__(
+        self, agent: Agent, rollouts: RolloutStorage, helpers: Helpers, defers: bool
+    ) -> None:
+        self._agent, self._rollouts, self._helpers, self._defers = agent, rollouts, helpers, defers
+        self._modes, self._history = Modes(agent), History("the critic")
+        self._arrays = _arrays_of(rollouts, np.zeros(0))
+        self._inputs = [name for name in self._arrays if name.startswith(_FIELD)] + [
+            "states",
+            "starts",
+        ]
+        self._passes: dict[tuple[int, bool], _Pass] = {}
+        self._prepared: set[tuple[int, bool]] = set()
+        self._has_recomputed = False
+
+    def _forward(self, inputs: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        key = len(inputs["starts"]), "actions" in inputs
+        if key not in self._passes:
+            self._passes[key] = _Pass(self._agent, inputs, self._history, self._helpers)
+        elif key not in self._prepared:
+            self._passes[key].tape.prepare()
+        self._prepared.add(key)
+        return self._passes[key](inputs)
+
+    def _go_over(self, first: int, end: int, names: list[str]) -> None:
+        """Store the results for these steps. Without memory, several are taken at a time."""
+        count, arrays = self._rollouts.num_envs, self._arrays
+        most = 1 if self._rollouts.states.shape[-1] else max(1, _ROWS_AT_ONCE // count)
+        length = math.ceil((end - first) / math.ceil((end - first) / most))
+        for start in range(first, end, length):
+            steps = slice(
+                min(start, end - length), min(start + length, end)
+            )  # the last may overlap
+            inputs = {
+                name: arrays[name][steps].reshape(length * count, *arrays[name].shape[2:])
+                for name in names
+            }
+            for name, result in self._forward(inputs).items():
+                arrays[name][steps] = result.reshape(arrays[name][steps].shape)
+
+    def recompute(self) -> None:
+        self._modes.set(False)
+        self._prepared.clear()
+        self._go_over(0, self._rollouts.steps, [*self._inputs, "actions"])
+        self._has_recomputed = True
+
+    def compute_values(self, finals: FinalObservations, rows: np.ndarray) -> None:
+        rollouts, count = self._rollouts, self._rollouts.num_envs
+        self._prepared.clear()
+        is_complete, self._has_recomputed = self._has_recomputed or not self._defers, False
+        self._go_over(rollouts.steps if is_complete else 0, rollouts.steps + 1, self._inputs)
+        for first in range(0, len(rows), count):
+            piece = np.resize(np.arange(first, min(first + count, len(rows))), count)
+            inputs = {_FIELD + name: numpy_if_cpu(field)[piece] for name, field in finals.items()}
+            # The state after the episode's last step. Its reset is applied only by `starts`.
+            inputs["states"] = self._arrays["next_states"][np.divmod(rows[piece], count)]
+            inputs["starts"] = np.zeros(count, bool)
+            rollouts.final_values.numpy().flat[rows[piece]] = self._forward(inputs)["values"]
