@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import os
 import sys
 import tempfile
 import time
@@ -38,7 +39,7 @@ class Stopwatch:
 
 
 def briskrl(workload: Workload, watch: Stopwatch, **settings: Any) -> None:
-    from briskrl import Callback, train
+    from briskrl import Callback
 
     class Timing(Callback):
         def on_update(self, run: Any) -> None:
@@ -47,13 +48,22 @@ def briskrl(workload: Workload, watch: Stopwatch, **settings: Any) -> None:
 
     if settings.get("sampler") == "async":
         watch.unmeasured = 4  # its workers have filled their queues during the others' turns
+    train_briskrl(workload, Timing(), **settings)
+
+
+def train_briskrl(workload: Workload, callback: object, **settings: Any) -> None:
+    from benchmarks import users
+    from briskrl import Trainer
+
     network = {
-        "mlp": {"hidden_size": workload.width},
+        "mlp": {"hidden_size": workload.width, "activation": workload.activation},
         "lstm": {"recurrent": "lstm"},
         "cnn": {"hidden_size": []},
+        **{name: {"encoder": each, "hidden_size": []} for name, each in users.ENCODERS.items()},
     }
+    defaults = {"num_workers": 0, "device": "cpu", "num_frames": None, **network[workload.network]}
     with tempfile.TemporaryDirectory() as folder:
-        train(
+        (users.PenalisedTrainer if workload.has_own_loss else Trainer).train(
             env=workload.make,
             num_envs=workload.num_envs,
             rollout_steps=workload.steps,
@@ -62,13 +72,12 @@ def briskrl(workload: Workload, watch: Stopwatch, **settings: Any) -> None:
             algorithm=workload.algorithm,
             normalize_obs=workload.normalized,
             normalize_reward=workload.normalized,
-            num_frames=None,
             eval_interval=None,
             html_report=False,
-            callbacks=[Timing()],
+            callbacks=[callback],
             log_dir=folder,
             wandb={"mode": "offline"},
-            **{"num_workers": 0, "device": "cpu", **network[workload.network], **settings},
+            **defaults | settings,
         )
 
 
@@ -76,7 +85,18 @@ def peer(workload: Workload, watch: Stopwatch, name: str, threads: int, vec_env:
     import torch
     from stable_baselines3 import A2C, PPO
     from stable_baselines3.common.callbacks import BaseCallback
+    from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
     from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
+
+    from benchmarks.users import ENCODERS
+
+    class Extractor(BaseFeaturesExtractor):
+        def __init__(self, space: Any) -> None:
+            super().__init__(space, 64)
+            self.layers = ENCODERS[workload.network](space)
+
+        def forward(self, observations: torch.Tensor) -> torch.Tensor:
+            return self.layers(observations)
 
     class Timing(BaseCallback):
         is_enough = False
@@ -107,11 +127,36 @@ def peer(workload: Workload, watch: Stopwatch, name: str, threads: int, vec_env:
     }
     if workload.width != 64:
         options = {"net_arch": [workload.width] * 2}
+    if workload.activation == "relu":
+        options["activation_fn"] = torch.nn.ReLU
+    if workload.network in ENCODERS:
+        options = {"features_extractor_class": Extractor, "net_arch": []}
     if workload.algorithm == "a2c":
         algorithm, sizes = A2C, {"n_steps": workload.steps}
     model = algorithm(policy, envs, policy_kwargs=options, device="cpu", seed=0, **sizes)
     model.learn(10**9, callback=Timing())
     envs.close()
+
+
+def rltools(workload: Workload, watch: Stopwatch) -> None:
+    """It compiles C++ for a minute or two at first, and fails in a process that has torch."""
+    from rltools import PPO
+
+    module = PPO(
+        workload.make,
+        enable_evaluation=False,
+        interface_name="briskrl_benchmark",
+        N_ENVIRONMENTS=workload.num_envs,
+        ON_POLICY_RUNNER_STEPS_PER_ENV=workload.steps,
+        BATCH_SIZE=workload.minibatch,
+        N_EPOCHS=workload.epochs,
+        OPTIMIZER_ALPHA=3e-4,
+        STEP_LIMIT=10**5,
+    )
+    state, frames = module.State(0), 0
+    while not watch.lap(frames):
+        state.step()
+        frames += workload.num_envs * workload.steps
 
 
 def _bare_steps_per_second(workload: Workload, seconds: float) -> float:
@@ -166,5 +211,9 @@ def _floor(workload: Workload, watch: Stopwatch) -> float:
 
 if __name__ == "__main__":
     function, workload_name, duration, keywords = json.loads(sys.argv[1])
-    contender: Any = {"briskrl": briskrl, "peer": peer, "bare": bare, "floor": floor}[function]
+    contender: Any = {each.__name__: each for each in (briskrl, peer, rltools, bare, floor)}[
+        function
+    ]
+    if cores := WORKLOADS[workload_name].cores:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     contender(WORKLOADS[workload_name], Stopwatch(duration), **keywords)

@@ -20,8 +20,11 @@ from briskrl.cores import usable_cores
 
 def entries(workload: Workload) -> Iterator[tuple[str, str, dict]]:
     """Yield each measurement's label, function and arguments."""
-    cores = usable_cores()
+    cores = workload.cores or usable_cores()
     for name in workload.peers:
+        if name == "rltools":
+            yield name, name, {}
+            continue
         for threads in sorted({1, cores}) if name == "sb3" else [cores]:
             for vec_env in workload.peer_vec_envs:
                 yield name, "peer", {"name": name, "threads": threads, "vec_env": vec_env}

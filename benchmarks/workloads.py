@@ -18,23 +18,33 @@ class Workload:
     minibatch: int
     epochs: int
     normalized: bool = False
-    network: str = "mlp"  # two 64x64 tanh networks; "lstm", with a core of 64 before each; "cnn"
+    # Two 64x64 networks; "lstm", with a core of 64 before each; "cnn"; or one of `users.ENCODERS`.
+    network: str = "mlp"
     # The contenders of briskrl's: a label, and the settings that it adds.
     ours: dict[str, dict[str, object]] = field(default_factory=lambda: {"briskrl": {}})
     peers: tuple[str, ...] = ("sb3", "sbx")
     peer_vec_envs: tuple[str, ...] = ("dummy",)
     algorithm: str = "ppo"
     width: int = 64
+    activation: str = "tanh"
+    has_own_loss: bool = False
+    cores: int | None = None  # that every contender is confined to
 
     @property
     def title(self) -> str:
         notes = ", normalised" * self.normalized + f", {self.network}" * (self.network != "mlp")
         notes += ", A2C" * (self.algorithm == "a2c") + f", width {self.width}" * (self.width != 64)
+        notes += ", ReLU" * (self.activation == "relu") + ", a further loss" * self.has_own_loss
+        notes += ", one core" * (self.cores == 1)
         return f"{self.env}, {self.num_envs}x{self.steps}, {self.minibatch}, {self.epochs}{notes}"
 
     def make(self) -> gym.Env:
         if self.env in ("Slow", "Waiting"):
             return (Slow if self.env == "Slow" else Waiting)(gym.make("CartPole-v1"))
+        if self.env == "Grid":
+            return Grid()
+        if "rltools" in self.peers:  # it takes no other bounds, so every contender gets these
+            return gym.wrappers.RescaleAction(gym.make(self.env), np.float32(-1), np.float32(1))
         if self.network != "cnn":
             return gym.make(self.env)
         import ale_py  # noqa: F401 (registers the ids)
@@ -61,6 +71,38 @@ class Waiting(gym.Wrapper):
         return self.env.step(action)
 
 
+class Grid(gym.Env):
+    """A cheap 4x10x10 board, on which a point walks to a goal."""
+
+    observation_space = gym.spaces.Box(0, 1, (4, 10, 10))
+    action_space = gym.spaces.Discrete(4)
+    _MOVES = ((0, 1), (1, 0), (0, -1), (-1, 0))
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
+        super().reset(seed=seed)
+        self._row, self._column, *self._goal = self.np_random.integers(10, size=4).tolist()
+        self._board, self._steps = np.zeros((4, 10, 10), np.float32), 0
+        self._board[1, *self._goal] = 1
+        return self._observe(), {}
+
+    def _observe(self) -> np.ndarray:
+        board = self._board.copy()
+        board[0, self._row, self._column] = self._board[2, self._row, self._column] = 1
+        return board
+
+    def step(self, action: np.int64) -> tuple:
+        down, right = self._MOVES[action]
+        self._row, self._column = (self._row + down) % 10, (self._column + right) % 10
+        self._steps += 1
+        has_arrived = [self._row, self._column] == self._goal
+        return self._observe(), float(has_arrived), has_arrived, self._steps >= 100, {}
+
+
+_SCHEDULES = dict.fromkeys(("learning_rate", "clip_param", "entropy_coef"), "linear")
+_SCHEDULED: dict[str, dict[str, object]] = {
+    "briskrl": {"entropy_coef": 0.01},
+    "briskrl, schedules": {"entropy_coef": 0.01, "schedule": _SCHEDULES, "num_frames": 10**9},
+}
 _ASYNC: dict[str, dict[str, object]] = {
     "briskrl": {},
     "briskrl, async": {"sampler": "async", "num_workers": 1},
@@ -80,6 +122,13 @@ _CURRICULUM: dict[str, object] = {
 _BOTH = ("dummy", "subproc")
 WORKLOADS = {
     "small": Workload("CartPole-v1", 1, 2048, 64, 10, ours=_BACKENDS),
+    "encoder": Workload("CartPole-v1", 1, 2048, 64, 10, network="LayerNorm", peers=("sb3",)),
+    "loss": Workload("CartPole-v1", 1, 2048, 64, 10, has_own_loss=True, peers=("sb3",)),
+    "conv": Workload("Grid", 16, 128, 256, 4, network="Conv", peers=("sb3",)),
+    "pendulum": Workload(
+        *("Pendulum-v1", 1, 2048, 64, 10), activation="relu", cores=1, peers=("sb3", "rltools")
+    ),
+    "schedules": Workload("CartPole-v1", 4, 128, 128, 4, ours=_SCHEDULED, peers=("sb3",)),
     "medium": Workload(
         "CartPole-v1",
         4,

@@ -29,7 +29,7 @@ def test_the_callback_stops_the_run():
 
 
 def test_the_subclass_has_its_own_options_network_and_optimiser():
-    assert run_example("custom_trainer", "num_frames=1")["backend"] == "torch"
+    assert run_example("custom_trainer", "num_frames=1")["backend"] == "fused"
     rates = [group["lr"] for group in checkpoint_of("a")["optimizer"]["groups"]]
     assert rates == pytest.approx([3e-4, 3e-3])
     assert MyTrainer.load_policy("a").agent.encoder.actor_size == 32

@@ -1,7 +1,7 @@
 """Step a list of environments, one by one, in this process."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -76,6 +76,7 @@ class Shard:
         # What is set before the first reset is set again by each process, so it is not saved.
         self._changes: list[dict[str, object]] = [{} for _ in indices]
         self._has_begun = False
+        self.before_reset: Callable[[int], None] | None = None  # may yet set the seed and the task
 
     def traits(self) -> Traits:
         slot = self._slots[0]
@@ -128,6 +129,8 @@ class Shard:
 
     def _reset(self, row: int, state: list[State] | None = None) -> None:
         self._infos[row] = {}
+        if self.before_reset:
+            self.before_reset(self.indices[row])
         seed, slot = self._buffers.seeds.item(row), self._slots[row]
         if seed == IDLE:
             self._playing = [each for each in self._playing if each != row]

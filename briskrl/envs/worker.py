@@ -74,8 +74,9 @@ class Worker:
         with suppress(ConnectionError):  # `receive` reports it
             self._channel.connection.send_bytes(message)
 
-    def has_answer(self) -> bool:
-        return self._channel.ready(0)
+    def has_answer(self, patience: float = 0) -> bool:
+        """Tell whether `receive` would return or raise at once."""
+        return self._channel.ready(patience) or self.process.poll() is not None
 
     def receive(self, timed: bool = True) -> Any:
         """Return the answer to the last command, or raise what the worker raised."""

@@ -7,9 +7,9 @@ from typing import Protocol
 import numpy as np
 
 from briskrl.envs.contract import Buffers, Ending
+from briskrl.episodes import EpisodeSpec
 from briskrl.errors import UserError
 from briskrl.interfaces import Act
-from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.unroll import EpisodeEnd, Unroll
 
 Observe = Callable[[int], None]  # stores the environments' present observations as a step's
@@ -29,6 +29,14 @@ class Steppable(Protocol):
     def reset(self, indices: Sequence[int]) -> None: ...
 
 
+class Scheduling(Protocol):
+    """What a collector needs of an `EpisodeScheduler`."""
+
+    playing: list[EpisodeSpec]
+
+    def advance(self, env: int, buffers: Buffers) -> None: ...
+
+
 class Collector:
     """Plays some environments, and records what happens in an unroll.
 
@@ -45,11 +53,11 @@ class Collector:
         self,
         envs: Steppable,
         buffers: Buffers,
-        scheduler: EpisodeScheduler,
+        scheduler: Scheduling,
         unroll: Unroll,
         observe: Observe | None = None,
     ) -> None:
-        self._envs, self._buffers, self._scheduler, self.unroll = envs, buffers, scheduler, unroll
+        self._envs, self._buffers, self.scheduler, self.unroll = envs, buffers, scheduler, unroll
         own = buffers.rows(slice(unroll.envs.start, unroll.envs.stop))
         self._rewards = own.rewards
         self._fields = [(unroll.observations[k], now) for k, now in own.observations.items()]
@@ -103,11 +111,11 @@ class Collector:
         else:
             unroll.truncated[step, column], final = True, self._buffers.copy_final(env)
         unroll.starts[step + 1, column] = True
-        spec = self._scheduler.playing[env]
+        spec = self.scheduler.playing[env]
         unroll.endings.append(
             EpisodeEnd(step, env, spec, ending.info, final, is_void=ending.void, is_cut=is_cut)
         )
-        self._scheduler.advance(env, self._buffers)
+        self.scheduler.advance(env, self._buffers)
 
     def _cut(self, step: int, envs: list[int]) -> None:
         """Truncate these environments' episodes, unless they have ended by themselves."""

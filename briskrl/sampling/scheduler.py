@@ -31,7 +31,6 @@ class Assignment(NamedTuple):
     playing: EpisodeSpec
     upcoming: EpisodeSpec
     drawn: int
-    planned: int
 
 
 class Replays(NamedTuple):
@@ -48,7 +47,7 @@ class Replays(NamedTuple):
 
 
 class EpisodeScheduler:
-    """Draws the episodes' specs. Each follows from the run's seed, the environment and a count.
+    """Draws the episodes' specs. A seed follows from the run's, the environment and a count.
 
     The methods that take the buffers also write there what the environment's next reset reads.
 
@@ -71,9 +70,7 @@ class EpisodeScheduler:
         self.playing = [EpisodeSpec(None)] * num_envs
         self.upcoming = [EpisodeSpec(None)] * num_envs
         self.drawn = [0] * num_envs  # fresh episodes so far
-        self.planned = [0] * num_envs  # all episodes so far
-        # A run from the first release goes on drawing tasks and replays from one generator.
-        self._shared_generator: random.Random | None = None
+        self._generator = random.Random(derive_seed(run_seed, rank, "dealer"))  # a fixed name
         self.set_mixture([(0, 1.0)])
 
     def set_mixture(self, mixture: Mixture) -> None:
@@ -82,45 +79,33 @@ class EpisodeScheduler:
 
     @property
     def is_independent(self) -> bool:
-        """Whether a branch, given `frozen_replays`, draws the specs that this would."""
-        if self._shared_generator:
-            return self.replays is None and len(self._tasks) == 1
-        return self.replays is None or self.frozen_replays() is not None
+        """Whether an environment's specs are the same in whichever order the episodes end."""
+        return self.replays is None and sum(weight > 0 for _, weight in self.mixture) == 1
 
-    def frozen_replays(self) -> Replays | None:
-        """Return the buffer's draws, unless it has a `draw` of its own, which may change it."""
-        freeze = getattr(self.replays, "freeze", None)
-        return freeze() if freeze else None
-
-    def _generator_for(self, env: int, purpose: str) -> random.Random:
-        if self._shared_generator:
-            return self._shared_generator
-        return random.Random(derive_seed(self.run_seed, self.rank, purpose, env, self.planned[env]))
-
-    def draw_task(self, env: int) -> int:
+    def draw_task(self) -> int:
         if len(self._tasks) == 1:
             return self._tasks[0]
-        return self._generator_for(env, "task").choices(self._tasks, cum_weights=self._cumulative)[
-            0
-        ]
+        return self._generator.choices(self._tasks, cum_weights=self._cumulative)[0]
 
-    def _draw(self, env: int, needs_seed: bool) -> EpisodeSpec:
-        self.planned[env] += 1
-        if self.replays is not None:
-            generator = self._generator_for(env, "replay")
-            if generator.random() < self.replays.probability:
-                seed, task = self.replays.draw(generator)
-                return EpisodeSpec(seed, task, replayed=True)
-        self.drawn[env] += 1
-        if not needs_seed:
-            return EpisodeSpec(None, self.draw_task(env))
-        seed = training_seed(self.run_seed, self.rank, env, self.drawn[env])
-        return EpisodeSpec(seed, self.draw_task(env))
+    def draw(self) -> EpisodeSpec:
+        """Return the next replay, or a fresh episode's task. It is the same whoever plays it."""
+        if self.replays is not None and self._generator.random() < self.replays.probability:
+            seed, task = self.replays.draw(self._generator)
+            return EpisodeSpec(seed, task, replayed=True)
+        return EpisodeSpec(None, self.draw_task())
+
+    def assign(self, env: int, spec: EpisodeSpec, buffers: Buffers, is_first: bool = False) -> None:
+        """Make a draw the environment's upcoming episode."""
+        if not spec.replayed:
+            self.drawn[env] += 1
+            if self.seeded or is_first:
+                seed = training_seed(self.run_seed, self.rank, env, self.drawn[env])
+                spec = EpisodeSpec(seed, spec.task)
+        self.upcoming[env] = spec
+        buffers.set_next(env, spec.seed, spec.task)
 
     def plan(self, env: int, buffers: Buffers, is_first: bool = False) -> None:
-        """Draw the environment's upcoming episode."""
-        spec = self.upcoming[env] = self._draw(env, needs_seed=self.seeded or is_first)
-        buffers.set_next(env, spec.seed, spec.task)
+        self.assign(env, self.draw(), buffers, is_first)
 
     def advance(self, env: int, buffers: Buffers) -> None:
         """Note that the environment has begun its upcoming episode, and plan the next."""
@@ -131,45 +116,47 @@ class EpisodeScheduler:
         """Draw the upcoming episodes' tasks again, so that a change holds from the next reset."""
         for env in envs:
             if not self.upcoming[env].replayed:
-                spec = self.upcoming[env] = self.upcoming[env]._replace(task=self.draw_task(env))
+                spec = self.upcoming[env] = self.upcoming[env]._replace(task=self.draw_task())
                 buffers.set_next(env, spec.seed, spec.task)
 
     def branch(self, name: int) -> "EpisodeScheduler":
-        """Return a scheduler for a worker, without the replays."""
+        """Return a scheduler for a worker, with its own generator and without the replays."""
         twin = copy.copy(self)
         twin.playing, twin.upcoming = list(self.playing), list(self.upcoming)
-        twin.drawn, twin.planned, twin.replays = list(self.drawn), list(self.planned), None
-        if self._shared_generator:
-            twin._shared_generator = random.Random(derive_seed(self.run_seed, name, *self.drawn))
+        twin.drawn, twin.replays = list(self.drawn), None
+        twin._generator = random.Random(derive_seed(self.run_seed, name, *self.drawn))
+        return twin
+
+    def forecast(self) -> "EpisodeScheduler | None":
+        """Return a copy that draws what this will, unless a user's buffer may change as it draws."""
+        twin = copy.copy(self)
+        if self.replays is not None:
+            freeze = getattr(self.replays, "freeze", None)
+            twin.replays = freeze() if freeze else None
+            if twin.replays is None:
+                return None
+        twin.playing, twin.upcoming = list(self.playing), list(self.upcoming)
+        twin.drawn, twin._generator = list(self.drawn), copy.copy(self._generator)
         return twin
 
     def assignments(self, envs: Iterable[int]) -> dict[int, Assignment]:
         return {
-            env: Assignment(
-                self.playing[env], self.upcoming[env], self.drawn[env], self.planned[env]
-            )
-            for env in envs
+            env: Assignment(self.playing[env], self.upcoming[env], self.drawn[env]) for env in envs
         }
 
     def adopt(self, assignments: dict[int, Assignment]) -> None:
         for env, assignment in assignments.items():
-            self.playing[env], self.upcoming[env], self.drawn[env], self.planned[env] = assignment
+            self.playing[env], self.upcoming[env], self.drawn[env] = assignment
 
     def state_dict(self) -> State:
-        dealer: State = {"dealt": self.drawn, "planned": self.planned}
-        if self._shared_generator:
-            dealer["generator"] = self._shared_generator.getstate()
         return {
-            "dealer": dealer,
+            "dealer": {"dealt": self.drawn, "generator": self._generator.getstate()},
             "playing": [spec._asdict() for spec in self.playing],
             "next": [spec._asdict() for spec in self.upcoming],
         }
 
     def load_state_dict(self, state: State) -> None:
         self.drawn = list(state["dealer"]["dealt"])
-        self.planned = list(state["dealer"].get("planned", self.drawn))
-        if "generator" in state["dealer"]:
-            self._shared_generator = random.Random()
-            self._shared_generator.setstate(state["dealer"]["generator"])
+        self._generator.setstate(state["dealer"]["generator"])
         self.playing = [EpisodeSpec(**spec) for spec in state["playing"]]
         self.upcoming = [EpisodeSpec(**spec) for spec in state["next"]]

@@ -18,7 +18,7 @@ def warm_up(normalizer: ObservationNormalizer, envs: Envs, scheduler: EpisodeSch
     buffers, layout, seed, rank = envs.buffers, envs.layout, scheduler.run_seed, scheduler.rank
     generator = np.random.default_rng(derive_seed(seed, rank, "warm-up"))
     buffers.seeds[:] = [training_seed(seed, rank, env, 0) for env in range(envs.num_envs)]
-    buffers.tasks[:] = [scheduler.draw_task(env) for env in range(envs.num_envs)]
+    buffers.tasks[:] = [scheduler.draw_task() for _ in range(envs.num_envs)]
     seen = []
     try:
         envs.reset()

@@ -10,8 +10,9 @@ from briskrl.envs.services import Service, WorkerContext
 from briskrl.envs.shard import Shard
 from briskrl.errors import UserError
 from briskrl.interfaces import PortableActor
-from briskrl.sampling.collector import Collector, Cuts
-from briskrl.sampling.scheduler import Assignment, EpisodeScheduler, Mixture, Replays
+from briskrl.sampling.collector import Collector, Cuts, Scheduling
+from briskrl.sampling.ending_order import BoardLayout, EndingBoard, ShareScheduler
+from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.unroll import Unroll
 from briskrl.spaces.layout import Layout
 
@@ -20,10 +21,9 @@ _POLL_SECONDS = 0.1  # between checks of whether the share is still wanted
 
 class CollectorConfig(NamedTuple):
     layout: Layout
-    steps: int
     state_size: int
     actor: PortableActor
-    scheduler: EpisodeScheduler  # a branch, which draws the specs that the run's own would
+    board: BoardLayout
 
 
 class CollectRequest(NamedTuple):
@@ -33,9 +33,7 @@ class CollectRequest(NamedTuple):
     noise: np.ndarray
     starts: np.ndarray
     states: np.ndarray
-    assignments: dict[int, Assignment]  # those that the collector's scheduler does not have yet
-    mixture: Mixture
-    replays: Replays | None
+    scheduler: EpisodeScheduler  # a forecast
     cuts: Cuts
 
 
@@ -43,7 +41,6 @@ class CollectResult(NamedTuple):
     unroll: Unroll
     values: np.ndarray  # (steps, envs), if the actor computes them
     states: np.ndarray  # (steps + 1, envs, state_size)
-    assignments: dict[int, Assignment]  # of the environments in which an episode has ended
     steps_done: int
     error: UserError | None  # of the next step
     env_seconds: float
@@ -52,42 +49,52 @@ class CollectResult(NamedTuple):
 class ShardCollector:
     """A collector with an unroll and an actor of its own."""
 
-    def __init__(self, config: CollectorConfig, shard: Shard, buffers: Buffers) -> None:
-        self._actor, self._scheduler = config.actor, config.scheduler
-        unroll = Unroll.allocate(config.layout, config.steps, shard.indices)
-        self._collector = Collector(shard, buffers, config.scheduler, unroll)
-        self._arrays = unroll.acting_arrays(config.state_size)
+    def __init__(
+        self, config: CollectorConfig, shard: Shard, buffers: Buffers, memory: int
+    ) -> None:
+        self._actor, self._shard, self._buffers = config.actor, shard, buffers
+        self._board = EndingBoard(memory, config.board)
+        self._unroll = Unroll.allocate(config.layout, config.board.steps, shard.indices)
+        self._arrays = self._unroll.acting_arrays(config.state_size)
         self._act = config.actor.acting_on(self._arrays)
 
     def collect(self, request: CollectRequest, is_cancelled: Callable[[], bool]) -> CollectResult:
         """Play to the rollout's end, to an error, or until the rest is no longer wanted."""
-        collector, unroll = self._collector, self._collector.unroll
+        shard, unroll = self._shard, self._unroll
         self._actor.load(request.weights)
         values, states = self._arrays["values"], self._arrays["states"]
         self._arrays["noise"][:], unroll.starts[-1] = request.noise, request.starts
-        states[0], self._scheduler.replays = request.states, request.replays
-        self._scheduler.adopt(request.assignments)
-        self._scheduler.set_mixture(request.mixture)
+        states[0] = request.states
+        scheduler: Scheduling = request.scheduler
+        is_ordered = not request.scheduler.is_independent
+        if is_ordered:
+            scheduler = ShareScheduler(
+                request.scheduler, self._board, unroll, self._buffers, is_cancelled
+            )
+            shard.before_reset = scheduler.before_reset
+        collector = Collector(shard, self._buffers, scheduler, unroll)
+        steps_done = self._board.steps_done[shard.indices.start : shard.indices.stop]
         error, next_poll = None, _POLL_SECONDS
         try:
             for _ in collector.play(self._act, request.cuts):
+                if is_ordered:
+                    steps_done.fill(collector.step)
                 if collector.env_seconds > next_poll:
                     next_poll = collector.env_seconds + _POLL_SECONDS
                     if is_cancelled():
                         break
         except UserError as raised:
             error = raised
-        assignments = self._scheduler.assignments({ending.env for ending in unroll.endings})
-        return CollectResult(
-            unroll, values, states, assignments, collector.step, error, collector.env_seconds
-        )
+        finally:
+            shard.before_reset, steps_done[:] = None, unroll.steps
+        return CollectResult(unroll, values, states, collector.step, error, collector.env_seconds)
 
 
 class CollectorService(Service):
     """A `ShardCollector` in a worker."""
 
     def __init__(self, context: WorkerContext, config: CollectorConfig) -> None:
-        self._collector = ShardCollector(config, context.shard, context.buffers)
+        self._collector = ShardCollector(config, context.shard, context.buffers, context.memory)
         self._commands = context.commands
 
     def collect(self, request: CollectRequest) -> CollectResult:

@@ -37,7 +37,7 @@ def make_tape(function, examples, threads=1):
         History("the test"),
         helpers=helpers,
     )
-    assert tape.obstacle is None
+    assert tape.obstacle is None, tape.obstacle
     return tape, arrays
 
 
@@ -47,7 +47,7 @@ def assert_plays_as_pytorch(function, draw, in_pytorch=(), tolerance=2e-5):
     parameters = list(twin.parameters()) if isinstance(twin, torch.nn.Module) else []
     tape, arrays = make_tape(function, draw())
     if in_pytorch is not None:
-        assert {each.name for each in tape.fallbacks} == set(in_pytorch)
+        assert {each.name for each in tape.fallbacks} == set(in_pytorch), tape.fallbacks
     for _ in range(2):
         inputs = dict(zip(arrays, draw(), strict=True))
         for name, tensor in inputs.items():

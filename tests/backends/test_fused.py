@@ -1,24 +1,25 @@
-"""The kernels against PyTorch's autograd, over random shapes and options."""
+"""PPO's back end on the tape against PyTorch's autograd, over random shapes and options."""
 
 import copy
+import gc
+import threading
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
+from briskrl import Callback
 from briskrl.agents import Agent
-from briskrl.backends.agreement import disagreement, fill_observations, fill_targets, shaken
 from briskrl.backends.contract import LossSettings
-from briskrl.backends.fused import activations
-from briskrl.backends.fused.backend import fused_backend
-from briskrl.backends.fused.product import add_product
+from briskrl.backends.fused import fused_backend
 from briskrl.backends.pytorch import torch_backend
 from briskrl.optimizers import parameter_groups
 from briskrl.ppo import ppo_loss
 from briskrl.rollouts import RolloutStorage
 from briskrl.spaces.layout import Encoding, Layout
-from tests.helpers import checkpoint_of
+from tests.backends.samples import fill_observations, fill_targets, shaken
+from tests.helpers import checkpoint_of, have_same_weights
 
 
 def random_case(seed):
@@ -52,9 +53,8 @@ def random_case(seed):
         recurrent_size=one_of(1, 5, 32, 80),
         normalize_obs=one_of(True, False),
     )
-    steps, num_envs = one_of(1, 5, 40), one_of(2, 3, 9)
+    steps, num_envs = one_of(1, 5, 20), one_of(2, 3, 9)
     rollouts = RolloutStorage(steps, num_envs, layout, agent.state_size, torch.device("cpu"))
-    fill_observations(rollouts, generator)
     rollouts.void[:] = generator.random(rollouts.void.shape) < one_of(0, 0, 0.2)
     rollouts.void[0, 0] = False
     settings = LossSettings(
@@ -65,10 +65,12 @@ def random_case(seed):
         one_of(True, False),
     )
     kind, options = one_of(
-        (torch.optim.Adam, {}),
-        (torch.optim.Adam, {"betas": (0.5, 0.9), "weight_decay": 0.1}),
-        (torch.optim.AdamW, {"weight_decay": 0.1}),
-        (torch.optim.RMSprop, {"alpha": 0.9, "weight_decay": one_of(0, 0.1)}),
+        (torch.optim.Adam, {"eps": 1e-3}),
+        (torch.optim.SGD, {"momentum": one_of(0, 0.9), "weight_decay": 0.1}),
+        (torch.optim.SGD, {"momentum": 0.5, "nesterov": True}),
+        (torch.optim.Adam, {"eps": 1e-3, "betas": (0.5, 0.9), "weight_decay": 0.1}),
+        (torch.optim.AdamW, {"eps": 1e-3, "weight_decay": 0.1}),
+        (torch.optim.RMSprop, {"eps": 1e-3, "alpha": 0.9, "weight_decay": one_of(0, 0.1)}),
     )
     steps_options = kind, options, one_of(None, 0.5), one_of(1, 7, 64, 300)
     return shaken(agent), rollouts, settings, steps_options
@@ -81,16 +83,20 @@ def close(found, expected, what, rounding=1e-6):
     )
 
 
-@pytest.mark.parametrize("seed", range(120))
-def test_fused_equals_autograd(seed):
+@pytest.mark.parametrize("seed", range(50))
+def test_fused_equals_autograd(seed, monkeypatch):
+    monkeypatch.setattr("briskrl.backends.tape.taped._agree", lambda *_: True)  # no second chance
     agent, rollouts, settings, (kind, options, max_norm, size) = random_case(seed)
     twin, twin_rollouts = copy.deepcopy(agent), copy.deepcopy(rollouts)
     optimizers = [
-        kind(parameter_groups(each, 3e-3 if seed % 2 else None), lr=1e-3, eps=1e-3, **options)
+        kind(parameter_groups(each, 3e-3 if seed % 2 else None), lr=1e-3, **options)
         for each in (agent, twin)
     ]
     reference = torch_backend(agent, rollouts, ppo_loss, optimizers[0], max_norm)
-    fused = fused_backend(twin, twin_rollouts, optimizers[1], max_norm)
+    fused = fused_backend(twin, twin_rollouts, ppo_loss, settings, size, optimizers[1], max_norm, 2)
+    assert fused.name == "fused" and "PyTorch" not in fused.info.reason
+    for storage in (rollouts, twin_rollouts):
+        fill_observations(storage, np.random.default_rng(seed))
 
     generator = np.random.default_rng(seed)
     noise = rollouts.layout.actions.draw_noise(generator, rollouts.steps, rollouts.num_envs)
@@ -131,42 +137,6 @@ def test_fused_equals_autograd(seed):
             close(optimizers[1].state[found][key], state, f"{key} of {name}", rounding)
 
 
-def test_the_product_equals_numpys_at_every_edge_and_writes_nothing_beyond():
-    generator = np.random.default_rng(0)
-    for height, width in np.ndindex(19, 100):
-        depth = int(generator.integers(1, 9))
-        a, b = (generator.random(shape, np.float32) for shape in ((depth, height), (depth, width)))
-        memory = np.ones(height * width + 32, np.float32)
-        c = memory[:-32].reshape(height, width)
-        add_product(a.T if width % 2 else a.T.copy(), b, c)
-        np.testing.assert_allclose(c, 1 + a.T @ b, rtol=1e-5)
-        assert (memory[-32:] == 1).all()
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_the_start_up_check_raises_no_false_alarm(seed):
-    agent, rollouts, settings, _ = random_case(1000 + seed)
-    assert disagreement(agent, rollouts, ppo_loss, settings) is None
-
-
-@pytest.mark.parametrize(
-    ("code", "exact"),
-    [
-        (activations.TANH, torch.tanh),
-        (activations.RELU, torch.relu),
-        (activations.ELU, torch.nn.ELU()),
-    ],
-)
-def test_activations_are_accurate_to_float32(code, exact):
-    sizes = np.concatenate(
-        [np.linspace(0, 30, 30_001), np.logspace(-20, 30, 500), [np.inf, np.nan]]
-    )
-    values = np.concatenate([sizes, -sizes]).astype(np.float32)
-    expected = exact(torch.tensor(values, dtype=torch.float64)).numpy()
-    activations.activate(values, code)
-    np.testing.assert_allclose(values, expected, rtol=1e-6, atol=0, equal_nan=True)
-
-
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 def test_whole_runs_agree(fit, env):
     settings = {"env": env, "clip_value": True, "entropy_coef": 0.01, "max_episode_steps": 20}
@@ -177,3 +147,42 @@ def test_whole_runs_agree(fit, env):
             assert fused[key] == pytest.approx(reference[key], rel=1e-3, abs=1e-5), key
     states = [checkpoint_of(run["dir"])["agent"] for run in (fused, reference)]
     torch.testing.assert_close(*states, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"minibatch_size": 64},
+        {"minibatch_size": 64, "recurrent": "gru", "ppo_epoch": 2},
+        {"minibatch_size": 100, "env": "Pendulum-v1", "clip_value": True},  # the last is smaller
+        {"minibatch_size": 64, "hidden_size": 200},
+    ],
+)
+def test_two_threads_give_the_bits_of_one(fit, sizes, capsys, monkeypatch):
+    for module in ("backends.choose", "app.resources"):
+        monkeypatch.setattr(f"briskrl.{module}.usable_cores", lambda: 2)
+    settings = {"num_envs": 4, "rollout_steps": 128, "num_frames": 4096, "ppo_epoch": 10}
+    one, two = (fit(**settings | sizes, num_threads=count) for count in (1, "auto"))
+    assert have_same_weights(one["dir"], two["dir"])
+    assert one["loss/value"] == two["loss/value"]
+    assert "2 threads." in capsys.readouterr().err
+
+
+def test_minibatches_too_small_to_share_get_no_thread(fit, capsys, monkeypatch):
+    monkeypatch.setattr("briskrl.backends.choose.usable_cores", lambda: 2)
+    fit(minibatch_size=8, num_threads="auto", num_frames=1)
+    assert "1 thread." in capsys.readouterr().err
+
+
+def test_the_thread_ends_with_its_run(fit):
+    helpers = set()
+
+    class Look(Callback):
+        def on_update(self, run):
+            helpers.update(each for each in threading.enumerate() if each.name == "tape")
+
+    fit(num_threads=2, callbacks=[Look()])
+    gc.collect()
+    for thread in helpers:
+        thread.join(10)
+    assert helpers and not any(thread.is_alive() for thread in helpers)

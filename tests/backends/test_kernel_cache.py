@@ -1,48 +1,36 @@
-"""A fault in the kernels' cache costs a compilation, and nothing else."""
+"""A cache of machine code that is damaged, or cannot be written, costs time and never the run."""
 
+import os
 import resource
-import runpy
-from pathlib import Path
+import subprocess
+import sys
 
 import pytest
 
-SOURCE = """
-from briskrl.backends.fused.jit import kernel
+from tests.helpers import ROOT
 
-@kernel
-def double(number):
-    return 2 * number
-"""
+_LOAD = "from briskrl.backends.tape.native.library import address_of; address_of('play')"
 
 
-@pytest.fixture
-def is_compiled(tmp_path):
-    """Call the kernel as a new process would, and tell whether that had to compile it."""
-    (tmp_path / "doubling.py").write_text(SOURCE)
-
-    def is_compiled():
-        double = runpy.run_path(str(tmp_path / "doubling.py"), run_name=__name__)["double"]
-        assert double(21) == 42
-        return bool(double.stats.cache_misses)
-
-    return is_compiled
+def has_compiled(folder, **options):
+    environment = {**os.environ, "BRISKRL_CACHE_DIR": str(folder), "PYTHONDONTWRITEBYTECODE": "1"}
+    command = [sys.executable, "-c", _LOAD]
+    done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, **options)
+    assert done.returncode == 0, done.stderr
+    return b"compiling" in done.stderr
 
 
-@pytest.mark.parametrize("kept", [0, 0.5])
-@pytest.mark.parametrize("kind", ["nbi", "nbc"])
-def test_a_damaged_file_is_compiled_again_once(is_compiled, kind, kept):
-    assert is_compiled() and not is_compiled()
-    (path,) = Path("__pycache__").glob(f"*.{kind}")
-    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
-    assert is_compiled() and not is_compiled()
+@pytest.mark.parametrize("damage", [lambda _: b"", lambda saved: saved[:-9] + b"x" + saved[-8:]])
+def test_a_damaged_file_is_compiled_again_once(tmp_path, damage):
+    assert has_compiled(tmp_path / "cache")
+    (path,) = (tmp_path / "cache").iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert [has_compiled(tmp_path / "cache") for _ in range(2)] == [True, False]
 
 
-def test_without_room_the_kernel_still_runs_and_is_cached_later(is_compiled):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
-    try:
-        was_compiled = is_compiled()
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert was_compiled and not list(Path("__pycache__").glob("*.nb*"))
-    assert is_compiled() and not is_compiled()
+def test_a_full_disk_leaves_nothing_that_is_loaded_later(tmp_path):
+    def fill():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+    assert has_compiled(tmp_path / "cache", preexec_fn=fill)
+    assert [has_compiled(tmp_path / "cache") for _ in range(2)] == [True, False]

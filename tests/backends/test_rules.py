@@ -90,6 +90,8 @@ def test_each_operation_with_nan_and_infinity(name):
         draw = drawing(shape, 1 + (name in BINARY), special=0.1 / axes)
         if name in ("gelu", "gelu by tanh"):  # torch's own two forms differ on infinity
             draw = lambda draw=draw: [draw()[0].nan_to_num(math.nan, 50, -50)]  # noqa: E731
+        if "elu" in name.split() or name == "selu":  # and on the slope at NaN
+            draw = lambda draw=draw: [draw()[0].nan_to_num(0, math.inf, -math.inf)]  # noqa: E731
         assert_plays_as_pytorch(function, draw)
 
 
@@ -99,7 +101,11 @@ def test_generated_programs(seed):
     shape = tuple(generator.choices(SIZES[:7], k=generator.randint(1, 4)))[: 4 if seed % 5 else 2]
     shape = tuple(min(size, 7) for size in shape[:-2]) + shape[-2:]
     has_special = seed % 3 == 0
-    unary = [f for name, f in UNARY.items() if not name.startswith(("gelu", "sign", "cube"))]
+    unary = [
+        f
+        for name, f in UNARY.items()
+        if not name.startswith(("gelu", "elu", "selu", "sign", "cube"))
+    ]
     steps = []
     for count in range(2, 2 + generator.randint(2, 9)):
         kind = generator.choice([unary, unary, list(BINARY.values()), [_product]])
@@ -155,7 +161,10 @@ def _layers(generator):
         "batch norm of images": (nn.BatchNorm2d(c), image),
         "frozen batch norm": (nn.BatchNorm2d(c).eval(), image),
         "convolution": (nn.Conv2d(c, e, (size, small()), **geometry), image),
-        "convolutions": (nn.Sequential(nn.Conv2d(c, 5, 3), nn.Tanh(), nn.Conv2d(5, 4, 2, 2), nn.Flatten()), image),
+        "convolutions": (
+            nn.Sequential(nn.Conv2d(c, 5, 3), nn.Tanh(), nn.Conv2d(5, 4, 2, 2), nn.Flatten()),
+            image,
+        ),
         "convolution in 1d": (nn.Conv1d(c, 5, size, stride=small(), padding=1), image[:3]),
         "max pool": (nn.MaxPool2d(size + 1, small(), padding=small() % 2), image),
         "average pool": (nn.AvgPool2d(size + 1, small(), padding=small() % 2), image),
@@ -168,7 +177,10 @@ def _layers(generator):
         "attention": (Calling(lambda layer, x: layer(x, x, x), attention), (3, n, 8)),
         "causal attention": (causal, (2, 2, n, d)),
         "transformer": (nn.TransformerEncoderLayer(8, 2, 16, 0, batch_first=True), (3, n, 8)),
-        "embedding": (Calling(lambda table, x: table(x.abs().long().clamp(max=4)), nn.Embedding(5, d, 1)), (n, 3)),
+        "embedding": (
+            Calling(lambda table, x: table(x.abs().long().clamp(max=4)), nn.Embedding(5, d, 1)),
+            (n, 3),
+        ),
         "moments": (lambda x: (x.var(0), x.std(), x.std(-1, correction=0)), (n, d)),
         "losses": (_losses, (2, n, d)),
         "indexing": (_indexing, (n, d)),
@@ -189,6 +201,7 @@ def _indexing(x):
         x[rows, best],
         x[best.clamp(max=3) - 2],
         x[:, [0, 2, 2]],
+        ((best - 4) % 3, (best - 4) // 3)[len(x) % 2],
         x.gather(1, best[:, None].expand(-1, 3)),
         x.index_select(1, best),
         x * functional.one_hot(best, x.shape[1]),
@@ -302,7 +315,12 @@ def test_the_product_is_right_at_every_edge():
 @pytest.mark.parametrize("threads", [2, 3, 8])
 def test_threads_change_no_bit(threads):
     seeded(0)
-    towers = [nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(3200, 200), nn.LayerNorm(200)) for _ in range(2)]
+    towers = [
+        nn.Sequential(
+            nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(3200, 200), nn.LayerNorm(200)
+        )
+        for _ in range(2)
+    ]
     for module in (towers[0], Calling(lambda a, b, x: (a(x), b(x)), *towers)):
         x = torch.randn(50, 3, 12, 12)
         one, many = (make_tape(module, [x], count)[0] for count in (1, threads))

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -74,11 +76,10 @@ def test_each_key_of_a_dict_gets_its_own_encoder(fit):
 
 
 def test_the_encoder_setting_decides_what_is_an_image(fit):
-    assert fit(env=lambda: Picture((7, 7, 3)), encoder="mlp", num_frames=1)["backend"] == "fused"
-    assert (
-        fit(env=lambda: Picture((5, 5), np.float32), encoder="grid", num_frames=1)["backend"]
-        == "torch"
-    )
+    for shape, dtype, encoder in (((7, 7, 3), np.uint8, "mlp"), ((5, 5), np.float32, "grid")):
+        run = fit(env=partial(Picture, shape, dtype), encoder=encoder, num_frames=1)
+        weights = checkpoint_of(run["dir"])["agent"]
+        assert any("convolutions" in name for name in weights) == (encoder == "grid")
     with pytest.raises(UserError, match="36 pixels a side or more, not 7"):
         fit(env=lambda: Picture((7, 7, 3)), encoder="nature")
     with pytest.raises(UserError, match="needs an image"):
@@ -122,7 +123,7 @@ def test_a_users_module_trains_with_its_auxiliary_loss_and_loads_again(fit, enco
     run = fit(
         env=tasks.NameIt, encoder=encoder, **LEARN | {"learning_rate": 5e-3, "num_frames": 2048}
     )
-    assert "is a Predicting" in capsys.readouterr().err
+    assert "backend fused" in capsys.readouterr().err
     assert checkpoint_of(run["dir"])["agent"]["encoder.module.guess"] == pytest.approx(
         0.1, abs=0.02
     )

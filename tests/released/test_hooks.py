@@ -127,7 +127,7 @@ def test_build_agent_can_return_a_subclass_with_names_of_its_own(fit):
 
     before = Before()
     run = fit(Mine, env=Cues, eval_interval=512, callbacks=[before])
-    assert (run["backend"], run["eval/episodes"]) == ("torch", 10)
+    assert run["eval/episodes"] == 10
     assert before.least > 90
     assert not torch.equal(checkpoint_of(run["dir"])["agent"]["policy.weight"], before.weight)
     policy = Mine.load_policy(run["dir"])
@@ -148,7 +148,7 @@ def test_build_optimizer(fit):
 
     moved = Moved()
     run = fit(Mine, learning_rate=0.01, callbacks=[moved])
-    assert (run["backend"], run["schedule/learning_rate"]) == ("torch", 0.04)
+    assert run["schedule/learning_rate"] == 0.04
     assert {name.partition(".")[0] for name in moved.names} == {"critic"}
 
 
@@ -189,7 +189,7 @@ def test_build_rollouts_can_change_a_batch(fit):
             return batch._replace(returns=batch.values + 100)
 
     run = fit(storing_in(Far))
-    assert run["backend"] == "torch"
+    assert run["backend"] == "fused"
     assert run["loss/value"] == pytest.approx(100**2, rel=0.01)
 
 
@@ -212,7 +212,7 @@ def test_build_ppo_can_change_the_loss(fit):
     run = fit(Mine, log_interval=128, callbacks=[moved])
     sizes = [row["loss/size"] for row in rows(run["dir"])]
     assert len(sizes) == 4 and sizes == sorted(set(sizes), reverse=True)
-    assert (run["backend"], moved.names) == ("torch", {"actor.0.weight"})
+    assert moved.names == {"actor.0.weight"}
 
 
 def test_an_update_can_call_its_parents(fit, backend):

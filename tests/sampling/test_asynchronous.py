@@ -183,7 +183,7 @@ def test_a_fault_in_central_inference_ends_the_run(fit):
     [
         ({"num_workers": 0}, "sampler=async needs workers"),
         ({"vec_env": "dummy"}, "sampler=async needs workers"),
-        ({"actors": {"inference": "workers"}, "recurrent": "gru"}, "=workers needs the fused"),
+        ({"actors": {"inference": "workers"}, "backend": "torch"}, "=workers needs the fused"),
     ],
 )
 def test_what_it_cannot_do_is_refused(fit, settings, message):

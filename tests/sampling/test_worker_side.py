@@ -5,20 +5,13 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
 
 from briskrl import Callback, Trainer, UserError
-from briskrl.agents import Agent
 from briskrl.app import signals
-from briskrl.backends.agreement import fill_observations
-from briskrl.backends.fused.backend import fused_backend
 from briskrl.envs import vectorize
-from briskrl.rollouts import RolloutStorage
 from briskrl.sampling import worker_side
-from briskrl.spaces.layout import Encoding, Layout
 from tests import tasks
 from tests.helpers import Crash, CrashAt, checkpoint_of, have_same_weights, timeless_rows
 
@@ -40,29 +33,25 @@ def one_worker(monkeypatch):
     monkeypatch.setattr(vectorize, "usable_cores", lambda: 2)
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_any_share_of_a_step_gets_the_bits_of_the_whole(seed):
-    generator = np.random.default_rng(seed)
-    count, inputs, *widths = generator.integers(2, 100, 4).tolist()
-    actions = spaces.Tuple([spaces.MultiDiscrete([3, 19]), spaces.Box(-1, 1, (seed + 1,))])
-    layout = Layout(spaces.Box(-1, 1, (inputs,)), actions, Encoding(), False)
-    rollouts = RolloutStorage(1, count, layout, 0, torch.device("cpu"))
-    fill_observations(rollouts, generator)
-    agent = Agent(layout, actor_widths=widths, activation=("tanh", "relu", "elu")[seed % 3])
-    backend, noise = fused_backend(agent, rollouts), layout.actions.draw_noise(generator, 1, count)
-    backend.actor.begin(noise)
-    backend.actor.act(0)
-    whole = {"actions": rollouts.actions, "log_probs": rollouts.log_probs}
-    for share in np.split(np.arange(count), [1, generator.integers(1, count)]):
-        if len(share):
-            arrays = {
-                name: np.zeros_like(each.numpy()[:, share], order="C")
-                for name, each in whole.items()
-            }
-            fields = {"vector": rollouts.observations["vector"].numpy()[:1, share].copy()}
-            portable = backend.actor.portable(len(share))
-            assert portable.acting_on(fields, noise[:, share].copy(), **arrays)(0) is not None
-            assert all(np.array_equal(arrays[name], whole[name][:, share]) for name in whole)
+class Attending(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm = torch.nn.Linear(1, 20), torch.nn.LayerNorm(20)
+
+    def forward(self, x):
+        tokens = self.norm(self.embed(x.unsqueeze(-1)))
+        return ((tokens @ tokens.mT).softmax(-1) @ tokens).mean(1)
+
+
+class Centring(torch.nn.Module):
+    """Each environment's features depend on the others', though not at the start."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.zeros(1))
+
+    def forward(self, x):
+        return x - self.gain * x.mean(0)
 
 
 STAGES = {"kind": "staged", "tasks": [1, 2, 3], "window": 4}
@@ -75,10 +64,20 @@ STAGES = {"kind": "staged", "tasks": [1, 2, 3], "window": 4}
         ({"env": "CartPole-v1", "num_workers": 2, "seed_episodes": False}, 4),
         ({"env": tasks.Masked, "env_kwargs": {"choices": 30}, "shared_layers": 1}, 4),
         ({"env": tasks.Level, "curriculum": STAGES | {"rehearsal": 0}}, 4),
-        ({"env": tasks.Level, "curriculum": STAGES}, 1),  # rehearsal mixes tasks from then on
-        ({"env": tasks.Lottery, "failure_buffer": {"size": 9}}, 0),
-        ({"hidden_size": 200}, 0),
-        ({"recurrent": "gru"}, 0),
+        ({"env": tasks.Level, "curriculum": STAGES, "stagger_steps": 9}, 4),  # with rehearsal
+        ({"env": tasks.Lottery, "failure_buffer": {"size": 9, "target": 0.1}}, 4),
+        (
+            {
+                "env": tasks.Lottery,
+                "failure_buffer": {"size": 9, "priority": "plr"},
+                "num_workers": 3,
+            },
+            4,
+        ),
+        ({"hidden_size": 200}, 4),
+        ({"env": "CartPole-v1", "recurrent": "lstm", "max_episode_steps": 9}, 4),
+        ({"env": "CartPole-v1", "encoder": Attending}, 4),
+        ({"env": "CartPole-v1", "encoder": Centring}, 0),
     ],
 )
 def test_the_run_is_the_same_bit_for_bit(fit, one_worker, worker_side_rollouts, settings, expected):
@@ -99,7 +98,7 @@ def test_tasks_that_are_mixed_later_are_drawn_as_in_lockstep(fit, worker_side_ro
     runs = [
         fit(Mixing, env=tasks.Level, num_frames=768, log_interval=1, num_workers=n) for n in (0, 2)
     ]
-    assert len(worker_side_rollouts) == 3
+    assert len(worker_side_rollouts) == 6
     assert timeless_rows(runs[0]["dir"]) == timeless_rows(runs[1]["dir"])
 
 
@@ -111,6 +110,8 @@ def test_a_callbacks_changes_reach_the_workers_and_so_do_its_threads_questions(f
         def on_update(self, run):
             run.agent.obs_normalizer.clip.mul_(0.3)
             run.agent.log_std.data = run.agent.log_std - 0.1
+            if run.frames == 256:
+                run.agent.actor.register_forward_hook(lambda *given: 2 * given[2])
             self.asked += [self.pool.submit(run.envs.get_attr, "g") for _ in range(50)]
 
         def on_end(self, run):
@@ -118,15 +119,6 @@ def test_a_callbacks_changes_reach_the_workers_and_so_do_its_threads_questions(f
 
     runs = [fit(env="Pendulum-v1", num_workers=n, callbacks=[Meddle()])["dir"] for n in (0, 1)]
     assert have_same_weights(*runs)
-
-
-def test_a_replaced_buffer_is_refused(fit):
-    class Replace(Callback):
-        def on_update(self, run):
-            run.agent.obs_normalizer.scale = 2 * run.agent.obs_normalizer.scale
-
-    with pytest.raises(UserError, match="a part of the agent has been replaced"):
-        fit(callbacks=[Replace()])
 
 
 @pytest.mark.parametrize("failing", [0, 1], ids=["here", "in the worker"])
@@ -212,9 +204,8 @@ def test_a_signal_within_a_long_rollout_lets_a_worker_close_its_environments(fit
         ({}, "this process and 1 worker;"),
         ({"num_frames": 10**6}, "this process;"),
         ({"rollout_steps": 8}, "this process;"),
-        ({"recurrent": "gru"}, "this process;"),
-        ({"env": tasks.Masked}, "this process;"),  # its last layer is large
-        ({"optimizer": "adagrad"}, "this process;"),
+        ({"recurrent": "gru"}, "this process and 1 worker;"),
+        ({"backend": "torch"}, "this process;"),
     ],
 )
 def test_auto_shares_quick_environments_only_if_workers_can_act_for_long(

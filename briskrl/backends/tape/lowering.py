@@ -46,6 +46,7 @@ _GROWING |= {
     "neg",
     "convolution",
 }
+_MASKS = (torch.bool, torch.uint8)
 _CASTS = ("to_copy", "copy")
 
 
@@ -181,6 +182,8 @@ class Lowering:
         name = call.op._schema.name.removeprefix("aten::").strip("_")
         refs = _refs([call.args, list(call.kwargs.values())])
         targets = [each for each in (*call.results, *call.written) if each and all(each.shape)]
+        if name.startswith("index_put") and any(x.dtype in _MASKS for x in _refs(call.args[1])):
+            name = "masked_put"
         if call.op is aten._assert_async.default:
             self.writer.require(self.read(refs[0]).apply("equal", 0), 0, 0)
         elif name == "add" and self._counts(call):
@@ -317,13 +320,11 @@ def _suits_rules(name: str, call: Call, refs: list[Ref], targets: list[Ref]) -> 
     dtypes = {each.dtype for each in (*refs, *targets)}
     if name.startswith("bitwise") and dtypes != {torch.bool}:
         return False
-    if name.startswith("index_put") and any(
-        x.dtype in (torch.bool, torch.uint8) for x in _refs(call.args[1])
-    ):
-        return False
     if call.kwargs.get("dtype") not in (None, torch.float32) and name in ("sum", "cumsum"):
         return False
-    may_be_empty = name == "cat" or name.startswith(("new_", "native_batch_norm", "log_sigmoid"))
+    may_be_empty = name in ("cat", "slice_backward") or name.startswith(
+        ("new_", "native_batch_norm", "log_sigmoid")
+    )
     return dtypes.issubset(_AS_FLOATS) and (may_be_empty or all(all(each.shape) for each in refs))
 
 

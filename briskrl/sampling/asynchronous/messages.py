@@ -1,12 +1,11 @@
 """What the learner and its workers send each other, and the memory that they share."""
 
-import mmap
-import os
 import random
 from typing import NamedTuple
 
 import numpy as np
 
+from briskrl.envs.services import map_shared
 from briskrl.errors import UserError
 from briskrl.interfaces import PortableActor
 from briskrl.sampling.collector import Cuts
@@ -32,10 +31,7 @@ class SharedWeights:
 
     def __init__(self, descriptor: int, layout: SharedLayout) -> None:
         offset, workers, weights = layout
-        size = 8 * (1 + workers) + weights
-        if os.fstat(descriptor).st_size < offset + size:
-            os.ftruncate(descriptor, offset + size)
-        memory = mmap.mmap(descriptor, size, offset=offset)
+        memory = map_shared(descriptor, offset, 8 * (1 + workers) + weights)
         self.layout = layout
         self.version = np.ndarray(1, np.int64, memory)
         self.step_began = np.ndarray(workers, np.float64, memory, 8)  # 0 between steps

@@ -1,7 +1,5 @@
 """The learner's side: fill the storage with whichever unrolls have come."""
 
-import mmap
-import os
 import random
 import time
 from collections import deque
@@ -16,6 +14,7 @@ import torch
 from briskrl.agents import Agent
 from briskrl.envs.contract import EnvFailure
 from briskrl.envs.pool import Pool
+from briskrl.envs.services import free_offset
 from briskrl.envs.worker import Worker
 from briskrl.episodes import Episode, SuccessCriterion
 from briskrl.errors import notify
@@ -127,9 +126,8 @@ class AsyncSampler(BaseSampler):
         weights = {each.weights().tobytes() if each else None for each in copies}
         self._portable = copies[0] if len(weights) == 1 else None  # all must read one array
         assert pool.memory is not None
-        granule = mmap.ALLOCATIONGRANULARITY
         layout = SharedLayout(
-            offset=-(-os.fstat(pool.memory).st_size // granule) * granule,
+            offset=free_offset(pool.memory),
             num_workers=len(pool.workers),
             weight_bytes=len(self._portable.weights()) if self._portable else 0,
         )

@@ -89,7 +89,14 @@ OCCASIONAL: dict[str, Formula] = {
     **{name: getattr(maths, name) for name in ("exp", "expm1", "log", "log1p", "erf")},
     **{name: getattr(maths, name) for name in ("digamma", "trigamma")},
 }
-FROM_C_LIBRARY = {"sin": 1, "cos": 1, "lgamma": 1, "pow": 2, "atan2": 2}  # numbers of arguments
+FROM_C_LIBRARY = {
+    "sin": 1,
+    "cos": 1,
+    "lgamma": 1,
+    "pow": 2,
+    "atan2": 2,
+    "fmod": 2,
+}  # numbers of arguments
 
 
 def _elementwise(formula: Formula, is_frequent: bool, instruction: Instruction) -> None:

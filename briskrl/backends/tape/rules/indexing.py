@@ -75,10 +75,12 @@ def select_backward(like: View, slope: View, _: object, dim: int, index: int) ->
 
 @shaped
 def constant_pad_nd(like: View, x: View, pads: Sequence[int], value: float = 0) -> View:
-    only_if(min(pads) >= 0)
     result = inner = filled(like, value, x.order)
-    for from_end, before in enumerate(pads[::2], 1):
-        inner = inner.narrow(-from_end, before, x.shape[-from_end])
+    for from_end, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True), 1):
+        length = x.shape[-from_end] + min(before, 0) + min(after, 0)  # a negative pad crops
+        only_if(length > 0)
+        inner = inner.narrow(-from_end, max(before, 0), length)
+        x = x.narrow(-from_end, max(-before, 0), length)
     like.writer.assign(inner, x)
     return result
 
@@ -202,6 +204,22 @@ def index_put(
     only_if(source.ndim <= base.ndim)
     x.writer.put(base, lookup, source, accumulate)
     return result
+
+
+@shaped
+def masked_put(
+    like: View,
+    x: View,
+    masks: Sequence[View],
+    value: Operand,
+    accumulate: bool = False,
+    unsafe: bool = False,
+) -> View:
+    """This is `index_put` for truth values, as in x[mask] = 0."""
+    source = x.writer.number(value)
+    only_if(len(masks) == 1 and source.size == 1 and not accumulate)
+    mask = masks[0].reshape(*masks[0].shape, *[1] * (x.ndim - masks[0].ndim))
+    return mask.where(source.reshape(), x)
 
 
 SHAPED["index_put_impl"] = index_put

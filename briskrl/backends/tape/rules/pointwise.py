@@ -87,6 +87,19 @@ def div(a: View, b: Operand, rounding_mode: str | None = None) -> View:
 
 
 @pointwise
+def remainder(a: View, b: Operand) -> View:
+    """It has the divisor's sign."""
+    left = a.apply("fmod", b)
+    a.writer.require(left, -math.inf, math.inf)  # with integers, torch would raise
+    return (sign(left) * sign(a.writer.number(b)) < 0).where(left + b, left)
+
+
+@pointwise
+def floor_divide(a: View, b: Operand) -> View:
+    return ((a - remainder(a, b)) / b).apply("round")
+
+
+@pointwise
 def pow_(x: View, exponent: Operand) -> Operand:
     if exponent == 0:
         return 1

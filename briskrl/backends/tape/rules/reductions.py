@@ -38,6 +38,8 @@ SHAPED |= {
     "cumsum": lambda _, x, dim, dtype=None: x.writer.cumsum(x, dim) if x.ndim else x,
     "any": lambda _, x, dim=None, keepdim=False: _extreme(x.apply("unequal", 0), dim, 1),
     "all": lambda _, x, dim=None, keepdim=False: 1 - _extreme(x.apply("equal", 0), dim, 1),
+    "is_all_true": lambda _, x: _extreme(x, None, -1),
+    "is_any_true": lambda _, x: _extreme(x, None, 1),
     "amax": lambda _, x, dim=None, keepdim=False: _extreme(x, dim, 1),
     "amin": lambda _, x, dim=None, keepdim=False: _extreme(x, dim, -1),
     "max": lambda _, x, dim=None, keepdim=False: _max_or_min(x, dim, 1),
@@ -165,7 +167,9 @@ def _at_labels(x: View, labels: View, weight: View | None, ignored: int) -> tupl
 
 
 @shaped
-def nll_loss_forward(_: View, x: View, labels: View, weight: View | None, reduction: int, ignored: int) -> tuple[Operand, Operand]:
+def nll_loss_forward(
+    _: View, x: View, labels: View, weight: View | None, reduction: int, ignored: int
+) -> tuple[Operand, Operand]:
     chosen, count = _at_labels(x, labels, weight, ignored)
     losses = -chosen.where(x, 0).sum([1])
     if reduction == _NONE:
@@ -174,7 +178,18 @@ def nll_loss_forward(_: View, x: View, labels: View, weight: View | None, reduct
 
 
 @shaped
-def nll_loss_backward(_: View, slope: View, x: View, labels: View, weight: View | None, reduction: int, ignored: int, count: View) -> View:
+def nll_loss_backward(
+    _: View,
+    slope: View,
+    x: View,
+    labels: View,
+    weight: View | None,
+    reduction: int,
+    ignored: int,
+    count: View,
+) -> View:
     chosen, _ = _at_labels(x, labels, weight, ignored)
-    each = slope.unsqueeze(1) if reduction == _NONE else slope / (count if reduction == _MEAN else 1)
+    each = (
+        slope.unsqueeze(1) if reduction == _NONE else slope / (count if reduction == _MEAN else 1)
+    )
     return chosen.where(-each, 0)
