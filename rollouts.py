@@ -1,7 +1,7 @@
 """Storage for one rollout, the targets computed from it, and its minibatches."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -226,8 +226,7 @@ class RolloutStorage:
             return
         rows = (~self.void).ravel().nonzero()[0]
         generator.shuffle(rows)
-        for piece in _split(rows, size):
-            yield Minibatch(piece)
+        yield from map(Minibatch, _split(rows, size))
 
     def _sequence_minibatches(
         self, size: float, generator: np.random.Generator
@@ -264,6 +263,8 @@ class RolloutStorage:
         )
 
 
-def _split(items: np.ndarray, size: float) -> Iterator[np.ndarray]:
-    for number in range(math.ceil(len(items) / size - 1e-9)):
-        yield items[round(number * size) : round((number + 1) * size)]
+def _split(items: np.ndarray, size: float) -> Iterable[np.ndarray]:
+    if size == int(size) and not len(items) % size:
+        return items.reshape(-1, int(size))
+    count = math.ceil(len(items) / size - 1e-9)
+    return (items[round(number * size) : round((number + 1) * size)] for number in range(count))

@@ -23,7 +23,7 @@ def _request(minibatch: Minibatch) -> Request:
         arrays["real"] = real
     if moments is not None:
         arrays["moments"] = np.array(moments, np.float32)
-    return Request((sequences, len(rows), real is None or (len(real),), moments is None), arrays)
+    return (sequences, len(rows), real is None or (len(real),), moments is None), arrays
 
 
 def _batch(rollouts: RolloutStorage, form: Hashable, tensors: Tensors) -> Batch:

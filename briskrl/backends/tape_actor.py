@@ -175,24 +175,23 @@ class _Pass:
     def __init__(
         self, agent: Agent, example: Mapping[str, np.ndarray], history: History, helpers: Helpers
     ) -> None:
-        self._inputs = {name: np.array(array)[None] for name, array in example.items()}
-        self._step, self._helpers = partial(_appraise, agent), helpers
+        self.inputs = {name: np.array(array)[None] for name, array in example.items()}
+        self._step = partial(_appraise, agent)
         self.tape = Taped(
             self._step,
             agent,
-            self._inputs,
+            self.inputs,
             lambda _, shape: np.zeros((1, *shape), np.float32),
             history,
             helpers=helpers,
         )
 
-    def __call__(self, inputs: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
-        for name, array in inputs.items():
-            self._inputs[name][0] = array
-        if self.tape.play(0):
-            tensors = {name: torch.from_numpy(array[0]) for name, array in self._inputs.items()}
-            return {name: result.numpy() for name, result in self._step(tensors).items()}
-        return {name: array[0] for name, array in self.tape.results.items()}
+    def play(self) -> Mapping[str, np.ndarray]:
+        """Return the results for `inputs`, each with a first axis of size 1."""
+        if not self.tape.play(0):
+            return self.tape.results
+        tensors = {name: torch.from_numpy(array[0]) for name, array in self.inputs.items()}
+        return {name: result.numpy()[None] for name, result in self._step(tensors).items()}
 
 
 class TapeCritic:
@@ -203,55 +202,58 @@ class TapeCritic:
     ) -> None:
         self._agent, self._rollouts, self._helpers, self._defers = agent, rollouts, helpers, defers
         self._modes, self._history = Modes(agent), History("the critic")
-        self._arrays = _arrays_of(rollouts, np.zeros(0))
-        self._inputs = [name for name in self._arrays if name.startswith(_FIELD)] + [
+        arrays = _arrays_of(rollouts, np.zeros((0, 0)))
+        self._rows = {
+            k: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for k, x in arrays.items()
+        }
+        self._final_values = rollouts.final_values.numpy().reshape(-1)
+        self._inputs = [name for name in arrays if name.startswith(_FIELD)] + [
             "states",
             "starts",
         ]
         self._passes: dict[tuple[int, bool], _Pass] = {}
-        self._prepared: set[tuple[int, bool]] = set()
         self._has_recomputed = False
 
-    def _forward(self, inputs: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+    def _pass_for(self, inputs: Mapping[str, np.ndarray]) -> _Pass:
         key = len(inputs["starts"]), "actions" in inputs
-        if key not in self._passes:
-            self._passes[key] = _Pass(self._agent, inputs, self._history, self._helpers)
-        elif key not in self._prepared:
+        if key in self._passes:
             self._passes[key].tape.prepare()
-        self._prepared.add(key)
-        return self._passes[key](inputs)
+        else:
+            self._passes[key] = _Pass(self._agent, inputs, self._history, self._helpers)
+        return self._passes[key]
 
     def _go_over(self, first: int, end: int, names: list[str]) -> None:
         """Store the results for these steps. Without memory, several are taken at a time."""
-        count, arrays = self._rollouts.num_envs, self._arrays
-        most = 1 if self._rollouts.states.shape[-1] else max(1, _ROWS_AT_ONCE // count)
+        count, rows = self._rollouts.num_envs, self._rows
+        most = 1 if rows["states"].size else max(1, _ROWS_AT_ONCE // count)
         length = math.ceil((end - first) / math.ceil((end - first) / most))
-        for start in range(first, end, length):
-            steps = slice(
-                min(start, end - length), min(start + length, end)
-            )  # the last may overlap
-            inputs = {
-                name: arrays[name][steps].reshape(length * count, *arrays[name].shape[2:])
-                for name in names
-            }
-            for name, result in self._forward(inputs).items():
-                arrays[name][steps] = result.reshape(arrays[name][steps].shape)
+        forward = self._pass_for({name: rows[name][: length * count] for name in names})
+        copied = [(forward.inputs[name], rows[name]) for name in names if rows[name].size]
+        for step in range(first, end, length):
+            start = min(step, end - length) * count  # the last piece may overlap
+            piece = slice(start, start + length * count)
+            for target, source in copied:
+                target[0] = source[piece]
+            for name, result in forward.play().items():
+                rows[name][piece] = result[0]
 
     def recompute(self) -> None:
         self._modes.set(False)
-        self._prepared.clear()
         self._go_over(0, self._rollouts.steps, [*self._inputs, "actions"])
         self._has_recomputed = True
 
     def compute_values(self, finals: FinalObservations, rows: np.ndarray) -> None:
         rollouts, count = self._rollouts, self._rollouts.num_envs
-        self._prepared.clear()
         is_complete, self._has_recomputed = self._has_recomputed or not self._defers, False
         self._go_over(rollouts.steps if is_complete else 0, rollouts.steps + 1, self._inputs)
+        if not len(rows):
+            return
+        inputs = {_FIELD + name: numpy_if_cpu(field) for name, field in finals.items()}
+        # The state after the episode's last step. Its reset is applied only by `starts`.
+        inputs |= {"states": self._rows["next_states"][rows], "starts": np.zeros(len(rows), bool)}
+        forward = self._pass_for({name: self._rows[name][:count] for name in self._inputs})
         for first in range(0, len(rows), count):
-            piece = np.resize(np.arange(first, min(first + count, len(rows))), count)
-            inputs = {_FIELD + name: numpy_if_cpu(field)[piece] for name, field in finals.items()}
-            # The state after the episode's last step. Its reset is applied only by `starts`.
-            inputs["states"] = self._arrays["next_states"][np.divmod(rows[piece], count)]
-            inputs["starts"] = np.zeros(count, bool)
-            rollouts.final_values.numpy().flat[rows[piece]] = self._forward(inputs)["values"]
+            piece = first + np.arange(count) % min(count, len(rows) - first)  # repeated to fill it
+            for name, array in inputs.items():
+                forward.inputs[name][0] = array[piece]
+            self._final_values[rows[piece]] = forward.play()["values"][0]

@@ -3,8 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from scipy.special import stdtrit
@@ -127,11 +126,8 @@ class Timer:
         if self._started is not None:
             self._phases[phase] = self._phases.get(phase, 0) + seconds
 
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self.add(name, time.perf_counter() - started)
+    def phase(self, name: str) -> "_Phase":
+        return _Phase(self, name)
 
     def metrics(self, frames: int) -> dict[str, float]:
         if not frames:
@@ -146,3 +142,17 @@ class Timer:
 
     def load_state_dict(self, state: State) -> None:
         self._earlier, self._phases = state["seconds"], state["phases"]
+
+
+class _Phase:
+    """Times a block. A generator would cost five times as much, three times in each update."""
+
+    def __init__(self, timer: Timer, name: str) -> None:
+        self._timer, self._name = timer, name
+
+    def __enter__(self) -> None:
+        self._started = time.perf_counter()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self._timer.add(self._name, time.perf_counter() - self._started)

@@ -59,9 +59,14 @@ class Collector:
     ) -> None:
         self._envs, self._buffers, self.scheduler, self.unroll = envs, buffers, scheduler, unroll
         own = buffers.rows(slice(unroll.envs.start, unroll.envs.stop))
-        self._rewards = own.rewards
-        self._fields = [(unroll.observations[k], now) for k, now in own.observations.items()]
-        self._observe = observe or self._store_observations
+        # What is copied after each step: the rewards, and unless `observe` does, the observations.
+        self._copies = [(_rows(unroll.rewards), *_rows(own.rewards[None]))]
+        self._first: list[tuple[memoryview, memoryview]] = []
+        self._observe = observe
+        for name, now in own.observations.items() if observe is None else ():
+            (first, *later), (source,) = _rows(unroll.observations[name]), _rows(now[None])
+            self._first.append((first, source))
+            self._copies.append((later, source))
         self.step, self.env_seconds = 0, 0.0
 
     def play(self, act: Act, cuts: Cuts) -> Iterator[None]:
@@ -80,9 +85,11 @@ class Collector:
                 to_cut.setdefault(step, []).append(env)
 
         # This loop's overhead is paid on every step, so what it needs is looked up once.
-        step_envs, observe = self._envs.step, self._observe
-        rewards, stored_rewards = self._rewards, unroll.rewards
-        observe(0)
+        step_envs, observe, copies = self._envs.step, self._observe, self._copies
+        for first, source in self._first:
+            first[:] = source
+        if observe:
+            observe(0)
         for step in range(unroll.steps):
             actions = act(step)
             if actions is None:
@@ -91,17 +98,15 @@ class Collector:
             started = perf_counter()
             endings = step_envs(actions)
             self.env_seconds += perf_counter() - started
-            stored_rewards[step] = rewards
             for ending in endings:
                 self._end(step, ending)
             if step in to_cut:
                 self._cut(step, to_cut[step])
-            observe(step + 1)
+            for stored, now in copies:
+                stored[step][:] = now
+            if observe:
+                observe(step + 1)
             self.step = step + 1
-
-    def _store_observations(self, step: int) -> None:
-        for stored, now in self._fields:
-            stored[step] = now
 
     def _end(self, step: int, ending: Ending, is_cut: bool = False) -> None:
         unroll, env = self.unroll, ending.env
@@ -133,3 +138,8 @@ def cuts_after(unroll: Unroll, cuts: Cuts) -> Cuts:
         return cuts
     ended = {ending.env for ending in unroll.endings}
     return {env: step - unroll.steps for env, step in cuts.items() if env not in ended}
+
+
+def _rows(array: np.ndarray) -> list[memoryview]:
+    """Copying a few bytes between memoryviews takes a quarter of the time that NumPy does."""
+    return [row.data.cast("B") for row in array]

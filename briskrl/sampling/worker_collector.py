@@ -56,6 +56,7 @@ class ShardCollector:
         self._board = EndingBoard(memory, config.board)
         self._unroll = Unroll.allocate(config.layout, config.board.steps, shard.indices)
         self._arrays = self._unroll.acting_arrays(config.state_size)
+        self._collector: Collector | None = None
         self._act = config.actor.acting_on(self._arrays)
 
     def collect(self, request: CollectRequest, is_cancelled: Callable[[], bool]) -> CollectResult:
@@ -72,7 +73,10 @@ class ShardCollector:
                 request.scheduler, self._board, unroll, self._buffers, is_cancelled
             )
             shard.before_reset = scheduler.before_reset
-        collector = Collector(shard, self._buffers, scheduler, unroll)
+        collector = self._collector = self._collector or Collector(
+            shard, self._buffers, scheduler, unroll
+        )
+        collector.scheduler = scheduler
         steps_done = self._board.steps_done[shard.indices.start : shard.indices.stop]
         error, next_poll = None, _POLL_SECONDS
         try:

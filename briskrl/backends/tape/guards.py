@@ -3,8 +3,11 @@
 import operator
 from collections.abc import Collection
 
+import numpy as np
 import torch
 
+from briskrl.backends.tape.native import bridge
+from briskrl.backends.tape.native.library import entry_point
 from briskrl.backends.tape.reach import ABSENT, Entry, Measure, Reach, is_same
 
 Places = Collection[tuple[int, object]]
@@ -24,33 +27,41 @@ class Guards:
             for each in reach.entries
             if each.place not in ignored and each.value is not ABSENT and id(each.owner) not in gone
         }
-        items = [each for each in entries.values() if each.is_item]
-        attributes = [each for each in entries.values() if not each.is_item]
-        self._entries = items + attributes
-        self._items, self._attributes = (
-            ([each.owner for each in kind], [each.key for each in kind])
-            for kind in (items, attributes)
-        )
+        self._entries = list(entries.values())
         self._values = [each.value for each in self._entries]
+        self._containers = [each.owner for each in reach.measures if each.of is len]
         tensors = [x for x in reach.tensors if x.layout == torch.strided and id(x) not in gone]
-        measures = reach.measures + [Measure(torch.Tensor.data_ptr, each) for each in tensors]
+        measures = [each for each in reach.measures if each.of is not len]
+        measures += [Measure(torch.Tensor.data_ptr, each) for each in tensors]
         self._measures = [each.of for each in measures], [each.owner for each in measures]
         self.recount()
 
     def recount(self) -> None:
         """Take lengths and the like to be right as they are now."""
         self._measured = list(map(operator.call, *self._measures))
+        rows = [
+            (
+                bridge.ITEM if each.is_item else bridge.ATTRIBUTE,
+                id(each.owner),
+                id(each.key),
+                id(value),
+            )
+            for each, value in zip(self._entries, self._values, strict=True)
+        ]
+        rows += [(bridge.LENGTH, id(each), 0, len(each)) for each in self._containers]
+        self._table = np.array(rows, np.int64)
+        self._count_same = entry_point("check", self._table)
 
     def hold(self) -> bool:
-        try:
-            now = [*map(operator.getitem, *self._items), *map(getattr, *self._attributes)]
-        except (LookupError, AttributeError):
-            return False
-        if not all(map(operator.is_, now, self._values)):
-            if not all(map(is_same, now, self._values)):
+        while (position := self._count_same(len(self._table))) < len(self._entries):
+            now = self._entries[position].now()
+            if now is self._values[position] or not is_same(now, self._values[position]):
                 return False
-            self._values = now
-        return list(map(operator.call, *self._measures)) == self._measured
+            self._values[position], self._table[position, 3] = now, id(now)  # an equal number
+        return (
+            position == len(self._table)
+            and list(map(operator.call, *self._measures)) == self._measured
+        )
 
     def changed_numbers(self) -> list[Entry]:
         """Return the entries in which one number has taken another's place."""

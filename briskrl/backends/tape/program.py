@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -96,7 +95,7 @@ class Player:
         self._tables.append(table)
         if part.threads > 1 and self._helpers:
             table[player.BOARD] = self._helpers.admit(self, table)
-        return partial(entry_point("play"), table.ctypes.data)
+        return entry_point("play", table)
 
 
 def _in_turn(parts: list[Play]) -> Play:

@@ -138,13 +138,10 @@ class Reach:
             is_item = type(namespace.contents) is dict
             owner = namespace.contents if is_item else namespace.owner
             value = namespace.before[name]
-            if isinstance(value, staticmethod | classmethod) or not (is_item or _is_data(value)):
-                self.measures.append(
-                    Measure(operator.methodcaller("get", name), namespace.contents)
-                )
-                self.visit(value)
-            else:
+            if is_item or _is_data(value):
                 self._add(Entry(owner, name, value, is_item))
+            else:  # reading it from the class would bind it
+                self._add(Entry(namespace.contents, name, value))
 
     def _add(self, entry: Entry) -> None:
         self.entries.append(entry)

@@ -28,11 +28,8 @@ _MOST_TAPES, _MOST_BYTES = 64, 2**28  # that are kept, for batches of various sh
 _REPORT = "loss and statistics"
 
 
-class Request(NamedTuple):
-    """What a batch is made from. Requests of one form have arrays of the same names and shapes."""
-
-    form: Hashable
-    arrays: Mapping[str, np.ndarray]
+# What a batch is made from: its form, and arrays. Those of one form have the same names and shapes.
+Request = tuple[Hashable, Mapping[str, np.ndarray]]
 
 
 class _Form(NamedTuple):
@@ -64,13 +61,13 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
         self._forms: dict[Hashable, _Form] = {}  # the least recently used first
         self._prepared: dict[Hashable, _Form] = {}  # in this update
         self._settings: SettingsType | None = None  # a copy, so that it is one object throughout
-        self._last_loss = np.zeros((), np.float32)
+        self._given: dict[str, object] | None = None
+        self._last_loss = np.zeros(1, np.float32)
         self._statistics: list[tuple[list[str], list[float]]] = []
         self._norms: list[float] = []
         self._parameters: list[Tensor] = []
         self._signature: list[object] = []
         self._optimizer_tape: optimizers.OptimizerTape | None = None
-        self._branches: dict[Tensor, int | None] = {}
         self._lay_out()
 
     # Parameters
@@ -120,14 +117,14 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
     # The gradient
 
     def _record(self, request: Request) -> _Form:
-        inputs = {name: np.array(array)[None] for name, array in request.arrays.items()}
+        inputs = {name: np.array(array)[None] for name, array in request[1].items()}
         module, parameters, settings = self._module, self._parameters, self._settings
         loss, make_batch, arrays = self._loss, self._make_batch, self._arrays
         names: list[str] = []
         report: list[np.ndarray] = []
 
         def step(tensors: Tensors) -> Tensors:
-            value, statistics = loss(module, make_batch(request.form, tensors), settings)  # type: ignore[arg-type]
+            value, statistics = loss(module, make_batch(request[0], tensors), settings)  # type: ignore[arg-type]
             names[:] = statistics
             numbers = [each.detach().float().mean() for each in (value, *statistics.values())]
             return {_REPORT: torch.stack(numbers), **_gradients_of(value, parameters)}
@@ -145,13 +142,13 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
     def tape_for(self, request: Request, settings: SettingsType) -> Taped:
         """Record a step ahead of the first update."""
         self._start_update()
-        self._settings = copy.copy(settings)
+        self._take_settings(settings)
         tape = self._prepare(request).tape
         self._end_update()
         return tape
 
     def _prepare(self, request: Request) -> _Form:
-        form = self._forms.pop(request.form, None)
+        form = self._forms.pop(request[0], None)
         if form:
             before = form.tape.recording
             form.tape.prepare()
@@ -159,9 +156,7 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
                 parameters = self._parameters
                 self._lay_out()  # in case the module has gained one
                 form = form if self._parameters is parameters else None
-        form = self._forms[request.form] = self._prepared[request.form] = form or self._record(
-            request
-        )
+        form = self._forms[request[0]] = self._prepared[request[0]] = form or self._record(request)
         if len(self._forms) > 2:
             sizes = [
                 each.tape.player.program.arena_size
@@ -176,29 +171,29 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
     def backward(self, request: Request, settings: SettingsType) -> None:
         if not self._statistics:
             self._start_update()
-        own, given = vars(self._settings or _NOTHING), vars(settings)
-        if len(own) != len(given) or not all(map(operator.is_, own.values(), given.values())):
-            self._settings = self._settings or copy.copy(settings)
-            vars(self._settings).update(given)
-            self._prepared.clear()
-        tape, inputs, names, report = self._prepared.get(request.form) or self._prepare(request)
-        if tape.player:
-            for name, array in request.arrays.items():
-                inputs[name][...] = array
-            if tape.threads > 1:
-                self._helpers.wake(tape.threads)
+        if vars(settings) != self._given:
+            self._take_settings(settings)
+        form, arrays = request
+        tape, inputs, names, report = self._prepared.get(form) or self._prepare(request)
+        for name, array in arrays.items():
+            inputs[name][...] = array
+        if tape.threads > 1:
+            self._helpers.wake(tape.threads)
         if tape.play(0):
             self._backward_in_pytorch(request, settings)
         else:
-            self._last_loss[...], *values = report[0].tolist()
+            self._last_loss[0], *values = report[0].tolist()
             self._statistics.append((names, values))
+
+    def _take_settings(self, settings: SettingsType) -> None:
+        self._settings, self._given = self._settings or copy.copy(settings), dict(vars(settings))
+        vars(self._settings).update(self._given)
+        self._prepared.clear()
 
     def _backward_in_pytorch(self, request: Request, settings: SettingsType) -> None:
         self._helpers.rest()
-        tensors = {name: torch.as_tensor(array) for name, array in request.arrays.items()}
-        loss, statistics = self._loss(
-            self._module, self._make_batch(request.form, tensors), settings
-        )
+        tensors = {name: torch.as_tensor(array) for name, array in request[1].items()}
+        loss, statistics = self._loss(self._module, self._make_batch(request[0], tensors), settings)
         self.gradient.zero_()
         loss.backward()
         self._last_loss[...] = loss.item()
@@ -257,10 +252,6 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
         if norms:
             series["grad_norm"] = norms
         return {name: sum(values) / len(values) for name, values in series.items()}
-
-
-class _NOTHING:
-    pass
 
 
 def _leaves(loss: Tensor) -> Iterator[Tensor]:

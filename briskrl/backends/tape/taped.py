@@ -82,6 +82,7 @@ class Taped:
         self.play: Play = _decline
         self.player: Player | None = None
         self.obstacle: str | None = None
+        self.threads = 1
         self._record()
 
     def prepare(self) -> None:

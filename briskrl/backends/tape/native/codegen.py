@@ -161,7 +161,8 @@ def function(module: ir.Module, name: str, arguments: int) -> Iterator[list[Valu
     _builders.append(ir.IRBuilder(defined.append_basic_block()))
     try:
         yield [Value(each) for each in defined.args]
-        give(0)
+        if not builder().block.is_terminated:
+            give(0)
     finally:
         _builders.pop()
 

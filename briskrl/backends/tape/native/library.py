@@ -11,8 +11,10 @@ from functools import cache
 from pathlib import Path
 
 import llvmlite
+import numpy as np
 from llvmlite import binding
 
+from briskrl.backends.tape.native import bridge
 from briskrl.errors import notify
 
 _FOLDER = Path(__file__).parent
@@ -41,6 +43,7 @@ def _compile(machine: binding.TargetMachine) -> list[bytes]:
     others = product.product, optimizers.adam, optimizers.rmsprop, optimizers.sgd
     named = list((kernels.KERNELS | {each.__name__: each for each in others}).items())
     player.define_player(module)
+    bridge.define_bridge(module)
     pieces = []
     batches = [named[first::8] for first in range(8)]
     for batch in track(batches, "kernels", console=console, disable=not console.is_terminal):
@@ -88,6 +91,8 @@ def _engine() -> binding.ExecutionEngine:
     machine = target.create_target_machine(cpu, features, jit=True)
     pieces = _machine_code(machine, f"{cpu} {features}")
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+    for name in bridge.C_INTERFACE:
+        binding.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
     for piece in pieces:
         engine.add_object_file(binding.ObjectFileRef.from_data(piece))
     engine.finalize_object()
@@ -102,7 +107,24 @@ def address_of(name: str) -> int:
     return address
 
 
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("code", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
 @cache
-def entry_point(name: str) -> Callable[[int, int], int]:
-    """Return the player's `play` or `serve`. Other Python threads run during a call."""
-    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(address_of(name))
+def _definition(name: str) -> _MethodDefinition:
+    takes_one_argument = 8  # METH_O
+    return _MethodDefinition(name.encode(), address_of(f"{name}_from_python"), takes_one_argument)
+
+
+def entry_point(name: str, table: np.ndarray) -> Callable[[int], int]:
+    """Return `play`, `serve` or `check` for a table, which the caller must keep alive."""
+    kind = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    make = kind(("PyCFunction_NewEx", ctypes.pythonapi))
+    made: Callable[[int], int] = make(ctypes.addressof(_definition(name)), table.ctypes.data, None)
+    return made

@@ -92,7 +92,6 @@ def define_player(module: ir.Module) -> None:
             finish_tasks(table, turn, integer(0))
         finish_tasks(table, turn, None)
         give(_read(table, HAS_FAILED))
-        builder().position_at_end(builder().append_basic_block())
 
     with function(module, "serve", 2) as (board, thread):
         last_table, last_turn, looks = (Variable(integer(0)) for _ in range(3))
