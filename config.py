@@ -57,7 +57,7 @@ class FailureBuffer:
 
 @dataclass
 class Actors:
-    inference: Literal["auto", "workers", "central"] = option("auto", "async: act in the workers, or in the learner's process in dynamic batches. auto takes the workers for small fused networks without memory.", free=True)
+    inference: Literal["auto", "workers", "central"] = option("auto", "async: act in the workers, or in the learner's process in dynamic batches. auto takes the workers for a small actor that is wholly on the tape.", free=True)
     min_batch: int = option(1, "central: the environments to wait for before acting.", least=1, free=True)
     max_batch: int = option(1024, "central: the most environments in one batch. A worker's are never split.", least=1, free=True)
     timeout: float = option(0.002, "central: the seconds to wait for min_batch.", least=0, free=True)
@@ -143,11 +143,11 @@ class Config:
     schedule: Schedules = field(default_factory=Schedules)
 
     # Where it computes
-    backend: Literal["auto", "fused", "torch"] = option("auto", "fused kernels, torch, or auto for fused wherever they apply. The start-up line says which, and why.", free=True)
+    backend: Literal["auto", "fused", "torch"] = option("auto", "fused records each step and plays it as a tape; torch never does; auto is fused wherever it can be. The start-up line says which, and why.", free=True)
     sampler: Literal["lockstep", "alternating", "async"] = option("lockstep", "lockstep; alternating, where workers step half of the environments while the policy acts for the other half; or async, where each worker steps at its own pace, also during updates.", free=True)
     actors: Actors = field(default_factory=Actors)
     device: str = option("auto", "cpu, cuda, cuda:1, or auto for CUDA where there is one and the network is large enough to gain.", free=True)
-    num_threads: int | Auto = option("auto", "Threads for the learner. auto is every usable core for large networks; for small ones it is two on the fused path, else one.", least=1, free=True)
+    num_threads: int | Auto = option("auto", "Threads for the learner. auto is as many usable cores as pay; in PyTorch, all for large networks and one for small ones.", least=1, free=True)
     cuda_deterministic: bool = option(False, "Use only deterministic algorithms, so that runs on CUDA repeat bit for bit.", free=True)
     bf16: bool = option(False, "Run the networks' forward passes in bfloat16.", free=True)
     compile: bool = option(False, "Pass the loss through torch.compile.", free=True)

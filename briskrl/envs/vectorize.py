@@ -25,7 +25,7 @@ _PROBE_STEPS, _PROBE_SECONDS = 30, 0.25
 _HANDOVER_SECONDS = 150e-6  # the least work per step for which a further process pays
 _ROLLOUT_SECONDS = 1e-3  # and per rollout, where processes meet only once in each
 _START_SECONDS = 2.0  # the least work in the whole run for which starting workers pays
-_WORKER_SIDE_SECONDS = 20.0  # and for each process that acts, which takes 170 MB with its kernels
+_WORKER_SIDE_SECONDS = 20.0  # and for each process that acts, which takes 100 MB with its kernels
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,11 @@ def count_axis(axis: Any) -> None:
 def image(figure: Any, description: str) -> str:
     drawn = io.BytesIO()
     figure.savefig(drawn, format="svg")
-    data = base64.b64encode(drawn.getvalue()).decode()
+    return picture(drawn.getvalue(), description)
+
+
+def picture(svg: bytes, description: str) -> str:
+    data = base64.b64encode(svg).decode()
     return f'<img alt="{escape(description)}" src="data:image/svg+xml;base64,{data}">'
 
 

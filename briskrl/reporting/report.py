@@ -6,6 +6,7 @@ from pathlib import Path
 
 from briskrl.errors import notify
 from briskrl.reporting import pages
+from briskrl.reporting.curves import Point, draw_curves
 from briskrl.reporting.diagnostics import Rows, warnings_of
 from briskrl.settings.layers import interpolate, leaves
 from briskrl.settings.yaml_files import read_yaml
@@ -13,7 +14,7 @@ from briskrl.spaces.actions import ActionLayout
 from briskrl.storage.files import write_atomically
 from briskrl.storage.folder import CONFIG, ERROR, METRICS, REPORT, Row, Summary, read_rows
 
-_MOST_PANELS, _MOST_POINTS, _COLUMNS = 24, 500, 4
+_MOST_PANELS, _MOST_POINTS = 24, 500
 _NOT_DRAWN = ("frames", "time/", "eval/episodes", "eval/unfinished", "loss/grad_norm")
 
 
@@ -76,22 +77,11 @@ def _curves(rows: Rows) -> str:
     ][:_MOST_PANELS]
     if not keys:
         return pages.element("p", "Nothing was reported.")
-    height = 2.1 * (lines := math.ceil(len(keys) / _COLUMNS))
-    with pages.new_figure(12, height) as figure:
-        # Fixed margins: a layout engine would draw everything twice.
-        figure.subplots_adjust(0.06, 0.3 / height, 0.99, 1 - 0.3 / height, 0.35, 0.45)
-        for number, key in enumerate(keys, 1):
-            axis = figure.add_subplot(lines, _COLUMNS, number)
-            points = [row for row in rows if key in row]
-            points = points[:: -math.ceil(len(points) / _MOST_POINTS)]
-            frames = [row["frames"] for row in points]
-            axis.plot(frames, [row[key] for row in points], marker="." if len(points) < 30 else "")
-            if f"{key}_low" in present:
-                ends = (
-                    [row.get(key + end, row[key]) for row in points] for end in ("_low", "_high")
-                )
-                axis.fill_between(frames, *ends, alpha=0.2, linewidth=0)
-            axis.set_title(key, y=1)
-            axis.locator_params("y", nbins=4)
-            pages.count_axis(axis)
-        return pages.image(figure, f"Against frames: {', '.join(keys)}")
+    curves = {}
+    for key in keys:
+        chosen = [row for row in rows if key in row]
+        curves[key] = [
+            Point(row["frames"], *(row.get(key + end, row[key]) for end in ("", "_low", "_high")))
+            for row in chosen[:: -math.ceil(len(chosen) / _MOST_POINTS)]
+        ]
+    return pages.picture(draw_curves(curves), f"Against frames: {', '.join(keys)}")
