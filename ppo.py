@@ -154,6 +154,7 @@ class PPOLearner(Learner):
             self.rollouts,
             self._options,
             loss=self.ppo.loss,
+            has_own_update=getattr(self.ppo.update, "__func__", None) is not PPO.update,
             settings=self.ppo.settings,
             minibatch_size=self.ppo.minibatch_size,
         )

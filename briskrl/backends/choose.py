@@ -31,6 +31,7 @@ def choose_backend(
     options: BackendOptions,
     *,
     loss: Loss,
+    has_own_update: bool,
     settings: LossSettings,
     minibatch_size: float,
 ) -> Backend:
@@ -48,6 +49,7 @@ def choose_backend(
             optimizer,
             options.max_grad_norm,
             _threads(options),
+            has_own_update,
         )
         if isinstance(found, Backend):
             return found

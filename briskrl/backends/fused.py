@@ -29,7 +29,7 @@ def _request(minibatch: Minibatch) -> Request:
 def _batch(rollouts: RolloutStorage, form: Hashable, tensors: Tensors) -> Batch:
     assert isinstance(form, tuple)
     batch = rollouts.batch(tensors["rows"], form[0], tensors.get("real"))
-    return batch._replace(moments=tuple(tensors["moments"]) if "moments" in tensors else None)  # type: ignore[arg-type]
+    return batch._replace(moments=tuple(tensors["moments"]) if "moments" in tensors else None)
 
 
 def fused_backend(
@@ -41,6 +41,7 @@ def fused_backend(
     optimizer: torch.optim.Optimizer | None = None,
     max_grad_norm: float | None = None,
     threads: int = 1,
+    has_own_update: bool = False,
 ) -> Backend | str:
     """Record the agent's steps, on a storage that is still empty. Return why, if it cannot act."""
     for name, example in rollouts.layout.example().items():
@@ -50,7 +51,7 @@ def fused_backend(
     if actor.tape.obstacle:
         return actor.tape.obstacle
     step = TapeGradientStep(
-        agent, loss, partial(_batch, rollouts), optimizer, max_grad_norm, helpers
+        agent, loss, partial(_batch, rollouts), optimizer, max_grad_norm, helpers, has_own_update
     )
     first = next(RolloutStorage.minibatches(rollouts, minibatch_size, np.random.default_rng(0)))
     first = first._replace(rows=first.rows % rollouts.num_envs)

@@ -54,10 +54,15 @@ class TorchGradientStep(Generic[Module, BatchType, SettingsType]):
         self._gradients = self.gradient.split(sizes)
         self._history: list[dict[str, Tensor]] = []
         self._norms: list[Tensor] = []
+        self._is_learning: list[bool] = []
 
     def backward(self, batch: BatchType, settings: SettingsType) -> None:
         if not self._history:
-            self._start_update()
+            self._module.train()
+        is_learning = [parameter.requires_grad for parameter in self._parameters]
+        if not self._history or is_learning != self._is_learning:
+            self._is_learning = is_learning
+            self._attach_gradients()
         if self._has_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         with self._precision:
@@ -70,8 +75,7 @@ class TorchGradientStep(Generic[Module, BatchType, SettingsType]):
             statistics = {name: value.clone() for name, value in statistics.items()}
         self._history.append(statistics)
 
-    def _start_update(self) -> None:
-        self._module.train()
+    def _attach_gradients(self) -> None:
         # Views of one tensor, so that zeroing, clipping and averaging are one operation each.
         for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
             view = gradient.as_strided(parameter.shape, parameter.stride())

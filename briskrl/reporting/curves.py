@@ -73,7 +73,8 @@ def _panel(title: str, given: Sequence[Point]) -> str:
 def draw_curves(curves: dict[str, list[Point]]) -> bytes:
     """Return a picture with a panel for each curve. Points that are not finite are left out."""
     panels = [
-        f'<g transform="translate({n % _COLUMNS * _WIDTH} {n // _COLUMNS * _HEIGHT})">{_panel(*curve)}</g>'
+        f'<g transform="translate({n % _COLUMNS * _WIDTH} {n // _COLUMNS * _HEIGHT})">'
+        f"{_panel(*curve)}</g>"
         for n, curve in enumerate(curves.items())
     ]
     width, height = _COLUMNS * _WIDTH, math.ceil(len(curves) / _COLUMNS) * _HEIGHT

@@ -79,9 +79,10 @@ def _curves(rows: Rows) -> str:
         return pages.element("p", "Nothing was reported.")
     curves = {}
     for key in keys:
+        ends = f"{key}_low", f"{key}_high"
         chosen = [row for row in rows if key in row]
         curves[key] = [
-            Point(row["frames"], *(row.get(key + end, row[key]) for end in ("", "_low", "_high")))
+            Point(row["frames"], row[key], *(row[end if end in row else key] for end in ends))
             for row in chosen[:: -math.ceil(len(chosen) / _MOST_POINTS)]
         ]
     return pages.picture(draw_curves(curves), f"Against frames: {', '.join(keys)}")

@@ -60,11 +60,11 @@ class Collector:
         self._envs, self._buffers, self.scheduler, self.unroll = envs, buffers, scheduler, unroll
         own = buffers.rows(slice(unroll.envs.start, unroll.envs.stop))
         # What is copied after each step: the rewards, and unless `observe` does, the observations.
-        self._copies = [(_rows(unroll.rewards), *_rows(own.rewards[None]))]
+        self._copies = [(_rows(unroll.rewards), own.rewards.data.cast("B"))]
         self._first: list[tuple[memoryview, memoryview]] = []
         self._observe = observe
         for name, now in own.observations.items() if observe is None else ():
-            (first, *later), (source,) = _rows(unroll.observations[name]), _rows(now[None])
+            (first, *later), source = _rows(unroll.observations[name]), now.data.cast("B")
             self._first.append((first, source))
             self._copies.append((later, source))
         self.step, self.env_seconds = 0, 0.0

@@ -128,7 +128,7 @@ class EpisodeScheduler:
         return twin
 
     def forecast(self) -> "EpisodeScheduler | None":
-        """Return a copy that draws what this will, unless a user's buffer may change as it draws."""
+        """Return a copy that draws what this will, unless a user's buffer may change by it."""
         twin = copy.copy(self)
         if self.replays is not None:
             freeze = getattr(self.replays, "freeze", None)

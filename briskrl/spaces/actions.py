@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from numpy._core.umath import clip  # the ufunc: np.clip's own Python takes five times as long
+from numpy._core.umath import clip  # type: ignore[attr-defined]
 
 from briskrl.errors import UserError
 from briskrl.spaces.tree import Space, assemble, choices, dotted, leaves
@@ -87,7 +87,7 @@ class ActionLayout:
             return lambda rows: [values[int(choice)] for (choice,) in rows.tolist()]
         if isinstance(space, spaces.Box) and len(space.shape) == 1 and space.dtype == np.float32:
             low, high = space.low[None], space.high[None]
-            return lambda rows: clip(rows, low, high)
+            return lambda rows: clip(rows, low, high)  # np.clip's own Python takes far longer
         return self._decoders[0] if space.shape else self.decode
 
     def draw_noise(self, generator: np.random.Generator, *shape: int) -> np.ndarray:

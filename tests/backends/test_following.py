@@ -265,7 +265,7 @@ def test_a_wrong_kernel_is_never_used(compare, monkeypatch):
 
 
 class Noisy(nn.Module):
-    """Has random numbers, running statistics, a buffer that it writes, and features that it keeps."""
+    """Has random numbers, running statistics, a buffer that it writes, and kept features."""
 
     def __init__(self):
         super().__init__()
@@ -353,3 +353,39 @@ def test_a_change_reaches_asynchronous_workers(fit, capsys):
     )
     assert [round(seen[n] / 50) for n in (1, 11, 21)] == [0, 1, -1]
     assert "acts in dynamic batches" in capsys.readouterr().err
+
+
+def test_an_update_of_the_users_own_may_change_things_between_minibatches(compare):
+    class Phasic(PPO):
+        weight = 1.0
+
+        def loss(self, agent, batch, settings):
+            loss, statistics = super().loss(agent, batch, settings)
+            return self.weight * loss, statistics
+
+        def update(self, rollouts, backend):
+            rollouts.compute_targets(rollouts.rewards / 9, 0.9, 0.9, (1, 1))
+            for number, minibatch in enumerate(rollouts.minibatches(32, self.generator)):
+                self.weight = number - 1.5
+                self.agent.critic.requires_grad_(number < 3)
+                self.agent.train(number > 0)
+                backend.gradients(minibatch, self.settings)
+                backend.apply()
+            return backend.statistics()
+
+    class Building(Trainer):
+        @classmethod
+        def build_ppo(cls):
+            return Phasic(**vars(super().build_ppo()))
+
+    assert "PyTorch" not in compare(lambda: (Building, {}), num_frames=256)
+
+
+@pytest.mark.parametrize("settings", [{}, {"optimizer_kwargs": {"amsgrad": True}}])
+def test_weights_may_lie_in_memory_in_another_order(compare, settings):
+    def encoder():
+        layer = nn.Linear(3, 8)
+        layer.weight = nn.Parameter(layer.weight.detach().T.contiguous().T)
+        return layer
+
+    assert "backend fused" in compare(lambda: (Trainer, {"encoder": encoder}), **settings)

@@ -22,7 +22,7 @@ _LINE = 64  # bytes in a cache line
 
 
 class _Memory:
-    """Region 0 is the arena. A slot in it serves again once its buffer has been read for the last time."""
+    """Region 0 is the arena. A slot in it serves again once its buffer is no longer read."""
 
     def __init__(self) -> None:
         self.arena_size = 0
@@ -114,7 +114,7 @@ def _encode(tasks: list[Task], memory: _Memory, step: Place) -> Stretch:
 
 
 def _runs(operations: list[Operation]) -> list[list[Operation]]:
-    """Cut before and after each call to PyTorch. Outside state is written only if all else succeeds."""
+    """Cut around each call to PyTorch, and before outside state is written."""
 
     def kind(operation: Operation) -> object:
         return operation if operation.bind else operation.is_final

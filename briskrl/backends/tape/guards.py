@@ -27,7 +27,8 @@ class Guards:
             for each in reach.entries
             if each.place not in ignored and each.value is not ABSENT and id(each.owner) not in gone
         }
-        self._entries = list(entries.values())
+        self._entries = sorted(entries.values(), key=lambda each: not _is_setting(each))
+        self._settings = sum(map(_is_setting, self._entries))
         self._values = [each.value for each in self._entries]
         self._containers = [each.owner for each in reach.measures if each.of is len]
         tensors = [x for x in reach.tensors if x.layout == torch.strided and id(x) not in gone]
@@ -63,6 +64,10 @@ class Guards:
             and list(map(operator.call, *self._measures)) == self._measured
         )
 
+    def settings_hold(self) -> bool:
+        """Check only numbers, flags and names, which takes a tenth of the time."""
+        return self._count_same(self._settings) == self._settings
+
     def changed_numbers(self) -> list[Entry]:
         """Return the entries in which one number has taken another's place."""
         return [
@@ -70,6 +75,10 @@ class Guards:
             for each in self._entries
             if is_number(each.value) and is_number(each.now()) and each.now() != each.value
         ]
+
+
+def _is_setting(entry: Entry) -> bool:
+    return entry.is_item and isinstance(entry.value, int | float | str) and entry.key != "training"
 
 
 def is_number(value: object) -> bool:

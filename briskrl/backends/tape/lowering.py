@@ -66,7 +66,7 @@ def memory_of(storage: torch.UntypedStorage) -> np.ndarray:
     """Return its bytes, which keep it alive. Unlike `numpy()`, this leaves it resizable."""
     memory = (ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr())
     vars(memory)["owner"] = storage
-    return np.frombuffer(memory, np.uint8)
+    return np.frombuffer(memoryview(memory), np.uint8)
 
 
 class Lowering:
@@ -221,7 +221,7 @@ class Lowering:
         else:
             rule = partial(SHAPED[name], self.writer.number(0).expand(first.shape))
         try:
-            result = rule(*args, **kwargs)
+            result: Any = rule(*args, **kwargs)
         except TypeError:  # it is another overload
             raise NoRule from None
         values = (

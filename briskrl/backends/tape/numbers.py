@@ -126,7 +126,7 @@ class Traced:
     )
     __index__, __hash__ = (
         partialmethod(lambda self, f: self._plain(f), f) for f in (operator.index, hash)
-    )  # type: ignore[assignment]
+    )
 
     @classmethod
     def __torch_function__(

@@ -1,5 +1,6 @@
 """Clip the gradient and step a torch optimiser, on its own state, as a tape."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -72,6 +73,14 @@ def has_kernel(optimizer: torch.optim.Optimizer) -> bool:
     return not any(group.get(name) for group in optimizer.param_groups for name in kind.lacks)
 
 
+def memory_order(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
+
+
+def _flat(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().permute(memory_order(tensor)).view(-1).numpy()
+
+
 class OptimizerTape:
     """Holds for as long as `signature` stays the same.
 
@@ -103,7 +112,7 @@ class OptimizerTape:
 
         slopes = {p: outside(array, p) for p, array in gradients.items() if array.size}
         squares = [slope.sum([0], slope) for slope in slopes.values()]
-        norm = sum(squares, 0 * outside(loss)).apply("sqrt")
+        norm = functools.reduce(View.__add__, squares, outside(loss) * 0).apply("sqrt")
         writer.assign(outside(self._norm), norm)
         # The last term makes it NaN if the norm is infinite.
         clipping = (max_grad_norm / (norm + 1e-6)).apply("minimum", 1) + 0 * norm
@@ -111,11 +120,11 @@ class OptimizerTape:
         for group, settings in zip(optimizer.param_groups, self._settings, strict=True):
             for parameter in (each for each in group["params"] if each in slopes):
                 count, *moments = (
-                    outside(each.numpy(), parameter) for each in self._state(parameter, group)
+                    outside(_flat(each), parameter) for each in self._state(parameter, group)
                 )
                 writer.accumulate(count, is_taken)
                 arrays = [
-                    outside(parameter.detach().numpy(), parameter),
+                    outside(_flat(parameter), parameter),
                     slopes[parameter],
                     *moments,
                 ]
@@ -129,17 +138,14 @@ class OptimizerTape:
 
     def _state(self, parameter: Tensor, group: Group) -> list[Tensor]:
         """Return the count of steps and the moments, made as the optimiser's first step would."""
-        state = self._optimizer.state[parameter]
-        if self._kind.kernel == "sgd":
-            state = {"step": torch.zeros(())} | state if not group["momentum"] else state
+        is_sgd = self._kind.kernel == "sgd"  # which counts no steps, and may keep nothing
+        state = {} if is_sgd and not group["momentum"] else self._optimizer.state[parameter]
+        count = torch.zeros(()) if is_sgd else state.setdefault("step", torch.zeros(()))
         for name in self._kind.moments:
-            is_missing = state.get(name) is None
-            state[name] = torch.zeros_like(parameter) if is_missing else state[name].contiguous()
-        count = (
-            torch.zeros(())
-            if self._kind.kernel == "sgd"
-            else state.setdefault("step", torch.zeros(()))
-        )
+            if state.get(name) is None:
+                state[name] = torch.zeros_like(parameter)
+            elif state[name].stride() != parameter.stride():
+                state[name] = torch.empty_like(parameter).copy_(state[name])
         return [count, *(state[name] for name in self._kind.moments)]
 
     def step(self) -> float:

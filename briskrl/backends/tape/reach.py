@@ -75,7 +75,7 @@ class Measure(NamedTuple):
     """Something about an object that must stay equal, such as its length."""
 
     of: Callable[[Any], object]
-    owner: object
+    owner: Any
 
 
 @dataclass
@@ -281,7 +281,7 @@ def _is_data(value: object) -> bool:
 
 
 def _is_opaque(value: object) -> bool:
-    """Whether an object keeps state in C. Descriptors, functions and torch's own have none to see."""
+    """Whether an object keeps state in C. Descriptors, functions and torch's own do not count."""
     kind = type(value)
     if callable(value) or hasattr(kind, "__get__") or kind.__module__.startswith("torch"):
         return False

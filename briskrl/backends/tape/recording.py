@@ -35,6 +35,10 @@ class Recording:
     kept: list[tuple[Entry, Ref]] = field(default_factory=list)
     obstacle: str | None = None
 
+    def has_same_numbers(self) -> bool:
+        """A quick part of what `Taped.prepare` checks. If it is false, call that."""
+        return self.guards.settings_hold() and (not self.numbers.entries or self.numbers.follow())
+
     def matches(self, other: "Recording") -> bool:
         """Whether the two would give the same tape."""
 

@@ -102,7 +102,7 @@ def _seed_branches(operations: list[Operation], threads: int) -> dict[Operation,
 
 
 def into_branches(operations: list[Operation], threads: int) -> list[Operation]:
-    """Set each one's needs and branch. What all branches need goes first, and what joins them last."""
+    """Set their needs and branches. What all need goes first, and what joins them last."""
     _find_needs(operations)
     seeds = _seed_branches(operations, threads) if threads > 1 else {}
     if not any(seeds.values()):

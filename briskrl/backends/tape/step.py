@@ -44,6 +44,7 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
 
     Args:
         make_batch: from a request's form and its arrays, as tensors. It is recorded too.
+        checks_each_batch: if false, only plain numbers and flags may change within an update.
     """
 
     def __init__(
@@ -54,10 +55,12 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
         optimizer: torch.optim.Optimizer | None,
         max_grad_norm: float | None,
         helpers: Helpers,
+        checks_each_batch: bool = True,
     ) -> None:
         self._module, self._loss, self._make_batch = module, loss, make_batch
         self._optimizer, self._max_grad_norm = optimizer, max_grad_norm or math.inf
         self._helpers, self._modes, self._history = helpers, Modes(module), History("learning")
+        self._checks_each_batch = checks_each_batch
         self._forms: dict[Hashable, _Form] = {}  # the least recently used first
         self._prepared: dict[Hashable, _Form] = {}  # in this update
         self._settings: SettingsType | None = None  # a copy, so that it is one object throughout
@@ -86,11 +89,12 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
         ]
         flat = aligned((starts[-1],))
         self.gradient = torch.from_numpy(flat)
-        self._arrays = [
-            flat[at : at + p.numel()].reshape(p.shape)
-            for p, at in zip(parameters, starts, strict=False)
-        ]
-        self._gradients = list(map(torch.from_numpy, self._arrays))
+        self._arrays, self._gradients = [], []
+        for parameter, start in zip(parameters, starts, strict=False):  # each in its own layout
+            order = optimizers.memory_order(parameter)
+            array = flat[start : start + parameter.numel()].reshape(parameter.permute(order).shape)
+            self._arrays.append(array)
+            self._gradients.append(torch.from_numpy(array.transpose(np.argsort(order))))
         self._attach_gradients()
 
     def _attach_gradients(self) -> None:
@@ -102,6 +106,9 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
 
     def _start_update(self) -> None:
         self._modes.set(True)
+        self._follow_changes()
+
+    def _follow_changes(self) -> None:
         self._attach_gradients()
         self._prepared.clear()
         if self._optimizer and self._signature != self._optimizer_signature():
@@ -171,10 +178,15 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
     def backward(self, request: Request, settings: SettingsType) -> None:
         if not self._statistics:
             self._start_update()
+        elif self._checks_each_batch:
+            self._follow_changes()
         if vars(settings) != self._given:
             self._take_settings(settings)
         form, arrays = request
-        tape, inputs, names, report = self._prepared.get(form) or self._prepare(request)
+        prepared = self._prepared.get(form)
+        if prepared is None or not prepared.tape.recording.has_same_numbers():
+            prepared = self._prepare(request)
+        tape, inputs, names, report = prepared
         for name, array in arrays.items():
             inputs[name][...] = array
         if tape.threads > 1:
@@ -223,7 +235,7 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
 
     def _tape_optimizer(self, optimizer: torch.optim.Optimizer) -> optimizers.OptimizerTape | None:
         if not optimizers.has_kernel(optimizer) or not all(
-            p.is_contiguous() for p in self._parameters
+            p.permute(optimizers.memory_order(p)).is_contiguous() for p in self._parameters
         ):
             return None
         optimizer._opt_called = True  # type: ignore[attr-defined]  # which a scheduler looks for
@@ -277,4 +289,5 @@ def _gradients_of(loss: Tensor, parameters: list[Tensor]) -> dict[str, Tensor]:
         if leaf._post_accumulate_grad_hooks:
             raise Obstacle("has a parameter with a hook that follows its gradient", "the loss")
     found = torch.autograd.grad(loss, list(learning.values()), materialize_grads=True)
-    return dict(zip(learning, found, strict=True))
+    pairs = zip(learning.items(), found, strict=True)
+    return {name: slope.permute(optimizers.memory_order(each)) for (name, each), slope in pairs}

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -166,7 +165,7 @@ class Taped:
         self.play = self._verify
 
     def _verify(self, row: int) -> int:
-        """Play, and compare with PyTorch on the same inputs. They are not those of the recording."""
+        """Play, and compare with PyTorch on the same inputs."""
         operations = self.recording.operations
         operations.back_up_again()
         expected = self._step({name: each.clone() for name, each in self._row(row).items()})
@@ -192,7 +191,8 @@ class Taped:
         self.play = self._play
         if not self.recording.matches(again):
             self._distrust(
-                "it has changed in a way that could not be seen. The last few updates may have missed that change"
+                "it has changed in a way that could not be seen. The last few updates may have"
+                " missed that change"
             )
         return self.play(row)
 
@@ -209,8 +209,11 @@ class Taped:
         total = len(self.recording.operations.calls)
         if not self.fallbacks:
             return f"all {total} operations"
-        counts = Counter(f"{name} at {line}" if line else name for name, line in self.fallbacks)
-        return f"{total - len(self.fallbacks)} of {total} operations, and PyTorch does {', '.join(counts)}"
+        counts = dict.fromkeys(
+            f"{name} at {line}" if line else name for name, line in self.fallbacks
+        )
+        share = f"{total - len(self.fallbacks)} of {total} operations"
+        return f"{share}, and PyTorch does {', '.join(counts)}"
 
 
 def _agree(found: Arrays, expected: Mapping[str, torch.Tensor]) -> bool:

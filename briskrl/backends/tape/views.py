@@ -193,7 +193,11 @@ class View(NamedTuple):
     def __ge__(self, other: "Operand") -> "View":  # type: ignore[override]
         return self.writer.elementwise("at_most", other, self)
 
-    __radd__, __rmul__ = __add__, __mul__  # type: ignore[assignment]
+    def __radd__(self, other: float) -> "View":
+        return self + other
+
+    def __rmul__(self, other: float) -> "View":  # type: ignore[override]
+        return self * other
 
 
 Operand = View | float

@@ -353,7 +353,7 @@ class Writer:
         return self._once((shape, strides), [], compute)
 
     def matmul(self, a: View, b: View, start: Operand = 0) -> View:
-        """Multiply batches of matrices, or their transposes if that is quicker: the bits are the same."""
+        """Multiply batches of matrices; or if quicker their transposes, for the same bits."""
 
         def cost(left: View, right: View) -> float:
             _, terms, columns = right.shape

@@ -16,13 +16,9 @@ from briskrl.backends.tape.native.codegen import (
     when,
 )
 
-C_INTERFACE = (
-    "PyLong_AsLongLong",
-    "PyLong_FromLongLong",
-    "PyEval_SaveThread",
-    "PyEval_RestoreThread",
-)
-C_INTERFACE += ("PyObject_GetItem", "PyObject_GetAttr", "PyObject_Size", "Py_DecRef", "PyErr_Clear")
+C_INTERFACE = ["PyLong_AsLongLong", "PyLong_FromLongLong", "Py_DecRef", "PyErr_Clear"]
+C_INTERFACE += ["PyEval_SaveThread", "PyEval_RestoreThread"]
+C_INTERFACE += ["PyObject_GetItem", "PyObject_GetAttr", "PyObject_Size"]
 ITEM, ATTRIBUTE, LENGTH = range(3)  # what a row of `check` reads
 
 

@@ -22,7 +22,7 @@ class _Windows(NamedTuple):
     stride: Shape
     padding: Shape
     dilation: Shape
-    count: Shape
+    positions: Shape
 
     @classmethod
     def of(
@@ -43,7 +43,7 @@ class _Windows(NamedTuple):
             np.multiply(x.strides[2:], each).tolist() for each in (self.stride, self.dilation)
         )
         return x.strided(
-            (*x.shape[:2], *self.count, *self.size), (*x.strides[:2], *between, *within)
+            (*x.shape[:2], *self.positions, *self.size), (*x.strides[:2], *between, *within)
         )
 
     def padded(self, x: View, value: float = 0) -> View:
@@ -86,7 +86,7 @@ def _as_images(rows: View, like: View) -> View:
 
 
 def _patches(x: View, windows: _Windows) -> tuple[View, list[int]]:
-    """Return (1, batch, the window's position, its contents), and the weight's axes for the last."""
+    """Return (1, batch, the window's position, its contents), and the weight's axes for those."""
     x = windows.padded(x)
     contents = [*range(2, x.ndim), 1] if x.strides[1] == 1 else [*range(1, x.ndim)]
     axes = [0, *range(2, x.ndim), *(1 if axis == 1 else axis + x.ndim - 2 for axis in contents)]

@@ -40,7 +40,7 @@ def filled(like: View, value: Operand, order: Sequence[int] | None = None) -> Vi
 
 
 def _triangle(x: View, diagonal: int) -> View:
-    return x.writer.array(np.tri(*x.shape[-2:], diagonal, np.float32), Changes.NEVER)
+    return x.writer.array(np.tri(x.shape[-2], x.shape[-1], diagonal, np.float32), Changes.NEVER)
 
 
 @shaped
@@ -100,7 +100,7 @@ def repeat(_: View, x: View, repeats: Sequence[int]) -> View:
 
 
 def _along(x: View, dim: int, indices: View, shape: Sequence[int]) -> tuple[View, Lookup]:
-    """Return where index 0 of an axis lies, for each entry of this shape; and the way to the rest."""
+    """Return where index 0 of an axis lies, for each entry of this shape, and the way on."""
     only_if(x.ndim and x.shape[dim] <= LARGEST_INTEGER)
     strides = [0 if axis == dim % x.ndim else stride for axis, stride in enumerate(x.strides)]
     return x.strided(shape, strides), Lookup(indices, x.shape[dim], x.strides[dim])

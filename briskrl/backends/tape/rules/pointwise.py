@@ -104,7 +104,7 @@ def pow_(x: View, exponent: Operand) -> Operand:
     if exponent == 0:
         return 1
     if exponent in (1, 2, 3):
-        return math.prod([x] * int(exponent))  # type: ignore[arg-type]
+        return x if exponent == 1 else x * x if exponent == 2 else x * x * x
     if exponent in (0.5, -0.5, -1, -2):
         root = x.apply("sqrt") if exponent in (0.5, -0.5) else x * x if exponent == -2 else x
         return root if exponent == 0.5 else 1 / root
