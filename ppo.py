@@ -10,6 +10,7 @@ the recording.
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import torch
@@ -91,10 +92,8 @@ class PPO:
         """Improve the agent on a rollout, and return the mean statistics of the minibatches."""
         rewards = self._scaled_rewards(rollouts)
         rollouts.compute_targets(rewards, self.gamma, self.gae_lambda, self.vtrace_limits)
-        minibatches = (
-            minibatch
-            for _ in range(self.ppo_epoch)
-            for minibatch in rollouts.minibatches(self.minibatch_size, self.generator)
+        minibatches = chain.from_iterable(
+            rollouts.minibatches(self.minibatch_size, self.generator) for _ in range(self.ppo_epoch)
         )
         for minibatch in self.group.align(minibatches, rollouts.advantages):
             approx_kl = backend.gradients(minibatch, self.settings)

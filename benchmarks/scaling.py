@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from statistics import median
 
@@ -55,6 +55,38 @@ def ranks(scratch: Path) -> None:
     print(f"1 rank: {one:,.0f}; 2 ranks: {two:,.0f}; ratio {two / one:.2f}")
 
 
+def starting(scratch: Path) -> None:
+    """Median seconds, of seven rounds, to import torch and for a run of one frame."""
+    times: dict[str, list[float]] = {"import torch": [], "a first run": [], "a later run": []}
+    for number in range(7):
+        os.environ["BRISKRL_CACHE_DIR"] = str(scratch / f"cache{number}")
+        for name, seconds in times.items():
+            started = time.perf_counter()
+            if name == "import torch":
+                subprocess.run([sys.executable, "-c", name], check=True)
+            else:
+                run("num_frames=1", scratch / f"{name.split()[1]}{number}")
+            seconds.append(time.perf_counter() - started)
+    del os.environ["BRISKRL_CACHE_DIR"]
+    for name, seconds in times.items():
+        print(f"{name}: {median(seconds):.2f}")
+
+
+def crowded(scratch: Path) -> None:
+    """Seconds of training beside three busy processes, with one thread and with the default."""
+    busy = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(3)]
+    networks = "hidden_size=512", "env=benchmarks.workloads:Grid encoder=grid"
+    try:
+        for number, (network, threads) in enumerate(product(networks, (1, "auto"))):
+            settings = f"{network} num_threads={threads} minibatch_size=256 num_frames=8192"
+            summary = run(f"{settings} {BARE} eval_interval=null", scratch / str(number))
+            print(f"{network}, num_threads={threads}: {summary['time/seconds']:.1f}")
+    finally:
+        for process in busy:
+            process.kill()
+            process.wait()
+
+
 def sweep(scratch: Path) -> None:
     """Seconds for ten seeds of CartPole-v1 at SB3's settings."""
     settings = "num_envs=1 rollout_steps=2048 normalize_obs=false normalize_reward=false"
@@ -91,7 +123,10 @@ def environments(scratch: Path) -> None:
 
 
 def main() -> None:
-    studies = {each.__name__: each for each in (solving, ranks, sweep, growth, environments)}
+    studies = {
+        each.__name__: each
+        for each in (solving, ranks, starting, crowded, sweep, growth, environments)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("studies", nargs="*", help=f"any of {', '.join(studies)}; default all")
     chosen = parser.parse_args().studies or list(studies)

@@ -19,6 +19,7 @@ from briskrl.app.hooks import is_overridden
 from briskrl.app.job import Job
 from briskrl.app.metrics import Metrics
 from briskrl.app.outputs import open_outputs
+from briskrl.app.rollout_fields import RolloutFields
 from briskrl.app.routing import Router
 from briskrl.app.run import Run
 from briskrl.app.sampling_state import SamplingState
@@ -121,6 +122,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         checkpointer=checkpointer,
         callbacks=callbacks,
         needs=needs,
+        fields=RolloutFields(rollouts),
     )
 
 

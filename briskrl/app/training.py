@@ -13,6 +13,7 @@ from briskrl.app.evaluators import Evaluator
 from briskrl.app.job import Job
 from briskrl.app.metrics import Metrics, mean_over_ranks
 from briskrl.app.outputs import announce
+from briskrl.app.rollout_fields import RolloutFields
 from briskrl.app.run import Run
 from briskrl.app.schedules import Schedules
 from briskrl.app.steering import Steering
@@ -41,6 +42,7 @@ class Training:
     checkpointer: Checkpointer
     callbacks: Callbacks
     needs: list[Need]
+    fields: RolloutFields
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -61,6 +63,7 @@ class Training:
     def _start(self) -> None:
         job, run = self.job, self.run
         self.callbacks.fire("on_start", run)
+        self.fields.reclaim()
         normalizer = run.agent.obs_normalizer
         if normalizer and not normalizer.count:
             warm_up(normalizer, run.envs, self.scheduler)
@@ -89,6 +92,7 @@ class Training:
             checkpointer.take_snapshot()
         if any(signals):
             process.signals.stop(max(signals))
+        self.fields.reclaim()
         self.schedules.steer(edits[0], frames)  # rank 0 has the file
         self.metrics.current = self.schedules.apply(frames)
 

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from briskrl.backends.gradients import FlatGradient, as_tensors, parameters_of
 from briskrl.backends.torch_actor import precision
 
 Module = TypeVar("Module", bound=torch.nn.Module)
@@ -37,8 +38,7 @@ class TorchGradientStep(Generic[Module, BatchType, SettingsType]):
     ) -> None:
         self._module, self._optimizer = module, optimizer
         self._max_grad_norm = max_grad_norm or math.inf
-        parameters: list[Tensor] = list(module.parameters())
-        self._device = parameters[0].device
+        self._device = next(module.parameters()).device
         self._precision = precision(self._device, bf16)
         self._has_graphs = cuda_graphs and self._device.type == "cuda"
         self._loss = loss
@@ -47,22 +47,18 @@ class TorchGradientStep(Generic[Module, BatchType, SettingsType]):
         if optimizer:
             # Its first step would import this, for 2 seconds of the run's clock.
             importlib.import_module("torch._dynamo")
-            parameters += [each for group in optimizer.param_groups for each in group["params"]]
-        self._parameters = list(dict.fromkeys(parameters))
-        sizes = [parameter.numel() for parameter in self._parameters]
-        self.gradient = torch.zeros(sum(sizes), device=self._device)
-        self._gradients = self.gradient.split(sizes)
+        self._flat = FlatGradient(parameters_of(module, optimizer))
+        self.gradient = self._flat.tensor
         self._history: list[dict[str, Tensor]] = []
         self._norms: list[Tensor] = []
-        self._is_learning: list[bool] = []
 
     def backward(self, batch: BatchType, settings: SettingsType) -> None:
         if not self._history:
             self._module.train()
-        is_learning = [parameter.requires_grad for parameter in self._parameters]
-        if not self._history or is_learning != self._is_learning:
-            self._is_learning = is_learning
-            self._attach_gradients()
+            if not self._flat.is_for(parameters := parameters_of(self._module, self._optimizer)):
+                self._flat = FlatGradient(parameters)
+                self.gradient = self._flat.tensor
+        self._flat.attach()
         if self._has_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         with self._precision:
@@ -70,22 +66,17 @@ class TorchGradientStep(Generic[Module, BatchType, SettingsType]):
         self.gradient.zero_()
         loss.backward()
         self._last_loss = loss.detach()
-        statistics = {name: value.detach() for name, value in statistics.items()}
+        statistics = as_tensors(statistics, loss)
         if self._has_graphs:  # the next replay overwrites its outputs
             statistics = {name: value.clone() for name, value in statistics.items()}
         self._history.append(statistics)
-
-    def _attach_gradients(self) -> None:
-        # Views of one tensor, so that zeroing, clipping and averaging are one operation each.
-        for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
-            view = gradient.as_strided(parameter.shape, parameter.stride())
-            parameter.grad = view if parameter.requires_grad else None
 
     def latest(self, name: str) -> Tensor:
         return self._history[-1][name]
 
     def apply(self) -> None:
         assert self._optimizer is not None
+        self._flat.adopt()
         # The second term makes the norm NaN if the loss is not finite.
         norm = torch.linalg.vector_norm(self.gradient) + 0 * self._last_loss
         self._norms.append(norm)

@@ -55,11 +55,15 @@ class OptimizerState:
     """An optimiser as a part of the checkpoint."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, agent: torch.nn.Module) -> None:
-        self._optimizer = optimizer
-        names = {parameter: name for name, parameter in agent.named_parameters()}
-        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self._names = [names.get(parameter, f"#{number}") for number, parameter in enumerate(held)]
+        self._optimizer, self._agent = optimizer, agent
         self._configured = self._groups()
+
+    @property
+    def _names(self) -> list[str]:
+        """Of the parameters that it holds now: a callback may have added a group."""
+        names = {parameter: name for name, parameter in self._agent.named_parameters()}
+        held = [each for group in self._optimizer.param_groups for each in group["params"]]
+        return [names.get(parameter, f"#{number}") for number, parameter in enumerate(held)]
 
     def _groups(self) -> list[dict[str, object]]:
         return [
@@ -69,22 +73,27 @@ class OptimizerState:
 
     @without_compiler()
     def state_dict(self) -> State:
-        state = self._optimizer.state_dict()
+        state, names = self._optimizer.state_dict(), self._names
         return {
-            "state": {self._names[number]: each for number, each in state["state"].items()},
+            "state": {names[number]: each for number, each in state["state"].items()},
             "groups": self._groups(),
             "configured": self._configured,
         }
 
     @without_compiler()
     def load_state_dict(self, state: State) -> None:
-        groups = self._optimizer.state_dict()["param_groups"]
-        for ours, saved, before in zip(groups, state["groups"], state["configured"], strict=True):
+        groups, names = self._optimizer.state_dict()["param_groups"], self._names
+        if len(groups) != len(state["groups"]):
+            raise UserError(
+                f"The saved optimiser has {len(state['groups'])} parameter groups, and this one"
+                f" {len(groups)}. To continue, add the others in build_optimizer."
+            )
+        for ours, saved, before in zip(groups, state["groups"], state["configured"], strict=False):
             # A setting that the user has changed, by way of resume_ignore, takes effect.
             ours |= {k: v for k, v in saved.items() if repr(ours.get(k)) == repr(before.get(k))}
         self._optimizer.load_state_dict(
             {
-                "state": {self._names.index(name): each for name, each in state["state"].items()},
+                "state": {names.index(name): each for name, each in state["state"].items()},
                 "param_groups": groups,
             }
         )

@@ -1,5 +1,6 @@
 """A recording never freezes what the user expects to change: whole runs equal backend=torch's."""
 
+import copy
 import dataclasses
 import itertools
 import math
@@ -11,6 +12,7 @@ import types
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 from torch import nn
 
 from briskrl import Callback, Trainer
@@ -60,7 +62,7 @@ def with_term(term):
             extra = term(
                 agent(batch.observations, batch.state, batch.starts).values.square().mean()
             )
-            return loss + extra, statistics | {"extra": extra}
+            return loss + extra, statistics | {"extra": extra, "clip": settings.clip_param}
 
     class Extending(Trainer):
         @classmethod
@@ -91,6 +93,8 @@ def _holders():
     instance, module, name = kind(), nn.Module(), "weight"
     module.register_buffer("weight", torch.zeros(()))
 
+    config = OmegaConf.create({"inner": {"weight": 0.0}})
+
     def enclose(value):
         nonlocal enclosed
         enclosed = value
@@ -108,6 +112,10 @@ def _holders():
         "instance over class": (
             lambda: instance.weight,
             lambda value: value and setter(instance)(value),
+        ),
+        "omegaconf": (
+            lambda: config.inner.weight,
+            lambda value: setattr(config.inner, "weight", value),
         ),
         "closure": (lambda: enclosed, enclose),
         "list": (lambda: listed[-1], listed.append),
@@ -167,6 +175,11 @@ def _replace_weights(run):
         parameter.data = 0.9 * parameter.data
 
 
+def _add_layer(run):
+    run.agent.critic.append(nn.Linear(1, 1))
+    run.optimizer.add_param_group({"params": run.agent.critic[-1].parameters()})
+
+
 CHANGES = {
     "a frozen layer": lambda run: run.agent.actor[0].requires_grad_(False),
     "a forward hook": lambda run: run.agent.actor[0].register_forward_hook(lambda *x: x[2] / 2),
@@ -177,6 +190,7 @@ CHANGES = {
     "an activation": lambda run: run.agent.actor.__setitem__(1, nn.ReLU()),
     "a method": lambda run: setattr(run.agent.critic[1], "forward", torch.sin),
     "a setting": lambda run: setattr(run.learner.ppo.settings, "normalize_advantage", False),
+    "a further layer": _add_layer,
     "the weights' memory": _replace_weights,
     "a buffer": lambda run: setattr(run.agent.obs_normalizer, "clip", torch.tensor([0.5])),
     "the optimiser's betas": lambda run: run.optimizer.param_groups[0].update(betas=(0.0, 0.5)),
@@ -270,14 +284,18 @@ class Noisy(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(
-            nn.Linear(3, 16, bias=False), nn.BatchNorm1d(16), nn.Dropout(0.2)
+            nn.utils.spectral_norm(nn.Linear(3, 16, bias=False)),
+            nn.BatchNorm1d(16),
+            nn.Dropout(0.2),
         )
         self.register_buffer("level", torch.zeros(16))
+        self.register_buffer("count", torch.tensor(0))
 
     def forward(self, x):
         self.features = self.layers(x).tanh()
         if self.training:
-            self.level.lerp_(self.features.detach().mean(0), 0.1)
+            self.count += 1
+            self.level.lerp_(self.features.detach().mean(0), 1 / self.count)
         return self.features - self.level
 
     def auxiliary_loss(self):
@@ -369,7 +387,10 @@ def test_an_update_of_the_users_own_may_change_things_between_minibatches(compar
                 self.weight = number - 1.5
                 self.agent.critic.requires_grad_(number < 3)
                 self.agent.train(number > 0)
+                self.agent.zero_grad()
+                rollouts.returns = rollouts.returns / 2
                 backend.gradients(minibatch, self.settings)
+                self.agent.log_std.grad = None if number else -self.agent.log_std.grad
                 backend.apply()
             return backend.statistics()
 
@@ -389,3 +410,37 @@ def test_weights_may_lie_in_memory_in_another_order(compare, settings):
         return layer
 
     assert "backend fused" in compare(lambda: (Trainer, {"encoder": encoder}), **settings)
+
+
+def test_an_optimiser_that_replaces_weights_needs_no_further_recording(compare, recordings):
+    class Replacing(torch.optim.SGD):
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.grad = 2 * parameter.grad
+                parameter.data = parameter.data - 0.01 * parameter.grad
+
+    assert "Replacing steps in PyTorch" in compare(lambda: (Trainer, {"optimizer": Replacing}))
+    assert len(recordings) == 4
+
+
+@pytest.mark.parametrize(
+    "name", ["log_probs", "values", "actions", "starts", "rewards", "observations"]
+)
+def test_a_rollouts_field_may_be_replaced_by_an_equal_one(fit, backend, name):
+    class Replacing(Callback):
+        def on_rollout(self, run, rollouts):
+            setattr(rollouts, name, copy.deepcopy(getattr(rollouts, name)))
+
+    runs = [fit(backend=backend, callbacks=each, **RUN)["dir"] for each in ([], [Replacing()])]
+    assert have_same_weights(*runs)
+
+
+def test_gradients_may_be_cleared_between_minibatches(fit, backend):
+    class Clearing(Callback):
+        def on_start(self, run):
+            run.optimizer.register_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())
+
+    norms = [
+        fit(backend=backend, callbacks=each, **RUN)["loss/grad_norm"] for each in ([], [Clearing()])
+    ]
+    assert norms[1] == pytest.approx(norms[0], rel=1e-3)

@@ -1,16 +1,18 @@
 """Notice, in some microseconds, that Python state which a recording depends on has changed."""
 
-import operator
 from collections.abc import Collection
+from typing import cast
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from briskrl.backends.tape.native import bridge
 from briskrl.backends.tape.native.library import entry_point
-from briskrl.backends.tape.reach import ABSENT, Entry, Measure, Reach, is_same
+from briskrl.backends.tape.reach import ABSENT, Entry, Reach, is_same
 
 Places = Collection[tuple[int, object]]
+Moves = dict[int, torch.UntypedStorage]  # by the address of the storage that each replaces
 
 
 class Guards:
@@ -32,14 +34,14 @@ class Guards:
         self._values = [each.value for each in self._entries]
         self._containers = [each.owner for each in reach.measures if each.of is len]
         tensors = [x for x in reach.tensors if x.layout == torch.strided and id(x) not in gone]
-        measures = [each for each in reach.measures if each.of is not len]
-        measures += [Measure(torch.Tensor.data_ptr, each) for each in tensors]
-        self._measures = [each.of for each in measures], [each.owner for each in measures]
+        self._tensors, self._layouts = tensors, list(map(_layout, tensors))
+        self._measures = [each for each in reach.measures if each.of is not len]
         self.recount()
 
     def recount(self) -> None:
         """Take lengths and the like to be right as they are now."""
-        self._measured = list(map(operator.call, *self._measures))
+        self._measured = [each.of(each.owner) for each in self._measures]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
         rows = [
             (
                 bridge.ITEM if each.is_item else bridge.ATTRIBUTE,
@@ -59,10 +61,38 @@ class Guards:
             if now is self._values[position] or not is_same(now, self._values[position]):
                 return False
             self._values[position], self._table[position, 3] = now, id(now)  # an equal number
+        addresses = list(map(Tensor.data_ptr, self._tensors))
         return (
-            position == len(self._table)
-            and list(map(operator.call, *self._measures)) == self._measured
+            position == len(self._table) and addresses == self._addresses and self._measures_hold()
         )
+
+    def _measures_hold(self) -> bool:
+        return [each.of(each.owner) for each in self._measures] == self._measured
+
+    def follow_moves(self) -> Moves | None:
+        """If tensors have only been given other memory, watch that, and return it. Else None."""
+        pairs = [(old, each.now()) for each, old in zip(self._entries, self._values, strict=True)]
+        successors = {id(old): new for old, new in pairs if _is_constant(old) and _is_constant(new)}
+        if not all(is_same(new, successors.get(id(old), old)) for old, new in pairs):
+            return None
+        lengths = self._table[len(self._entries) :, 3].tolist()
+        if list(map(len, self._containers)) != lengths or not self._measures_hold():
+            return None
+        tensors = [cast(Tensor, successors.get(id(each), each)) for each in self._tensors]
+        layouts = list(map(_layout, tensors))
+        links = {(old[0], new[0]) for old, new in zip(self._layouts, layouts, strict=True)}
+        shares_as_before = len(links) == len(dict(links)) == len({new for _, new in links})
+        if not shares_as_before or [x[1:] for x in layouts] != [x[1:] for x in self._layouts]:
+            return None
+        moves = {
+            old[0]: new.untyped_storage() for old, new in zip(self._layouts, tensors, strict=True)
+        }
+        self._entries = [
+            x._replace(owner=successors.get(id(x.owner), x.owner)) for x in self._entries
+        ]
+        self._values, self._tensors, self._layouts = [new for _, new in pairs], tensors, layouts
+        self.recount()
+        return moves
 
     def settings_hold(self) -> bool:
         """Check only numbers, flags and names, which takes a tenth of the time."""
@@ -75,6 +105,17 @@ class Guards:
             for each in self._entries
             if is_number(each.value) and is_number(each.now()) and each.now() != each.value
         ]
+
+
+def _layout(tensor: Tensor) -> tuple[int, object]:
+    """Return its storage's address, and all else that a recording builds in."""
+    storage = tensor.untyped_storage()
+    place = storage.nbytes(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    return storage.data_ptr(), (*place, tensor.dtype, tensor.device)
+
+
+def _is_constant(value: object) -> bool:
+    return type(value) is Tensor and not value.requires_grad and value.layout == torch.strided
 
 
 def _is_setting(entry: Entry) -> bool:

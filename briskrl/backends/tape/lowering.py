@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -77,12 +78,12 @@ class Lowering:
 
     def __init__(self, recording: Recording, inputs: Mapping[str, np.ndarray]) -> None:
         self.writer, self._operations = Writer(), recording.operations
-        self.fallbacks: dict[Operation, Fallback] = {}
+        self.fallbacks: list[Fallback] = []
         self.may_overflow = False
         self._contents: dict[int, _Contents] = {}
         self._outside: dict[int, View] = {}
         self._private: dict[int, Buffer] = {}  # what no other storage shares, and may be written to
-        self._increments: list[tuple[View, int]] = []
+        self._increments: Counter[int] = Counter()  # by storage
         for name, ref in recording.inputs.items():
             if inputs[name].size:
                 port = self.writer.array(inputs[name], Changes.EACH_STEP, name)
@@ -130,8 +131,10 @@ class Lowering:
             self.writer.require(view, -LARGEST_INTEGER, LARGEST_INTEGER)
 
     def read(self, ref: Ref, any_type: bool = False) -> View:
-        if ref.dtype != torch.float32 and ref.storage in self._operations.backups:
-            raise Obstacle("changes a tensor that is not float32, and reads it", "it")
+        if self._increments and (amount := self._increments.get(ref.storage)):
+            count = self._as_floats(self._raw(ref)) + amount
+            self._check_integers(count)
+            return count
         contents = self._contents.get(ref.storage)
         view = (contents and _within(contents, ref)) or self._raw(ref)
         return view if any_type else self._as_floats(view)
@@ -150,7 +153,9 @@ class Lowering:
         if ref.storage in self._operations.outside:
             self._outside_view(ref.storage)
             if ref.dtype != torch.float32:
-                raise Obstacle(f"changes a tensor of {ref.dtype}", "it")
+                raise Obstacle(
+                    f"changes a tensor of {ref.dtype}, other than by adding a number", "it"
+                )
         if _covers(ref, size):
             self._bind(ref, value)
             return
@@ -171,8 +176,8 @@ class Lowering:
         first = len(self.writer.operations)
         for number, value in zip(changed, values, strict=True):
             self.writer.assign(self._outside[number], value.buffer.view((value.buffer.size,)))
-        for counter, amount in self._increments:
-            self.writer.emit("increment", [counter], [], (amount,))
+        for number, amount in self._increments.items():
+            self.writer.emit("increment", [self._outside_view(number)], [], (amount,))
         for operation in self.writer.operations[first:]:
             operation.is_final = True
 
@@ -187,7 +192,7 @@ class Lowering:
         if call.op is aten._assert_async.default:
             self.writer.require(self.read(refs[0]).apply("equal", 0), 0, 0)
         elif name == "add" and self._counts(call):
-            self._increments.append((self._raw(refs[0]), call.args[1]))
+            self._increments[refs[0].storage] += call.args[1]
         elif targets or not (call.results or call.written):
             try:
                 if not targets or not _suits_rules(name, call, refs, targets):
@@ -200,7 +205,7 @@ class Lowering:
         """Whether it adds to a counter outside, as batch norm does. That may outgrow a float."""
         return any(
             ref.dtype == torch.int64
-            and not ref.shape
+            and self._operations.sizes[ref.storage] == 1
             and ref.storage in self._operations.outside
             and type(call.args[1]) is int
             and not call.kwargs
@@ -215,7 +220,7 @@ class Lowering:
 
         takes = name in TAKE_FROM_ANY_TYPE
         args = [views(each, takes and not position) for position, each in enumerate(call.args)]
-        kwargs = {key: views(each) for key, each in call.kwargs.items()}
+        kwargs = {key: views(each) for key, each in call.kwargs.items() if key != "out"}
         if name in POINTWISE:
             rule, args[0] = POINTWISE[name], self.writer.number(args[0])
         else:
@@ -283,8 +288,8 @@ class Lowering:
             self._check_integers(view, tensor.dtype in _INTEGERS)
             self._bind(targets[0], view)
             return
-        for ref in refs:
-            self.read(ref, any_type=True)
+        if any(ref.storage in self._increments for ref in refs):
+            raise Obstacle(f"gives an integer counter to {call.op}", line)
         results = []
         for ref in targets:
             dtype = torch.float32 if ref.dtype in _AS_FLOATS else ref.dtype
@@ -301,7 +306,7 @@ class Lowering:
             [view.buffer.dtype for view in operands],
         )
         self.writer.add(operation)
-        self.fallbacks[operation] = Fallback(call.op._schema.name.removeprefix("aten::"), line)
+        self.fallbacks.append(Fallback(call.op._schema.name.removeprefix("aten::"), line))
         for ref, view in zip(targets, results, strict=True):
             if view.size:
                 self._check_integers(view, ref.dtype in _INTEGERS)

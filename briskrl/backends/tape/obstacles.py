@@ -33,8 +33,8 @@ def module_of(frame: FrameType) -> str:
 def users_line() -> str | None:
     """Return the innermost line that is no library's, within the step that is being recorded."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_name != "_run_watched":
-        if not is_library(module_of(frame)):
+    while frame and frame.f_code.co_name != "_record_once":
+        if not is_library(module_of(frame)) and frame.f_code.co_filename != "<string>":
             return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
         frame = frame.f_back
     return None

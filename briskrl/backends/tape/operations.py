@@ -47,7 +47,9 @@ class Call(NamedTuple):
 @cache
 def _written_arguments(op: OpOverload) -> list[tuple[int, str]]:
     schema = op._schema
-    if any(each.is_out for each in schema.arguments) or schema.name[6:] in _MOVES_MEMORY:
+    if schema.name[6:] in _MOVES_MEMORY or any(
+        x.is_out and x.name != "out" for x in schema.arguments
+    ):
         raise Obstacle(f"calls {op}, which may move a tensor's memory")
     if torch.Tag.inplace_view in op.tags:
         return []
@@ -187,6 +189,8 @@ class Operations(TorchDispatchMode):
             self.generator_state = torch.get_rng_state()
         known = len(self.sizes)
         result = op(*args, **kwargs)
+        if "out" in kwargs and self._encode(kwargs["out"]) != given[1]["out"]:
+            raise Obstacle("gives a tensor of another shape as `out`")
         returned = result if isinstance(result, list | tuple) else [result]
         if not all(each is None or isinstance(each, Tensor) for each in returned):
             if written or is_random(op):

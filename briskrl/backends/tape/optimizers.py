@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import optimizer as torch_optimizers
 
+from briskrl.backends.gradients import memory_order
 from briskrl.backends.tape.assemble import assemble
 from briskrl.backends.tape.helpers import Helpers
 from briskrl.backends.tape.program import Player
@@ -73,10 +74,6 @@ def has_kernel(optimizer: torch.optim.Optimizer) -> bool:
     return not any(group.get(name) for group in optimizer.param_groups for name in kind.lacks)
 
 
-def memory_order(tensor: Tensor) -> list[int]:
-    return sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
-
-
 def _flat(tensor: Tensor) -> np.ndarray:
     return tensor.detach().permute(memory_order(tensor)).view(-1).numpy()
 
@@ -93,7 +90,7 @@ class OptimizerTape:
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
-        gradients: Mapping[Tensor, np.ndarray],
+        gradients: Mapping[Tensor, Tensor],
         loss: np.ndarray,
         max_grad_norm: float,
         branches: Mapping[Tensor, int | None],
@@ -110,7 +107,7 @@ class OptimizerTape:
             view.buffer.branch = None if parameter is None else branches.get(parameter)
             return view.reshape(view.size)
 
-        slopes = {p: outside(array, p) for p, array in gradients.items() if array.size}
+        slopes = {p: outside(_flat(each), p) for p, each in gradients.items() if each.numel()}
         squares = [slope.sum([0], slope) for slope in slopes.values()]
         norm = functools.reduce(View.__add__, squares, outside(loss) * 0).apply("sqrt")
         writer.assign(outside(self._norm), norm)
@@ -163,8 +160,13 @@ class OptimizerTape:
 
 def signature(optimizer: torch.optim.Optimizer) -> list[object]:
     """Return what an `OptimizerTape` has built in: which tensors there are, and where."""
-    state, groups = optimizer.state, optimizer.param_groups
-    tensors = [each for group in groups for each in group["params"]]
-    tensors += [each for own in state.values() for each in own.values() if each is not None]
+    groups = optimizer.param_groups
     shapes = [(len(group["params"]), not group.get("momentum")) for group in groups]
-    return [shapes, *map(Tensor.data_ptr, tensors)]
+    if not has_kernel(optimizer):
+        return [shapes]
+    tensors = [each for group in groups for each in group["params"]]
+    absent = [each.grad is None for each in tensors]
+    tensors += [
+        each for own in optimizer.state.values() for each in own.values() if each is not None
+    ]
+    return [shapes, absent, *map(Tensor.data_ptr, tensors)]

@@ -29,6 +29,7 @@ PLAIN = (int, float, complex, str, bytes, type(None), range, slice, np.generic)
 _FIXED = (*PLAIN, enum.Enum, PurePath, np.dtype, np.ufunc, torch.dtype, torch.device)
 _RANDOM = (random.Random, np.random.Generator, np.random.RandomState)
 _BY_COMPUTED_NAME = {"getattr", "vars", "__dict__", "globals", "attrgetter", "asdict"}
+_CACHES = {"_flags_cache"}  # OmegaConf fills it as a config is read
 _CLASSES = (tuple, frozenset, dict, list, deque, set, types.SimpleNamespace)  # seen whole
 # Objects that only lead on to others, and by which attributes.
 _LINKS: dict[type, tuple[str, ...]] = {
@@ -41,6 +42,14 @@ _LINKS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     types.MappingProxyType: (),
 }
+
+
+class _Unwatchable(Obstacle):
+    """Gains the name under which the object was found, if it has one."""
+
+    def __init__(self, deed: str, why: str) -> None:
+        super().__init__(f"{deed}, {why}")
+        self.deed, self.why = deed, why
 
 
 class Entry(NamedTuple):
@@ -132,7 +141,7 @@ class Reach:
         found = namespace.before.keys() & names
         if self._follows_all_numbers:
             found |= {key for key, value in namespace.before.items() if isinstance(value, PLAIN)}
-        found -= namespace.followed
+        found -= namespace.followed | _CACHES
         namespace.followed |= found
         for name in sorted(found):
             is_item = type(namespace.contents) is dict
@@ -147,14 +156,19 @@ class Reach:
         self.entries.append(entry)
         if len(self.entries) > _MOST_ENTRIES:
             raise Obstacle(f"can read over {_MOST_ENTRIES:,} Python objects, too many to watch")
-        self.visit(entry.value)
+        try:
+            self.visit(entry.value)
+        except _Unwatchable as found:
+            if isinstance(entry.key, str) and entry.is_item:
+                raise Obstacle(f"{found.deed}, {entry.key}, {found.why}") from None
+            raise
 
     def visit(self, value: object) -> None:
         if isinstance(value, _FIXED) or value is ABSENT or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if isinstance(value, (*_RANDOM, Iterator)):
-            raise Obstacle(f"uses a {type(value).__name__}, which changes at each call")
+            raise _Unwatchable(f"uses a {type(value).__name__}", "which changes at each call")
         if isinstance(value, torch.Tensor):
             self.tensors.append(value)
             self._add(Entry(value, "_backward_hooks", value._backward_hooks, is_item=False))
@@ -210,7 +224,7 @@ class Reach:
         elif isinstance(value, dict | list | deque):
             self._visit_items(value)
         elif _is_opaque(value):
-            raise Obstacle(f"reads a {kind.__name__}, whose changes cannot be seen")
+            raise _Unwatchable(f"reads a {kind.__name__}", "whose changes cannot be seen")
         if kind.__module__ not in ("builtins", "collections"):
             for base in kind.__mro__:
                 for name, member in vars(base).items():
@@ -244,7 +258,11 @@ class Reach:
             is_item = type(each.contents) is dict
             owner = each.contents if is_item else each.owner
             for name in each.contents.keys() | each.before.keys():
-                if each.contents.get(name) is not each.before.get(name) and name[:2] != "__":
+                if (
+                    each.contents.get(name) is not each.before.get(name)
+                    and name[:2] != "__"
+                    and name not in _CACHES
+                ):
                     entries.append(Entry(owner, name, each.before.get(name, ABSENT), is_item))
         for container, copy in self._containers:
             if isinstance(container, dict):

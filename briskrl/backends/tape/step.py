@@ -5,17 +5,17 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from briskrl.backends.gradients import FlatGradient, as_tensors, memory_order, parameters_of
 from briskrl.backends.tape import optimizers
 from briskrl.backends.tape.helpers import Helpers
 from briskrl.backends.tape.modes import Modes
 from briskrl.backends.tape.obstacles import Obstacle
-from briskrl.backends.tape.program import aligned
 from briskrl.backends.tape.recording import Tensors
 from briskrl.backends.tape.taped import History, Taped
 
@@ -68,117 +68,95 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
         self._last_loss = np.zeros(1, np.float32)
         self._statistics: list[tuple[list[str], list[float]]] = []
         self._norms: list[float] = []
-        self._parameters: list[Tensor] = []
+        self._may_have_changed = True  # whether the user's code has run since the last look
+        self._held = self._count_held()
         self._signature: list[object] = []
         self._optimizer_tape: optimizers.OptimizerTape | None = None
-        self._lay_out()
+        self._flat = FlatGradient(parameters_of(module, optimizer), _LINE)
+        self.gradient = self._flat.tensor
 
-    # Parameters
+    # Following changes
 
-    def _lay_out(self) -> None:
-        """Give the parameters' gradients their places in one flat tensor."""
-        groups = self._optimizer.param_groups if self._optimizer else []
-        found = itertools.chain(self._module.parameters(), *(group["params"] for group in groups))
-        parameters = list(dict.fromkeys(found))
-        if list(map(id, parameters)) == list(map(id, self._parameters)):
-            return
-        self._parameters, self._forms, self._signature = parameters, {}, []
-        starts = [
-            0,
-            *itertools.accumulate(-(-each.numel() // _LINE) * _LINE for each in parameters),
-        ]
-        flat = aligned((starts[-1],))
-        self.gradient = torch.from_numpy(flat)
-        self._arrays, self._gradients = [], []
-        for parameter, start in zip(parameters, starts, strict=False):  # each in its own layout
-            order = optimizers.memory_order(parameter)
-            array = flat[start : start + parameter.numel()].reshape(parameter.permute(order).shape)
-            self._arrays.append(array)
-            self._gradients.append(torch.from_numpy(array.transpose(np.argsort(order))))
-        self._attach_gradients()
-
-    def _attach_gradients(self) -> None:
-        for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
-            wanted = gradient if parameter.requires_grad else None
-            if parameter.grad is not wanted:
-                gradient.zero_()
-                parameter.grad, self._signature = wanted, []
-
-    def _start_update(self) -> None:
-        self._modes.set(True)
-        self._follow_changes()
+    def _lay_out(self) -> bool:
+        """Return whether the parameters have changed, so that no tape holds any more."""
+        parameters = parameters_of(self._module, self._optimizer)
+        if self._flat.is_for(parameters):
+            return False
+        self._flat, self._forms, self._prepared = FlatGradient(parameters, _LINE), {}, {}
+        self.gradient, self._optimizer_tape, self._signature = self._flat.tensor, None, []
+        self._flat.attach()
+        return True
 
     def _follow_changes(self) -> None:
-        self._attach_gradients()
+        self._flat.attach()
         self._prepared.clear()
-        if self._optimizer and self._signature != self._optimizer_signature():
+        if self._optimizer and self._count_held() != self._held:
+            self._held = self._count_held()
             self._lay_out()
-            self._optimizer_tape, self._signature = None, []
 
-    def _optimizer_signature(self) -> list[object]:
-        assert self._optimizer is not None
-        if optimizers.has_kernel(self._optimizer):
-            return optimizers.signature(self._optimizer)
-        return [[len(group["params"]) for group in self._optimizer.param_groups]]
+    def _count_held(self) -> int:
+        groups = self._optimizer.param_groups if self._optimizer else []
+        return sum(len(group["params"]) for group in groups)
 
     # The gradient
 
     def _record(self, request: Request) -> _Form:
-        inputs = {name: np.array(array)[None] for name, array in request[1].items()}
-        module, parameters, settings = self._module, self._parameters, self._settings
-        loss, make_batch, arrays = self._loss, self._make_batch, self._arrays
+        form, arrays = request
+        inputs = {name: np.array(array)[None] for name, array in arrays.items()}
+        module, loss, make_batch, flat = self._module, self._loss, self._make_batch, self._flat
+        settings = cast(SettingsType, self._settings)
         names: list[str] = []
         report: list[np.ndarray] = []
 
         def step(tensors: Tensors) -> Tensors:
-            value, statistics = loss(module, make_batch(request[0], tensors), settings)  # type: ignore[arg-type]
+            value, statistics = loss(module, make_batch(form, tensors), settings)
             names[:] = statistics
-            numbers = [each.detach().float().mean() for each in (value, *statistics.values())]
-            return {_REPORT: torch.stack(numbers), **_gradients_of(value, parameters)}
+            numbers = [
+                x.float().mean() for x in (value.detach(), *as_tensors(statistics, value).values())
+            ]
+            return {_REPORT: torch.stack(numbers), **_gradients_of(value, flat)}
 
         def array_for(name: str, shape: tuple[int, ...]) -> np.ndarray:
             if name != _REPORT:
-                return arrays[int(name)][None]
+                view = flat.views[int(name)]
+                return view.permute(memory_order(view)).numpy()[None]
             report[:] = [np.zeros(shape, np.float32)]
             return report[0][None]
 
-        roots = module, loss, make_batch, settings, parameters
+        roots = module, loss, make_batch, settings, flat.parameters
         tape = Taped(step, roots, inputs, array_for, self._history, helpers=self._helpers)
         return _Form(tape, {name: array[0] for name, array in inputs.items()}, names, report)
 
     def tape_for(self, request: Request, settings: SettingsType) -> Taped:
         """Record a step ahead of the first update."""
-        self._start_update()
+        self._modes.set(True)
+        self._follow_changes()
         self._take_settings(settings)
         tape = self._prepare(request).tape
         self._end_update()
         return tape
 
     def _prepare(self, request: Request) -> _Form:
-        form = self._forms.pop(request[0], None)
-        if form:
-            before = form.tape.recording
-            form.tape.prepare()
-            if form.tape.recording is not before:
-                parameters = self._parameters
-                self._lay_out()  # in case the module has gained one
-                form = form if self._parameters is parameters else None
-        form = self._forms[request[0]] = self._prepared[request[0]] = form or self._record(request)
-        if len(self._forms) > 2:
-            sizes = [
-                each.tape.player.program.arena_size
-                for each in self._forms.values()
-                if each.tape.player
-            ]
-            if len(self._forms) > _MOST_TAPES or sum(sizes) > _MOST_BYTES:
-                self._prepared.pop(oldest := next(iter(self._forms)), None)
-                del self._forms[oldest]
+        key = request[0]
+        form = self._forms.pop(key, None)
+        if form and not form.tape.still_holds():
+            if self._lay_out():
+                form = None
+            else:
+                form.tape.record_again()
+        form = self._forms[key] = self._prepared[key] = form or self._record(request)
+        if len(self._forms) > 2 and (
+            len(self._forms) > _MOST_TAPES
+            or sum(each.tape.size for each in self._forms.values()) > _MOST_BYTES
+        ):
+            self._prepared.pop(oldest := next(iter(self._forms)), None)
+            del self._forms[oldest]
         return form
 
     def backward(self, request: Request, settings: SettingsType) -> None:
         if not self._statistics:
-            self._start_update()
-        elif self._checks_each_batch:
+            self._modes.set(True)
+        if self._may_have_changed:
             self._follow_changes()
         if vars(settings) != self._given:
             self._take_settings(settings)
@@ -204,12 +182,13 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
 
     def _backward_in_pytorch(self, request: Request, settings: SettingsType) -> None:
         self._helpers.rest()
+        self._may_have_changed = True
         tensors = {name: torch.as_tensor(array) for name, array in request[1].items()}
         loss, statistics = self._loss(self._module, self._make_batch(request[0], tensors), settings)
         self.gradient.zero_()
         loss.backward()
         self._last_loss[...] = loss.item()
-        values = [each.detach().double().mean().item() for each in statistics.values()]
+        values = [each.double().mean().item() for each in as_tensors(statistics, loss).values()]
         self._statistics.append((list(statistics), values))
 
     def latest(self, name: str) -> float:
@@ -220,9 +199,13 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
 
     def apply(self) -> None:
         assert self._optimizer is not None
-        if not self._signature:
-            self._optimizer_tape = self._tape_optimizer(self._optimizer)
-            self._signature = self._optimizer_signature()
+        if self._may_have_changed:
+            self._flat.adopt()
+            if self._signature != optimizers.signature(self._optimizer):
+                self._optimizer_tape = self._tape_optimizer(self._optimizer)
+                self._signature = optimizers.signature(self._optimizer)
+            # An optimiser that PyTorch steps may be the user's code.
+            self._may_have_changed = self._checks_each_batch or self._optimizer_tape is None
         if self._optimizer_tape:
             self._norms.append(self._optimizer_tape.step())
             return
@@ -234,16 +217,15 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
             self._optimizer.step()
 
     def _tape_optimizer(self, optimizer: torch.optim.Optimizer) -> optimizers.OptimizerTape | None:
-        if not optimizers.has_kernel(optimizer) or not all(
-            p.permute(optimizers.memory_order(p)).is_contiguous() for p in self._parameters
-        ):
+        parameters = self._flat.parameters
+        is_dense = all(each.permute(memory_order(each)).is_contiguous() for each in parameters)
+        if not (is_dense and optimizers.has_kernel(optimizer)):
             return None
         optimizer._opt_called = True  # type: ignore[attr-defined]  # which a scheduler looks for
-        pairs = zip(self._parameters, self._arrays, strict=True)
-        gradients = {parameter: array for parameter, array in pairs if parameter.requires_grad}
+        gradients = {each: each.grad for each in parameters if each.grad is not None}
         tapes = [form.tape for form in self._prepared.values() if form.tape.player][:1]
         buffers = [item for tape in tapes for item in tape.buffers.items() if item[0] != _REPORT]
-        branches = {self._parameters[int(name)]: buffer.branch for name, buffer in buffers}
+        branches = {parameters[int(name)]: buffer.branch for name, buffer in buffers}
         return optimizers.OptimizerTape(
             optimizer, gradients, self._last_loss, self._max_grad_norm, branches, self._helpers
         )
@@ -251,15 +233,15 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
     def _end_update(self) -> None:
         self._helpers.rest()
         self._modes.set(False)
+        self._may_have_changed = True
 
     def pop_statistics(self) -> dict[str, float]:
         history, norms, self._statistics, self._norms = self._statistics, self._norms, [], []
         self._end_update()
         series: dict[str, list[float]] = {}
         for names, rows in itertools.groupby(history, operator.itemgetter(0)):
-            for name, column in zip(
-                names, zip(*(values for _, values in rows), strict=True), strict=True
-            ):
+            columns = zip(*(values for _, values in rows), strict=True)
+            for name, column in zip(names, columns, strict=True):
                 series.setdefault(name, []).extend(column)
         if norms:
             series["grad_norm"] = norms
@@ -277,9 +259,9 @@ def _leaves(loss: Tensor) -> Iterator[Tensor]:
                 yield node.variable
 
 
-def _gradients_of(loss: Tensor, parameters: list[Tensor]) -> dict[str, Tensor]:
+def _gradients_of(loss: Tensor, flat: FlatGradient) -> dict[str, Tensor]:
     """Return what `loss.backward()` would leave in the parameters, by their positions."""
-    learning = {str(n): each for n, each in enumerate(parameters) if each.requires_grad}
+    learning = {str(n): each for n, each in enumerate(flat.parameters) if each.requires_grad}
     known = set(learning.values())
     for leaf in _leaves(loss):
         if leaf not in known and isinstance(leaf, torch.nn.Parameter):
@@ -289,5 +271,6 @@ def _gradients_of(loss: Tensor, parameters: list[Tensor]) -> dict[str, Tensor]:
         if leaf._post_accumulate_grad_hooks:
             raise Obstacle("has a parameter with a hook that follows its gradient", "the loss")
     found = torch.autograd.grad(loss, list(learning.values()), materialize_grads=True)
-    pairs = zip(learning.items(), found, strict=True)
-    return {name: slope.permute(optimizers.memory_order(each)) for (name, each), slope in pairs}
+    orders = list(map(memory_order, flat.views))
+    pairs = zip(learning, found, strict=True)
+    return {name: slope.permute(orders[int(name)]) for name, slope in pairs}

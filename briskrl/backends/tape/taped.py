@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from briskrl.backends.tape.assemble import assemble
+from briskrl.backends.tape.guards import Moves
 from briskrl.backends.tape.helpers import Helpers
-from briskrl.backends.tape.lowering import Fallback, Lowering
+from briskrl.backends.tape.lowering import Fallback, Lowering, memory_of
 from briskrl.backends.tape.obstacles import Obstacle
-from briskrl.backends.tape.program import Play, Player
+from briskrl.backends.tape.program import Play, Player, Program
 from briskrl.backends.tape.reach import Entry
 from briskrl.backends.tape.recording import Recording, Step, record
 from briskrl.backends.tape.views import Buffer, Changes
@@ -54,7 +55,7 @@ class Taped:
 
     Args:
         roots: the objects through which the step reaches any state, other than globals.
-        results: arrays by name; or a function, from a result's name and shape to its array.
+        results: from a result's name and shape to its array.
         limits: by a result's name, the size beyond which, or on NaN, the tape gives up.
         hoists: whether the weights stay fixed from each `prepare` to the next.
 
@@ -84,23 +85,49 @@ class Taped:
         self.threads = 1
         self._record()
 
+    @property
+    def size(self) -> int:
+        return self.player.program.arena_size if self.player else 0
+
     def prepare(self) -> None:
         """Follow any change in Python state. Call it whenever there may have been one."""
+        if not self.still_holds():
+            self.record_again()
+        if self._hoists and self.player:
+            self.player.refresh(0)
+
+    def still_holds(self) -> bool:
+        """Follow the changes that need no new recording. Return whether there are no others."""
         recording = self.recording
         if self._history.distrust:
             self._give_up(self._history.distrust)
-        elif not (recording.guards.hold() and (self.obstacle or recording.numbers.follow())):
-            self._history.changing |= {
-                each.place: each for each in recording.guards.changed_numbers()
-            }
-            had_tape = self.obstacle is None
-            self._record()
-            if self.obstacle and had_tape:
-                self._history.tell(self.obstacle)
-        elif self.player and self._mismatches is None and time.perf_counter() > self._next_audit:
+            return True
+        if not recording.guards.hold():
+            if (moves := recording.guards.follow_moves()) is None:
+                return False
+            self._relink(moves)
+        if self.player and self._mismatches is None and time.perf_counter() > self._next_audit:
             self.play = self._audit
-        if self._hoists and self.player:
-            self.player.refresh(0)
+        return self.player is None or recording.numbers.follow()
+
+    def record_again(self) -> None:
+        changed = self.recording.guards.changed_numbers()
+        self._history.changing |= {each.place: each for each in changed}
+        had_tape = self.obstacle is None
+        self._record()
+        if self.obstacle and had_tape:
+            self._history.tell(self.obstacle)
+
+    def _relink(self, moves: Moves) -> None:
+        """Read from other memory, where a tensor has been replaced by one of the same layout."""
+        outside = self.recording.operations.outside
+        outside.update({n: moves.get(each.data_ptr(), each) for n, each in outside.items()})
+        if self.player:
+            regions = list(self.player.program.regions)
+            for number, region in enumerate(regions):
+                if (storage := moves.get(region.memory.ctypes.data)) is not None:
+                    regions[number] = region._replace(memory=memory_of(storage))
+            self._link(self.player.program._replace(regions=regions))
 
     def _row(self, row: int) -> dict[str, torch.Tensor]:
         return {name: torch.from_numpy(array[row, ...]) for name, array in self._inputs.items()}
@@ -123,46 +150,39 @@ class Taped:
 
     def _build(self, recording: Recording) -> None:
         lowering = Lowering(recording, self._inputs)
-        writer = lowering.writer
-        self.results = {
-            name: self._array_for(name, ref.shape) for name, ref in recording.outputs.items()
-        }
+        writer, outputs = lowering.writer, recording.outputs
+        self.results = {name: self._array_for(name, ref.shape) for name, ref in outputs.items()}
         self.buffers: dict[str, Buffer] = {}
-        for name, ref in recording.outputs.items():
-            if self.results[name].size:
-                port, value = (
-                    writer.array(self.results[name], Changes.EACH_STEP, name),
-                    lowering.read(ref),
-                )
-                if name in self._limits:
-                    writer.require(value, -self._limits[name], self._limits[name])
-                if self._hoists or port.shape[0] > 1:
-                    writer.put(port.select(0, 0), lowering.steps_of(port), value)
-                else:
-                    self.buffers[name] = writer.deliver(port.select(0, 0), value)
-        kept = [(entry, np.zeros(ref.shape, np.float32)) for entry, ref in recording.kept]
-        for (_, array), (_, ref) in zip(kept, recording.kept, strict=True):
+        for name in (name for name, array in self.results.items() if array.size):
+            port = writer.array(self.results[name], Changes.EACH_STEP, name)
+            value = lowering.read(outputs[name])
+            if name in self._limits:
+                writer.require(value, -self._limits[name], self._limits[name])
+            if self._hoists or port.shape[0] > 1:
+                writer.put(port.select(0, 0), lowering.steps_of(port), value)
+            else:
+                self.buffers[name] = writer.deliver(port.select(0, 0), value)
+        self._kept = [(entry, np.zeros(ref.shape, np.float32)) for entry, ref in recording.kept]
+        for (_, array), (_, ref) in zip(self._kept, recording.kept, strict=True):
             writer.assign(writer.array(array, Changes.EACH_STEP), lowering.read(ref))
         lowering.finish()
-        threads = self._helpers.threads if self._helpers else 1
-        program = assemble(writer, threads, self._hoists)
-        self.player = Player(program, self._helpers)
-        self.threads = program.threads
-        self.fallbacks: list[Fallback] = list(lowering.fallbacks.values())
-        self.is_plain_data = not (
-            self.fallbacks or lowering.may_overflow or recording.operations.backups
-        )
-        play = self.player.play
+        self.fallbacks: list[Fallback] = lowering.fallbacks
+        needs_torch = self.fallbacks or lowering.may_overflow
+        self.is_plain_data = not needs_torch and not recording.operations.backups
+        self._mismatches: int | None = 0  # None once it has agreed with PyTorch
+        self._link(assemble(writer, self._helpers.threads if self._helpers else 1, self._hoists))
 
-        def play_and_keep(row: int) -> int:
-            has_failed = play(row)
-            for entry, array in kept:
-                entry.set(torch.from_numpy(array.copy()))
-            return has_failed
+    def _link(self, program: Program) -> None:
+        self.player, self.threads = Player(program, self._helpers), program.threads
+        self._play = self._play_and_keep if self._kept else self.player.play
+        self.play = self._play if self._mismatches is None else self._verify
 
-        self._play = play_and_keep if kept else play
-        self._mismatches: int | None = 0
-        self.play = self._verify
+    def _play_and_keep(self, row: int) -> int:
+        if not self.player or self.player.play(row):
+            return 1
+        for entry, array in self._kept:
+            entry.set(torch.from_numpy(array.copy()))
+        return 0
 
     def _verify(self, row: int) -> int:
         """Play, and compare with PyTorch on the same inputs."""

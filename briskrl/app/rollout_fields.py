@@ -1,0 +1,31 @@
+"""Keep a rollout in the memory that the sampler and the actor fill, whatever a callback assigns."""
+
+from torch import Tensor
+
+from briskrl.errors import UserError
+from briskrl.rollouts import RolloutStorage
+
+_FILLED = ("states", "starts", "actions", "log_probs", "rewards", "terminated", "truncated")
+_FILLED_BY_CRITIC = ("values", "final_values")
+
+
+class RolloutFields:
+    def __init__(self, rollouts: RolloutStorage) -> None:
+        self._rollouts, self._observations = rollouts, dict(rollouts.observations)
+        self._others = {name: getattr(rollouts, name) for name in _FILLED + _FILLED_BY_CRITIC}
+
+    def reclaim(self) -> None:
+        """Put back each tensor that has been replaced, with its successor's contents."""
+        rollouts = self._rollouts
+        for name, own in self._others.items():
+            if (now := getattr(rollouts, name)) is not own:
+                setattr(rollouts, name, _refilled(own, now, name))
+        for name, own in self._observations.items():
+            if (now := rollouts.observations[name]) is not own:
+                rollouts.observations[name] = _refilled(own, now, f"observations[{name!r}]")
+
+
+def _refilled(own: Tensor, now: object, name: str) -> Tensor:
+    if not isinstance(now, Tensor) or now.shape != own.shape:
+        raise UserError(f"rollouts.{name} must stay a tensor of shape {tuple(own.shape)}.")
+    return own.copy_(now.detach().clone())
