@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -111,11 +112,18 @@ class TapeActor:
         actions = self._in_pytorch.act(step, envs)
         return None if self._rollouts.log_probs[step].isnan().any() else actions
 
-    def _allocate(self, num_envs: int) -> dict[str, np.ndarray]:
-        storage = RolloutStorage.resized(self._rollouts, self._rollouts.steps, num_envs)
-        for name, field in storage.observations.items():
-            field[0] = self._rollouts.observations[name][0, :num_envs]
-        return _arrays_of(storage, np.zeros(storage.actions.shape, np.float32))
+    def _invent(self, num_envs: int) -> dict[str, np.ndarray]:
+        """Return arrays with one step of inputs, the same for the last environments at any size."""
+        rollouts, generator = self._rollouts, np.random.default_rng(0)
+        storage = RolloutStorage.resized(rollouts, rollouts.steps, num_envs)
+        arrays = _arrays_of(storage, np.zeros(storage.actions.shape, np.float32))
+        for name, example in rollouts.layout.example().items():
+            arrays[_FIELD + name][0] = example
+        for array in arrays.values():
+            if array.dtype in (np.float32, np.uint8):
+                drawn = generator.random((rollouts.num_envs, *array.shape[2:]))[-num_envs:]
+                array[0] = drawn if array.dtype == np.float32 else drawn.round()
+        return arrays
 
     @property
     def is_portable(self) -> bool:
@@ -125,12 +133,13 @@ class TapeActor:
         if not self.is_portable:
             return None
         if num_envs not in self._copies:
-            is_whole = num_envs == self._rollouts.num_envs
-            self._copies[num_envs] = (
-                self.tape if is_whole else self._record(self._allocate(num_envs))
-            )
+            copy = self._copies[num_envs] = self._record(self._invent(num_envs))
+            copy.prepare()
+            with suppress(Exception):  # the agent may refuse invented observations
+                copy.play(0)
         copy = self._copies[num_envs]
-        return PortableTape(copy.player.program) if copy.player and copy.is_plain_data else None
+        is_fit = copy.player and copy.is_plain_data and copy.is_verified
+        return PortableTape(copy.player.program) if copy.player and is_fit else None
 
     def can_split(self, num_envs: int) -> bool:
         if num_envs not in self._splits:
@@ -141,32 +150,25 @@ class TapeActor:
         """Try the last environments alone. The weights are shaken, so that no zero hides a link."""
         found = []
         for count in (self._rollouts.num_envs, num_envs):
-            copy, arrays = self.portable(count), self._allocate(count)
+            copy, arrays = self.portable(count), self._invent(count)
             if copy is None:
                 return False
-            generator = np.random.default_rng(0)
-            for array in (
-                x for name, x in sorted(arrays.items()) if x.dtype in (np.float32, np.uint8)
-            ):
-                drawn = generator.random((self._rollouts.num_envs, *array.shape[2:]))
-                array[0] = drawn[-count:] * (255 if array.dtype == np.uint8 else 1)
             weights = copy.weights()
             act = copy.acting_on(arrays)
-            copy.load(_shaken(weights, generator))
+            copy.load(_shaken(weights))
             if act(0) is None:
                 return False
             found.append([arrays[name][0, -num_envs:].tobytes() for name in self.tape.results])
         return found[0] == found[1]
 
 
-def _shaken(weights: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+def _shaken(weights: np.ndarray) -> np.ndarray:
     """Give small values to the words that are 0, if all of them are floats."""
     if len(weights) % 4:
         return weights
-    floats = weights.view(np.float32)
-    return np.where(floats == 0, generator.random(len(floats), np.float32) / 8, floats).view(
-        np.uint8
-    )
+    floats, generator = weights.view(np.float32), np.random.default_rng(0)
+    small = generator.random(len(floats), np.float32) / 8
+    return np.where(floats == 0, small, floats).view(np.uint8)
 
 
 class _Pass:

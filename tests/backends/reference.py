@@ -41,11 +41,11 @@ def make_tape(function, examples, threads=1):
     return tape, arrays
 
 
-def assert_plays_as_pytorch(function, draw, in_pytorch=(), tolerance=2e-5):
+def assert_plays_as_pytorch(function, draw, in_pytorch=(), tolerance=2e-5, threads=1):
     """Record on one draw of the inputs, and compare on two others, past the tape's own check."""
     twin = copy.deepcopy(function)
     parameters = list(twin.parameters()) if isinstance(twin, torch.nn.Module) else []
-    tape, arrays = make_tape(function, draw())
+    tape, arrays = make_tape(function, draw(), threads)
     if in_pytorch is not None:
         assert {each.name for each in tape.fallbacks} == set(in_pytorch), tape.fallbacks
     for _ in range(2):

@@ -9,7 +9,7 @@ import torch
 from torch import distributions, nn
 from torch.nn import functional
 
-from tests.backends.reference import assert_plays_as_pytorch, make_tape
+from tests.backends.reference import assert_close, assert_plays_as_pytorch, make_tape
 
 SIZES = (1, 2, 3, 7, 16, 17, 33, 64, 70)
 SPECIAL = torch.tensor([math.nan, math.inf, -math.inf, 0.0, 1.0, -1.0])
@@ -328,3 +328,63 @@ def test_threads_change_no_bit(threads):
         for _ in range(20):
             assert many.player.play(0) == 0
             assert all(np.array_equal(one.results[k], many.results[k]) for k in one.results)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_generated_views_and_writes(seed):
+    """Values share memory, are written through one view, and are read through another."""
+    generator = seeded(seed)
+    side = 13 if seed % 6 == 0 else 5  # large enough for threads
+    shape = [generator.randint(2, side) for _ in range(generator.randint(3, 5))]
+    plan = [(generator.randrange(9), generator.random(), generator.random()) for _ in range(14)]
+
+    def program(x):
+        values = [x.detach() * 1]
+        for kind, first, second in plan:
+            value = values[int(first * len(values))]
+            axis = int(second * value.ndim)
+            if kind == 0:
+                value = value.movedim(axis, 0).transpose(1, -1)
+            elif kind == 1:
+                value = value.narrow(axis, value.shape[axis] // 3, -(-value.shape[axis] // 2))
+            elif kind == 2:
+                value = value.contiguous().view(-1).view(value.shape[::-1])
+            elif kind == 3:
+                value.mul_(0.5).add_(first)
+            elif kind == 4:
+                value.select(axis, -1).copy_(value.select(axis, 0).tanh())
+            elif kind == 5:
+                value = value.clone() if second < 0.5 else torch.ones_like(value)
+            elif kind == 6:
+                value = value.tanh() + value.mean([0, axis] if axis else [0], keepdim=True)
+            elif kind == 7:
+                value = (value @ value.mT).tanh()
+            else:
+                value = torch.cat([value, value.tanh()], axis)[..., ::2]
+            values.append(value)
+        return values
+
+    assert_plays_as_pytorch(program, drawing(shape, 1), tolerance=1e-4, threads=1 + seed % 4)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.permute(3, 2, 1, 0).contiguous().view(-1) * 2,
+        lambda x: x.long() % (2**31 - 1) % 7,
+        lambda x: x.long().clamp(min=1) ** -x.long().abs(),
+        lambda x: functional.pad(x.long(), (1, 1), value=0.5),
+        lambda x: (255 * (x > 0)).byte() == -1,
+        lambda x: (x > 1).any(dim=()),
+        lambda x: torch.zeros(8, 8)[:, ::2].normal_() + x.sum(),
+        lambda x: (x.bfloat16() + torch.ones(2, dtype=torch.bfloat16)).float(),
+        lambda x: x.detach().abs().add(1).polygamma_(1),
+    ],
+)
+def test_corners(function):
+    seeded(0)
+    tape, _ = make_tape(function, [x := 3 * torch.randn(5, 4, 3, 2)])
+    state = torch.get_rng_state()
+    if tape.player.play(0) == 0:  # or it has handed the step back
+        torch.set_rng_state(state)
+        assert_close(tape.results["0"][0], function(x), 1e-6, "the result")

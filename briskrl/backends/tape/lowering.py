@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from briskrl.backends.tape.obstacles import Obstacle
 from briskrl.backends.tape.operations import Call, Ref, aten, is_random
@@ -122,6 +121,8 @@ class Lowering:
     def _as_floats(self, view: View, lookup: Lookup | None = None) -> View:
         if view.buffer.dtype == "float32" and lookup is None:
             return view
+        if view.buffer.dtype not in ("float32", "uint8", "int32", "int64"):
+            raise Obstacle(f"takes or returns a tensor of {view.buffer.dtype}", "it")
         result = self.writer.take(view, lookup or Lookup(self.writer.number(0), 1, 0))
         self._check_integers(result, view.buffer.dtype.startswith("int"))
         return result
@@ -169,9 +170,8 @@ class Lowering:
 
     def finish(self) -> None:
         """Write back what the step has changed outside, such as running statistics."""
-        changed = [
-            n for n in self._operations.backups if self._operations.dtypes[n] == torch.float32
-        ]
+        dtypes, backups = self._operations.dtypes, self._operations.backups
+        changed = [n for n in backups if dtypes[n] == torch.float32 and n in self._contents]
         values = [self.writer.copy(*self._contents[number]) for number in changed]
         first = len(self.writer.operations)
         for number, value in zip(changed, values, strict=True):
@@ -225,6 +225,8 @@ class Lowering:
             rule, args[0] = POINTWISE[name], self.writer.number(args[0])
         else:
             rule = partial(SHAPED[name], self.writer.number(0).expand(first.shape))
+        if name in ("sum", "cumsum") and call.args[0].dtype in _INTEGERS:  # so that no part rounds
+            self._check_integers(args[0].apply("abs").sum(range(args[0].ndim)))
         try:
             result: Any = rule(*args, **kwargs)
         except TypeError:  # it is another overload
@@ -263,6 +265,7 @@ class Lowering:
             "new_full",
             "scalar_tensor",
             "masked_fill",
+            "constant_pad_nd",
             "scatter",
             "copy",
         )
@@ -281,10 +284,11 @@ class Lowering:
 
     def _fall_back(self, call: Call, line: str | None, refs: list[Ref]) -> None:
         targets = [each for each in (*call.results, *call.written) if each]
-        if targets and not refs and not is_random(call.op):  # such as arange
+        if (
+            targets and not refs and not is_random(call.op) and targets[0].dtype in _AS_FLOATS
+        ):  # such as arange
             tensor = call.op(*call.args, **call.kwargs)
-            held = tensor.float() if tensor.dtype in _AS_FLOATS else tensor
-            view = self.writer.array(held.contiguous().numpy(), Changes.NEVER)
+            view = self.writer.array(tensor.float().contiguous().numpy(), Changes.NEVER)
             self._check_integers(view, tensor.dtype in _INTEGERS)
             self._bind(targets[0], view)
             return
@@ -325,12 +329,27 @@ def _suits_rules(name: str, call: Call, refs: list[Ref], targets: list[Ref]) -> 
     dtypes = {each.dtype for each in (*refs, *targets)}
     if name.startswith("bitwise") and dtypes != {torch.bool}:
         return False
+    if not _has_small_integers(call, refs) or (
+        name == "pow" and targets[0].dtype != torch.float32 and refs[1:]
+    ):
+        return False
     if call.kwargs.get("dtype") not in (None, torch.float32) and name in ("sum", "cumsum"):
         return False
     may_be_empty = name in ("cat", "slice_backward") or name.startswith(
         ("new_", "native_batch_norm", "log_sigmoid")
     )
     return dtypes.issubset(_AS_FLOATS) and (may_be_empty or all(all(each.shape) for each in refs))
+
+
+def _has_small_integers(call: Call, refs: list[Ref]) -> bool:
+    """Whether floats would compute on its integers as torch does, which wraps bytes around."""
+    dtypes = {each.dtype for each in refs}
+    if torch.float32 in dtypes or not dtypes or torch.Tag.pointwise not in call.op.tags:
+        return True
+    numbers = [each for each in (*call.args, *call.kwargs.values()) if type(each) is int]
+    if torch.uint8 in dtypes:
+        return dtypes <= {torch.uint8, torch.bool} and all(0 <= each < 256 for each in numbers)
+    return all(abs(each) <= LARGEST_INTEGER for each in numbers)
 
 
 def _covers(ref: Ref, size: int) -> bool:
@@ -379,9 +398,9 @@ def _bind_call(
     )
 
     def play(_: int) -> int:
-        now: dict[Ref, Tensor] = {
-            ref: x.to(ref.dtype, copy=ref in call.written) for ref, x in given.items()
-        }
+        now = {ref: each.to(ref.dtype) for ref, each in given.items()}
+        for ref in call.written:  # with its own strides, on which random numbers may depend
+            now[ref] = torch.empty_strided(ref.shape, ref.strides, dtype=ref.dtype).copy_(now[ref])
 
         def fill(value: Any) -> Any:
             if isinstance(value, Ref):

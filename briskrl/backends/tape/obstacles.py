@@ -3,7 +3,7 @@
 import os
 import sys
 from functools import cache
-from types import FrameType
+from types import CodeType, FrameType
 
 _LIBRARIES = frozenset({"torch", "numpy", *sys.stdlib_module_names})
 _STANDARD_FOLDER = os.path.dirname(os.__file__)
@@ -30,11 +30,15 @@ def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
+def line_of(code: CodeType, number: int | None) -> str:
+    return f"{os.path.basename(code.co_filename)}:{number}"
+
+
 def users_line() -> str | None:
     """Return the innermost line that is no library's, within the step that is being recorded."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_name != "_record_once":
         if not is_library(module_of(frame)) and frame.f_code.co_filename != "<string>":
-            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+            return line_of(frame.f_code, frame.f_lineno)
         frame = frame.f_back
     return None

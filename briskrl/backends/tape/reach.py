@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from briskrl.backends.tape.obstacles import Obstacle, is_library
+from briskrl.backends.tape.obstacles import Obstacle, is_library, line_of
 
 ABSENT = object()
 _MOST_ENTRIES = 20_000
@@ -49,7 +49,10 @@ class _Unwatchable(Obstacle):
 
     def __init__(self, deed: str, why: str) -> None:
         super().__init__(f"{deed}, {why}")
-        self.deed, self.why = deed, why
+        self._deed, self._why = deed, why
+
+    def named(self, name: str, line: str | None = None) -> Obstacle:
+        return Obstacle(f"{self._deed}, {name}, {self._why}", line)
 
 
 class Entry(NamedTuple):
@@ -160,7 +163,7 @@ class Reach:
             self.visit(entry.value)
         except _Unwatchable as found:
             if isinstance(entry.key, str) and entry.is_item:
-                raise Obstacle(f"{found.deed}, {entry.key}, {found.why}") from None
+                raise found.named(entry.key) from None
             raise
 
     def visit(self, value: object) -> None:
@@ -202,11 +205,14 @@ class Reach:
         self.visit(vars(function).get("__wrapped__"))
         if is_library(function.__globals__.get("__name__", "")):
             return
-        for cell in function.__closure__ or ():
+        code = function.__code__
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             try:
                 self._add(Entry(cell, "cell_contents", cell.cell_contents, is_item=False))
             except ValueError:  # it is empty
                 continue
+            except _Unwatchable as found:
+                raise found.named(name, line_of(code, code.co_firstlineno)) from None
         self.visit(function.__defaults__)
         self.visit(function.__kwdefaults__)
         if vars(function):

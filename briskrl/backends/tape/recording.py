@@ -1,7 +1,6 @@
 """Run a step once, note all that it does and reads, and then undo it."""
 
 import dis
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
@@ -12,7 +11,7 @@ from torch import Tensor
 from briskrl.backends.tape.guards import Guards
 from briskrl.backends.tape.numbers import Numbers
 from briskrl.backends.tape.observer import Observer
-from briskrl.backends.tape.obstacles import Obstacle
+from briskrl.backends.tape.obstacles import Obstacle, line_of
 from briskrl.backends.tape.operations import Operations, PlainForms, Ref, attention_in_parts
 from briskrl.backends.tape.reach import ABSENT, Entry, Reach
 
@@ -106,7 +105,7 @@ def _blame(entry: Entry, codes: list[CodeType]) -> str:
     for code in codes:
         for each in dis.get_instructions(code):
             if each.opname.startswith("STORE_") and each.argval == entry.key and each.positions:
-                line = f"{os.path.basename(code.co_filename)}:{each.positions.lineno}"
+                line = line_of(code, each.positions.lineno)
                 return f"{line} changes Python state, {entry.key}"
     return f"it changes Python state, {entry.key!r}"
 

@@ -1,6 +1,5 @@
 """A PyTorch function on fixed shapes, as a tape that stays true to it."""
 
-import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -21,7 +20,8 @@ from briskrl.errors import notify
 
 Arrays = Mapping[str, np.ndarray]
 _SHARE_FOR_AUDITS = 0.005  # of a run's time
-_TOLERANCE = 2e-3  # of all results' joint size
+# Of a result's size. It is wide, since rounding may put a unit on either side of a ReLU's kink.
+_TOLERANCE = 0.05
 # A sample on the very edge of a clip, or a sum that cancels, can make one comparison fail.
 _MOST_MISMATCHES = 3
 
@@ -86,6 +86,10 @@ class Taped:
         self._record()
 
     @property
+    def is_verified(self) -> bool:
+        return self._mismatches is None
+
+    @property
     def size(self) -> int:
         return self.player.program.arena_size if self.player else 0
 
@@ -106,9 +110,11 @@ class Taped:
             if (moves := recording.guards.follow_moves()) is None:
                 return False
             self._relink(moves)
-        if self.player and self._mismatches is None and time.perf_counter() > self._next_audit:
-            self.play = self._audit
-        return self.player is None or recording.numbers.follow()
+        if self.player and not recording.numbers.follow():
+            return False
+        if self.player and time.perf_counter() > self._next_audit:
+            self._audit()
+        return True
 
     def record_again(self) -> None:
         changed = self.recording.guards.changed_numbers()
@@ -147,6 +153,8 @@ class Taped:
                 self._build(self.recording)
             except Obstacle as obstacle:
                 self.obstacle = str(obstacle)
+            except Exception as error:  # a fault of ours, which need not end the run
+                self.obstacle = f"making its tape raised {error!r}"
 
     def _build(self, recording: Recording) -> None:
         lowering = Lowering(recording, self._inputs)
@@ -204,17 +212,15 @@ class Taped:
             self._distrust("its tape did not give PyTorch's results")
         return 1
 
-    def _audit(self, row: int) -> int:
+    def _audit(self) -> None:
         """Record again, in case the step depends on something that the guards cannot see."""
-        again = record(self._step, self._roots, self._row(row), self._changing)
+        again = record(self._step, self._roots, self._row(0), self._changing)
         self._next_audit = time.perf_counter() + self._audit_seconds / _SHARE_FOR_AUDITS
-        self.play = self._play
         if not self.recording.matches(again):
             self._distrust(
                 "it has changed in a way that could not be seen. The last few updates may have"
                 " missed that change"
             )
-        return self.play(row)
 
     def _distrust(self, reason: str) -> None:
         self._history.distrust = reason
@@ -245,7 +251,6 @@ def _agree(found: Arrays, expected: Mapping[str, torch.Tensor]) -> bool:
     if not all(np.array_equal(np.isfinite(ours), np.isfinite(theirs)) for ours, theirs in pairs):
         return False
     finite = [(ours[np.isfinite(ours)], theirs[np.isfinite(ours)]) for ours, theirs in pairs]
-    error = math.hypot(*(np.linalg.norm(ours - theirs) for ours, theirs in finite))
-    return (
-        error <= _TOLERANCE * math.hypot(*(np.linalg.norm(theirs) for _, theirs in finite)) + 1e-6
-    )
+    errors = [np.linalg.norm(ours - theirs) for ours, theirs in finite]
+    sizes = np.array([np.linalg.norm(theirs) for _, theirs in finite])
+    return bool(np.all(errors <= _TOLERANCE * sizes + 1e-5 * (1 + sizes.max())))

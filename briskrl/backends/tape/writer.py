@@ -130,7 +130,8 @@ class Writer:
     ) -> list[Operation]:
         """Write one instruction; or several, if there are more than its three loops."""
         loops = [(1, [0] * len(views))] * (3 - len(loops)) + loops
-        outer = sorted(loops[:-1], key=lambda loop: loop[0])[:-2]
+        movable = loops[:-2] if kernel == "transpose" else loops[:-1]  # it needs its last two
+        outer = sorted(movable, key=lambda loop: loop[0])[: len(loops) - 3]
         inner = (
             [loop for loop in loops if not any(loop is each for each in outer)] if outer else loops
         )

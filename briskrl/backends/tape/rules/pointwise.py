@@ -140,7 +140,7 @@ def digamma(x: View, kernel: str = "digamma") -> View:
 
 @pointwise
 def polygamma(order: View, x: View) -> View:
-    only_if(order == x.writer.number(1))
+    only_if(order == order.writer.number(1))
     return digamma(x, "trigamma")
 
 

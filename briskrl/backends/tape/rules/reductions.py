@@ -21,6 +21,10 @@ def _extreme(x: View, dim: Axes, direction: int) -> View:
     return (x * direction).max(_axes(x, dim)) * direction
 
 
+def _any(truths: View, dim: Axes) -> View:
+    return truths if dim == [] else _extreme(truths, dim, 1)  # elsewhere, no axes means all
+
+
 def _extreme_position(x: View, dim: Axes, direction: int) -> View:
     """The first that is extreme, or the first NaN."""
     is_it = x.apply("equal", _extreme(x, dim, direction)) + isnan(x)
@@ -36,8 +40,8 @@ SHAPED |= {
     "sum": lambda _, x, dim=None, keepdim=False, dtype=None: x.sum(_axes(x, dim)),
     "mean": lambda _, x, dim=None, keepdim=False, dtype=None: x.mean(_axes(x, dim)),
     "cumsum": lambda _, x, dim, dtype=None: x.writer.cumsum(x, dim) if x.ndim else x,
-    "any": lambda _, x, dim=None, keepdim=False: _extreme(x.apply("unequal", 0), dim, 1),
-    "all": lambda _, x, dim=None, keepdim=False: 1 - _extreme(x.apply("equal", 0), dim, 1),
+    "any": lambda _, x, dim=None, keepdim=False: _any(x.apply("unequal", 0), dim),
+    "all": lambda _, x, dim=None, keepdim=False: 1 - _any(x.apply("equal", 0), dim),
     "is_all_true": lambda _, x: _extreme(x, None, -1),
     "is_any_true": lambda _, x: _extreme(x, None, 1),
     "amax": lambda _, x, dim=None, keepdim=False: _extreme(x, dim, 1),
@@ -47,6 +51,7 @@ SHAPED |= {
     "argmax": lambda _, x, dim=None, keepdim=False: _extreme_position(x, dim, 1),
     "argmin": lambda _, x, dim=None, keepdim=False: _extreme_position(x, dim, -1),
     "dot": lambda _, a, b: a.sum([0], b),
+    "vdot": lambda _, a, b: a.sum([0], b),
     "mv": lambda _, a, b: a.sum([1], b),
     "std": lambda *given, **named: var(*given, **named).apply("sqrt"),
 }
