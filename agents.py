@@ -6,18 +6,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from briskrl.networks.distributions import ActionDistribution
-from briskrl.networks.encoders import EncoderSetting, Observations, build_encoder
-from briskrl.networks.layers import hidden_layers, mlp
+from briskrl.networks.bounded import Beta, Bounds, SquashedGaussian
+from briskrl.networks.distributions import ActionDistribution, Distribution, gsde
+from briskrl.networks.encoders import Encoder, EncoderSetting, Observations, build_encoder
+from briskrl.networks.heads import PolicyKind
+from briskrl.networks.layers import hidden_layers, initialize_as_pytorch, mlp
 from briskrl.networks.memory import Memory
 from briskrl.networks.normalizers import ObservationNormalizer, RewardNormalizer
 from briskrl.spaces.layout import Layout
+from briskrl.spaces.noise import Noise
 
 _NO_VALUES = torch.zeros(0)
+_LOG_STD_SHIFTS = (-10, 3)  # how far a state may move log_std
 
 
 class Output(NamedTuple):
-    policy: ActionDistribution
+    policy: Distribution
     values: Tensor  # (batch,), in units of the normalised reward
     state: Tensor  # (sequences, state_size), after the last step
 
@@ -25,11 +29,16 @@ class Output(NamedTuple):
 class Agent(nn.Module):
     """An actor and a critic on the features of one encoder.
 
+    The arguments that are not listed are the config's keys.
+
     Args:
         layout: the environment's spaces and how they are stored: `envs.layout`.
         actor_widths, critic_widths: the hidden layers.
         shared_layers: how many of the first of those are one trunk under both networks.
         recurrent: "gru" or "lstm" gives each network a core of `recurrent_size` before its layers.
+
+    Attributes:
+        noise_layout: the random numbers that its distribution's `sample` is given.
     """
 
     def __init__(
@@ -46,10 +55,21 @@ class Agent(nn.Module):
         log_std_init: float = 0.0,
         normalize_obs: bool = True,
         normalize_reward: bool = True,
+        layer_norm: bool = False,
+        orthogonal_init: bool = True,
+        action_distribution: str = "gaussian",
+        state_dependent_std: bool = False,
+        exploration: str = "white",
+        gsde_interval: int | None = None,
+        noise_beta: float = 0.5,
     ) -> None:
         super().__init__()
         self.layout = layout
         actions, vector_size = layout.actions, layout.observations.vector_size
+        self._policy_kind = kind = PolicyKind(
+            action_distribution, state_dependent_std, exploration, gsde_interval, noise_beta
+        )
+        kind.check(actions)
         self.obs_normalizer = (
             ObservationNormalizer(vector_size) if normalize_obs and vector_size else None
         )
@@ -64,19 +84,29 @@ class Agent(nn.Module):
             actor_inputs = critic_inputs = recurrent_size
 
         shared = actor_widths[:shared_layers]
-        self.trunk = hidden_layers(actor_inputs, shared, activation)
+        self.trunk = hidden_layers(actor_inputs, shared, activation, layer_norm)
         if shared:
             actor_widths, critic_widths = actor_widths[len(shared) :], critic_widths[len(shared) :]
             actor_inputs = critic_inputs = shared[-1]
 
         # A small last layer starts the policy near uniform, or at the middle of the bounds.
-        outputs = actions.logits + actions.continuous
-        self.actor = mlp(actor_inputs, actor_widths, outputs, activation, gain=0.01)
-        self.critic = mlp(critic_inputs, critic_widths, 1, activation, gain=1.0)
-        with torch.no_grad():
-            self.actor[-1].get_parameter("bias")[actions.logits :] = torch.tensor(actions.centre)
-        log_std = torch.full((actions.continuous,), float(log_std_init))
-        self.log_std = nn.Parameter(log_std) if actions.continuous else None
+        outputs = kind.outputs(actions)
+        self.actor = mlp(actor_inputs, actor_widths, outputs, activation, 0.01, layer_norm)
+        self.critic = mlp(critic_inputs, critic_widths, 1, activation, 1.0, layer_norm)
+        if not orthogonal_init:
+            initialize_as_pytorch(self.encoder if isinstance(self.encoder, Encoder) else None)
+            initialize_as_pytorch(self.actor_memory, self.critic_memory)
+            initialize_as_pytorch(self.trunk, self.actor, self.critic)
+        if action_distribution == "gaussian":
+            means = self.actor[-1].get_parameter("bias").data[actions.logits :]
+            means[: actions.continuous] += torch.tensor(actions.centre)
+        else:
+            self.action_bounds = Bounds(actions, action_distribution)
+
+        features = [actor_inputs, *actor_widths][-1]
+        shape = kind.log_std_shape(actions, features)
+        self.log_std = nn.Parameter(torch.full(shape, float(log_std_init))) if shape else None
+        self.noise_layout = kind.noise(actions, features)
 
     def forward(
         self, observations: Observations, state: Tensor, starts: Tensor, with_values: bool = True
@@ -107,16 +137,40 @@ class Agent(nn.Module):
             actor_features = self.trunk(actor_features)
             critic_features = actor_features if is_same else self.trunk(critic_features)
 
-        policy = ActionDistribution(
-            self.actor(actor_features).float(),  # float32 even under autocast: ratios need it
-            self.layout.actions.categories,
-            self.log_std,
-            observations.get("mask"),
-        )
+        policy = self.build_distribution(actor_features, observations.get("mask"))
         values = self.critic(critic_features).float().squeeze(1) if with_values else _NO_VALUES
         return Output(policy, values, state)
+
+    def build_distribution(self, features: Tensor, mask: Tensor | None) -> Distribution:
+        """Return the policy, from the actor's inputs and the mask of legal choices, if any."""
+        kind, actions = self._policy_kind, self.layout.actions
+        log_std: Tensor | None = self.log_std
+        explore = None
+        if kind.exploration == "gsde":
+            *hidden, head = self.actor
+            for layer in hidden:
+                features = layer(features)
+            outputs = head(features).float()
+            log_std, explore = gsde(features, self.get_parameter("log_std"))
+        else:
+            outputs = self.actor(features).float()  # float32 even under autocast: ratios need it
+        if kind.state_dependent_std:
+            outputs, shifts = outputs.split(actions.logits + actions.continuous, dim=1)
+            log_std = self.get_parameter("log_std") + shifts.clamp(*_LOG_STD_SHIFTS)
+
+        categories = actions.categories
+        if kind.action_distribution == "beta":
+            return Beta(outputs, categories, mask, self.action_bounds)
+        if kind.action_distribution == "squashed":
+            return SquashedGaussian(outputs, categories, log_std, mask, explore, self.action_bounds)
+        return ActionDistribution(outputs, categories, log_std, mask, explore)
 
     def auxiliary_loss(self) -> Tensor | float:
         """Return a further loss for the last forward pass: the encoder's own, if it has one."""
         own = getattr(getattr(self.encoder, "module", None), "auxiliary_loss", None)
         return own() if own else 0.0
+
+
+def noise_layout_of(agent: Agent) -> Noise:
+    """`build_agent` may return a module that acts like an `Agent`, and lacks this attribute."""
+    return getattr(agent, "noise_layout", agent.layout.actions.noise)

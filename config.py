@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 
 from briskrl.curricula.tasks import Task, check_task
+from briskrl.envs.given import GivenEnv
 from briskrl.errors import UserError
 from briskrl.extras import require
 from briskrl.networks.encoders import check_encoder
@@ -18,17 +19,19 @@ from briskrl.optimizers import check_optimizer
 from briskrl.settings.layers import nest
 from briskrl.settings.options import option, options_of
 from briskrl.settings.schema_node import store_schema
-from briskrl.settings.yaml_files import refuse_placeholders
+from briskrl.settings.yaml_files import plain, refuse_placeholders
+from briskrl.spaces.layout import Layout
+from briskrl.spaces.tree import is_text, leaves
 
 Auto = Literal["auto"]
 Factory = str | Callable[..., object]
-Schedule = Literal["constant", "linear", "cosine"] | list[list[float]]
+Schedule = Literal["constant", "linear", "cosine"] | list[list[float]] | Callable[[float], float]
 
 
 # fmt: off
 @dataclass
 class Schedules:
-    learning_rate: Schedule | Literal["adaptive"] = option("constant", "A factor on learning_rate: constant; linear or cosine, from 1 to 0 over num_frames; a list of [frames, factor], joined by straight lines; or adaptive, to follow kl_target.")
+    learning_rate: Schedule | Literal["adaptive"] = option("constant", "A factor on learning_rate: constant; linear or cosine, from 1 to 0 over num_frames; a list of [frames, factor], joined by straight lines; in Python, a function of the share of num_frames that is left; or adaptive, to follow kl_target.")
     entropy_coef: Schedule = option("constant", "A factor on entropy_coef, in the same forms but adaptive.")
     clip_param: Schedule = option("constant", "A factor on clip_param, in the same forms but adaptive.")
     kl_target: float = option(0.01, "adaptive: the rate falls by 1.5 after an update whose KL divergence is over twice this, and rises by 1.5 after one under half.", above=0)
@@ -84,7 +87,7 @@ class Config:
     num_frames: int | None = option(100_000, "The budget in environment steps, rounded up to whole updates. If null, until stopped.", least=1, free=True)
 
     # The environment
-    env: Factory = option("CartPole-v1", "A registered id, module:Id-v0 or module:callable. A callable that names rank, seed, evaluating or num_envs is given them.")
+    env: Factory = option("CartPole-v1", "A registered id, module:Id-v0 or module:callable. A callable that names rank, seed, evaluating or num_envs is given them. In Python, also an environment or a VecEnv itself.")
     env_kwargs: dict[str, object] = option({}, "The environment's arguments. A mapping with a _target_ is built into an object.")
     eval_env_kwargs: dict[str, object] = option({}, "The arguments that differ in evaluation.", free=True)
     wrappers: list[object] = option([], "Wrappers, innermost first: import paths, or mappings with a _target_ and arguments.")
@@ -93,6 +96,8 @@ class Config:
     atari_preprocessing: bool = option(False, "Up to 30 no-ops at the start, a frame skip of 4, and 84x84 grey frames.")
     use_action_masks: bool = option(True, "Obey masks from info['action_mask'], an action_mask observation key or an action_masks() method.")
     critic_only_keys: list[str] = option([], "Keys of a Dict observation that the critic sees and the actor does not.")
+    text_length: int = option(32, "How many words and punctuation marks of a text observation the agent sees. If 0, text is left out.", least=0)
+    observe_previous_action: bool = option(False, "Give the agent its last action as a further input.")
     seed_episodes: bool | Auto = option("auto", "Seed every episode, which an exact resume needs, or only the first. auto seeds them all unless that is costly or impossible.")
     stagger_steps: int = option(0, "Cut the first episodes at even intervals over this many steps, so that episodes of that length do not all end together.", least=0)
     success_return: float | None = option(None, "The return from which an episode is a success. If null, info['success'] or info['is_success'] says.")
@@ -113,19 +118,28 @@ class Config:
     num_layers: int = option(2, "The number of hidden layers, where a size is one number.", least=0)
     critic_hidden_size: int | list[int] | None = option(None, "The critic's hidden_size, if it differs from the actor's.", least=1)
     shared_layers: int = option(0, "How many of the first hidden layers the actor and the critic share.", least=0)
-    activation: Literal["tanh", "relu", "elu"] = option("tanh", "tanh, relu or elu.")
+    activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = option("tanh", "tanh, relu, elu, gelu or silu.")
+    layer_norm: bool = option(False, "A LayerNorm before each hidden layer's activation.")
+    orthogonal_init: bool = option(True, "Start with orthogonal weights and a small last layer for the actor. If false, with PyTorch's own.")
     recurrent: bool | Literal["gru", "lstm"] = option(False, "false, gru (or true) or lstm: a core before the actor's layers and one before the critic's.")
     recurrent_size: int = option(64, "The width of each recurrent core.", least=1)
-    log_std_init: float = option(0.0, "The logarithm of a Gaussian action's standard deviation at the start.")
     normalize_obs: bool = option(True, "Centre and scale Box observations, other than images, by running statistics, and clip them at 10.")
     normalize_reward: bool = option(True, "Scale rewards by the deviation of the discounted return, and clip them at 10. Reported returns stay the environment's own.")
+
+    # Continuous actions
+    action_distribution: Literal["gaussian", "squashed", "beta"] = option("gaussian", "gaussian, clipped to the bounds; squashed, the tanh of a Gaussian; or beta. The last two are scaled to the bounds.")
+    log_std_init: float = option(0.0, "The logarithm of a Gaussian's standard deviation at the start.")
+    state_dependent_std: bool = option(False, "Let the actor compute the deviation for each observation.")
+    exploration: Literal["white", "gsde", "colored"] = option("white", "The Gaussian's noise in training: white, new at each step; gsde, a random function of the state; or colored, correlated in time.")
+    gsde_interval: int | None = option(None, "gsde: the steps after which the function is drawn anew. It also is for each rollout.", least=1)
+    noise_beta: float = option(0.5, "colored: the noise's power falls as frequency to the minus this. 1 is pink noise.", above=0, most=4)
 
     # PPO
     rollout_steps: int = option(128, "Steps of each environment per update.", least=1)
     ppo_epoch: int = option(10, "Epochs: how many times an update goes over the rollout.", least=1)
     minibatch_size: int | None = option(None, "Steps per minibatch. With neither this nor num_minibatches, 64.", least=1)
     num_minibatches: int | None = option(None, "Minibatches per epoch, in place of minibatch_size.", least=1)
-    learning_rate: float = option(3e-4, "The optimiser's step size.", least=0)
+    learning_rate: float = option(3e-4, "The optimiser's step size. In Python, also a function of the share of num_frames that is left.", least=0)
     critic_learning_rate: float | None = option(None, "The step size of the critic's own layers, if it differs.", least=0)
     clip_param: float | None = option(0.2, "How far the probability ratio may move from 1. If null, without limit.", above=0)
     clip_value: bool | float | None = option(False, "Clip the value loss too: true for clip_param, or a range of its own.", above=0)
@@ -169,9 +183,12 @@ class Config:
 
     # The run's folder and its reports
     log_dir: Path | None = option(None, "The run's folder. If it holds a checkpoint, that run continues. If null, a new folder under outputs/.", free=True)
-    load_path: Path | None = option(None, "A run folder or checkpoint whose agent to start from, with its environment and network settings; or the zip of an SB3 MlpPolicy.", free=True)
+    load_path: Path | None = option(None, "A run folder or checkpoint whose agent to start from, with its environment and network settings; or the zip of an SB3 PPO model.", free=True)
     vec_normalize_path: Path | None = option(None, "The VecNormalize file that belongs to the SB3 zip at load_path.", free=True)
-    resume_ignore: list[str] = option([], "Keys that may differ when a run continues, such as env_kwargs.scratch_dir.", free=True)
+    load_partial: bool = option(False, "Take the weights at load_path that fit, though the spaces or the network differ, and list the rest.", free=True)
+    reset_std: bool = option(False, "After loading load_path, set the deviation back to log_std_init.", free=True)
+    freeze_normalizer: bool = option(False, "Keep the observations' statistics as they were loaded, or as they are after the warm-up.")
+    resume_ignore: list[str] = option([], "Keys that may differ when a run continues, such as env_kwargs.scratch_dir; and code, for another Trainer or network.", free=True)
     log_interval: int = option(10_000, "Frames between reports.", least=1, free=True)
     save_interval: int | None = option(500_000, "Frames between checkpoints, beside one at the end.", least=1, free=True)
     save_minutes: float | None = option(3.0, "The longest time between checkpoints.", above=0, free=True)
@@ -214,15 +231,18 @@ def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
 def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
     """Fill in the defaults, and refuse settings that cannot go together."""
     config = flatten(asdict(Config())) | dict(flat)
+    for key, value in config.items():
+        refuse_placeholders(key, value)
     config |= {key: each.check(config[key]) for key, each in OPTIONS.items()}
     if config["curriculum_tasks"] and "curriculum_kind" not in flat:
         raise UserError("curriculum.tasks is given, so add curriculum=staged or adaptive.")
-    for key, value in config.items():
-        refuse_placeholders(key, value)
     if config["recurrent"] is True:
         config["recurrent"] = "gru"
     if config["mode"] != "train" and not config["load_path"]:
         raise UserError(f"mode={config['mode']} needs load_path: a run's folder or a checkpoint.")
+    for key in ("load_partial", "reset_std"):
+        if config[key] and not config["load_path"]:
+            raise UserError(f"{key}=true needs load_path.")
     if config["tensorboard"]:
         require("tensorboard", "tensorboard", "tensorboard=true")
     _check_sharing(config)
@@ -238,6 +258,8 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
     if config["clip_param"] is None and config["schedule_clip_param"] != "constant":
         raise UserError("schedule.clip_param is a factor on clip_param, which is null.")
     _check_tasks(config)
+    if isinstance(config["env"], GivenEnv):
+        _check_given_env(config["env"], config)
     _check_device(config["device"])
     config["encoder"] = check_encoder(config["encoder"])
     if (config["optimizer"], config["optimizer_kwargs"]) != ("adam", {}):
@@ -245,6 +267,20 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("learning_rate", "entropy_coef", "clip_param"):
         _check_schedule(f"schedule.{name}", config[f"schedule_{name}"], config["num_frames"])
     return config
+
+
+def inert_keys(config: Mapping[str, Any], layout: Layout) -> set[str]:
+    """Return the keys that other settings, or the spaces, leave with no effect."""
+    has_std = layout.actions.continuous and config["action_distribution"] != "beta"
+    has_effect = {
+        "text_length": any(is_text(leaf) for _, leaf in leaves(layout.observation_space)),
+        "log_std_init": has_std,
+        "reset_std": has_std,
+        "gsde_interval": config["exploration"] == "gsde",
+        "noise_beta": config["exploration"] == "colored",
+        "freeze_normalizer": config["normalize_obs"] and layout.observations.vector_size,
+    }
+    return {key for key, effect in has_effect.items() if not effect}
 
 
 def minibatch_size(num_envs: int, config: Mapping[str, Any]) -> int:
@@ -304,6 +340,23 @@ def _check_tasks(config: Mapping[str, Any]) -> None:
         raise UserError("failure_buffer.load_path needs a failure_buffer.size.")
 
 
+def _check_given_env(env: GivenEnv, config: Mapping[str, Any]) -> None:
+    needs_others = {
+        f"num_envs={config['num_envs']}": config["num_envs"] != env.num_envs,
+        f"num_workers={config['num_workers']}": config["num_workers"] != 0,
+        "sampler": config["sampler"] != "lockstep",
+        "vec_env": config["vec_env"] != "builtin",
+        "a curriculum": config["curriculum_kind"] != "none",
+    }
+    others = ("env_kwargs", "eval_env_kwargs", "eval_suites", "render", "render_eval")
+    for name, is_used in (needs_others | {key: config[key] for key in others}).items():
+        if is_used:
+            raise UserError(
+                f"env is one object, and {name} needs more to be built. Give what builds it:"
+                " env=lambda: MyEnv()."
+            )
+
+
 def _check_device(device: str) -> None:
     match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", device)
     if not match:
@@ -313,8 +366,8 @@ def _check_device(device: str) -> None:
 
 
 def _check_schedule(name: str, schedule: Schedule | str, num_frames: int | None) -> None:
-    if schedule in ("linear", "cosine") and num_frames is None:
-        raise UserError(f"{name}={schedule} runs over the budget, but num_frames=null.")
+    if (schedule in ("linear", "cosine") or callable(schedule)) and num_frames is None:
+        raise UserError(f"{name}={plain(schedule)} runs over the budget, but num_frames=null.")
     if isinstance(schedule, list):
         pairs = all(len(point) == 2 and min(point) >= 0 for point in schedule)
         if not schedule or not pairs or not all(a[0] < b[0] for a, b in pairwise(schedule)):

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from briskrl.agents import Agent
 from briskrl.backends.choose import BackendOptions, choose_backend
-from briskrl.backends.contract import Backend, BackendInfo, LossSettings
+from briskrl.backends.contract import Backend, BackendInfo, Loss, LossSettings
 from briskrl.distributed import ProcessGroup
 from briskrl.errors import UserError
 from briskrl.interfaces import Actor
@@ -81,12 +81,12 @@ class PPO:
     generator: np.random.Generator
     vtrace_limits: tuple[float, float] = (1.0, 1.0)
     group: ProcessGroup = field(default_factory=ProcessGroup)
+    loss_function: Loss | None = field(default=None, kw_only=True)  # in place of `ppo_loss`
 
     def loss(
         self, agent: Agent, batch: Batch, settings: LossSettings
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Override this in a subclass to change the loss without editing this file."""
-        return ppo_loss(agent, batch, settings)
+        return (self.loss_function or ppo_loss)(agent, batch, settings)
 
     def update(self, rollouts: RolloutStorage, backend: Backend) -> dict[str, float]:
         """Improve the agent on a rollout, and return the mean statistics of the minibatches."""
@@ -97,8 +97,11 @@ class PPO:
         )
         for minibatch in self.group.align(minibatches, rollouts.advantages):
             approx_kl = backend.gradients(minibatch, self.settings)
-            if self.target_kl is not None and self.group.mean(approx_kl) > 1.5 * self.target_kl:
-                break
+            if self.target_kl is not None:
+                if approx_kl is None:
+                    raise UserError("target_kl needs an approx_kl among the loss's statistics.")
+                if self.group.mean(approx_kl) > 1.5 * self.target_kl:
+                    break
             self.group.all_reduce(backend.gradient)
             backend.apply()
 

@@ -1,7 +1,7 @@
 """Storage for one rollout, the targets computed from it, and its minibatches."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,7 @@ class Batch(NamedTuple):
     advantages: Tensor
     returns: Tensor
     moments: Moments | None = None
+    next_observations: Mapping[str, Tensor] = {}  # what each action led to, for all steps
 
 
 def numpy_if_cpu(array: Array) -> Array:
@@ -153,6 +154,10 @@ class RolloutStorage:
             name: field.new_zeros(0, *field.shape[2:]) for name, field in self.observations.items()
         }
         self.final_rows = np.zeros(0, np.int64)
+        # The same of every episode that ended, and at its last step its place among them. A tape
+        # may read these, so they keep their memory until they must grow.
+        self._lasts = {name: field[0].clone() for name, field in self.observations.items()}
+        self._last_places = zeros(steps, dtype=torch.int64)
         # Steps that were no real experience, such as a vector environment's filler after an
         # episode. It stays on the host, where minibatches are drawn.
         self.void = np.zeros((steps, num_envs), bool)
@@ -182,6 +187,34 @@ class RolloutStorage:
         if not self.void.any():
             return flat
         return flat[torch.from_numpy(np.flatnonzero(~self.void)).to(self.device)]
+
+    def store_last_observations(self, rows: np.ndarray, fields: Mapping[str, np.ndarray]) -> None:
+        """Keep the last observations of the episodes that ended at these rows."""
+        count = len(rows)
+        for name, field in fields.items():
+            if count > len(self._lasts[name]):
+                room = min(4 * count, self.size)
+                self._lasts[name] = self._lasts[name].new_zeros(room, *field.shape[1:])
+            self._lasts[name][:count] = torch.from_numpy(field)
+        self._last_places.view(-1)[torch.from_numpy(rows)] = torch.arange(count, device=self.device)
+
+    def next_observations(self) -> dict[str, Tensor]:
+        """Return what each action led to, as (steps, envs, ...): never the next episode's first."""
+        fields = self.gather_next(torch.arange(self.size, device=self.device))
+        return {name: field.unflatten(0, (self.steps, -1)) for name, field in fields.items()}
+
+    def gather_next(self, rows: Tensor) -> dict[str, Tensor]:
+        after = rows + self.num_envs
+        has_ended = self.starts.flatten().index_select(0, after)
+        places = self._last_places.flatten().index_select(0, rows)
+        return {
+            name: torch.where(
+                has_ended.view(-1, *[1] * (field.ndim - 2)),
+                self._lasts[name].index_select(0, places),
+                field.flatten(0, 1).index_select(0, after),
+            )
+            for name, field in self.observations.items()
+        }
 
     def discounted_rewards(self, gamma: float) -> Tensor:
         """Return each episode's discounted sum so far, and carry it on to the next rollout."""
@@ -260,7 +293,26 @@ class RolloutStorage:
             values=gather(self.values, scored),
             advantages=gather(self.advantages, scored),
             returns=gather(self.returns, scored),
+            next_observations=_NextObservations(self, rows),
         )
+
+
+class _NextObservations(Mapping[str, Tensor]):
+    """Gathered only if a loss reads them."""
+
+    def __init__(self, rollouts: RolloutStorage, rows: Tensor) -> None:
+        self._rollouts, self._rows = rollouts, rows
+        self._fields: dict[str, Tensor] = {}
+
+    def __getitem__(self, name: str) -> Tensor:
+        self._fields = self._fields or self._rollouts.gather_next(self._rows)
+        return self._fields[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rollouts.observations)
+
+    def __len__(self) -> int:
+        return len(self._rollouts.observations)
 
 
 def _split(items: np.ndarray, size: float) -> Iterable[np.ndarray]:

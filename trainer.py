@@ -7,7 +7,7 @@ that it uses, and a parameter with a new name becomes a new option.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,19 +17,19 @@ import torch
 from omegaconf import DictConfig
 
 from briskrl import config as schema
-from briskrl.agents import Agent
+from briskrl.agents import Agent, noise_layout_of
 from briskrl.app import environments, modes
 from briskrl.app.building import build_training
 from briskrl.app.callbacks import Callbacks
-from briskrl.app.configuration import added_options, configure, configure_policy
-from briskrl.app.hooks import HOOKS, settings_of
+from briskrl.app.configuration import configure, configure_policy, schema_of
+from briskrl.app.hooks import HOOKS, added_options, settings_of
 from briskrl.app.job import open_job
 from briskrl.app.resources import require_room
 from briskrl.app.routing import Router, hook
 from briskrl.app.run import Run
 from briskrl.app.training import Training
 from briskrl.backends.choose import BackendOptions
-from briskrl.backends.contract import LossSettings
+from briskrl.backends.contract import Loss, LossSettings
 from briskrl.callbacks import Callback
 from briskrl.curricula.buffer_file import dump_buffer
 from briskrl.curricula.builtin import Curriculum, adaptive, staged
@@ -203,8 +203,17 @@ class Trainer:
         log_std_init: float,
         normalize_obs: bool,
         normalize_reward: bool,
+        *,
+        layer_norm: bool,
+        orthogonal_init: bool,
+        action_distribution: str,
+        state_dependent_std: bool,
+        exploration: str,
+        gsde_interval: int | None,
+        noise_beta: float,
+        agent_class: Callable[..., Agent] = Agent,
     ) -> Agent:
-        return Agent(
+        return agent_class(
             envs.layout,
             encoder=encoder,
             actor_widths=widths(hidden_size, num_layers),
@@ -213,9 +222,16 @@ class Trainer:
             ),
             shared_layers=shared_layers,
             activation=activation,
+            layer_norm=layer_norm,
+            orthogonal_init=orthogonal_init,
             recurrent="gru" if recurrent is True else recurrent or None,
             recurrent_size=recurrent_size,
+            action_distribution=action_distribution,
             log_std_init=log_std_init,
+            state_dependent_std=state_dependent_std,
+            exploration=exploration,
+            gsde_interval=gsde_interval,
+            noise_beta=noise_beta,
             normalize_obs=normalize_obs,
             normalize_reward=normalize_reward,
         )
@@ -283,6 +299,8 @@ class Trainer:
         target_kl: float | None,
         vtrace_rho: float,
         vtrace_c: float,
+        *,
+        loss: Loss | None = None,
     ) -> PPO:
         samples = envs.num_envs * rollout_steps
         size = minibatch_size or min(samples, schema.DEFAULT_MINIBATCH_SIZE)
@@ -302,6 +320,7 @@ class Trainer:
             target_kl=target_kl,
             vtrace_limits=(vtrace_rho, vtrace_c),
             generator=np.random.default_rng(derive_seed(seed, "minibatches")),
+            loss_function=loss,
         )
 
     @classmethod
@@ -317,18 +336,16 @@ class Trainer:
         stagger_steps: int,
     ) -> Sampler:
         """Return what steps the environments and fills the rollouts."""
-        criterion = SuccessCriterion(success_return)
+        common = rollouts, scheduler, SuccessCriterion(success_return), stagger_steps
+        noise = noise_layout_of(agent)
         if isinstance(envs, Pool):
             if sampler == "async":
-                settings = Router.current().build(ActorSettings)
-                return AsyncSampler(
-                    envs, rollouts, scheduler, criterion, stagger_steps, agent, settings
-                )
+                return AsyncSampler(envs, *common, agent, Router.current().build(ActorSettings))
             if sampler == "alternating":
-                return AlternatingSampler(envs, rollouts, scheduler, criterion, stagger_steps)
+                return AlternatingSampler(envs, *common, noise)
             if envs.allows_worker_side_inference:
-                return WorkerSideSampler(envs, rollouts, scheduler, criterion, stagger_steps)
-        return LockstepSampler(envs, rollouts, scheduler, criterion, stagger_steps)
+                return WorkerSideSampler(envs, *common, noise)
+        return LockstepSampler(envs, *common, noise)
 
     @classmethod
     @hook
@@ -442,7 +459,7 @@ class Trainer:
     @classmethod
     def cli(cls) -> None:
         """Be the command line, with the options that a subclass has added."""
-        launch(cls.main, schema.OPTIONS, added_options(cls))
+        launch(cls.main, schema_of(cls), added_options(cls))
 
     @classmethod
     def main(cls, cfg: DictConfig | Mapping[str, object]) -> float | None:

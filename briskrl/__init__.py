@@ -7,16 +7,59 @@ from briskrl import bare_names, checkout
 from briskrl.errors import UserError
 
 if TYPE_CHECKING:
+    from briskrl.agents import Agent, Output
+    from briskrl.backends.contract import LossSettings
+    from briskrl.curricula.replay import LevelBuffer
+    from briskrl.episodes import Episode
+    from briskrl.networks.distributions import Distribution
+    from briskrl.ppo import ppo_loss
+    from briskrl.reporting.aggregators import Aggregator
+    from briskrl.rollouts import Batch, RolloutStorage
+    from briskrl.spaces.noise import Noise
+    from briskrl.spaces.text import tokenize
     from briskrl.trainer import Callback, Learner, Trainer, load_policy, train
 
-__all__ = ["Callback", "Learner", "Trainer", "UserError", "load_policy", "train"]
+__all__ = [
+    "Agent",
+    "Aggregator",
+    "Batch",
+    "Callback",
+    "Distribution",
+    "Episode",
+    "Learner",
+    "LevelBuffer",
+    "LossSettings",
+    "Noise",
+    "Output",
+    "RolloutStorage",
+    "Trainer",
+    "UserError",
+    "load_policy",
+    "ppo_loss",
+    "tokenize",
+    "train",
+]
+_HOMES = {
+    "Agent": "agents",
+    "Aggregator": "reporting.aggregators",
+    "Batch": "rollouts",
+    "Distribution": "networks.distributions",
+    "Episode": "episodes",
+    "LevelBuffer": "curricula.replay",
+    "LossSettings": "backends.contract",
+    "Noise": "spaces.noise",
+    "Output": "agents",
+    "RolloutStorage": "rollouts",
+    "ppo_loss": "ppo",
+    "tokenize": "spaces.text",
+}
 
 
 def __getattr__(name: str) -> object:
     # Lazy, because workers import this package and must not import torch.
     if name not in __all__:
         raise AttributeError(f"module 'briskrl' has no attribute {name!r}")
-    return getattr(importlib.import_module("briskrl.trainer"), name)
+    return getattr(importlib.import_module(f"briskrl.{_HOMES.get(name, 'trainer')}"), name)
 
 
 bare_names.install()

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from briskrl.agents import Agent
 from briskrl.imports import named_by
-from briskrl.networks.distributions import ActionDistribution
+from briskrl.networks.distributions import Distribution
 from briskrl.networks.encoders import Observations
 
 
 class Decision(NamedTuple):
     actions: Tensor
-    policy: ActionDistribution
+    policy: Distribution
     state: Tensor  # after the step
 
 
@@ -29,7 +29,7 @@ class Acting:
 
     def policy(
         self, observations: Observations, state: Tensor, starts: Tensor
-    ) -> tuple[ActionDistribution, Tensor]:
+    ) -> tuple[Distribution, Tensor]:
         """Return the distribution and the next state. The arguments are `Agent.forward`'s."""
         policy, _, state = self.agent(observations, state, starts, **self._without_values)
         return policy, state
@@ -42,7 +42,7 @@ class Acting:
         starts: np.ndarray,
         noise: np.ndarray | None,
     ) -> Decision:
-        """Draw actions from `ActionLayout.draw_noise`, or without noise take the likeliest."""
+        """Draw actions from the noise, or without any take the likeliest."""
         policy, state = self.policy(*self.on_device(observations, state, starts))
         if noise is None:
             return Decision(policy.mode(), policy, state)

@@ -90,10 +90,10 @@ def _draw(figure: Any, groups: list[Group], metric: str) -> None:
     figure.legend(axes[0, 0].lines, labels, loc="outside lower left", frameon=False)
 
 
-def compare(folders: list[Path], metric: str | None, output: Path) -> None:
+def compare(folders: list[Path], metric: str | None, output: Path, by: str = "settings") -> None:
     results = find_results(folders)
     metric = choose_metric(results, metric)
-    groups = group_results(results, metric)
+    groups = group_results(results, metric, by)
     records = [record_of(group) for group in groups]
     cells = list(map(_cells, records))
     notes = [
@@ -103,6 +103,9 @@ def compare(folders: list[Path], metric: str | None, output: Path) -> None:
     ]
     repeats = [each.folder for group in groups for each in group.repeats]
     notes += [_printable(f"{folder} is left out: a later run has its seed") for folder in repeats]
+    for group in groups:
+        if len(mixed := dict.fromkeys(group.methods[each.folder] for each in group.counted)) > 1:
+            notes.append(_printable(f"{group.label} mixes: {'; '.join(mixed)}"))
     title = f"The last {_printable(metric)}, over seeds"
 
     console = Console(width=None if sys.stdout.isatty() else 1000)
@@ -136,11 +139,17 @@ def main() -> None:
     parser.add_argument("folders", nargs="+", type=Path, help="runs, or folders that hold runs")
     parser.add_argument("--metric", help="default: eval/return, or without it train/return")
     parser.add_argument("--output", type=Path, help="default: the folder, if one is given; else .")
+    parser.add_argument(
+        "--by",
+        choices=("settings", "folder", "name"),
+        default="settings",
+        help="what the runs of a row share: settings and code, the folder around them, or name",
+    )
     options = parser.parse_args()
     folders = [folder.expanduser() for folder in options.folders]
     output = options.output or (folders[0] if len(folders) == 1 else Path())
     try:
-        compare(folders, options.metric, output.expanduser())
+        compare(folders, options.metric, output.expanduser(), options.by)
     except UserError as error:
         sys.exit("briskrl: " + "\n".join(map(_printable, str(error).split("\n"))))
 

@@ -1,7 +1,9 @@
 """Write a policy as ONNX: from raw observations to the greedy action that the environment takes."""
 
+import json
 import logging
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,13 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from briskrl.acting import Acting
-from briskrl.agents import Agent
 from briskrl.errors import UserError, notify
 from briskrl.extras import require
 from briskrl.policy import Policy
 from briskrl.spaces import tree
 from briskrl.spaces.layout import Layout
+from briskrl.spaces.observations import PREVIOUS_ACTION, Part
+from briskrl.spaces.text import tokenize
 from briskrl.storage.files import write_atomically, writing
 
 _SAMPLES = 16
@@ -29,16 +32,17 @@ def _name(prefix: str, path: tree.Path) -> str:
 class _Greedy(nn.Module):
     """What `Policy.predict` does, in tensors alone."""
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.agent, self._acting = agent, Acting(agent)
+        self.agent = agent = policy.agent.cpu()
+        self._acting, self.state_size = Acting(agent), policy.state_size
         self.layout: Layout = agent.layout
         self.parts = [part for part in self.layout.observations.parts if not part.critic_only]
         self.inputs = [_name("observation", part.path) for part in self.parts]
         self.outputs = [_name("action", path) for path, _ in tree.leaves(self.layout.action_space)]
         if self.layout.masked:
             self.inputs.append("action_mask")
-        if agent.state_size:
+        if self.state_size:
             self.inputs += ["state", "episode_start"]
             self.outputs.append("next_state")
 
@@ -47,9 +51,14 @@ class _Greedy(nn.Module):
         fields = self._fields(given, count)
         state = given.get("state", torch.zeros(count, 0))
         starts = given.get("episode_start", torch.zeros(count, dtype=torch.bool))
+        size = self.agent.state_size
+        if observes_action := self.state_size > size:
+            state, fields[PREVIOUS_ACTION] = state[:, :size], state[:, size:] * ~starts[:, None]
         policy, state = self._acting.policy(fields, state, starts)
-        actions = self._actions(policy.mode())
-        return (*actions, state) if self.agent.state_size else tuple(actions)
+        rows = policy.mode()
+        if observes_action:
+            state = torch.cat([*[state] * bool(size), rows, torch.ones(count, 1)], dim=1)
+        return (*self._actions(rows), state) if self.state_size else tuple(self._actions(rows))
 
     def _fields(self, given: dict[str, Tensor], count: int) -> dict[str, Tensor]:
         layout, pieces = self.layout.observations, dict[str, list[Tensor]]()
@@ -60,6 +69,8 @@ class _Greedy(nn.Module):
                 value = blank.expand(count, *blank.shape[1:])
             elif part.field == "vector":
                 value = value.reshape(count, -1).float()
+            elif part.field == "text":
+                value = value.int()
             elif part.field == "index":
                 digits = layout.digits[part.path]
                 lowest, entries, places, sizes, positions = (
@@ -89,10 +100,19 @@ class _Greedy(nn.Module):
             actions.append(action.reshape(-1, *(space.shape or ())))
         return actions
 
+    def texts(self, part: Part, count: int) -> list[str]:
+        most = min(3, self.layout.observations.text_length)
+        words = range(part.columns.start, part.columns.start + most)
+        return [" ".join(f"w{row}_{word}" for word in words) for row in range(count)]
+
     def sample(self, count: int) -> dict[str, np.ndarray]:
         """Draw inputs, in the types that the model takes."""
         generator, samples = np.random.default_rng(count), list[np.ndarray]()
         for part in self.parts:
+            if part.field == "text":
+                length = self.layout.observations.text_length
+                samples.append(np.array([tokenize(x, length) for x in self.texts(part, count)]))
+                continue
             part.space.seed(count)
             dtype = {"index": np.dtype("int64")}.get(part.field)
             dtype = dtype or self.layout.observations.fields[part.field][1]
@@ -100,17 +120,25 @@ class _Greedy(nn.Module):
         if self.layout.masked:
             samples.append(generator.random((count, self.layout.actions.logits)) < 0.5)
             samples[-1][:, np.cumsum(self.layout.actions.categories) - 1] = True
-        if size := self.agent.state_size:
-            samples.append(generator.uniform(-1, 1, (count, size)).astype(np.float32))
+        if self.state_size:
+            state = generator.uniform(-1, 1, (count, self.agent.state_size))
+            if previous := self.layout.observations.previous_action:
+                rows = previous.draw_at_random(generator, count, None)
+                state = np.column_stack([state, rows, np.ones(count)])
+            samples.append(state.astype(np.float32))
             samples.append(generator.random(count) < 0.3)
         return dict(zip(self.inputs, samples, strict=True))
 
 
-def export_onnx(policy: Policy, path: Path) -> None:
-    """Write the model, once onnxruntime has shown that it acts as the policy does."""
+def export_onnx(policy: Policy, path: Path, wrappers: Sequence[str] = ()) -> None:
+    """Write the model, once onnxruntime has shown that it acts as the policy does.
+
+    Args:
+        wrappers: those that it was trained under, innermost first. They stay outside it.
+    """
     for module in ("onnx", "onnxscript", "onnxruntime"):
         require(module, "onnx", "mode=export")
-    greedy = _Greedy(policy.agent.cpu()).eval()
+    greedy = _Greedy(policy).eval()
     example = tuple(map(torch.from_numpy, greedy.sample(3).values()))
     batch = torch.export.Dim("batch")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -126,12 +154,19 @@ def export_onnx(policy: Policy, path: Path) -> None:
             )
         except torch.onnx.OnnxExporterError as error:
             raise UserError(f"PyTorch cannot export this agent: {error.__cause__}") from None
-    model = program.model_proto.SerializeToString()
+    proto = program.model_proto
+    proto.metadata_props.add(key="wrappers", value=json.dumps(list(wrappers)))
+    model = proto.SerializeToString()
     _check(model, greedy, policy)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, model)
     notify(f"wrote {path}: {', '.join(greedy.inputs)} -> {', '.join(greedy.outputs)}.")
+    if wrappers:
+        notify(
+            f"the policy was trained under {', '.join(wrappers)}, and these are not inside the"
+            " model. Apply them to its observations and actions yourself."
+        )
 
 
 def _check(model: bytes, greedy: _Greedy, policy: Policy) -> None:
@@ -142,7 +177,10 @@ def _check(model: bytes, greedy: _Greedy, policy: Policy) -> None:
         None, inputs
     )
     space = policy.observation_space
-    parts = (inputs.get(_name("observation", path)) for path, _ in tree.leaves(space))
+    texts = {part.path: greedy.texts(part, _SAMPLES) for part in greedy.layout.observations.texts}
+    parts = (
+        texts.get(path, inputs.get(_name("observation", path))) for path, _ in tree.leaves(space)
+    )
     memory = inputs.get("state"), inputs.get("episode_start")
     action, state = policy.predict(
         tree.assemble(space, parts), *memory, True, inputs.get("action_mask")

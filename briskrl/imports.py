@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from types import ModuleType
@@ -55,17 +56,32 @@ def instantiate(value: object, *arguments: object) -> Any:
     target = keywords.pop("_target_")
     target = locate(target) if isinstance(target, str) else target
     arguments = (*arguments, *keywords.pop("_args_", ()))
+    keywords |= {
+        key: tuple(keywords[key])
+        for key, parameter in _parameters(target).items()
+        if type(keywords.get(key)) is list and _wants_tuple(parameter.annotation)
+    }
     if keywords.pop("_partial_", False):
         return lambda *later, **more: target(*arguments, *later, **{**keywords, **more})
     return target(*arguments, **keywords)
 
 
-def named_by(function: Callable[..., object], offered: Mapping[str, Value]) -> dict[str, Value]:
-    """Return those of the offered arguments that the function's signature names."""
+def _wants_tuple(annotation: object) -> bool:
+    """YAML has no tuples. The annotation may be text, with names that cannot be looked up."""
+    outermost = re.sub(r"(tuple|list|sequence)\[.*?\]+", r"\1", str(annotation).lower())
+    return "tuple" in outermost and not re.search("list|sequence|iterable|any", outermost)
+
+
+def _parameters(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
     try:
-        parameters = inspect.signature(function).parameters
+        return inspect.signature(function).parameters
     except ValueError:  # some classes written in C have no signature
         return {}
+
+
+def named_by(function: Callable[..., object], offered: Mapping[str, Value]) -> dict[str, Value]:
+    """Return those of the offered arguments that the function's signature names."""
+    parameters = _parameters(function)
     return {name: value for name, value in offered.items() if name in parameters}
 
 

@@ -93,6 +93,9 @@ class Sampler(Stateful, Protocol):
     def collect(self, actor: Actor) -> list[Episode]:
         """Fill the rollout, and return the episodes that have ended."""
 
+    def restart(self) -> None:
+        """Begin fresh episodes, after an evaluation pass has used the same environments."""
+
     def redraw_tasks(self) -> None:
         """Follow a change in the scheduler's tasks, from each environment's next reset."""
 
@@ -110,8 +113,8 @@ class GradientStep(Protocol[BatchType, SettingsType]):
     def backward(self, batch: BatchType, settings: SettingsType) -> None:
         """Fill `gradient` with that of the batch's loss."""
 
-    def latest(self, name: str) -> "float | Tensor":
-        """Return one of the last batch's statistics."""
+    def latest(self, name: str) -> "float | Tensor | None":
+        """Return one of the last batch's statistics, if it had that one."""
 
     def apply(self) -> None:
         """Clip the gradient and step the optimiser, unless the gradient is not finite."""

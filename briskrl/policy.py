@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 from torch.distributions import Distribution
 
 from briskrl.acting import Acting
-from briskrl.agents import Agent
+from briskrl.agents import Agent, noise_layout_of
 from briskrl.errors import UserError
-from briskrl.spaces.observations import MASK_KEY, Fields
+from briskrl.spaces.observations import MASK_KEY, PREVIOUS_ACTION, Fields
 from briskrl.spaces.tree import pick
 
 
@@ -24,12 +24,15 @@ class _Inputs(NamedTuple):
 class Policy:
     """Takes raw observations, one or a batch, as the environment gives them.
 
-    `state` is what the last `predict` returned: None at first, and always None without memory.
-    Where `episode_start` is true the state is cleared.
+    `state` is what the last `predict` returned: None at first, and always None with neither memory
+    nor `observe_previous_action`. Where `episode_start` is true the state is cleared.
+
+    Args:
+        transposes: whether its image may also come with the channels last, as SB3 allows.
     """
 
-    def __init__(self, agent: Agent) -> None:
-        self.agent = agent.eval()
+    def __init__(self, agent: Agent, transposes: bool = False) -> None:
+        self.agent, self._transposes = agent.eval(), transposes
         self._layout = agent.layout
         self.observation_space = self._layout.observation_space
         self.action_space = self._layout.action_space
@@ -55,11 +58,20 @@ class Policy:
         inputs = self._read(observation, state, episode_start, action_masks)
         layout, noise = self._layout.actions, None
         if not deterministic:
-            noise = layout.draw_noise(self._generator, len(inputs.starts))
+            noise = noise_layout_of(self.agent).draw(self._generator, len(inputs.starts))
         decision = self._acting.decide(inputs.fields, inputs.state, inputs.starts, noise)
         rows = decision.actions.cpu().numpy()
         actions = layout.decode_batch(rows) if inputs.is_batch else layout.decode(rows)[0]
-        return actions, decision.state.cpu().numpy() if self.agent.state_size else None
+        pieces = [decision.state.cpu().numpy()] if self.agent.state_size else []
+        if PREVIOUS_ACTION in inputs.fields:
+            pieces += [rows, np.ones((len(rows), 1), np.float32)]
+        return actions, np.concatenate(pieces, axis=1) if pieces else None
+
+    @property
+    def state_size(self) -> int:
+        """The memory's, and then the previous action's."""
+        previous = self._layout.observations.previous_action
+        return self.agent.state_size + (previous.width + 1 if previous else 0)
 
     @torch.no_grad()
     def distribution(
@@ -69,7 +81,7 @@ class Policy:
         episode_start: ArrayLike | None = None,
         action_masks: ArrayLike | None = None,
     ) -> Distribution | tuple[Distribution, ...]:
-        """Return a Categorical or an independent Normal; for several heads, a tuple of them."""
+        """Return a Categorical, or one of all continuous values; for several heads, a tuple."""
         inputs = self._read(observation, state, episode_start, action_masks)
         tensors = self._acting.on_device(inputs.fields, inputs.state, inputs.starts)
         policy, _ = self._acting.policy(*tensors)
@@ -98,6 +110,8 @@ class Policy:
         masks: ArrayLike | None,
         acting: bool = True,
     ) -> _Inputs:
+        if self._transposes and np.shape(observation)[-3:] != self.observation_space.shape:
+            observation = np.moveaxis(observation, -1, -3)
         batch = self._batch_shape(observation)
         count = batch[0] if batch else 1
         fields = self._layout.observations.allocate(count)
@@ -108,12 +122,15 @@ class Policy:
         if masks is not None:
             fields["mask"] = self._layout.read_mask(masks, *batch).reshape(count, -1)
 
-        size = self.agent.state_size
+        size = self.state_size
         state = np.zeros((count, size)) if state is None or not size else np.asarray(state)
         if state.shape != (count, size):
             raise UserError(f"state has shape {state.shape}, but this batch needs {(count, size)}.")
         starts = np.broadcast_to(False if episode_start is None else episode_start, count)
-        return _Inputs(fields, state.astype(np.float32), starts.astype(bool), is_batch=bool(batch))
+        memory, previous = np.split(state.astype(np.float32), [self.agent.state_size], axis=1)
+        if PREVIOUS_ACTION in fields:
+            fields[PREVIOUS_ACTION][:] = previous * ~starts.astype(bool)[:, None]
+        return _Inputs(fields, memory, starts.astype(bool), is_batch=bool(batch))
 
     def _batch_shape(self, observation: Any) -> tuple[int, ...]:
         part = self._layout.observations.parts[0]

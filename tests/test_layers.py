@@ -10,7 +10,7 @@ from tests.helpers import ROOT
 # From the top. A package or module may import only those on later lines.
 LAYERS = """
     __init__
-    trainer compare workspace
+    trainer compare workspace zoo
     callbacks
     app
     config ppo export
@@ -24,7 +24,7 @@ LAYERS = """
     rollouts
     spaces seeding
     imports extras checkout
-    bare_names cores episodes errors state
+    bare_names cores episodes errors fingerprints releases state
 """
 DEPTH = {name: n for n, line in enumerate(LAYERS.splitlines()) for name in line.split()}
 SOURCES = {ROOT / f"{name}.py": name for name in MODULES} | {

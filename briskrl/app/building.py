@@ -1,10 +1,12 @@
 """Build a training run from the trainer's hooks, in order."""
 
+from collections.abc import Mapping
+
 import torch
 
 from briskrl import config as schema
 from briskrl.agents import Agent
-from briskrl.app import resources
+from briskrl.app import provenance, resources
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.checkpointing import Checkpointer
 from briskrl.app.compatibility import (
@@ -13,10 +15,17 @@ from briskrl.app.compatibility import (
     shortfalls_of_envs,
     shortfalls_of_learner,
 )
-from briskrl.app.environments import evaluation_suites, make_envs, start_curriculum, task_definer
+from briskrl.app.environments import (
+    evaluation_suites,
+    make_envs,
+    shares_one_instance,
+    start_curriculum,
+    task_definer,
+)
 from briskrl.app.evaluators import BackgroundEvaluator, Evaluator
 from briskrl.app.hooks import is_overridden
 from briskrl.app.job import Job
+from briskrl.app.loading import list_differences
 from briskrl.app.metrics import Metrics
 from briskrl.app.outputs import open_outputs
 from briskrl.app.rollout_fields import RolloutFields
@@ -26,6 +35,7 @@ from briskrl.app.sampling_state import SamplingState
 from briskrl.app.schedules import Schedules
 from briskrl.app.steering import Steering
 from briskrl.app.training import Training
+from briskrl.app.unused import unused_keys, warn_of_unused
 from briskrl.curricula.buffer_file import load_buffer
 from briskrl.curricula.manager import CurriculumManager
 from briskrl.curricula.replay import LevelBuffer
@@ -83,7 +93,8 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         load_buffer(config["failure_buffer_load_path"], buffer, tasks)
 
     # What reports and saves.
-    metrics = Metrics(infos=router.call("build_infos_aggregator"))
+    aggregator = router.call("build_infos_aggregator")
+    metrics = Metrics(infos=aggregator)
     suites = evaluation_suites(router, eval_envs, source) if eval_envs else None
     stateful: dict[str, Stateful] = {
         "optimizer": OptimizerState(learner.optimizer, agent),
@@ -107,7 +118,15 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     )
     evaluator_class = BackgroundEvaluator if config["sampler"] == "async" else Evaluator
 
+    ppo = getattr(learner, "ppo", None)
+    built = {"agent": agent, "encoder": getattr(getattr(agent, "encoder", None), "module", None)}
+    built |= {"learner": learner, "ppo": ppo, "loss": getattr(ppo, "loss_function", None)}
+    built |= {"optimizer": learner.optimizer, "rollouts": rollouts, "sampler": sampler}
+    built |= {"failure buffer": buffer, "aggregator": aggregator}
+    _complete_provenance(job, built, envs)
     _load_checkpoint(job, run)
+    job.write_config()
+    provenance.write_provenance(run.log_dir, job.provenance)
     open_outputs(job, envs.layout, callbacks, sampler)
     return Training(
         job=job,
@@ -118,7 +137,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         schedules=schedules,
         steering=Steering(run.log_dir / STEER, schedules.configured),
         metrics=metrics,
-        evaluator=evaluator_class(job, run, callbacks),
+        evaluator=evaluator_class(job, run, callbacks, sampler),
         checkpointer=checkpointer,
         callbacks=callbacks,
         needs=needs,
@@ -147,6 +166,10 @@ def _build_envs(job: Job, source: TaskSource) -> tuple[Envs, Envs | None]:
         )
     if config["eval_interval"] is None:
         return envs, None
+    if shares_one_instance(job.router):
+        if source.is_active:
+            raise UserError("A curriculum needs more than one object: give env=lambda: MyEnv().")
+        return envs, envs
     eval_envs = make_envs(job, source.final, evaluating=True)
     if eval_envs.layout.signature() != envs.layout.signature():
         raise UserError(
@@ -164,7 +187,22 @@ def build_agent(router: Router, envs: Envs | Layout, device: torch.device) -> Ag
             " your own, return super().build_agent(encoder=module), or subclass"
             " briskrl.agents.Agent."
         )
+    if router.config["freeze_normalizer"] and agent.obs_normalizer is not None:
+        agent.obs_normalizer.is_frozen = True
     return agent.to(device)
+
+
+def _complete_provenance(job: Job, parts: Mapping[str, object], envs: Envs) -> None:
+    """Add the parts to the record. Refuse to continue another method's run."""
+    record, resume = job.provenance, job.folder.resume
+    record |= provenance.describe_parts(parts, envs.identity, unused_keys(job.router, envs))
+    if resume:
+        saved = resume.state["provenance"]
+        if "code" not in job.config["resume_ignore"]:
+            provenance.refuse_other_method(job.folder.path, saved, record)
+            provenance.warn_of_other_code(job.folder.path, saved, record, "part_code")
+        record["earlier"] = provenance.history(saved, record, job.progress.frames)
+    warn_of_unused(job.router, record["unused"])
 
 
 def _load_checkpoint(job: Job, run: Run) -> None:
@@ -177,4 +215,5 @@ def _load_checkpoint(job: Job, run: Run) -> None:
     elif config["load_path"]:
         source = router.checkpoints.find_source(config)
         router.call("load_checkpoint", run=run, path=source.path)
+        list_differences(source.state, router, run.envs.identity)
     router.checkpoints.clear()

@@ -20,16 +20,18 @@ import torch
 
 from briskrl.agents import Agent
 from briskrl.app.job import Job
+from briskrl.app.loading import resume_agent, start_agent_from
 from briskrl.errors import UserError, notify
 from briskrl.seeding import GlobalGenerators
 from briskrl.state import State, Stateful
-from briskrl.storage.checkpoints import pack, write_checkpoint
+from briskrl.storage.checkpoints import pack, unpack, write_checkpoint
 from briskrl.storage.folder import CHECKPOINT
-from briskrl.storage.weights import describe_agent, load_agent
+from briskrl.storage.probes import make_probes
+from briskrl.storage.weights import describe_agent
 
 _SNAPSHOT_SECONDS = 1.0  # the least between two snapshots
 _SNAPSHOT_SHARE = 0.02  # and the most of the run's time that they take
-_SAME_ON_ALL_RANKS = ("agent", "optimizer", "layout", "ranks")
+_SAME_ON_ALL_RANKS = ("agent", "optimizer", "layout", "ranks", "provenance")
 
 
 class Checkpointer:
@@ -65,6 +67,7 @@ class Checkpointer:
             "best": progress.best,
             "settings": job.settings,
             "summary": job.reports.summary("finished" if progress.finished else "interrupted"),
+            "provenance": job.provenance,
             "ranks": [],
             "generators": GlobalGenerators().state_dict(),
             **describe_agent(self._agent),
@@ -90,17 +93,20 @@ class Checkpointer:
     def save(self, path: Path) -> None:
         job = self._job
         if path != job.folder.path / CHECKPOINT:
-            write_checkpoint(path, self.state_dict())
+            write_checkpoint(path, self._with_probes(self.state_dict()))
             return
         state = self._state_of_all_ranks()
         if job.process.group.size > 1 and not (self._fixed or self._has_warned):
             self._warn_if_ranks_differ(state["agent"])
         job.reports.flush()
-        job.folder.save_newest(state)
+        job.folder.save_newest(self._with_probes(state))
         self._saved_at = time.monotonic()
         self._snapshot = state  # so that a roll-back is never to before the newest checkpoint
         if not job.progress.finished:  # as it must read if the process is killed
             job.folder.write_summary(state["summary"])
+
+    def _with_probes(self, state: State) -> State:
+        return state | {"probes": pack(make_probes(self._agent, unpack(state["agent"])))}
 
     def _warn_if_ranks_differ(self, agent: Mapping[str, object]) -> None:
         own = {
@@ -119,9 +125,11 @@ class Checkpointer:
 
     def load_state_dict(self, state: State) -> None:
         """Continue a checkpoint of this run's own; of any other, take only the agent."""
-        load_agent(self._agent, state)
+        state = {"provenance": {}, "probes": None, **state}  # an override may have read it itself
         if not self.is_resuming:
+            start_agent_from(self._agent, state, self._job.router)
             return
+        resume_agent(self._agent, state, self._job.router, self._job.provenance)
         if not all(key in state for key in self._required):
             raise UserError(
                 f"{self._job.folder.path} was trained by another learner. Continue it through the"

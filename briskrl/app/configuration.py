@@ -1,17 +1,17 @@
 """From composed settings to a router: the one path of the command line, `main` and `train`."""
 
 from collections.abc import Collection, Mapping
-from inspect import Parameter
 from pathlib import Path
 
 from briskrl import config as schema
-from briskrl.app.hooks import HOOKS, settings_of
+from briskrl.app.hooks import added_options, claimed_options, settings_of
 from briskrl.app.routing import Config, Router
 from briskrl.errors import notify
 from briskrl.settings import hydra_job
 from briskrl.settings.composition import Composition, from_keywords
-from briskrl.settings.inherit import continues_run, inherit, with_inherited
+from briskrl.settings.inherit import continues_run, inherit, saved_settings, with_inherited
 from briskrl.settings.layering import Layering
+from briskrl.settings.options import Option
 from briskrl.settings.yaml_files import plain
 from briskrl.storage.checkpoints import Checkpoint
 from briskrl.storage.sources import CheckpointReader
@@ -19,15 +19,16 @@ from briskrl.storage.sources import CheckpointReader
 # Beside those of `make_env`, the keys that say which environments a run had.
 _ENVIRONMENT_KEYS = (
     *("critic_only_keys", "use_action_masks", "success_return"),
+    *("text_length", "observe_previous_action"),
     *("curriculum_kind", "curriculum_tasks", "eval_suites", "eval_deterministic"),
 )
 _NEVER_INHERITED = {"seed", "device", "log_dir", "num_envs"}
 
 
-def added_options(owner: type) -> dict[str, Parameter]:
-    """Return the options that a trainer's hooks name and the schema does not."""
-    named = {key: each for hook in HOOKS for key, each in settings_of(owner, hook).items()}
-    return {key: each for key, each in named.items() if key not in schema.OPTIONS}
+def schema_of(owner: type) -> dict[str, Option]:
+    """Return briskrl's keys, without those that the trainer has as options of its own."""
+    claimed = claimed_options(owner)
+    return {key: each for key, each in schema.OPTIONS.items() if key not in claimed}
 
 
 def configure(owner: type, composition: Composition) -> Router:
@@ -38,11 +39,13 @@ def configure(owner: type, composition: Composition) -> Router:
     keys = {*settings_of(owner, "build_agent")}
     if own.get("mode") != "export":
         keys |= {*settings_of(owner, "make_env"), *_ENVIRONMENT_KEYS}
-    checkpoints = CheckpointReader()
-    config = with_inherited(settings.defaults, chosen, keys - _NEVER_INHERITED, checkpoints)
+    checkpoints, claimed = CheckpointReader(), claimed_options(owner)
+    config = with_inherited(
+        settings.defaults, chosen, keys - _NEVER_INHERITED, checkpoints, claimed
+    )
     if continues_run(config):
         config |= _runs_own(owner, config, settings.given, checkpoints)
-    return _route(owner, config, checkpoints)
+    return _route(owner, config, checkpoints, settings.given)
 
 
 def _runs_own(
@@ -52,21 +55,24 @@ def _runs_own(
 
     So a default that changes, in `conf/` or in a later release, neither alters nor refuses the run.
     """
-    path, state = checkpoints.find(config["log_dir"], quiet=True)
-    names = {key: each.name for key, each in schema.OPTIONS.items() if not each.free}
+    checkpoint, claimed = checkpoints.find(config["log_dir"], quiet=True), claimed_options(owner)
+    settings = saved_settings(checkpoint.state, claimed)
+    options = schema_of(owner)
+    names = {key: each.name for key, each in options.items() if not each.free}
     names |= {key: key for key in added_options(owner)}
     exempt = {name.partition(".")[0] for name in config.get("resume_ignore", ())}
-    now = plain({**schema.DEFAULTS, **config})
+    now = plain({key: each.default for key, each in options.items()} | dict(config))
     differing = [
         key
-        for key, saved in state["settings"].items()
+        for key, saved in settings.items()
         if key in names and key not in given and names[key].partition(".")[0] not in exempt
         if key not in now or repr(now[key]) != repr(saved)
     ]
-    if differing:
-        listed = ", ".join(f"{names[key]}={state['settings'][key]}" for key in differing)
+    if listed := ", ".join(
+        f"{names[key]}={settings[key]}" for key in differing if key in checkpoint.state["settings"]
+    ):
         notify(f"the run in {config['log_dir']} keeps its own {listed}.")
-    return inherit(path, state["settings"], differing, given)
+    return inherit(checkpoint, differing, given, claimed)
 
 
 def configure_policy(
@@ -78,15 +84,20 @@ def configure_policy(
     checkpoints = CheckpointReader()
     checkpoint = checkpoints.find_source(chosen)
     keys = settings_of(owner, "build_agent").keys() - {"device"}
-    inherited = inherit(checkpoint.path, checkpoint.state["settings"], keys, chosen)
-    return _route(owner, inherited | chosen, checkpoints), checkpoint
+    inherited = inherit(checkpoint, keys, chosen, claimed_options(owner))
+    return _route(owner, inherited | chosen, checkpoints, layered.given), checkpoint
 
 
 def _layering(owner: type) -> Layering:
-    return Layering(schema.OPTIONS, schema.flatten, added_options(owner))
+    return Layering(schema_of(owner), schema.flatten, added_options(owner))
 
 
-def _route(owner: type, settings: Config, checkpoints: CheckpointReader) -> Router:
-    config = schema.validate(settings)
+def _route(
+    owner: type, settings: Config, checkpoints: CheckpointReader, given: frozenset[str]
+) -> Router:
+    claimed = claimed_options(owner)
+    checked = schema.validate({key: value for key, value in settings.items() if key not in claimed})
+    config = {key: value for key, value in checked.items() if key not in claimed}
+    config |= {key: settings[key] for key in claimed if key in settings}
     routes = Router(owner, config).call("structure_config", config=dict(config))
-    return Router(owner, config, routes, checkpoints)
+    return Router(owner, config, routes, checkpoints, given)

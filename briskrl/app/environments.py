@@ -1,18 +1,18 @@
 """The plumbing between the trainer's environment hooks, tasks and pools."""
 
 from collections.abc import Callable
-from functools import partial
 
 from briskrl.app.evaluation import EvaluationSuites
 from briskrl.app.hooks import is_overridden, parameters
 from briskrl.app.job import Job
 from briskrl.app.resources import require_memory
-from briskrl.app.routing import Config, Router, call_in_any_process
+from briskrl.app.routing import Config, HookCall, Router
 from briskrl.curricula.builtin import adaptive, staged
 from briskrl.curricula.source import TaskSource
 from briskrl.curricula.tasks import Task, TaskTable, key_of
 from briskrl.envs.adapters import adapt
 from briskrl.envs.contract import EnvFailure, Envs
+from briskrl.envs.given import GivenEnv
 from briskrl.envs.make import EnvFactory, env_recipe
 from briskrl.envs.variants import Variant
 from briskrl.envs.vectorize import Vectorization
@@ -78,9 +78,10 @@ def task_variant(
     build: EnvFactory
     if is_overridden(router.owner, "make_env"):
         config = {key: arguments[key] for key in named if key in arguments}
-        build = partial(call_in_any_process, router.owner, "make_env", config, **context)
+        build = HookCall(router.owner, "make_env", config, context, router.used)
     else:  # what the hook would do, without the hook: a worker then need not import torch
         build = Router(router.owner, arguments | context).build(env_recipe)
+        router.used |= named.keys()
     # A setting stays in force once given, so tasks without one need an environment of their own.
     setting = task.setting if takes_setting else task.setting is None
     key = key_of([task.env, task.env_kwargs, setting])
@@ -110,8 +111,14 @@ def make_envs(job: Job, task: object, evaluating: bool) -> Envs:
             "make_vec_envs", evaluating=evaluating, task=task, curriculum_setting=setting
         )
         envs = adapt(built, encoding(router), seed)
-    job.process.resources.callback(envs.close)
+    if not (isinstance(config["env"], GivenEnv) and config["env"].is_batched):
+        job.process.resources.callback(envs.close)
     return envs
+
+
+def shares_one_instance(router: Router) -> bool:
+    """Whether evaluation must play on the environments that training has built."""
+    return isinstance(router.config["env"], GivenEnv) and "env" in router.used
 
 
 def evaluation_suites(router: Router, envs: Envs, source: TaskSource) -> EvaluationSuites:

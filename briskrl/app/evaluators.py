@@ -9,13 +9,14 @@ from briskrl.app.hooks import is_overridden
 from briskrl.app.job import Job
 from briskrl.app.run import Run
 from briskrl.errors import UserError, did_you_mean
+from briskrl.interfaces import Sampler
 from briskrl.seeding import is_beside_training
 from briskrl.storage.folder import BEST
 
 
 class Evaluator:
-    def __init__(self, job: Job, run: Run, callbacks: Callbacks) -> None:
-        self._job, self._run, self._callbacks = job, run, callbacks
+    def __init__(self, job: Job, run: Run, callbacks: Callbacks, sampler: Sampler) -> None:
+        self._job, self._run, self._callbacks, self._sampler = job, run, callbacks, sampler
 
     def _is_due(self) -> bool:
         progress = self._job.progress
@@ -30,6 +31,8 @@ class Evaluator:
         run = self._run
         with run.timer.phase("evaluate"):
             metrics: dict[str, float] = self._job.router.call("evaluate", run=run)
+            if run.eval_envs is run.envs:
+                self._sampler.restart()
         self._check_best_metric(metrics)
         self._callbacks.fire("on_evaluation", run, metrics)
         return metrics
@@ -53,8 +56,8 @@ class _Pass(NamedTuple):
 class BackgroundEvaluator(Evaluator):
     """Plays all passes but the first and the last in a thread, with a copy of the agent."""
 
-    def __init__(self, job: Job, run: Run, callbacks: Callbacks) -> None:
-        super().__init__(job, run, callbacks)
+    def __init__(self, job: Job, run: Run, callbacks: Callbacks, sampler: Sampler) -> None:
+        super().__init__(job, run, callbacks, sampler)
         self._playing: _Pass | None = None
         self._is_owed = self._is_closed = False
         job.process.resources.callback(self._close)

@@ -3,7 +3,9 @@
 import inspect
 from inspect import Parameter
 
+from briskrl.config import OPTIONS
 from briskrl.errors import UserError
+from briskrl.releases import LATER_KEYS
 
 _PARTS = ("envs", "device", "agent", "optimizer")
 # Each hook, and what it may name beside the config's keys. In any other hook, such a name is free
@@ -29,6 +31,8 @@ HOOKS: dict[str, tuple[str, ...]] = {
     "save_checkpoint": ("run", "path"),
     "load_checkpoint": ("run", "path"),
 }
+# What an override may pass to `super()`. These are no config keys, so their names stay free too.
+SEAMS = {"build_agent": ("agent_class",), "build_ppo": ("loss",)}
 NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
@@ -57,9 +61,23 @@ def signatures(owner: type, hook: str) -> list[inspect.Signature]:
 def parameters(owner: type, hook: str) -> dict[str, Parameter]:
     """Return the parameters that a hook names, across the class's bases."""
     named: dict[str, Parameter] = {}
-    for signature in reversed(signatures(owner, hook)):
-        named |= {key: each for key, each in signature.parameters.items() if each.kind in NAMED}
+    for position, signature in enumerate(reversed(signatures(owner, hook))):
+        seams = () if position else SEAMS.get(hook, ())
+        listed = signature.parameters.items()
+        named |= {key: each for key, each in listed if each.kind in NAMED and key not in seams}
     return named
+
+
+def claimed_options(owner: type) -> dict[str, Parameter]:
+    """Return the later keys that an override names with a default: they stay its own options."""
+    return {
+        key: each
+        for hook in HOOKS
+        if is_overridden(owner, hook)
+        for signature in signatures(owner, hook)
+        for key, each in signature.parameters.items()
+        if key in LATER_KEYS and each.default is not each.empty
+    }
 
 
 def settings_of(owner: type, hook: str) -> dict[str, Parameter]:
@@ -70,6 +88,12 @@ def settings_of(owner: type, hook: str) -> dict[str, Parameter]:
         # `device` is a key too: the hook gets the device that it stands for.
         if key not in HOOKS[hook] or key == "device" or is_users_task(hook, each)
     }
+
+
+def added_options(owner: type) -> dict[str, Parameter]:
+    """Return the options that a trainer's hooks name and the schema does not."""
+    named = {key: each for hook in HOOKS for key, each in settings_of(owner, hook).items()}
+    return {key: each for key, each in named.items() if key not in OPTIONS} | claimed_options(owner)
 
 
 def is_overridden(owner: type, hook: str) -> bool:

@@ -1,5 +1,6 @@
 """What exists of a run before any part is built: its folder, its process and its counters."""
 
+import textwrap
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -8,17 +9,20 @@ from pathlib import Path
 
 from briskrl.app.metrics import Reports
 from briskrl.app.progress import Progress
+from briskrl.app.provenance import describe_trainer, warn_of_other_code
 from briskrl.app.ranks import open_folder
 from briskrl.app.routing import Config, Router
 from briskrl.app.signals import Signals
-from briskrl.config import OPTIONS
+from briskrl.config import DEFAULTS, OPTIONS
 from briskrl.cores import shared_among
 from briskrl.distributed import ProcessGroup, joining, ranks_on_this_machine
 from briskrl.errors import Interrupted, UserError, notify
+from briskrl.releases import LATER_KEYS
 from briskrl.settings import hydra_job
-from briskrl.settings.inherit import refuse_changes
+from briskrl.settings.inherit import refuse_changes, saved_settings
 from briskrl.settings.layers import interpolate, merge, nest_by_name
 from briskrl.settings.yaml_files import dump_yaml, plain, read_yaml
+from briskrl.state import State
 from briskrl.storage.files import write_atomically
 from briskrl.storage.folder import (
     BEST,
@@ -28,6 +32,7 @@ from briskrl.storage.folder import (
     Summary,
     checkpoints_in,
     claim_new,
+    read_provenance,
     read_summary,
 )
 
@@ -49,10 +54,27 @@ class Job:
     process: Process
     progress: Progress
     reports: Reports
+    provenance: State  # it is completed once the parts are built
 
     @property
     def config(self) -> Config:
         return self.router.config
+
+    @property
+    def settings_in_effect(self) -> Config:
+        """With the defaults of the trainer's own options, and without what nothing has used."""
+        unused = self.provenance.get("unused", ())
+        used = {key: value for key, value in self.settings.items() if key not in unused}
+        return {**used, **self.provenance["defaults"]}
+
+    def write_config(self) -> None:
+        """An unused key stays only at its default, for programs that read the file."""
+        unused = self.provenance.get("unused", ())
+        kept = {k: v for k, v in self.settings.items() if k not in unused or v == DEFAULTS[k]}
+        note = f"These had no effect: {', '.join(OPTIONS[key].name for key in unused)}."
+        header = "".join(f"# {line}\n" for line in textwrap.wrap(note, 98)) if unused else ""
+        text = header + dump_yaml(nest_by_name(kept, OPTIONS))
+        write_atomically(self.folder.path / CONFIG, text.encode())
 
     @contextmanager
     def recording_failure(self, on_end: Callable[[Summary], None] | None = None) -> Iterator[None]:
@@ -91,7 +113,9 @@ class Job:
 def open_job(router: Router) -> Iterator[Job]:
     """Join any other ranks and lock the folder. The job is `finished` if there is nothing to do."""
     config = router.config
-    settings = plain({k: v for k, v in config.items() if k not in ("log_dir", "config_file")})
+    settings = plain(
+        {k: v for k, v in router.settings.items() if k not in ("log_dir", "config_file")}
+    )
     with ExitStack() as stack:
         group = stack.enter_context(router.build(joining))
         router = router.replace(log_dir=_folder_for(config["log_dir"], config["mode"]))
@@ -100,10 +124,14 @@ def open_job(router: Router) -> Iterator[Job]:
         stack.enter_context(shared_among(trainers))
         process = Process(group, stack.enter_context(Signals()), resources=stack)
 
-        _refuse_another_run(folder, settings)
+        provenance = describe_trainer(router)
+        _refuse_another_run(folder, settings, router)
+        if folder.resume and "code" not in config["resume_ignore"]:
+            warn_of_other_code(folder.path, folder.resume.state["provenance"], provenance)
         progress = _progress_so_far(folder, settings)
         latest = folder.resume.state["summary"] if folder.resume else {"backend": "torch"}
-        reports = Reports(progress, latest)
+        reports = Reports(progress, latest | {"log_dir": str(folder.path)})
+        job = Job(router, settings, folder, process, progress, reports, provenance)
         if progress.finished:
             folder.write_summary(reports.summary("finished"))
             notify(
@@ -111,13 +139,12 @@ def open_job(router: Router) -> Iterator[Job]:
                 " extends it."
             )
         else:
-            write_atomically(
-                folder.path / CONFIG, dump_yaml(nest_by_name(settings, OPTIONS)).encode()
-            )
+            if not (folder.resume and (folder.path / CONFIG).exists()):  # else, once it is built
+                job.write_config()
             (folder.path / ERROR).unlink(missing_ok=True)
             if read_summary(folder.path):  # as it must read if this process is killed
                 folder.write_summary(reports.summary("interrupted"))
-        yield Job(router, settings, folder, process, progress, reports)
+        yield job
 
 
 def _folder_for(log_dir: Path | None, mode: str) -> Path:
@@ -127,21 +154,32 @@ def _folder_for(log_dir: Path | None, mode: str) -> Path:
     return claim_new(log_dir / "eval") if mode == "eval" and is_training_run else log_dir
 
 
-def _refuse_another_run(folder: RunFolder, settings: Config) -> None:
+def _refuse_another_run(folder: RunFolder, settings: Config, router: Router) -> None:
     """Raise if the folder holds a result that is gone, or a run with other settings."""
-    # A key that the run's release did not have yet was at its default.
-    defaults = {key: each.default for key, each in OPTIONS.items() if key in settings}
+    # A key that the run's release did not have yet had the value that gives its behaviour.
+    absent = {k: v for k, v in (DEFAULTS | LATER_KEYS).items() if k not in router.claimed}
     if folder.resume:
-        saved = nest_by_name(defaults | folder.resume.state["settings"], OPTIONS)
+        record = folder.resume.state["provenance"]
+        saved = nest_by_name(absent | saved_settings(folder.resume.state, router.claimed), OPTIONS)
     elif settings["mode"] == "train":
         folder.check_can_start()
         if not folder.holds_progress():
             return
-        saved = merge(nest_by_name(defaults, OPTIONS), interpolate(read_yaml(folder.path / CONFIG)))
+        record = read_provenance(folder.path)
+        in_file = interpolate(read_yaml(folder.path / CONFIG))
+        saved = merge(nest_by_name({key: DEFAULTS[key] for key in absent}, OPTIONS), in_file)
     else:
         return
-    free = [each.name for each in OPTIONS.values() if each.free] + settings["resume_ignore"]
-    refuse_changes(folder.path, saved, nest_by_name(settings, OPTIONS), free)
+    free = [each.name for key, each in OPTIONS.items() if each.free and key not in router.claimed]
+    free += [OPTIONS[key].name for key in record.get("unused", ()) if key in OPTIONS]
+    maker = record.get("trainer", router.owner.__name__)
+    refuse_changes(
+        folder.path,
+        saved,
+        nest_by_name(settings, OPTIONS),
+        free + settings["resume_ignore"],
+        maker=None if maker == router.owner.__name__ else maker,
+    )
 
 
 def _progress_so_far(folder: RunFolder, settings: Config) -> Progress:

@@ -11,6 +11,7 @@ from briskrl.app.checkpointing import Checkpointer
 from briskrl.app.compatibility import needs_of, refuse_incompatible, shortfalls_of_envs
 from briskrl.app.environments import evaluation_suites, make_envs, start_curriculum
 from briskrl.app.job import Job
+from briskrl.app.loading import list_differences, start_agent_from
 from briskrl.app.metrics import Metrics
 from briskrl.app.outputs import open_outputs
 from briskrl.app.routing import Router
@@ -24,7 +25,6 @@ from briskrl.spaces.layout import Layout
 from briskrl.state import State
 from briskrl.storage.files import write_atomically
 from briskrl.storage.folder import Summary
-from briskrl.storage.weights import load_agent
 
 
 def evaluate_saved(job: Job, callbacks: Callbacks) -> None:
@@ -62,6 +62,8 @@ def _build_evaluation(job: Job, callbacks: Callbacks) -> Run:
         checkpointer=Checkpointer(job, agent, {"callbacks": callbacks}),
     )
     router.call("load_checkpoint", run=run, path=path)
+    list_differences(state, router, envs.identity)
+    job.provenance["environment"] = envs.identity.name
     open_outputs(job, envs.layout, callbacks, sampler=None)
     job.reports.loggers.append(TerminalLogger(frames=0, num_frames=None))
     return run
@@ -82,8 +84,21 @@ def export_saved(router: Router) -> Summary:
     """Write the policy at `load_path` as ONNX: in `log_dir`, or without one beside its file."""
     file, state = router.checkpoints.find_source(router.config)
     path = (router.config["log_dir"] or file.parent) / "policy.onnx"
-    export_onnx(rebuild_policy(router, state), path)
-    return {"status": "finished", "path": str(path)}
+    export_onnx(rebuild_policy(router, state), path, _wrappers_of(state))
+    return {"status": "finished", "path": str(path), "log_dir": str(path.parent)}
+
+
+def _wrappers_of(state: State) -> list[str]:
+    """Return those that the policy was trained under. An older run has only its settings."""
+    settings, built = state["settings"], state["provenance"].get("wrappers")
+    if built is None:
+        listed = settings.get("wrappers", [])
+        built = [str(each["_target_"] if isinstance(each, dict) else each) for each in listed]
+        built = ["AtariPreprocessing"] * settings.get("atari_preprocessing", False) + built
+        built += ["FrameStackObservation"] * (settings.get("frame_stack", 1) > 1)
+    frames = settings.get("frame_stack", 1)
+    stack = f"FrameStackObservation (frame_stack={frames})"
+    return [stack if name == "FrameStackObservation" and frames > 1 else name for name in built]
 
 
 def rebuild_policy(router: Router, state: State) -> Policy:
@@ -91,5 +106,5 @@ def rebuild_policy(router: Router, state: State) -> Policy:
     device = resources.choose_device(router.config["device"], work=0)
     with separate_randomness(0):
         agent = build_agent(router, Layout.from_state_dict(state["layout"]), device)
-    load_agent(agent, state)
-    return Policy(agent)
+    start_agent_from(agent, state, router)
+    return Policy(agent, transposes="transposed_signature" in state)

@@ -7,6 +7,7 @@ from briskrl.app.environments import task_variant
 from briskrl.app.job import Job
 from briskrl.app.rendering import Renderer
 from briskrl.app.run import Run
+from briskrl.config import OPTIONS
 from briskrl.errors import counted, notify
 from briskrl.interfaces import Sampler
 from briskrl.reporting.loggers import JsonLinesLogger, TensorBoardLogger
@@ -14,6 +15,7 @@ from briskrl.reporting.report import ReportWriter
 from briskrl.reporting.terminal import TerminalLogger
 from briskrl.reporting.wandb_logger import WandbLogger
 from briskrl.seeding import separate_randomness
+from briskrl.settings.layers import nest_by_name
 from briskrl.spaces.layout import Layout
 from briskrl.storage.folder import METRICS
 
@@ -28,11 +30,12 @@ def open_outputs(job: Job, layout: Layout, callbacks: Callbacks, sampler: Sample
     loggers.append(JsonLinesLogger(folder.path / METRICS, resumed_at))
     with separate_randomness(0):  # whatever these libraries draw must not move the run's generators
         if config["use_wandb"]:
-            loggers.append(WandbLogger(folder.path, folder.run_id, dict(job.settings)))
+            loggers.append(WandbLogger(folder.path, folder.run_id, dict(job.settings_in_effect)))
         if config["tensorboard"]:
             loggers.append(TensorBoardLogger(folder.path / "tensorboard", resumed_at))
     if config["html_report"]:
-        loggers.append(ReportWriter(folder.path, layout.actions))
+        named = nest_by_name(job.settings_in_effect, OPTIONS)
+        loggers.append(ReportWriter(folder.path, layout.actions, named, job.provenance))
 
 
 def announce(job: Job, run: Run) -> None:
@@ -44,8 +47,10 @@ def announce(job: Job, run: Run) -> None:
     threads = counted(backend.threads, "thread")
     notify(f"backend {name} ({backend.reason}); {run.rollouts.device}, {threads}.")
     notify(
-        f"{envs.num_envs} x {job.settings['env']} in {envs.description}; writing to {run.log_dir}"
+        f"{envs.num_envs} x {envs.identity.name} in {envs.description}; writing to {run.log_dir}"
     )
+    if run.eval_envs is envs:
+        notify("evaluation uses the same object, so each pass drops the episodes in progress.")
     if group.size > 1:
         notify(f"that is on each of {group.size} ranks.")
     if group.rank == 0:

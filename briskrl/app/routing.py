@@ -1,16 +1,27 @@
 """Route a flat config to the hooks that name its keys."""
 
+import dis
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
+from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any, NamedTuple, TypeVar, cast
 
-from briskrl.app.hooks import HOOKS, NAMED, is_users_task, signatures, versions
+from briskrl.app.hooks import (
+    HOOKS,
+    NAMED,
+    SEAMS,
+    claimed_options,
+    is_users_task,
+    signatures,
+    versions,
+)
 from briskrl.config import DEFAULTS
 from briskrl.errors import UserError
 from briskrl.imports import named_by
+from briskrl.releases import LATER_KEYS
 from briskrl.storage.sources import CheckpointReader
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -21,11 +32,17 @@ Config = Mapping[str, Any]  # flat and validated. config.py gives each key's typ
 class Router:
     """Calls a trainer's hooks, each with the config keys and the context that it names.
 
-    It never changes: `replace` returns another.
+    Its config never changes: `replace` returns another router.
 
     Args:
         routes: by hook, the values that it gets in place of the config's.
         checkpoints: the reader through which any settings were inherited from `load_path`.
+        given: the keys that the user has set.
+
+    Attributes:
+        config: briskrl's own view of it. A key that the trainer has claimed is at its default.
+        settings: as the user has it.
+        used: the keys that a hook or a part has taken so far.
     """
 
     def __init__(
@@ -34,9 +51,12 @@ class Router:
         config: Config,
         routes: Mapping[str, Config] | None = None,
         checkpoints: CheckpointReader | None = None,
+        given: frozenset[str] = frozenset(),
     ) -> None:
-        self.owner = owner
-        self.config: Config = dict(config)
+        self.owner, self.given, self.claimed = owner, given, claimed_options(owner).keys()
+        self.settings: Config = dict(config)
+        self.config: Config = {**config, **{key: DEFAULTS[key] for key in self.claimed}}
+        self.used: set[str] = set()
         self._routes = routes or {}
         self.checkpoints = checkpoints or CheckpointReader()
 
@@ -48,12 +68,14 @@ class Router:
         return call.router
 
     def arguments(self, hook: str) -> dict[str, Any]:
-        return {**self.config, **self._routes.get(hook, {})}
+        return {**self.settings, **self._routes.get(hook, {})}
 
     def replace(self, **changes: object) -> "Router":
         """Return a router that gives every hook these values."""
         routes = {hook: {**route, **changes} for hook, route in self._routes.items()}
-        return Router(self.owner, {**self.config, **changes}, routes, self.checkpoints)
+        return Router(
+            self.owner, {**self.settings, **changes}, routes, self.checkpoints, self.given
+        )
 
     def call(self, hook: str, /, **context: object) -> Any:
         """Call a hook. What it returns may be the user's, so the caller says what it expects."""
@@ -69,6 +91,7 @@ class Router:
         named = named_by(function, self.config)
         for name in list(inspect.signature(function).parameters)[: len(args)]:
             named.pop(name, None)
+        self.used |= named.keys() - context.keys()
         return function(*args, **(named | context))
 
 
@@ -83,9 +106,20 @@ class _Call(NamedTuple):
 _current_call: ContextVar[_Call | None] = ContextVar("current_call", default=None)
 
 
-def call_in_any_process(owner: type, hook: str, config: Config, /, **context: object) -> object:
-    """Call a hook with no router at hand. A partial of this pickles, for a worker."""
-    return Router(owner, config).call(hook, **context)
+@dataclass
+class HookCall:
+    """Calls a hook with no router at hand. It pickles, for a worker."""
+
+    owner: type
+    hook: str
+    config: Config
+    context: Config
+    keys_used: set[str]
+
+    def __call__(self, **more: object) -> object:
+        router = Router(self.owner, self.config)
+        router.used = self.keys_used
+        return router.call(self.hook, **self.context, **more)
 
 
 def hook(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -140,7 +174,12 @@ def _call_filled(
         if own[0].kind is not Parameter.VAR_POSITIONAL:
             del own[0]
     parents = _signatures_after(function, owner, hook)
-    arguments = _offered_to(call, hook, own, positional, parents) | given
+    arguments = _offered_to(call, hook, own, positional, parents)
+    if _reads_its_kwargs(function, own):
+        call.router.used |= arguments.keys() - given.keys()
+    else:
+        call.router.used |= {each.name for each in own} & arguments.keys() - given.keys()
+    arguments |= given
     for parameter in _unbound(own, positional):
         if parameter.name not in arguments and parameter.default is parameter.empty:
             name = parameter.name
@@ -148,7 +187,7 @@ def _call_filled(
 
     unnamed = set() if _takes_any_keyword(own) else given.keys() - {each.name for each in own}
     if not parents:  # an override may pass on all that it was offered
-        for name in unnamed & {*call.router.config, *call.context}:
+        for name in unnamed & {*call.router.settings, *call.context}:
             del arguments[name]
     for_parents = unnamed & {name for parent in parents for name in parent.parameters}
     if not for_parents:
@@ -173,9 +212,14 @@ def _offered_to(
     is_outermost = len(parents) + 1 == len(versions(call.router.owner, hook))
     may_keep_defaults = bool(parents) and not (call.hook == hook and is_outermost)
 
+    # If the config has one of these, it is the trainer's own option, and only for who names it.
+    private = {*call.router.claimed, *SEAMS.get(hook, ())}
+
     wanted = _unbound(own, positional)
     if _takes_any_keyword(own) and positional <= len(_positional(own)):
-        inherited = _named_through_kwargs(parents) - {each.name for each in own}
+        inherited = _named_through_kwargs(parents) - {each.name for each in own} - private
+        # An override from before a key may pass its **kwargs to code that would refuse it.
+        inherited -= {k for k in inherited & LATER_KEYS.keys() if config.get(k) == DEFAULTS[k]}
         wanted += [Parameter(name, Parameter.KEYWORD_ONLY) for name in sorted(inherited)]
     offered = {}
     for parameter in wanted:
@@ -184,6 +228,11 @@ def _offered_to(
             offered[name] = call.passed_on.pop(name)
         elif name in context and not is_users_task(hook, parameter):
             offered[name] = context[name]
+        elif name in private:
+            if parents and name in config:
+                offered[name] = config[name]
+            elif not parents and name in DEFAULTS:
+                offered[name] = DEFAULTS[name]
         elif name in config and not (may_keep_defaults and _keeps_own_default(parameter, config)):
             offered[name] = config[name]
     return offered
@@ -208,6 +257,17 @@ def _keeps_own_default(parameter: Parameter, config: Config) -> bool:
 
 def _takes_any_keyword(parameters: Iterable[Parameter]) -> bool:
     return any(each.kind is Parameter.VAR_KEYWORD for each in parameters)
+
+
+def _reads_its_kwargs(function: Callable[..., object], parameters: list[Parameter]) -> bool:
+    names = {each.name for each in parameters if each.kind is Parameter.VAR_KEYWORD}
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if not names or code is None:
+        return bool(names)
+    mentioned = (each.argval for each in dis.get_instructions(code))
+    # Since Python 3.13 one instruction may load two variables.
+    flat = (name for each in mentioned for name in (each if isinstance(each, tuple) else [each]))
+    return any(isinstance(name, str) and name in names for name in flat)
 
 
 def _named_through_kwargs(parents: list[inspect.Signature]) -> set[str]:

@@ -1,7 +1,7 @@
 """The object that hooks and callbacks are handed."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import SupportsFloat
 
@@ -45,7 +45,8 @@ class Run:
         metrics: Metrics,
         checkpointer: Checkpointer,
     ) -> None:
-        self.agent, self.envs, self.tasks, self.suites = agent, envs, tasks, suites
+        self._agent, self.envs, self.tasks, self.suites = agent, envs, tasks, suites
+        self.before_agent_use: Callable[[], None] | None = None  # it is called once
         self.eval_envs = suites.envs if suites else None
         self.log_dir, self.rank = job.folder.path, job.process.group.rank
         self.settings, self.resumed = job.settings, checkpointer.is_resuming
@@ -62,8 +63,23 @@ class Run:
     def finished(self) -> bool:
         return self._progress.finished
 
+    def ready_agent(self) -> None:
+        waiting, self.before_agent_use = self.before_agent_use, None
+        if waiting:
+            waiting()
+
+    @property
+    def agent(self) -> Agent:
+        self.ready_agent()
+        return self._agent
+
+    @agent.setter
+    def agent(self, agent: Agent) -> None:
+        self._agent = agent
+
     @property
     def learner(self) -> Learner:
+        self.ready_agent()
         if self._learner is None:
             raise AttributeError("With mode=eval, a run has no learner and no optimiser.")
         return self._learner

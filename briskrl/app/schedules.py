@@ -1,20 +1,25 @@
 """Schedules: factors on a learner's hyperparameters."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
-from briskrl.errors import notify
+from briskrl.errors import UserError, notify
 from briskrl.learner import Learner
 from briskrl.state import State
 
-Schedule = str | list[list[float]]
+Schedule = str | list[list[float]] | Callable[[float], float]
 _STEP = 1.5  # by which an adaptive rate moves
 _REACH = 30  # it stays within this factor of its setting
 
 
 def factor(schedule: Schedule, frames: int, progress: float) -> float:
     """Return the factor at `frames`, which is `progress` of the way through the budget."""
+    if callable(schedule):
+        if not 0 <= (value := float(schedule(1 - progress))) < math.inf:
+            raise UserError(f"A schedule is negative or not finite, with {1 - progress:g} left.")
+        return value
     if schedule == "linear":
         return 1 - progress
     if schedule == "cosine":

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from briskrl.app.action_spread import action_spread
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.checkpointing import Checkpointer
 from briskrl.app.compatibility import Need, refuse_incompatible, shortfalls_of_backend
@@ -62,11 +63,12 @@ class Training:
 
     def _start(self) -> None:
         job, run = self.job, self.run
+        # A callback may set up the environments, which must come before the warm-up, or work on
+        # the agent, which must come after it.
+        run.before_agent_use = self._warm_up
         self.callbacks.fire("on_start", run)
+        run.ready_agent()
         self.fields.reclaim()
-        normalizer = run.agent.obs_normalizer
-        if normalizer and not normalizer.count:
-            warm_up(normalizer, run.envs, self.scheduler)
         job.process.group.broadcast_weights(run.agent)
         if not run.resumed:
             run.learner.start()
@@ -75,6 +77,11 @@ class Training:
         job.reports.latest["backend"] = run.learner.backend_info.name
         announce(job, run)
         self.checkpointer.finish_resume()
+
+    def _warm_up(self) -> None:
+        normalizer = self.run.agent.obs_normalizer
+        if normalizer and not normalizer.count.any():
+            warm_up(normalizer, self.run.envs, self.scheduler)
 
     def _warn_of_missing_best(self) -> None:
         progress, metric = self.job.progress, self.job.progress.best_metric
@@ -111,6 +118,8 @@ class Training:
         run, metrics = self.run, self.metrics
         self.curriculum.score(run.rollouts)
         own = episodes, self._losses(statistics), self.sampler.metrics
+        if self.job.progress.is_due(self.job.config["log_interval"]) or run.finished:
+            metrics.add(action_spread(run.agent, run.rollouts))
         by_rank, losses_by_rank, sampling = zip(*self.job.process.group.gather(own), strict=True)
         episodes = [episode for share in by_rank for episode in share]
         losses = mean_over_ranks(losses_by_rank)

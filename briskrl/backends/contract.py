@@ -75,8 +75,8 @@ class Backend:
     def gradient(self) -> Tensor:
         return self.step.gradient
 
-    def gradients(self, minibatch: Minibatch, settings: LossSettings) -> float | Tensor:
-        """Fill `gradient`, and return the minibatch's approximate KL divergence."""
+    def gradients(self, minibatch: Minibatch, settings: LossSettings) -> float | Tensor | None:
+        """Fill `gradient`, and return the minibatch's `approx_kl`, if the loss has one."""
         self.step.backward(self.gather(minibatch), settings)
         return self.step.latest("approx_kl")
 

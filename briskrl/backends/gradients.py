@@ -21,9 +21,13 @@ def memory_order(tensor: Tensor) -> list[int]:
 def as_tensors(statistics: Mapping[str, Tensor | float], loss: Tensor) -> dict[str, Tensor]:
     """Return a loss's statistics, of which some may be plain numbers."""
     return {
-        name: each.detach() if isinstance(each, Tensor) else loss.new_zeros(()) + each
+        name: _one_number(each) if isinstance(each, Tensor) else loss.new_zeros(()) + each
         for name, each in statistics.items()
     }
+
+
+def _one_number(statistic: Tensor) -> Tensor:
+    return statistic.detach().float().mean() if statistic.ndim else statistic.detach()
 
 
 class FlatGradient:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from briskrl.agents import Agent
+from briskrl.agents import Agent, noise_layout_of
 from briskrl.backends.contract import FinalObservations
 from briskrl.backends.tape.helpers import Helpers
 from briskrl.backends.tape.modes import Modes
@@ -65,13 +65,17 @@ class TapeActor:
         self.defers_critic = can_defer_critic(agent)
         self._modes, self._history = Modes(agent), History("acting")
         self._in_pytorch = TorchActor(agent, rollouts)
-        self._noise = np.zeros(rollouts.actions.shape, np.float32)
+        self._noise = self._noise_for(rollouts)
         self._actions = list(rollouts.actions.numpy())
         self._modes.set(False)
         self.tape = self._record(_arrays_of(rollouts, self._noise))
         self._copies: dict[int, Taped] = {}
         self._splits: dict[int, bool] = {}
         self._player, self.version = self.tape.player, 0
+
+    def _noise_for(self, rollouts: RolloutStorage) -> np.ndarray:
+        width = noise_layout_of(self._agent).width
+        return np.zeros((rollouts.steps, rollouts.num_envs, width), np.float32)
 
     def _record(self, arrays: Mapping[str, np.ndarray]) -> Taped:
         inputs = {
@@ -116,7 +120,7 @@ class TapeActor:
         """Return arrays with one step of inputs, the same for the last environments at any size."""
         rollouts, generator = self._rollouts, np.random.default_rng(0)
         storage = RolloutStorage.resized(rollouts, rollouts.steps, num_envs)
-        arrays = _arrays_of(storage, np.zeros(storage.actions.shape, np.float32))
+        arrays = _arrays_of(storage, self._noise_for(storage))
         for name, example in rollouts.layout.example().items():
             arrays[_FIELD + name][0] = example
         for array in arrays.values():

@@ -71,8 +71,8 @@ class TorchGradientStep(Generic[Module, BatchType, SettingsType]):
             statistics = {name: value.clone() for name, value in statistics.items()}
         self._history.append(statistics)
 
-    def latest(self, name: str) -> Tensor:
-        return self._history[-1][name]
+    def latest(self, name: str) -> Tensor | None:
+        return self._history[-1].get(name)
 
     def apply(self) -> None:
         assert self._optimizer is not None
@@ -95,7 +95,8 @@ class TorchGradientStep(Generic[Module, BatchType, SettingsType]):
         self._module.eval()
         if not history:
             return {}
-        series = {name: [each[name] for each in history] for name in history[0]}
+        names = dict.fromkeys(name for each in history for name in each)
+        series = {name: [each[name] for each in history if name in each] for name in names}
         if norms:
             series["grad_norm"] = norms
         means = torch.stack([torch.stack(values).double().mean() for values in series.values()])

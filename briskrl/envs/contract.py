@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 from briskrl.episodes import Info
 from briskrl.errors import UserError
 from briskrl.spaces.layout import Layout
-from briskrl.spaces.observations import Fields
+from briskrl.spaces.observations import PREVIOUS_ACTION, Fields
 from briskrl.spaces.tree import Space
 from briskrl.state import State
 
@@ -38,6 +38,14 @@ class Ending(NamedTuple):
     terminated: bool
     info: Info  # each key's last value in the episode
     void: bool = False  # it was no real episode: its steps must not be learnt from or reported
+
+
+class Identity(NamedTuple):
+    """Which environment has really been built."""
+
+    name: str = "an environment"
+    wrappers: tuple[str, ...] = ()  # innermost first, without those that `gymnasium.make` adds
+    keys_used: frozenset[str] = frozenset()  # of the config, by a `make_env` of the user's
 
 
 class OwnState(TypedDict):
@@ -85,6 +93,28 @@ class Buffers:
         """Say how an environment is to start its next episode."""
         self.seeds[row] = UNSEEDED if seed is None else seed
         self.tasks[row] = task
+
+    def note_actions(self, actions: np.ndarray, rows: list[int] | slice) -> None:
+        """Before a step, make its actions the previous ones. They must be observed."""
+        for fields in (self.observations, self.final):
+            fields[PREVIOUS_ACTION][rows, :-1] = actions[rows]
+            fields[PREVIOUS_ACTION][rows, -1] = 1
+
+    def forget_actions(self, rows: int | list[int] | slice) -> None:
+        """At a reset: there is no previous action."""
+        if PREVIOUS_ACTION in self.observations:
+            self.observations[PREVIOUS_ACTION][rows] = 0
+
+    def write_final(
+        self, write: Callable[[int, object], None], row: int, observation: object, terminated: bool
+    ) -> None:
+        """After a termination it need not be valid, and the one before then stands for it."""
+        try:
+            write(row, observation)
+        except UserError:
+            if not terminated:
+                raise
+            self.keep_as_final(row)
 
     def keep_as_final(self, row: int) -> None:
         """Make an environment's present observation its final one."""
@@ -135,6 +165,7 @@ class Envs(ABC):
         are_all_in_workers: whether workers of ours step every one of them.
         can_alternate: whether the two halves of them have workers of their own.
         description: how they run, for the start-up line.
+        identity: which environment they are.
     """
 
     num_envs: int
@@ -145,6 +176,7 @@ class Envs(ABC):
     are_all_in_workers = False
     can_alternate = False
     description: str
+    identity = Identity()
 
     @property
     def observation_space(self) -> Space:

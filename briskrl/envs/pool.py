@@ -80,6 +80,7 @@ class Pool(Envs):
             self._start(factory, first)
             traits = self._call(0, "traits", timed=False)
             self.seeds_each, self.seeding_is_costly = True, traits.seeding_is_costly
+            self.identity = traits.identity
             self.layout = Layout(
                 traits.observation_space, traits.action_space, encoding, traits.offers_masks
             )

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from briskrl.envs.adapters.old_gym import GymEnv, convert_space, owner_of
-from briskrl.envs.contract import IDLE, Buffers, Ending, EnvFailure, OwnState, plain_info
+from briskrl.envs.contract import IDLE, Buffers, Ending, EnvFailure, Identity, OwnState, plain_info
+from briskrl.envs.identity import identify
 from briskrl.envs.make import EnvFactory, seeding_is_costly
 from briskrl.envs.variants import EnvSlot, Variant, constructor_seed
 from briskrl.episodes import Info
@@ -29,6 +30,7 @@ class Traits:
     action_space: Space
     offers_masks: bool
     seeding_is_costly: bool
+    identity: Identity
 
 
 @contextmanager
@@ -84,12 +86,15 @@ class Shard:
             slot.switch(self._variants[0])
             _, info = _checked_reset(slot.reset(derive_seed(self._seed, "probe")))
         offers_masks = MASK_KEY in info or slot.masker is not None
-        return Traits(*_spaces(slot.env), offers_masks, seeding_is_costly(slot.env))
+        used = frozenset(getattr(self._variants[0].build, "keys_used", ()))
+        identity = identify(slot.env)._replace(keys_used=used)
+        return Traits(*_spaces(slot.env), offers_masks, seeding_is_costly(slot.env), identity)
 
     def attach(self, layout: Layout, buffers: Buffers) -> None:
         """Take the rows of the buffers that belong to these environments."""
         self._layout = layout
         self._buffers = buffers.rows(slice(self.indices.start, self.indices.stop))
+        self._observes_actions = layout.encoding.observe_previous_action
         self._decode = layout.actions.decoder()
         self._write = layout.observations.writer(self._buffers.observations)
         self._write_final = layout.observations.writer(self._buffers.final)
@@ -144,6 +149,8 @@ class Shard:
             self._states_at_reset[row] = copy.deepcopy(slot.stateful.state_dict())
         observation, info = slot.reset(None if seed < 0 else seed)
         self._write(row, observation)
+        if self._observes_actions:
+            self._buffers.forget_actions(row)
         if self._layout.masked:
             self._write_mask(row, observation, info)
 
@@ -152,6 +159,8 @@ class Shard:
         endings = []
         decoded, slots = self._decode(actions), self._slots
         write, rewards, masked = self._write, self._buffers.rewards, self._layout.masked
+        if self._observes_actions:
+            self._buffers.note_actions(actions, self._playing)
         row = 0
         try:
             for row in self._playing:
@@ -165,8 +174,7 @@ class Shard:
                 if terminated or truncated:
                     seen = plain_info(self._infos[row])
                     endings.append(Ending(self.indices[row], bool(terminated), seen))
-                    if not terminated:
-                        self._write_final(row, observation)
+                    self._buffers.write_final(self._write_final, row, observation, terminated)
                     self._reset(row)
                 else:
                     write(row, observation)
@@ -285,7 +293,7 @@ def _spaces(env: GymEnv) -> tuple[Space, Space]:
 
 
 def _encoding(space: Space, is_action: bool) -> list[object]:
-    """Return what must be equal in all environments. Text is not encoded, so it may differ."""
+    """Return what must be equal in all environments. Any text can be read, so it may differ."""
     found: list[object] = []
     for path, leaf in leaves(space):
         bounds = [getattr(leaf, name, None) for name in ("low", "high") if is_action]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from briskrl.errors import UserError, did_you_mean
 from briskrl.imports import instantiate, locate, named_by
 from briskrl.networks.images import IMAGE_ENCODERS, FlatImage, ImageEncoder, channels_first
+from briskrl.networks.side_inputs import side_inputs
 from briskrl.spaces.observations import Images, ObservationLayout, Part
 from briskrl.spaces.tree import dotted
 
@@ -65,7 +66,7 @@ def _brightest(part: Part) -> float | None:
 
 
 class Encoder(nn.Module):
-    """Joins the vector, the one-hot row, and each image's features, which both networks share."""
+    """Joins the vector, the one-hot row, each image's features and any side inputs."""
 
     def __init__(self, layout: ObservationLayout, kind: str) -> None:
         super().__init__()
@@ -83,35 +84,51 @@ class Encoder(nn.Module):
             self.images[part.field] = image
             self.critic_size += image.size
             self.actor_size += 0 if part.critic_only else image.size
+        self.side = side_inputs(layout, layout.texts)
+        if self.side:
+            self.actor_size += self.side.actor_size
+            self.critic_size += self.side.critic_size
 
     def forward(self, observations: Observations) -> tuple[Tensor, Tensor]:
         images = {name: image(observations[name]) for name, image in self.images.items()}
-        critic = _join(observations, self.layout.critic_sizes, list(images.values()))
+        actor_side, critic_side = self.side(observations) if self.side else ([], [])
+        critic = _join(observations, self.layout.critic_sizes, [*images.values(), *critic_side])
         if self.actor_size == self.critic_size:
             return critic, critic
         public = [images[part.field] for part in self.layout.images if not part.critic_only]
-        return _join(observations, self.layout.actor_sizes, public), critic
+        return _join(observations, self.layout.actor_sizes, public + actor_side), critic
 
 
-def _join(observations: Observations, sizes: tuple[int, int, int], images: list[Tensor]) -> Tensor:
+def _join(observations: Observations, sizes: tuple[int, int, int], others: list[Tensor]) -> Tensor:
     vector_size, index_size, one_hot_size = sizes
     pieces = []
     if vector_size:
         pieces.append(observations["vector"][:, :vector_size])
     if index_size:
         pieces.append(one_hot(observations["index"][:, :index_size], one_hot_size))
-    pieces += images
+    return _joined(pieces + others)
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
 
 
 class UserEncoder(nn.Module):
-    """Feeds a user's module float tensors shaped as the space is, and takes (batch, features)."""
+    """Feeds a user's module float tensors shaped as the space is, and takes (batch, features).
+
+    Text is embedded beside the module, unless that has `reads_text = True` and so takes tokens.
+    """
 
     def __init__(self, layout: ObservationLayout, module: object) -> None:
         super().__init__()
         if not isinstance(module, nn.Module):
             raise UserError(f"encoder must build a torch.nn.Module, not {module!r}.")
         self.layout, self.module = layout, module
+        has_only_text = all(part.field == "text" or part.critic_only for part in layout.parts)
+        reads_text = has_only_text or getattr(module, "reads_text", False)
+        beside = [part for part in layout.texts if part.critic_only or not reads_text]
+        self._parts = [part for part in layout.parts if part not in beside]
+        self.side = side_inputs(layout, beside)
         example = {name: torch.from_numpy(array) for name, array in layout.allocate(2).items()}
         was_training = module.training
         with torch.no_grad():
@@ -120,19 +137,25 @@ class UserEncoder(nn.Module):
         self.actor_size, self.critic_size = actor.shape[1], critic.shape[1]
 
     def forward(self, observations: Observations) -> tuple[Tensor, Tensor]:
-        parts = {part.path: self._read(part, observations) for part in self.layout.parts}
-        hidden = [parts.pop(part.path).flatten(1) for part in self.layout.parts if part.critic_only]
+        parts = {part.path: self._read(part, observations) for part in self._parts}
+        hidden = [parts.pop(part.path).flatten(1) for part in self._parts if part.critic_only]
         inputs = parts[()] if () in parts else {dotted(path): x for path, x in parts.items()}
         features = self.module(inputs)
         if not isinstance(features, Tensor) or features.ndim != 2:
             got = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
             raise UserError(f"The encoder must return one tensor (batch, features), not {got}.")
-        return features, torch.cat([features, *hidden], dim=1) if hidden else features
+        actor_side, critic_side = self.side(observations) if self.side else ([], [])
+        actor = _joined([features, *actor_side])
+        if not hidden and len(actor_side) == len(critic_side):
+            return actor, actor
+        return actor, _joined([features, *hidden, *critic_side])
 
     def _read(self, part: Part, observations: Observations) -> Tensor:
         field = observations[part.field]
         if part.field == "vector":
             return field[:, part.columns].reshape(-1, *(part.space.shape or (1,)))
+        if part.field == "text":
+            return field[:, part.columns].long()
         if part.field == "index":
             columns = self.layout.one_hot_columns(part)
             return one_hot(field[:, part.columns] - columns.start, columns.stop - columns.start)

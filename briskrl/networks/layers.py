@@ -7,7 +7,13 @@ from typing import TypeVar
 
 from torch import nn
 
-ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "tanh": nn.Tanh,
+    "relu": nn.ReLU,
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+}
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
 
@@ -22,16 +28,34 @@ def widths(size: int | Sequence[int], num_layers: int) -> list[int]:
     return [size] * num_layers if isinstance(size, int) else list(size)
 
 
-def hidden_layers(inputs: int, widths: Sequence[int], activation: str) -> nn.Sequential:
+def initialize_as_pytorch(*networks: nn.Module | None) -> None:
+    """Give their layers PyTorch's own starting weights."""
+    for network in filter(None, networks):
+        for layer in network.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d | nn.RNNCellBase):
+                layer.reset_parameters()
+
+
+def hidden_layers(
+    inputs: int, widths: Sequence[int], activation: str, layer_norm: bool = False
+) -> nn.Sequential:
     layers = nn.Sequential()
     for before, after in pairwise([inputs, *widths]):
-        layers.extend([orthogonal(nn.Linear(before, after)), ACTIVATIONS[activation]()])
+        layers.append(orthogonal(nn.Linear(before, after)))
+        if layer_norm:
+            layers.append(nn.LayerNorm(after))
+        layers.append(ACTIVATIONS[activation]())
     return layers
 
 
 def mlp(
-    inputs: int, widths: Sequence[int], outputs: int, activation: str, gain: float
+    inputs: int,
+    widths: Sequence[int],
+    outputs: int,
+    activation: str,
+    gain: float,
+    layer_norm: bool = False,
 ) -> nn.Sequential:
     """Build hidden layers of these widths and a linear head, whose weights start at `gain`."""
-    layers = hidden_layers(inputs, widths, activation)
+    layers = hidden_layers(inputs, widths, activation, layer_norm)
     return layers.append(orthogonal(nn.Linear([inputs, *widths][-1], outputs), gain))

@@ -42,11 +42,18 @@ class RunningMoments(nn.Module):
 
 
 class ObservationNormalizer(RunningMoments):
-    """Centres, scales and clips. It changes only in `merge`, never in a forward pass."""
+    """Centres, scales and clips. It changes only in `merge`, never in a forward pass.
+
+    After a partial load, `count` has an entry for each input, since some are newer than others.
+
+    Attributes:
+        is_frozen: whether `merge` leaves alone the inputs that have statistics already.
+    """
 
     shift: Tensor
     scale: Tensor
     clip: Tensor
+    is_frozen = False
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
@@ -55,6 +62,12 @@ class ObservationNormalizer(RunningMoments):
         self.register_buffer("clip", torch.tensor([CLIP]))
 
     def _merge(self, count: int, mean: Tensor, variance: Tensor) -> None:
+        if self.is_frozen:
+            is_new = self.count == 0
+            if not is_new.any():
+                return
+            mean = torch.where(is_new, mean, self.mean)
+            variance = torch.where(is_new, variance, self.variance)
         super()._merge(count, mean, variance)
         self.shift.copy_(self.mean)
         self.scale.copy_((self.variance + _EPSILON).rsqrt())

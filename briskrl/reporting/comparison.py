@@ -2,21 +2,25 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from scipy.stats import trim_mean
 
 from briskrl.errors import UserError, did_you_mean
+from briskrl.fingerprints import BUILT_IN_CODE, fingerprint
+from briskrl.releases import LATER_KEYS
 from briskrl.settings.layers import interpolate, leaves
 from briskrl.settings.yaml_files import read_yaml
+from briskrl.state import State
 from briskrl.storage.folder import (
     CONFIG,
     ERROR,
     METRICS,
     Row,
     is_run_folder,
+    read_provenance,
     read_rows,
     read_summary,
 )
@@ -42,6 +46,7 @@ class Result:
     rows: list[Row]
     status: str  # finished, unfinished, failed or unreadable
     detail: str
+    provenance: State = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> "Result":
@@ -57,7 +62,22 @@ class Result:
             if status == "failed":
                 return cls(folder, {}, [], status, detail)
             return cls(folder, {}, [], "unreadable", f"because: {error}")
-        return cls(folder, settings, rows, status, detail)
+        record = read_provenance(folder)
+        settings = LATER_KEYS | settings | leaves(record.get("defaults", {}))
+        return cls(folder, settings, rows, status, detail, record)
+
+    def uses(self, key: str) -> bool:
+        unused = self.provenance.get("unused", ())
+        return key.partition(".")[0] not in unused and key.replace(".", "_") not in unused
+
+    @property
+    def trainer(self) -> str:
+        return str(self.provenance.get("trainer", "Trainer"))
+
+    def own_code(self) -> str:
+        """Return a digest of the user's code, without any edits to briskrl's."""
+        code = self.provenance.get("code", {}) | self.provenance.get("part_code", {})
+        return fingerprint(*sorted(each for each in code.items() if each[0] != BUILT_IN_CODE))
 
     def curve(self, metric: str, x: str) -> np.ndarray:
         """Return the x and the metric of each report that has it, as (2, reports)."""
@@ -100,16 +120,24 @@ def interval(values: np.ndarray, statistic: Statistic) -> np.ndarray:
 
 @dataclass
 class Group:
-    """Runs of the same settings. One per seed counts: a finished one, if any has finished."""
+    """Runs that share a row. One per method and seed counts: a finished one, if any has finished.
+
+    Attributes:
+        methods: by its folder, the label of each run's settings and code.
+    """
 
     label: str
     results: list[Result]
     metric: str
+    methods: dict[Path, str]
 
     def __post_init__(self) -> None:
         usable = [each for each in self.results if each.curve(self.metric, "frames").size]
         finished = [each for each in usable if each.status == "finished"]
-        by_seed = {repr(each.settings.get("seed")): each for each in finished or usable}
+        by_seed = {
+            (self.methods[each.folder], repr(each.settings.get("seed"))): each
+            for each in finished or usable
+        }
         self.counted, self.is_partial = list(by_seed.values()), not finished
         kept = {each.folder for each in self.counted}
         self.repeats = [each for each in finished or usable if each.folder not in kept]
@@ -119,25 +147,65 @@ class Group:
         return np.array([each.curve(self.metric, x)[:, -1] for each in self.counted]).T
 
     def band(self, x: str, statistic: Statistic) -> np.ndarray:
-        """Return x, the statistic and its interval, as far as every counted run reaches."""
-        curves = [each.curve(self.metric, x) for each in self.counted]
-        end = min(curve[0, -1] for curve in curves)
-        grid = np.linspace(min(end, max(curve[0, 0] for curve in curves)), end, _POINTS)
-        values = np.array([np.interp(grid, *curve) for curve in curves]).T
-        return np.vstack([grid, interval(values, statistic)])
+        """Return the mean x, the statistic and its interval, at equal shares of each run's frames.
+
+        So it ends at the table's figures, though runs differ in speed or length.
+        """
+        points = []
+        for each in self.counted:
+            frames, values = each.curve(self.metric, "frames")
+            grid = np.linspace(frames[0], frames[-1], _POINTS)
+            points.append(
+                [np.interp(grid, frames, y) for y in (each.curve(self.metric, x)[0], values)]
+            )
+        xs, ys = np.transpose(points, (1, 2, 0))
+        return np.vstack([xs.mean(axis=-1), interval(ys, statistic)])
 
 
-def group_results(results: list[Result], metric: str) -> list[Group]:
-    results = [each for each in results if each.settings]
+def _method_labels(results: list[Result]) -> dict[Path, str]:
+    """Name each run by what tells it from the others: its trainer, its settings, or its code."""
     keys = dict.fromkeys(key for each in results for key in each.settings)
     varied = [
         key
         for key in keys
         if key.partition(".")[0] not in _LABELS
-        and len({repr(each.settings.get(key)) for each in results}) > 1
+        and len({repr(each.settings.get(key)) for each in results if each.uses(key)}) > 1
     ]
+    has_trainers = len({each.trainer for each in results}) > 1
+    alike: dict[str, list[Result]] = {}
+    for each in results:
+        words = [f"{key}={each.settings.get(key, 'unset')}" for key in varied if each.uses(key)]
+        alike.setdefault(" ".join([each.trainer, *words] if has_trainers else words), []).append(
+            each
+        )
+
+    labels = {}
+    for label, members in alike.items():
+        # A run of the first release has no record of briskrl's own code, and passes for any.
+        built_in = [each.provenance.get("code", {}).get(BUILT_IN_CODE) for each in members]
+        is_edited = len(set(built_in) - {None}) > 1
+        codes = [
+            fingerprint(each.own_code(), digest if is_edited else None)[:6]
+            for each, digest in zip(members, built_in, strict=True)
+        ]
+        envs = [each.provenance.get("environment", "") for each in members]
+        for each, code, env in zip(members, codes, envs, strict=True):
+            words = [label, env if len(set(envs) - {""}) > 1 else ""]
+            words.append(f"code={code}" if len(set(codes)) > 1 else "")
+            labels[each.folder] = " ".join(filter(None, words)) or "all runs"
+    return labels
+
+
+def group_results(results: list[Result], metric: str, by: str = "settings") -> list[Group]:
+    """Group by "settings" and code; by "folder", the one that holds the run's; or by "name"."""
+    results = [each for each in results if each.settings]
+    methods = _method_labels(results)
     members: dict[str, list[Result]] = {}
     for each in results:
-        label = " ".join(f"{key}={each.settings.get(key, 'unset')}" for key in varied)
-        members.setdefault(label or "all runs", []).append(each)
-    return [Group(label, members[label], metric) for label in members]
+        labels = {
+            "settings": methods[each.folder],
+            "folder": str(each.folder.parent),
+            "name": str(each.settings.get("name") or each.folder),
+        }
+        members.setdefault(labels[by], []).append(each)
+    return [Group(label, members[label], metric, methods) for label in members]

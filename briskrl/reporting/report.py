@@ -1,18 +1,18 @@
 """`report.html`: a run's curves, settings and warnings in one page."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from briskrl.errors import notify
 from briskrl.reporting import pages
 from briskrl.reporting.curves import Point, draw_curves
 from briskrl.reporting.diagnostics import Rows, warnings_of
-from briskrl.settings.layers import interpolate, leaves
-from briskrl.settings.yaml_files import read_yaml
+from briskrl.settings.layers import leaves
 from briskrl.spaces.actions import ActionLayout
+from briskrl.state import State
 from briskrl.storage.files import write_atomically
-from briskrl.storage.folder import CONFIG, ERROR, METRICS, REPORT, Row, Summary, read_rows
+from briskrl.storage.folder import ERROR, METRICS, REPORT, Row, Summary, read_rows
 
 _MOST_PANELS, _MOST_POINTS = 24, 500
 _NOT_DRAWN = ("frames", "time/", "eval/episodes", "eval/unfinished", "loss/grad_norm")
@@ -21,8 +21,11 @@ _NOT_DRAWN = ("frames", "time/", "eval/episodes", "eval/unfinished", "loss/grad_
 class ReportWriter:
     """A logger that waits for the end, and then reads the rows of all the run's processes."""
 
-    def __init__(self, folder: Path, actions: ActionLayout) -> None:
+    def __init__(
+        self, folder: Path, actions: ActionLayout, settings: Mapping[str, object], provenance: State
+    ) -> None:
         self._folder, self._actions = folder, actions
+        self._settings, self._provenance = settings, provenance
 
     def write(self, row: Row) -> None:
         """`metrics.jsonl` keeps the rows."""
@@ -35,12 +38,14 @@ class ReportWriter:
 
     def _page(self, summary: Summary) -> bytes:
         rows = read_rows(self._folder / METRICS)
-        settings = leaves(interpolate(read_yaml(self._folder / CONFIG)))
+        settings, record = leaves(self._settings), self._provenance
+        made_by = {"trainer": record["trainer"], **record.get("parts", {}), **record["versions"]}
+        made_by |= {f"git {key}": value for key, value in (record["git"] or {}).items()}
         warnings = list(warnings_of(rows, summary, self._actions))
         if (error := self._folder / ERROR).exists():
             warnings.insert(0, error.read_text(errors="replace").strip())
         numbers = [(k, f"{v:.6g}") for k, v in sorted(summary.items()) if not isinstance(v, str)]
-        outcome = f"{settings['env']}: {summary['status']} at {summary['frames']:,} frames."
+        outcome = f"{record['environment']}: {summary['status']} at {summary['frames']:,} frames."
         return pages.page(
             settings["name"] or self._folder.name,
             pages.element("p", outcome if warnings else f"{outcome} No warnings."),
@@ -50,6 +55,7 @@ class ReportWriter:
             pages.table(("phase", "seconds", "share"), _phases(summary)),
             *(pages.element("h2", "Last values"), pages.table(("metric", "value"), numbers)),
             *(pages.element("h2", "Settings"), pages.table(("key", "value"), settings.items())),
+            *(pages.element("h2", "Made by"), pages.table(("part", "name"), made_by.items())),
         )
 
 

@@ -17,6 +17,7 @@ class TerminalLogger:
     def __init__(self, frames: int, num_frames: int | None) -> None:
         self._total = num_frames
         self._latest: Row = {}
+        self._evaluated_at: int | None = None  # in this process
         self._printed = -float("inf")
         self._progress = None
         if sys.stdout.isatty():
@@ -27,6 +28,8 @@ class TerminalLogger:
 
     def write(self, row: Row) -> None:
         self._latest |= row
+        if "eval/episodes" in row or "eval/return" in row:
+            self._evaluated_at = row.get("eval/frames", row["frames"])
         if self._progress:
             self._progress.update(self._task, completed=row["frames"], description=self._line())
         elif "eval/episodes" in row or time.monotonic() - self._printed > _SECONDS_BETWEEN_LINES:
@@ -42,13 +45,20 @@ class TerminalLogger:
             ("level", "curriculum/level"),
         ):
             if key in latest:
-                pieces.append(f"{name} {latest[key]:.5g}")
+                pieces.append(f"{name} {latest[key]:.5g}{self._age(key, frames)}")
         if "time/fps" in latest:
             pieces.append(f"{latest['time/fps']:,.0f} fps")
             if self._total:
                 left = max(0, self._total - frames) * latest["time/seconds"] / frames
                 pieces.append(f"{timedelta(seconds=round(left))} left")
         return " | ".join(pieces)
+
+    def _age(self, key: str, frames: int) -> str:
+        if not key.startswith("eval/") or self._evaluated_at == frames:
+            return ""
+        return (
+            " (earlier)" if self._evaluated_at is None else f" (at {self._evaluated_at:,} frames)"
+        )
 
     def close(self, summary: Summary) -> None:
         if self._progress:
@@ -57,5 +67,7 @@ class TerminalLogger:
             key for key in summary if re.fullmatch(r"(train|eval|eval/[^/]+)/(return|success)", key)
         ]
         shown += [key for key in summary if key.endswith("/unfinished") and summary[key]]
-        results = "".join(f", {key} {summary[key]:.6g}" for key in shown)
+        results = "".join(
+            f", {key} {summary[key]:.6g}{self._age(key, summary['frames'])}" for key in shown
+        )
         print(f"{summary['status']} at {summary['frames']:,} frames{results}", flush=True)

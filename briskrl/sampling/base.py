@@ -17,6 +17,7 @@ from briskrl.sampling.episodes import EpisodeTracker
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.unroll import EpisodeEnd
 from briskrl.seeding import derive_seed
+from briskrl.spaces.noise import Noise, NoiseProcess
 from briskrl.spaces.observations import Fields
 from briskrl.state import State
 
@@ -26,6 +27,7 @@ class BaseSampler(ABC):
 
     Args:
         stagger_steps: if not 0, the first episodes are cut at even intervals over this many steps.
+        noise: what the agent draws an action from, if that is not the usual.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class BaseSampler(ABC):
         scheduler: EpisodeScheduler,
         criterion: SuccessCriterion,
         stagger_steps: int = 0,
+        noise: Noise | None = None,
     ) -> None:
         self.envs, self.rollouts, self.scheduler = envs, rollouts, scheduler
         self.ended_at: dict[tuple[int, int], Episode] = {}
@@ -44,6 +47,8 @@ class BaseSampler(ABC):
         self._stagger_steps = stagger_steps
         seed = derive_seed(scheduler.run_seed, scheduler.rank, "actions")
         self._generator = np.random.default_rng(seed)
+        self._noise = noise or envs.layout.actions.noise
+        self._noise_process = NoiseProcess(self._noise, self._generator, envs.num_envs)
         self._saved: State | None = None
 
     @abstractmethod
@@ -120,24 +125,33 @@ class BaseSampler(ABC):
         return cuts
 
     def _store_finals(self, endings: Sequence[tuple[int, EpisodeEnd]]) -> None:
-        """Store the truncated episodes' last observations, from the endings and their columns."""
-        rollouts = self.rollouts
-        truncated = [(column, end, end.final) for column, end in endings if end.final is not None]
+        """Store the episodes' last observations, from the endings and their columns."""
+        rollouts, layout = self.rollouts, self.rollouts.layout.observations
+        if not endings and not len(rollouts.final_rows):
+            return
+        rows = np.array(
+            [end.step * rollouts.num_envs + column for column, end in endings], np.int64
+        )
+        lasts = layout.allocate(len(endings))
+        for name, field in lasts.items() if endings else ():
+            field[:] = [end.final[name] for _, end in endings]
+        rollouts.store_last_observations(rows, lasts)
+
+        truncated = [position for position, (_, end) in enumerate(endings) if end.is_truncated]
         if not truncated and not len(rollouts.final_rows):
             return
-        finals = rollouts.layout.observations.allocate(len(truncated))
-        for position, (_, _, final) in enumerate(truncated):
-            for name, field in finals.items():
-                field[position] = final[name]
-        as_one_step = {name: field[None] for name, field in finals.items()}
-        if fault := first_non_finite(rollouts.layout.observations, as_one_step):
-            end = truncated[fault.column][1]
+        finals = {name: field[truncated] for name, field in lasts.items()}
+        if fault := first_non_finite(layout, {name: field[None] for name, field in finals.items()}):
+            end = endings[truncated[fault.column]][1]
             raise self._locate(EnvFailure([end.env], fault.cause), end.step)
-        rows = [end.step * rollouts.num_envs + column for column, end, _ in truncated]
-        rollouts.final_rows = np.array(rows, np.int64)
+        rollouts.final_rows = rows[truncated]
         rollouts.final_observations = {
             name: torch.from_numpy(field).to(rollouts.device) for name, field in finals.items()
         }
+
+    def restart(self) -> None:
+        """Drop the episodes in progress, since something else has used the environments."""
+        self._begin(range(self.envs.num_envs))
 
     def redraw_tasks(self) -> None:
         self.scheduler.redraw_tasks(range(self.envs.num_envs), self.envs.buffers)
@@ -155,6 +169,7 @@ class BaseSampler(ABC):
             **self.scheduler.state_dict(),
             **self._tracker.state_dict(),
             "generator": self._generator.bit_generator.state,
+            "noise": self._noise_process.state_dict(),
             "observations": observations if self.scheduler.seeded else None,
             "starts": self._tracker.lengths == 0,
             "states": states,
@@ -166,5 +181,7 @@ class BaseSampler(ABC):
         self.scheduler.load_state_dict(state)
         self._tracker.load_state_dict(state)
         self._generator.bit_generator.state = state["generator"]
+        if "noise" in state:  # the first release had only white noise
+            self._noise_process.load_state_dict(state["noise"])
         self.rollouts.states[-1] = state["states"]
         self._saved = state

@@ -111,14 +111,13 @@ class Collector:
     def _end(self, step: int, ending: Ending, is_cut: bool = False) -> None:
         unroll, env = self.unroll, ending.env
         column = env - unroll.envs.start
-        if ending.terminated:
-            unroll.terminated[step, column], final = True, None
-        else:
-            unroll.truncated[step, column], final = True, self._buffers.copy_final(env)
+        (unroll.terminated if ending.terminated else unroll.truncated)[step, column] = True
         unroll.starts[step + 1, column] = True
-        spec = self.scheduler.playing[env]
+        spec, final = self.scheduler.playing[env], self._buffers.copy_final(env)
         unroll.endings.append(
-            EpisodeEnd(step, env, spec, ending.info, final, is_void=ending.void, is_cut=is_cut)
+            EpisodeEnd(
+                step, env, spec, ending.info, final, not ending.terminated, ending.void, is_cut
+            )
         )
         self.scheduler.advance(env, self._buffers)
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from briskrl.acting import Acting
-from briskrl.agents import Agent
+from briskrl.agents import Agent, noise_layout_of
 from briskrl.envs.contract import IDLE, EnvFailure, Envs
 from briskrl.episodes import Episode, Info, SuccessCriterion
 from briskrl.sampling.checks import require_finite
@@ -48,7 +48,8 @@ class EvaluationSampler:
         buffers.seeds[:] = IDLE
         # A generator per episode, so that a seed plays the same whatever is played beside it.
         generators = [np.random.default_rng(derive_seed(seed, "actions")) for seed in seeds]
-        noise = None if self.deterministic else np.zeros((count, layout.actions.width), np.float32)
+        needed = noise_layout_of(self.agent)
+        noise = None if self.deterministic else np.zeros((count, needed.width), np.float32)
         state, starts = torch.zeros(count, self.agent.state_size), np.zeros(count, bool)
         returns = np.zeros(count)
         ended: dict[int, Episode] = {}
@@ -70,7 +71,7 @@ class EvaluationSampler:
         while len(ended) < len(seeds) and len(taken) < self.max_steps:
             require_finite(layout.observations, buffers.observations)
             if noise is not None:
-                noise[: len(seeds)] = [layout.actions.draw_noise(each) for each in generators]
+                noise[: len(seeds)] = [needed.draw(each) for each in generators]
             actions, _, state = acting.decide(buffers.observations, state, starts, noise)
             taken.append(actions.cpu().numpy().copy())
             endings = envs.step(taken[-1])

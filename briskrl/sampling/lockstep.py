@@ -12,6 +12,7 @@ from briskrl.sampling.checks import first_non_finite
 from briskrl.sampling.collector import Collector, Cuts, cuts_after
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.staging import staging_for
+from briskrl.spaces.noise import Noise
 
 
 class LockstepSampler(BaseSampler):
@@ -24,8 +25,9 @@ class LockstepSampler(BaseSampler):
         scheduler: EpisodeScheduler,
         criterion: SuccessCriterion,
         stagger_steps: int = 0,
+        noise: Noise | None = None,
     ) -> None:
-        super().__init__(envs, rollouts, scheduler, criterion, stagger_steps)
+        super().__init__(envs, rollouts, scheduler, criterion, stagger_steps, noise)
         self._staging = staging_for(rollouts, envs.buffers.observations)
         self._unroll = self._staging.unroll
         observe = self._staging.observer(self._unroll.envs)
@@ -38,13 +40,17 @@ class LockstepSampler(BaseSampler):
         self._unroll.starts[-1] = self._tracker.lengths == 0
         self._cuts = self._pending_cuts()
 
+    def restart(self) -> None:
+        super().restart()
+        self._unroll.starts[-1], self._cuts = True, {}
+
     def collect(self, actor: Actor) -> list[Episode]:
         """Fill the storage, and return the episodes that ended, in order of time and index."""
         rollouts, unroll = self.rollouts, self._unroll
         if rollouts.states.numel():
             rollouts.states[0] = rollouts.states[-1]
         unroll.void = rollouts.void  # which a callback may have replaced
-        noise = rollouts.layout.actions.draw_noise(self._generator, unroll.steps, rollouts.num_envs)
+        noise = self._noise_process.draw(unroll.steps)
         actor.begin(noise)
         try:
             self._play(actor, noise)

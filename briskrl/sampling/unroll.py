@@ -8,6 +8,7 @@ import numpy as np
 from briskrl.episodes import EpisodeSpec, Info
 from briskrl.interfaces import acting_arrays
 from briskrl.spaces.layout import Layout
+from briskrl.spaces.noise import Noise
 from briskrl.spaces.observations import Fields
 
 ARRAYS = ("starts", "actions", "log_probs", "rewards", "terminated", "truncated", "void")
@@ -18,7 +19,8 @@ class EpisodeEnd(NamedTuple):
     env: int
     spec: EpisodeSpec
     info: Info
-    final: Fields | None = None  # the true last observation, if the episode was truncated
+    final: Fields  # the true last observation
+    is_truncated: bool = False
     is_void: bool = False  # it was no real episode
     is_cut: bool = False  # we ended it, to stagger the episodes. Its return is partial
 
@@ -57,14 +59,14 @@ class Unroll:
     def steps(self) -> int:
         return len(self.rewards)
 
-    def acting_arrays(self, state_size: int) -> dict[str, np.ndarray]:
+    def acting_arrays(self, state_size: int, noise: Noise) -> dict[str, np.ndarray]:
         """Return its arrays for a portable actor, with new ones for noise, values and states."""
         return acting_arrays(
             self.observations,
             starts=self.starts,
             actions=self.actions,
             log_probs=self.log_probs,
-            noise=np.zeros_like(self.actions),
+            noise=np.zeros((*self.rewards.shape, noise.width), np.float32),
             values=np.zeros_like(self.log_probs),
             states=np.zeros((*self.starts.shape, state_size), np.float32),
         )

@@ -15,6 +15,7 @@ from briskrl.sampling.ending_order import BoardLayout, EndingBoard, ShareSchedul
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.unroll import Unroll
 from briskrl.spaces.layout import Layout
+from briskrl.spaces.noise import Noise
 
 _POLL_SECONDS = 0.1  # between checks of whether the share is still wanted
 
@@ -22,6 +23,7 @@ _POLL_SECONDS = 0.1  # between checks of whether the share is still wanted
 class CollectorConfig(NamedTuple):
     layout: Layout
     state_size: int
+    noise: Noise
     actor: PortableActor
     board: BoardLayout
 
@@ -55,7 +57,7 @@ class ShardCollector:
         self._actor, self._shard, self._buffers = config.actor, shard, buffers
         self._board = EndingBoard(memory, config.board)
         self._unroll = Unroll.allocate(config.layout, config.board.steps, shard.indices)
-        self._arrays = self._unroll.acting_arrays(config.state_size)
+        self._arrays = self._unroll.acting_arrays(config.state_size, config.noise)
         self._collector: Collector | None = None
         self._act = config.actor.acting_on(self._arrays)
 

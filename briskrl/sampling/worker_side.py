@@ -79,7 +79,9 @@ class WorkerSideSampler(LockstepSampler):
             portable, follower = actor.portable(len(envs)), actor.portable(len(envs))
             assert portable is not None and follower is not None
             copies[envs] = follower
-            return CollectorConfig(self.envs.layout, state_size, portable, self._board.layout)
+            return CollectorConfig(
+                self.envs.layout, state_size, self._noise, portable, self._board.layout
+            )
 
         for worker in workers:
             worker.ask("start_service", CollectorService, config_for(worker.indices))

@@ -1,5 +1,6 @@
 """Run a trainer under Hydra, with plain errors and an honest exit status."""
 
+import argparse
 import gc
 import inspect
 import os
@@ -25,8 +26,9 @@ from briskrl.settings.conf_files import CONF, PRIMARY
 from briskrl.settings.groups import choices_of, spell_choice
 from briskrl.settings.joblib_jobs import run_job, waiting_for_jobs
 from briskrl.settings.options import Option, is_text, is_text_list
+from briskrl.settings.other_names import refuse_other_names
 
-_FLAGS_WITH_VALUES = ("--config-path", "--config-name", "--config-dir", "--package", "--cfg")
+_FLAGS_WITH_VALUES = ("--config-path", "--config-name", "--config-dir", "-cd", "--package", "--cfg")
 _PLUGINS = {
     "joblib": ("hydra_joblib_launcher", "joblib"),
     "optuna": ("hydra_optuna_sweeper", "optuna"),
@@ -118,11 +120,14 @@ def prepare(
     for preset, (module, extra) in _PLUGINS.items():
         if f"sweep={preset}" in typed:
             require(f"hydra_plugins.{module}", extra, f"sweep={preset}")
-    flags, overrides = [], []
+    _refuse_keys_as_flags(typed, options, added)
+    flags, overrides, own_groups = [], [], _groups_in_config_dir(typed)
     for before, argument in zip(["", *typed], typed, strict=False):
         is_flag = argument.startswith("-") or (before.startswith("-") and "=" not in argument)
         if is_flag or before in _FLAGS_WITH_VALUES:
             flags.append(argument)
+        elif _chooses_own(argument, own_groups):
+            overrides.append(f"+{argument.lstrip('+')}")
         else:
             overrides.append(_rewrite(argument, options, added, is_sweep))
     parsed = OverridesParser.create().parse_overrides(overrides)
@@ -139,6 +144,31 @@ def prepare(
     elif "mode" in fixed and fixed["mode"].value() == "export":
         ours += ["hydra.run.dir=.", "hydra.output_subdir=null"]
     return [*ours, *overrides, *flags]
+
+
+def _refuse_keys_as_flags(
+    typed: list[str], options: Mapping[str, Option], added: Mapping[str, inspect.Parameter]
+) -> None:
+    flags = [each.partition("=")[0] for each in typed if each.startswith("--")]
+    refuse_other_names(flags)
+    for flag in flags:
+        if (key := flag[2:].replace("-", "_")) in options or key in added:
+            raise UserError(f"{flag} is a key here. Write {key}=value.")
+
+
+def _groups_in_config_dir(typed: list[str]) -> set[str]:
+    """Return those that `--config-dir` adds to briskrl's."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-dir", "-cd", type=Path)
+    if (folder := parser.parse_known_args(typed)[0].config_dir) is None:
+        return set()
+    groups = {file.parent.relative_to(folder).as_posix() for file in folder.rglob("*.yaml")}
+    return {group for group in groups if not choices_of(group) and not group.startswith("hydra")}
+
+
+def _chooses_own(argument: str, groups: set[str]) -> bool:
+    key, _, value = argument.partition("=")
+    return key.lstrip("+") in groups and not value.startswith("{")
 
 
 def _rewrite(

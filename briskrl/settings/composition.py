@@ -1,7 +1,9 @@
 """What each way in has been given, in the one form that `Layering` takes."""
 
 import copy
+import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from hydra.conf import HydraConf
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import InterpolationKeyError
 
 from briskrl.settings import hydra_job
 from briskrl.settings.conf_files import CONF, PRIMARY, ConfFile, conf_files, merged
@@ -17,6 +20,7 @@ from briskrl.settings.groups import check_choices, choices_in, choices_of
 from briskrl.settings.key_paths import KeyPath, by_path, equal_paths, without
 from briskrl.settings.layers import nest
 from briskrl.settings.schema_node import untouched_defaults
+from briskrl.settings.yaml_files import escape, plain
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class Composition:
         config_dirs: where Hydra searches after `conf/`.
         trimmed: files of `conf/` by name, without the keys that were removed from the config.
         log_dir: as far as it is known before the layers are combined.
+        own_groups: the Hydra groups that are not briskrl's.
+        referred_to: the names in references that have been resolved already.
     """
 
     typed: Layer
@@ -53,6 +59,8 @@ class Composition:
     config_dirs: tuple[str, ...] = ()
     trimmed: Mapping[str, ConfFile] = field(default_factory=dict)
     log_dir: object = None
+    own_groups: frozenset[str] = frozenset()
+    referred_to: set[str] = field(default_factory=set)
 
     def conf_files(self, config_file: Layer) -> list[ConfFile]:
         """Compose `conf/`. In each group, the highest layer that has a choice decides."""
@@ -70,6 +78,10 @@ def from_config(cfg: DictConfig | Mapping[str, object]) -> Composition:
     """Trace each value of a composed config back to the layer that gave it."""
     container: Any = OmegaConf.to_container(cfg) if isinstance(cfg, DictConfig) else cfg
     settings = {key: value for key, value in container.items() if key != "hydra"}
+    place, referred_to = "", set[str]()
+    if isinstance(cfg, DictConfig) and cfg._get_parent() is not None:
+        place, referred_to = cfg._get_full_key(None), _names_in_references(settings)
+        settings = _resolved_in_place(cfg, settings)
     values = by_path(settings)
     from_schema = untouched_defaults(cfg, settings)
     job = hydra_job.job_of(cfg)
@@ -81,7 +93,7 @@ def from_config(cfg: DictConfig | Mapping[str, object]) -> Composition:
     in_files = by_path(merged(files))
     as_in_files = equal_paths(values, in_files)
     supplied = from_schema | as_in_files if is_our_conf else from_schema
-    typed = _typed_paths(job) & values.keys() if job else values.keys() - supplied
+    typed = _typed_paths(job, place) & values.keys() if job else values.keys() - supplied
     trimmed = {}
     if from_schema:  # a composed config is complete, so conf/ must add nothing to it
         absent = (in_files.keys() - values.keys()) | (from_schema - as_in_files)
@@ -90,6 +102,7 @@ def from_config(cfg: DictConfig | Mapping[str, object]) -> Composition:
         }
 
     composed = {"sweep", *job.runtime.choices} if job else {"sweep"}
+    groups = {name.partition("@")[0] for name in composed if not name.startswith("hydra/")}
     top = Layer.split(without(settings, values.keys() - typed), composed)
     return Composition(
         typed=replace(top, choices={**top.choices, **choices}),
@@ -97,7 +110,33 @@ def from_config(cfg: DictConfig | Mapping[str, object]) -> Composition:
         config_dirs=config_dirs,
         trimmed=trimmed,
         log_dir=settings.get("log_dir"),
+        own_groups=frozenset(name.rpartition("/")[2] for name in groups if not choices_of(name)),
+        referred_to=referred_to,
     )
+
+
+def _names_in_references(settings: Mapping[str, Any]) -> set[str]:
+    references = re.findall(r"\$\{[^}]*", str(plain(settings)))
+    return {name for each in references for name in re.findall(r"\w+", each)}
+
+
+def _resolved_in_place(node: Any, value: Any) -> Any:
+    """Resolve a part of a larger config, whose references may lead out of it.
+
+    One that does not resolve there is left as it is, since it may name one of briskrl's keys.
+    """
+    resolved = copy.copy(value)
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if isinstance(item, dict | list):
+            resolved[key] = _resolved_in_place(node[key], item)
+        elif isinstance(item, str) and "${" in item:
+            with suppress(InterpolationKeyError):
+                found = node[key]
+                is_node = OmegaConf.is_config(found)
+                resolved[key] = escape(
+                    OmegaConf.to_container(found, resolve=True) if is_node else found
+                )
+    return resolved
 
 
 def _composes_conf(job: HydraConf) -> bool:
@@ -126,13 +165,17 @@ def _job_choices(job: HydraConf) -> dict[str, str]:
     return {override.key_or_group: str(override.input_line) for override in chosen}
 
 
-def _typed_paths(job: HydraConf) -> set[KeyPath]:
-    """Return the paths that the overrides name, and every beginning of one: it may be a list."""
+def _typed_paths(job: HydraConf, place: str) -> set[KeyPath]:
+    """Return the paths that the overrides name, and every beginning of one: it may be a list.
+
+    Args:
+        place: where the settings lie in the job's config, such as "rl".
+    """
     paths: set[KeyPath] = set()
     for override in _overrides(job):
         if override.is_delete():
             continue
-        key = override.key_or_group
+        key = override.key_or_group.removeprefix(f"{place}.")
         if _is_choice(override, job):
             key += ".kind"
         for path in by_path(nest({key: override.value()})):

@@ -8,14 +8,16 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, cast
 
+import yaml
 from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from briskrl.cores import allowed_cores
 from briskrl.errors import UserError, notify
-from briskrl.storage.folder import claim_new, record_refusal
+from briskrl.storage.folder import checkpoints_in, claim_new, record_refusal
 
 
 def job_of(cfg: object) -> HydraConf | None:
@@ -31,8 +33,26 @@ def _sweep_job() -> HydraConf | None:
     return HydraConfig.get() if is_sweep else None
 
 
+def _bare(overrides: str) -> str:
+    return overrides.replace("+", "").replace("'", "")
+
+
 def _varied(job: HydraConf) -> str:
-    return str(job.job.override_dirname).replace("+", "").replace("'", "")
+    return _bare(str(job.job.override_dirname))
+
+
+def _is_log_dir(key: str) -> bool:
+    return key.lstrip("+").rpartition(".")[2] == "log_dir"
+
+
+def _swept_keys(job: HydraConf) -> list[str]:
+    """A job has only its own overrides. Hydra's basic sweeper leaves the sweep's in a file."""
+    record = Path(job.runtime.cwd, job.sweep.dir, "multirun.yaml")
+    if not record.exists():
+        return []
+    lines = yaml.load(record.read_text(), yaml.BaseLoader)["hydra"]["overrides"]["task"]
+    parsed = OverridesParser.create().parse_overrides(lines)
+    return [each.key_or_group for each in parsed if each.is_sweep_override()]
 
 
 def sweep_labels() -> tuple[str | None, str | None]:
@@ -82,8 +102,14 @@ def job_folder(log_dir: Path | None) -> Path | None:
     if log_dir is None:
         return Path(job.runtime.output_dir)
     overrides = _varied(job)
-    if "log_dir=" in overrides:  # it is swept, so each job has its own already
-        return log_dir
+    for line in job.overrides.task:
+        if _is_log_dir(line.partition("=")[0]):
+            swept = _swept_keys(job)
+            is_swept = any(map(_is_log_dir, swept))
+            # A sweep of the first release may be continued, whose jobs had no folders inside.
+            if is_swept and (len(swept) == 1 or checkpoints_in(log_dir)):
+                return log_dir
+            overrides = f",{overrides},".replace(f",{_bare(line)},", ",").strip(",")
     name = re.sub(r"[^\w=,.\-]", "_", overrides)
     if name != overrides or len(name) > 120:  # two jobs must never come to one name
         name = f"{name[:100]}-{hashlib.sha256(overrides.encode()).hexdigest()[:8]}"

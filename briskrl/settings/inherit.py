@@ -1,12 +1,19 @@
 """The settings of an earlier run: those to inherit from it, and those that must not change."""
 
+import copy
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
 from briskrl.errors import UserError, notify
+from briskrl.releases import LATER_KEYS
 from briskrl.settings.layers import interpolate, leaves, merge, nest
 from briskrl.settings.yaml_files import plain, read_yaml
+from briskrl.state import State
+from briskrl.storage.checkpoints import Checkpoint
 from briskrl.storage.folder import checkpoints_in
 from briskrl.storage.sources import CheckpointReader
 
@@ -17,11 +24,28 @@ def continues_run(settings: Mapping[str, Any]) -> bool:
     return settings.get("mode", "train") == "train" and bool(log_dir and checkpoints_in(log_dir))
 
 
+def saved_settings(state: State, claimed: Collection[str]) -> dict[str, Any]:
+    """Return a checkpoint's settings, for a trainer to which the `claimed` keys are its own.
+
+    A later key that the run lacked, or had as an option of its own, gets its old behaviour.
+    """
+    saved, record = dict(state["settings"]), state["provenance"]
+    # With no record the run is of the first release, where such a name could only be an option.
+    its_own = record.get("own_options", saved)
+    for key, old in LATER_KEYS.items():
+        if key in claimed and key not in its_own:
+            saved.pop(key, None)
+        elif key not in claimed and (key in its_own or key not in saved):
+            saved[key] = old
+    return saved
+
+
 def with_inherited(
     defaults: dict[str, Any],
     chosen: dict[str, Any],
     keys: Iterable[str],
     checkpoints: CheckpointReader,
+    claimed: Collection[str],
 ) -> dict[str, Any]:
     """Lay what `load_path` hands down over the defaults, and the chosen settings over both."""
     own = merge(defaults, chosen)
@@ -30,10 +54,10 @@ def with_inherited(
         return own
     # If the run continues, what it started from may be gone.
     if continues_run(own):
-        file, state = checkpoints.find(own["log_dir"], quiet=True)
+        checkpoint = checkpoints.find(own["log_dir"], quiet=True)
     else:
-        file, state = checkpoints.find_source(own, quiet=True)
-    saved = state["settings"]
+        checkpoint = checkpoints.find_source(own, quiet=True)
+    saved = checkpoint.state["settings"]
     replaced = [
         key
         for key in ("env", "env_kwargs", "eval_env_kwargs")
@@ -47,7 +71,7 @@ def with_inherited(
     elif replaced and "curriculum_kind" not in chosen:  # the tasks would undo the override
         keys -= {"curriculum_kind", "curriculum_tasks"}
         notify(f"{replaced[0]} is given, so the curriculum of {source} is left out.")
-    inherited = inherit(file, saved, keys, chosen)
+    inherited = inherit(checkpoint, keys, chosen, claimed)
     if "env_kwargs" in replaced:
         for key in chosen["env_kwargs"]:
             inherited.get("eval_env_kwargs", {}).pop(key, None)
@@ -55,7 +79,7 @@ def with_inherited(
 
 
 def inherit(
-    checkpoint: Path, saved: Mapping[str, Any], keys: Iterable[str], given: Collection[str]
+    checkpoint: Checkpoint, keys: Iterable[str], given: Collection[str], claimed: Collection[str]
 ) -> dict[str, Any]:
     """Return a checkpoint's values of these keys.
 
@@ -63,7 +87,8 @@ def inherit(
     `config.yaml` beside it, which can be read, and only if the user has not `given` that key.
     """
     inherited = {}
-    config_file = checkpoint.with_name("config.yaml")
+    saved, record = saved_settings(checkpoint.state, claimed), checkpoint.state["provenance"]
+    config_file = checkpoint.path.with_name("config.yaml")
     for key in keys:
         if key not in saved or (key in given and not isinstance(saved[key], dict)):
             continue
@@ -71,11 +96,17 @@ def inherit(
             inherited[key] = saved[key]
         elif config_file.exists() and key in (readable := _flat(read_yaml(config_file))):
             inherited[key] = readable[key]
-        elif key not in given:
+        elif key not in given and key not in record.get("unused", ()):
             raise UserError(
-                f"{checkpoint} was trained with {key}={saved[key]}, and code is never imported on a"
-                f" checkpoint's word. Give {key} yourself, or put the run's config.yaml beside it."
+                f"{checkpoint.path} was trained with {key}={saved[key]}, and code is never imported"
+                f" on a checkpoint's word. Give {key} yourself, or put the run's config.yaml beside"
+                " it."
             )
+    inherited = copy.deepcopy(inherited)
+    for *path, last in record.get("tuples", ()):  # a file holds them as lists
+        with suppress(LookupError, TypeError):
+            holder = reduce(getitem, path, inherited)
+            holder[last] = tuple(holder[last])
     return inherited
 
 
@@ -98,9 +129,17 @@ def imports_code(key: str, value: object) -> bool:
 
 
 def refuse_changes(
-    folder: Path, saved: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str]
+    folder: Path,
+    saved: Mapping[str, Any],
+    now: Mapping[str, Any],
+    free: Collection[str],
+    maker: str | None = None,
 ) -> None:
-    """Raise if a setting differs from the run's, unless it or a mapping that holds it is `free`."""
+    """Raise if a setting differs from the run's, unless it or a mapping that holds it is `free`.
+
+    Args:
+        maker: the run's trainer, if it is another than the present one.
+    """
     before, after = leaves(saved), leaves(now)
     changes = [
         f"  {name}: {before.get(name, 'not set')} in the run, {after.get(name, 'not set')} now"
@@ -112,7 +151,7 @@ def refuse_changes(
         raise UserError(
             "\n".join(
                 [
-                    f"{folder} holds a run with other settings:",
+                    f"{folder} holds a run{f' of {maker}' if maker else ''} with other settings:",
                     *changes,
                     f"To continue it as it was, give config_file={folder / 'config.yaml'}.",
                     f"To start from its weights, give load_path={folder} and another log_dir.",

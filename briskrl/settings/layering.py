@@ -7,19 +7,15 @@ from inspect import Parameter
 from pathlib import Path
 from typing import Any, get_origin
 
-import torch
-
 from briskrl.errors import UserError, did_you_mean, notify
 from briskrl.settings.composition import Composition, Layer
-from briskrl.settings.groups import check_choices
+from briskrl.settings.groups import check_choices, choices_of
 from briskrl.settings.layers import interpolate, merge, nest_by_name, referenced
 from briskrl.settings.options import Option, is_text, is_text_list
-from briskrl.settings.yaml_files import read_as_text, read_yaml
-
-Flat = dict[str, Any]
-# Other spellings, and the key that each stands for.
-_RENAMED = {"num_processes": "num_envs", "train_steps": "rollout_steps"}
-_SWITCHES = {"cuda": "device", "synchronous": "num_workers"}
+from briskrl.settings.other_names import refuse_other_names
+from briskrl.settings.own_groups import OwnGroups
+from briskrl.settings.spellings import RENAMED, SWITCHES, Flat, respell
+from briskrl.settings.yaml_files import plain, read_as_text, read_yaml
 
 
 @dataclass(frozen=True)
@@ -50,15 +46,21 @@ class Layering:
     added: Mapping[str, Parameter]
 
     def combine(self, composition: Composition) -> Settings:
-        app, typed = self._flat(composition.app.settings), self._flat(composition.typed.settings)
+        sections = {
+            each.name.partition(".")[0] for each in self.options.values() if "." in each.name
+        }
+        own = OwnGroups(self.options, self.added, sections, groups=set(composition.own_groups))
+        app = own.spread(self._flat(composition.app.settings))
+        typed = own.spread(self._flat(composition.typed.settings))
         path = self._find_config_file(composition, app | typed)
         config_file, file = self._read_config_file(path) if path else (Layer(), {})
+        file = own.spread(file)
 
         groups = {*composition.app.choices, *config_file.choices, *composition.typed.choices}
         defaults, presets, chosen_presets = [], [], []
         labels: Flat = {}  # a typed `curriculum=none` also sets curriculum.kind, over the file
         for each in composition.conf_files(config_file):
-            layer = self._flat(each.settings, each.texts)
+            layer = own.spread(self._flat(each.settings, each.texts))
             if each.group is None:
                 defaults.append(layer)
                 continue
@@ -75,7 +77,7 @@ class Layering:
 
         chosen = _stack([*presets, app, file, typed])
         everything = _stack([*defaults, *presets, app, file, typed])
-        self._refuse_unknown(everything)
+        self._refuse_unknown(everything, own, composition.referred_to)
         default_keys = _stack(defaults).keys()
         given = _stack([*chosen_presets, app, file, typed]).keys()
         resolved = self._resolve(chosen, everything)
@@ -127,13 +129,25 @@ class Layering:
                 settings = merge(settings[group], rest)
         return settings
 
-    def _refuse_unknown(self, settings: Flat) -> None:
-        for key in settings.keys() - {*self.options, *self.added} - referenced(settings):
-            names = [each.name for each in self.options.values()]
-            names += [*self.added, *_RENAMED, *_SWITCHES]
-            sections = "|".join({name.partition(".")[0] for name in names if "." in name})
-            name = re.sub(rf"^({sections})_", r"\1.", key)
+    def _refuse_unknown(self, settings: Flat, own: OwnGroups, referred_to: set[str]) -> None:
+        referred_to = referred_to | referenced(settings)
+        known = {*self.options, *self.added, *own.groups, *referred_to}
+        unknown = [key for key in settings if key not in known]
+        unknown = [key for key in unknown if settings[key] is not None or not choices_of(key)]
+        refuse_other_names(unknown)
+        names = [each.name for each in self.options.values()] + [*self.added, *RENAMED, *SWITCHES]
+        for key in unknown:
+            name = re.sub(rf"^({'|'.join(own.sections)})_", r"\1.", key)
             raise UserError(f"Unknown key {name}.{did_you_mean(name, names) or ' See --help.'}")
+        references = " ".join([*re.findall(r"\$\{[^}]*", str(plain(settings))), *referred_to])
+        for path in sorted(own.unknown):
+            last = path.rpartition(".")[2]
+            if not re.search(rf"\b{re.escape(last)}\b", references):
+                refuse_other_names([last])
+                raise UserError(
+                    f"Unknown key {path}: no hook names {last} or {path.replace('.', '_')}."
+                    f"{did_you_mean(last, names)}"
+                )
 
     def _resolve(self, part: Flat, everything: Flat) -> Flat:
         options = self.options
@@ -165,26 +179,10 @@ def _report_hidden(path: Path, preset: Flat, file: Flat, typed: Flat) -> None:
 def _stack(layers: Iterable[Flat]) -> Flat:
     """Merge the layers, lowest first."""
     stacked: Flat = {}
-    for layer in map(_respell, layers):
+    for layer in map(respell, layers):
         if layer.get("curriculum_tasks") and stacked.get("curriculum_kind") == "none":
             del stacked["curriculum_kind"]  # or the tasks would be ignored in silence
         if layer.get("minibatch_size") or layer.get("num_minibatches"):
             stacked |= {"minibatch_size": None, "num_minibatches": None}  # one replaces both
         stacked = merge(stacked, layer)
     return stacked
-
-
-def _respell(layer: Flat) -> Flat:
-    layer = dict(layer)
-    for other, key in (_RENAMED | _SWITCHES).items():
-        if (value := layer.pop(other, None)) is None:
-            continue
-        if other in _SWITCHES and not isinstance(value, bool):
-            raise UserError(f"{other}={value!r} must be true or false.")
-        if other == "cuda":
-            value = "cuda" if value and torch.cuda.is_available() else "cpu"
-        elif other == "synchronous":
-            value = 0 if value else layer.get(key, "auto")
-        if layer.setdefault(key, value) != value:
-            raise UserError(f"{other} is another spelling of {key}, and they disagree. Give one.")
-    return layer

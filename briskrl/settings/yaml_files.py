@@ -102,14 +102,15 @@ def refuse_placeholders(key: str, value: object) -> None:
         )
 
 
+def escape(value: object) -> Any:
+    """Keep OmegaConf from reading any `${` in these settings as a reference."""
+    if isinstance(value, dict):
+        return {key: escape(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [escape(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
 def dump_yaml(settings: dict[str, Any]) -> str:
-    """Write plain settings so that they read back the same, text that holds `${` included."""
-
-    def escape(value: object) -> Any:
-        if isinstance(value, dict):
-            return {key: escape(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [escape(item) for item in value]
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
+    """Write plain settings so that they read back the same."""
     return OmegaConf.to_yaml(escape(settings))

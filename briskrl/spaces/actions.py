@@ -1,4 +1,4 @@
-"""Lay any action space out as one row of floats: categorical choices, then Gaussian values."""
+"""Lay any action space out as one row of floats: categorical choices, then continuous values."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +8,7 @@ from gymnasium import spaces
 from numpy._core.umath import clip  # type: ignore[attr-defined]
 
 from briskrl.errors import UserError
+from briskrl.spaces.noise import Noise
 from briskrl.spaces.tree import Space, assemble, choices, dotted, leaves
 
 Decoder = Callable[[np.ndarray], np.ndarray]
@@ -18,8 +19,11 @@ class ActionLayout:
 
     Attributes:
         categories: the number of choices of each categorical head.
-        continuous: the number of Gaussian values.
-        centre: the middle of each Gaussian value's bounds; 0 where it has no two.
+        continuous: the number of continuous values.
+        bounds: (2, continuous), the low ones and the high ones.
+        centre, reach: the middle of each value's bounds, and half their distance; 0 and infinity
+            where it has no two.
+        noise: a uniform for each categorical head, and a normal for each value.
     """
 
     def __init__(self, space: Space) -> None:
@@ -35,10 +39,13 @@ class ActionLayout:
         counts = [found[0] for _, leaf in parts if (found := _choices(leaf))]
         boxes = [leaf for _, leaf in parts if isinstance(leaf, spaces.Box)]
         self.categories = tuple(int(count) for part in counts for count in part)
-        self.centre = np.concatenate([np.zeros(0), *map(_centre, boxes)])
+        ends = [np.stack([box.low.ravel(), box.high.ravel()]) for box in boxes]
+        self.bounds = np.concatenate([np.zeros((2, 0)), *ends], axis=1)
+        self.centre, self.reach = _span(*self.bounds)
         self.continuous = len(self.centre)
         self.logits = sum(self.categories)
         self.width = len(self.categories) + self.continuous
+        self.noise = Noise(uniforms=len(self.categories), normals=self.continuous)
         self._decoders = self._lay_out([leaf for _, leaf in parts])
         self._nested = isinstance(space, spaces.Dict | spaces.Tuple)
 
@@ -91,12 +98,18 @@ class ActionLayout:
         return self._decoders[0] if space.shape else self.decode
 
     def draw_noise(self, generator: np.random.Generator, *shape: int) -> np.ndarray:
-        """Draw what sampling needs: a uniform per categorical head, a normal per Gaussian value."""
-        uniform = generator.random((*shape, len(self.categories)), np.float32)
-        if not self.continuous:
-            return uniform
-        normal = generator.standard_normal((*shape, self.continuous), np.float32)
-        return np.concatenate([uniform, normal], axis=-1)
+        return self.noise.draw(generator, *shape)
+
+    def labels(self) -> tuple[list[str], list[str]]:
+        """Name each logit, and each continuous value."""
+        logits, values = list[str](), list[str]()
+        for path, leaf in leaves(self.space):
+            if isinstance(leaf, spaces.Box):
+                values += [f"{path} {entry}" for entry in range(leaf.low.size)]
+            elif found := _choices(leaf):
+                for head, (count, lowest) in enumerate(zip(*found, strict=True)):
+                    logits += [f"{path} {head}={lowest + n}" for n in range(count)]
+        return logits, values
 
     def draw_at_random(
         self, generator: np.random.Generator, count: int, mask: np.ndarray | None
@@ -115,10 +128,10 @@ def _choices(space: Space) -> tuple[np.ndarray, np.ndarray] | None:
     return choices(space)
 
 
-def _centre(box: spaces.Box) -> np.ndarray:
-    low, high = box.low.astype(np.float64).ravel(), box.high.astype(np.float64).ravel()
+def _span(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     bounded = (np.abs(low) < 1e9) & (np.abs(high) < 1e9)  # larger ones stand for "no bound"
-    return (np.where(bounded, low, 0) + np.where(bounded, high, 0)) / 2
+    low, high = np.where(bounded, low, 0), np.where(bounded, high, 0)
+    return (low + high) / 2, np.where(bounded, (high - low) / 2, np.inf)
 
 
 def _choice_decoder(space: Space, first: int) -> Decoder:

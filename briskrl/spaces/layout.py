@@ -21,6 +21,8 @@ class Encoding:
     images: Images = "uint8"
     critic_only_keys: Sequence[str] = ()
     use_action_masks: bool = True
+    text_length: int = 0
+    observe_previous_action: bool = False
 
 
 class Layout:
@@ -51,6 +53,8 @@ class Layout:
             encoding.images,
             encoding.critic_only_keys,
             mask_size=self.actions.logits if self.masked else 0,
+            text_length=encoding.text_length,
+            previous_action=self.actions if encoding.observe_previous_action else None,
         )
         self._head_starts = np.cumsum((0, *self.actions.categories[:-1]))
 
@@ -99,10 +103,18 @@ class Layout:
             "images": self.encoding.images,
             "critic_only_keys": list(self.encoding.critic_only_keys),
             "masked": self.masked,
+            "text_length": self.encoding.text_length,
+            "previous_action": self.encoding.observe_previous_action,
         }
 
     @classmethod
     def from_state_dict(cls, state: State) -> "Layout":
-        encoding = Encoding(state["images"], state["critic_only_keys"], state["masked"])
+        encoding = Encoding(
+            state["images"],
+            state["critic_only_keys"],
+            state["masked"],
+            text_length=state.get("text_length", 0),  # the first release had neither
+            observe_previous_action=state.get("previous_action", False),
+        )
         observation_space, action_space = state["observation_space"], state["action_space"]
         return cls(rebuild(observation_space), rebuild(action_space), encoding, state["masked"])

@@ -5,6 +5,8 @@
 | `vector` | every Box and MultiBinary that is not an image, flattened and joined | float32 |
 | `index` | where each Discrete or MultiDiscrete entry has its 1 in a one-hot row | int32 |
 | `image0`, ... | each image, as the environment shaped it | uint8, or float32 |
+| `text` | the tokens of every text, each padded to one length | int32 |
+| `previous_action` | its row, and then a 1; all 0 at an episode's start | float32 |
 | `mask` | which choices of the categorical heads are legal | bool |
 
 A field that would be empty is absent. Parts that only the critic sees come last in each field.
@@ -18,12 +20,15 @@ import numpy as np
 from gymnasium import spaces
 
 from briskrl.errors import UserError, did_you_mean
-from briskrl.spaces.tree import Path, Space, choices, dotted, leaves, pick
+from briskrl.spaces.actions import ActionLayout
+from briskrl.spaces.text import tokenize
+from briskrl.spaces.tree import Path, Space, choices, dotted, is_text, leaves, pick
 
 Fields = dict[str, np.ndarray]
 Images = Literal["none", "uint8", "all"]
 
 MASK_KEY = "action_mask"
+PREVIOUS_ACTION = "previous_action"
 # A one-hot row of a million choices would need a first layer of 256 MB, and Adam three more. A
 # larger Discrete is written as digits, each of them one-hot, so every value keeps its own code.
 LARGEST_ONE_HOT = 4096
@@ -47,7 +52,10 @@ class Part:
         except (KeyError, IndexError, TypeError, ValueError):
             raise UserError(f"{name} is missing or ragged; its space is {self.space}.") from None
         shape = (*batch, *(self.space.shape or ()))
-        if value.dtype.kind not in "biuf":
+        if self.field == "text":
+            if not all(isinstance(each, str) for each in value.flat):
+                raise UserError(f"{name} is not a string. To leave text out, set text_length=0.")
+        elif value.dtype.kind not in "biuf":
             raise UserError(f"{name} is not made of numbers; its space is {self.space}.")
         if value.shape != shape and value.squeeze().shape != tuple(n for n in shape if n != 1):
             raise UserError(f"{name} has shape {value.shape}, but its space says {shape}.")
@@ -85,6 +93,8 @@ class ObservationLayout:
         images: which Boxes stay images: none, the uint8 ones that look like one, or all such.
         critic_only_keys: dotted keys that the actor must not see.
         mask_size: the width of the `mask` field; 0 for none.
+        text_length: the tokens of each text; 0 to leave text out.
+        previous_action: the actions' layout, if the previous one is observed.
     """
 
     def __init__(
@@ -93,9 +103,12 @@ class ObservationLayout:
         images: Images = "uint8",
         critic_only_keys: Sequence[str] = (),
         mask_size: int = 0,
+        text_length: int = 0,
+        previous_action: ActionLayout | None = None,
     ) -> None:
         self.space = space
-        self.mask_size = mask_size
+        self.mask_size, self.text_length = mask_size, text_length
+        self.previous_action = previous_action
         self.parts: list[Part] = []
         self.left_out: list[str] = []
         self.fields: dict[str, tuple[tuple[int, ...], np.dtype[Any]]] = {}
@@ -115,8 +128,13 @@ class ObservationLayout:
                 self._add(path, leaf, images, critic_only=True)
         self.critic_sizes = (self.vector_size, self.index_size, self.one_hot_size)
 
-        flat = {"vector": self.vector_size, "index": self.index_size, "mask": mask_size}
-        for (name, size), dtype in zip(flat.items(), (np.float32, np.int32, bool), strict=True):
+        for name, size, dtype in (
+            ("vector", self.vector_size, "float32"),
+            ("index", self.index_size, "int32"),
+            ("text", len(self.texts) * text_length, "int32"),
+            (PREVIOUS_ACTION, previous_action.width + 1 if previous_action else 0, "float32"),
+            ("mask", mask_size, "bool"),
+        ):
             if size:
                 self.fields[name] = ((size,), np.dtype(dtype))
 
@@ -134,6 +152,9 @@ class ObservationLayout:
             field, columns = "index", slice(self.index_size, self.index_size + len(digits.sizes))
             self.index_size = columns.stop
             self.one_hot_size += int(digits.sizes.sum())
+        elif is_text(leaf) and self.text_length:
+            first = len(self.texts) * self.text_length
+            field, columns = "text", slice(first, first + self.text_length)
         else:
             self.left_out.append(f"{dotted(path)} ({type(leaf).__name__})")
             return
@@ -142,6 +163,10 @@ class ObservationLayout:
     @property
     def images(self) -> list[Part]:
         return [part for part in self.parts if part.field.startswith("image")]
+
+    @property
+    def texts(self) -> list[Part]:
+        return [part for part in self.parts if part.field == "text"]
 
     def one_hot_columns(self, part: Part) -> slice:
         digits = self.digits[part.path]
@@ -162,7 +187,9 @@ class ObservationLayout:
             digits = self.digits.get(part.path)
             shape = list(part.space.shape or ()) if digits is None else digits.counts.tolist()
             described.append(f"{dotted(part.path)} {part.field}{shape}".strip())
-        return described
+        if self.texts:
+            described.append(f"{self.text_length} tokens")
+        return [*described, "the previous action"] if self.previous_action else described
 
     def allocate(self, *batch: int) -> Fields:
         return {name: np.zeros(batch + shape, kind) for name, (shape, kind) in self.fields.items()}
@@ -181,13 +208,16 @@ class ObservationLayout:
                 target[..., part.columns] = value.reshape(*batch, -1)
             elif part.field == "index":
                 target[..., part.columns] = self.digits[part.path](value.reshape(*batch, -1), part)
+            elif part.field == "text":
+                tokens = [tokenize(str(text), self.text_length) for text in value.flat]
+                target[..., part.columns] = tokens if batch else tokens[0]
             else:
                 target[...] = value
 
     def writer(self, fields: Fields) -> Callable[[int, Any], None]:
         """Return the quickest function of (row, observation) that equals `write`."""
         part, shape = self.parts[0], self.space.shape
-        if part.path or part.field == "index":
+        if part.path or part.field in ("index", "text"):
             return lambda row, observation: self.write(fields, row, observation)
         rows = [array.reshape(shape or ()) for array in fields[part.field]]
 

@@ -50,6 +50,11 @@ def choices(space: Space) -> tuple[np.ndarray, np.ndarray] | None:
     return None
 
 
+def is_text(space: Space) -> bool:
+    """Whether it holds strings, as Gymnasium's Text and MiniGrid's MissionSpace do."""
+    return space.dtype is not None and space.dtype.kind == "U"
+
+
 def describe(space: Space) -> dict[str, Any]:
     """Describe a space with strings, numbers and arrays alone."""
     if isinstance(space, spaces.Dict):
@@ -66,11 +71,11 @@ def describe(space: Space) -> dict[str, Any]:
         return {"type": "MultiDiscrete", "nvec": space.nvec, "start": space.start, "dtype": dtype}
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
-    return {"type": "Other"}
+    return {"type": "Other", "dtype": "str"} if is_text(space) else {"type": "Other"}
 
 
 def rebuild(description: dict[str, Any]) -> Space:
-    """Invert `describe`. A space that cannot be encoded comes back as a bare Space."""
+    """Invert `describe`. Text, and what cannot be encoded, come back as a bare Space."""
     arguments = dict(description)
     kind = arguments.pop("type")
     if kind == "Dict":  # pairs keep their order, where a dict would be sorted

@@ -119,7 +119,7 @@ def read_checkpoint(path: Path) -> State:
             f"{path} has format {state['format']}, from a newer briskrl. This one reads up to"
             f" format {FORMAT}: upgrade it."
         )
-    return unpack(state)
+    return {"provenance": {}, "probes": None, **unpack(state)}  # the first release had neither
 
 
 def _is_intact(content: bytes) -> bool:

@@ -27,6 +27,7 @@ Summary = dict[str, Any]  # each metric's last value, with `status` and `backend
 CHECKPOINT, BEST = "checkpoint.pt", "best.pt"
 CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
 ERROR, REPORT, STEER = "error.txt", "report.html", "steer.yaml"
+PROVENANCE = "provenance.json"
 _ID = ".briskrl"  # marks the folder as ours, and holds the run's id
 _FILES = (
     CHECKPOINT,
@@ -34,6 +35,7 @@ _FILES = (
     CONFIG,
     METRICS,
     SUMMARY,
+    PROVENANCE,
     ERROR,
     REPORT,
     "episodes.csv",
@@ -108,8 +110,17 @@ def record_refusal(folder: Path, reason: str) -> None:
 
 
 def read_summary(folder: Path) -> Summary:
+    return _read_json(folder / SUMMARY)
+
+
+def read_provenance(folder: Path) -> State:
+    """Return nothing for a run of the first release, or one that failed before it was built."""
+    return _read_json(folder / PROVENANCE)
+
+
+def _read_json(path: Path) -> State:
     with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((folder / SUMMARY).read_bytes()))
+        return dict(json.loads(path.read_bytes()))
     return {}
 
 

@@ -1,4 +1,4 @@
-"""Read a Stable-Baselines3 PPO `MlpPolicy` as a checkpoint, running none of its pickles' code."""
+"""Read a Stable-Baselines3 PPO model as a checkpoint, running none of its pickles' code."""
 
 import base64
 import io
@@ -13,14 +13,13 @@ import torch
 from gymnasium import spaces
 
 from briskrl.errors import UserError
+from briskrl.networks.layers import ACTIVATIONS
 from briskrl.spaces.layout import Encoding, Layout
 from briskrl.spaces.tree import Space
 from briskrl.state import State
+from briskrl.storage.sb3_weights import CNN, Weights, convert
 
-Weights = dict[str, torch.Tensor]
 _NUMPY = {"dtype", "ndarray", "_reconstruct", "_frombuffer", "scalar"}
-_LAYERS = {"mlp_extractor.policy_net": "actor", "mlp_extractor.value_net": "critic"}
-_HEADS = {"action_net": "actor", "value_net": "critic"}
 
 
 class _Inert:
@@ -70,8 +69,11 @@ def read_sb3(path: Path, vec_normalize: Path | None) -> State:
         with zipfile.ZipFile(path) as archive:
             data = json.loads(archive.read("data"))
             weights = torch.load(io.BytesIO(archive.read("policy.pth")), "cpu", weights_only=True)
-        layout, activation = _describe(data)
-        agent, widths = _convert(weights, layout)
+        options = _entry(data, "policy_kwargs")
+        layout = _layout(data, options, has_cnn=f"{CNN}cnn.0.weight" in weights)
+        activation = _activation(options)
+        agent, widths = convert(weights, layout)
+        exploration = _exploration(data, options, agent, layout)
     except UserError as error:
         raise UserError(f"Cannot load {path}: {error}") from None
     except Exception as error:
@@ -83,7 +85,8 @@ def read_sb3(path: Path, vec_normalize: Path | None) -> State:
         )
     agent |= _normalizers(vec_normalize, layout) if vec_normalize else {}
     settings = {
-        "encoder": "mlp",
+        **exploration,
+        "encoder": "nature" if layout.observations.images else "mlp",
         "hidden_size": widths["actor"],
         "critic_hidden_size": widths["critic"],
         "activation": activation,
@@ -92,8 +95,10 @@ def read_sb3(path: Path, vec_normalize: Path | None) -> State:
         "use_action_masks": False,
         "curriculum_kind": "none",
     }
-    return {
+    return _transposed(layout) | {
         "settings": settings,
+        "provenance": {"own_options": []},
+        "probes": None,
         "agent": agent,
         "agent_class": "Agent",
         "layout": layout.state_dict(),
@@ -102,20 +107,60 @@ def read_sb3(path: Path, vec_normalize: Path | None) -> State:
     }
 
 
-def _describe(data: dict[str, Any]) -> tuple[Layout, str]:
-    policy, options = _entry(data, "policy_class"), _entry(data, "policy_kwargs")
-    kind = getattr(policy, "__name__", "a class of your own")
-    if kind != "ActorCriticPolicy":
-        raise UserError(f"its policy is {kind}, and only PPO's MlpPolicy is read.")
-    if data.get("use_sde") or "features_extractor_class" in options:
-        raise UserError("use_sde and features_extractor_class have no counterpart here.")
-    activation = getattr(options.get("activation_fn", torch.nn.Tanh), "__name__", "your own")
-    if activation not in ("Tanh", "ReLU", "ELU"):
-        raise UserError(f"its activation is {activation}, and not Tanh, ReLU or ELU.")
+def _layout(data: dict[str, Any], options: dict[str, Any], has_cnn: bool) -> Layout:
+    kind = getattr(_entry(data, "policy_class"), "__name__", "a class of your own")
+    if kind not in ("ActorCriticPolicy", "ActorCriticCnnPolicy"):
+        raise UserError(f"its policy is {kind}, and only PPO's MlpPolicy and CnnPolicy are read.")
+    extractor = getattr(options.get("features_extractor_class"), "__name__", None)
+    if extractor not in (None, "FlattenExtractor", "NatureCNN"):
+        raise UserError(f"its features_extractor_class is {extractor}, which is not read.")
+    if has_cnn and not options.get("share_features_extractor", True):
+        raise UserError("its actor and its critic have a CNN each, and here they share one.")
     observations, actions = (_space(_entry(data, f"{k}_space")) for k in ("observation", "action"))
     if observations.dtype == np.uint8 and len(observations.shape or ()) == 3:
-        raise UserError("its observations are images, which SB3 scales and transposes.")
-    return Layout(observations, actions, Encoding("none", (), False)), activation.lower()
+        if not has_cnn:
+            raise UserError("it is an MlpPolicy on images, which SB3 scales and transposes.")
+        if not options.get("normalize_images", True):
+            raise UserError("it has normalize_images=False, and here bytes are always scaled.")
+    return Layout(observations, actions, Encoding("all" if has_cnn else "none", (), False))
+
+
+def _activation(options: dict[str, Any]) -> str:
+    name = str(getattr(options.get("activation_fn", torch.nn.Tanh), "__name__", "your own"))
+    if name not in (known := [each.__name__ for each in ACTIVATIONS.values()]):
+        raise UserError(f"its activation is {name}, and not one of {', '.join(known)}.")
+    return name.lower()
+
+
+def _exploration(
+    data: dict[str, Any], options: dict[str, Any], agent: Weights, layout: Layout
+) -> dict[str, object]:
+    """Return the settings of its Gaussian, and bring `agent` into line with them."""
+    settings: dict[str, object] = {"log_std_init": options.get("log_std_init", 0.0)}
+    if not data.get("use_sde"):
+        return settings
+    log_std, actions = agent["log_std"], layout.actions
+    if options.get("use_expln"):  # the deviation grows as a logarithm above 1
+        log_std = torch.where(log_std > 0, log_std.clamp(min=0).log1p().log1p(), log_std)
+    agent["log_std"] = log_std.expand(-1, actions.continuous)  # full_std=False has one column
+    if options.get("squash_output"):
+        settings["action_distribution"] = "squashed"
+        agent["action_bounds.centre"] = torch.tensor(actions.centre)
+        agent["action_bounds.reach"] = torch.tensor(actions.reach)
+    interval = data.get("sde_sample_freq", -1)
+    return settings | {"exploration": "gsde", "gsde_interval": interval if interval > 0 else None}
+
+
+def _transposed(layout: Layout) -> State:
+    """SB3 saves its images' space with the channels first, wherever the environment has them."""
+    space = layout.observation_space
+    if not (layout.observations.images and isinstance(space, spaces.Box)):
+        return {}
+    low, high = (np.moveaxis(each, 0, -1) for each in (space.low, space.high))
+    transposed = spaces.Box(low, high, dtype=space.low.dtype.type)
+    return {
+        "transposed_signature": Layout(transposed, layout.action_space, layout.encoding).signature()
+    }
 
 
 def _space(saved: Any) -> Space:
@@ -126,28 +171,7 @@ def _space(saved: Any) -> Space:
         return spaces.MultiBinary(saved.n)
     if kind in ("Discrete", "MultiDiscrete") and not np.any(start):
         return spaces.Discrete(saved.n) if kind == "Discrete" else spaces.MultiDiscrete(saved.nvec)
-    raise UserError(f"its {kind} space is not one that an MlpPolicy reads as briskrl does.")
-
-
-def _convert(weights: Weights, layout: Layout) -> tuple[Weights, dict[str, list[int]]]:
-    agent = {"log_std": weights["log_std"]} if "log_std" in weights else {}
-    widths: dict[str, list[int]] = {"actor": [], "critic": []}
-    for name, tensor in weights.items():
-        prefix, number, kind = ["", "", *name.rsplit(".", 2)][-3:]
-        if prefix in _LAYERS:
-            agent[f"{_LAYERS[prefix]}.{number}.{kind}"] = tensor
-            if kind == "bias":
-                widths[_LAYERS[prefix]].append(len(tensor))
-        elif name != "log_std" and (prefix or number not in _HEADS):
-            raise UserError(f"its {name} is not a part of a plain MlpPolicy.")
-    for head, role in _HEADS.items():
-        for kind in ("weight", "bias"):
-            tensor = weights[f"{head}.{kind}"]
-            if role == "actor" and isinstance(layout.action_space, spaces.MultiBinary):
-                # One logit for a bit equals the two logits 0 and that one.
-                tensor = torch.stack([torch.zeros_like(tensor), tensor], dim=1).flatten(0, 1)
-            agent[f"{role}.{2 * len(widths[role])}.{kind}"] = tensor
-    return agent, widths
+    raise UserError(f"its {kind} space is not one that SB3 reads as briskrl does.")
 
 
 def _normalizers(path: Path, layout: Layout) -> Weights:

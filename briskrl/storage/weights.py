@@ -1,8 +1,11 @@
 """Save and load an agent and its optimiser, by the names of the parameters."""
 
 import copy
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from briskrl.agents import Agent
 from briskrl.errors import UserError
@@ -22,31 +25,61 @@ def describe_agent(agent: Agent) -> State:
     }
 
 
+class _DetachingCopies(TorchFunctionMode):
+    """A module may keep an activation, which cannot be copied while it is a part of a graph."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
 def copy_agent(agent: Agent) -> Agent:
-    return copy.deepcopy(agent, {id(agent.layout): agent.layout})
+    layouts = agent.layout, agent.layout.observations, agent.layout.actions
+    with _DetachingCopies():
+        return copy.deepcopy(agent, {id(each): each for each in layouts})
+
+
+def way_to_load(state: State) -> str:
+    """Return a sentence that names the trainer through which a checkpoint should be loaded."""
+    maker = state["provenance"].get("trainer")
+    if maker == "Trainer" and not state["provenance"]["hooks"]:
+        return "The plain Trainer made it."
+    ways = "its cli(), train(), main() or load_policy()"
+    if maker:
+        return f"Load it through {maker}, the Trainer subclass that made it: {ways}."
+    return f"If a Trainer subclass made it, load it through that: {ways}."
 
 
 def load_agent(agent: Agent, state: State) -> None:
-    if state["signature"] != agent.layout.signature():
+    if agent.layout.signature() not in (state["signature"], state.get("transposed_signature")):
         raise UserError(
             f"The checkpoint is for {state['signature']}, but this environment has"
-            f" {agent.layout.signature()}."
+            f" {agent.layout.signature()}. To take the weights that fit, add load_partial=true."
         )
     if state["agent_class"] != type(agent).__name__:
         raise UserError(
             f"The checkpoint holds a {state['agent_class']}, but this trainer builds a"
-            f" {type(agent).__name__}. Load it through the Trainer subclass that made it: its"
-            " cli(), main() or load_policy()."
+            f" {type(agent).__name__}. {way_to_load(state)}"
         )
-    ours, theirs = agent.state_dict(), state["agent"]
+    theirs = state["agent"]
+    if "obs_normalizer.count" in theirs and (normalizer := agent.obs_normalizer) is not None:
+        normalizer.count = theirs["obs_normalizer.count"].to(normalizer.count, copy=True)
+    ours = agent.state_dict()
     for name in {**ours, **theirs}:
         shapes = [getattr(each.get(name), "shape", None) for each in (theirs, ours)]
         if shapes[0] != shapes[1]:
             saved, built = ("absent" if shape is None else list(shape) for shape in shapes)
             raise UserError(
                 f"The checkpoint's network is not this one: {name} is {saved} there and {built}"
-                " here. Leave the network's settings out, and they come from the checkpoint. If a"
-                " Trainer subclass made it, load it through that."
+                " here. Leave the network's settings out, and they come from the checkpoint; or"
+                f" add load_partial=true. {way_to_load(state)}"
             )
     agent.load_state_dict(theirs)
 

@@ -106,7 +106,7 @@ def unroll_of(games, rewards, actions, ends, **kind):
     unroll = Unroll.allocate(LAYOUT, len(rewards), range(rewards.shape[1]))
     unroll.envs, unroll.rewards[:], unroll.actions[..., 0] = games, rewards, actions
     unroll.endings = [
-        EpisodeEnd(step, games[index], EpisodeSpec(seed=0), {}, **kind)
+        EpisodeEnd(step, games[index], EpisodeSpec(seed=0), {}, {}, **kind)
         for step, index in np.argwhere(ends).tolist()
     ]
     return unroll

@@ -191,9 +191,9 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
         values = [each.double().mean().item() for each in as_tensors(statistics, loss).values()]
         self._statistics.append((list(statistics), values))
 
-    def latest(self, name: str) -> float:
+    def latest(self, name: str) -> float | None:
         names, values = self._statistics[-1]
-        return values[names.index(name)]
+        return values[names.index(name)] if name in names else None
 
     # The optimiser
 

@@ -3,11 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from briskrl.envs.contract import Buffers, Ending, EnvFailure, Envs, Indices
+from briskrl.envs.identity import identify
 from briskrl.seeding import derive_seed
 from briskrl.spaces.layout import Encoding, Layout
 from briskrl.spaces.tree import Space
@@ -20,7 +22,7 @@ class BatchedEnvs(Envs):
 
     def __init__(self, env: Any, encoding: Encoding, seed: int) -> None:
         self.env, self.num_envs = env, int(env.num_envs)
-        self.description = type(env).__name__
+        self.description, self.identity = type(env).__name__, identify(env)
         with self._blaming("in reset"):
             offers_masks = self._probe(derive_seed(seed, "probe"))
         self.layout = Layout(*self._spaces(), encoding, offers_masks)
@@ -52,10 +54,19 @@ class BatchedEnvs(Envs):
         seed = int(self.buffers.seeds[0])
         with self._blaming("in reset"):
             self._reset(seed if seed >= 0 else None)
+        self.buffers.forget_actions(EVERY_ROW)
+
+    def _write_final(self, index: int, observation: object, terminated: bool) -> None:
+        write = partial(self.layout.observations.write, self.buffers.final)
+        self.buffers.write_final(write, index, observation, terminated)
 
     def step(self, actions: np.ndarray) -> list[Ending]:
+        if self.layout.encoding.observe_previous_action:
+            self.buffers.note_actions(actions, EVERY_ROW)
         with self._blaming("in step"):
-            return self._step(self.layout.actions.decode_batch(actions))
+            endings = self._step(self.layout.actions.decode_batch(actions))
+        self.buffers.forget_actions([ending.env for ending in endings])
+        return endings
 
     def close(self) -> None:
         if hasattr(self.env, "close"):

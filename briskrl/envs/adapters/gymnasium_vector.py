@@ -69,11 +69,12 @@ class VectorEnvs(BatchedEnvs):
 
         final = info.get("final_obs", info.get("final_observation"))
         if not ended.any() or self._has_reset(final):
-            self._keep_final(final, ended & ~terminated)
+            self._keep_final(final, ended, terminated)
             self._observe(observations, info, np.ones(self.num_envs, bool))
         else:
             self._observe(observations, info, ~ended)
-            self._keep_final(None, ended, is_current=True)
+            for index in np.flatnonzero(ended).tolist():
+                self.buffers.keep_as_final(index)
             self._reset_some(ended)
         return [
             Ending(index, True, {}, void=True)
@@ -89,15 +90,15 @@ class VectorEnvs(BatchedEnvs):
         is_gymnasium = isinstance(self.env, gymnasium.vector.VectorEnv)  # its default is next-step
         return final is not None or not is_gymnasium
 
-    def _keep_final(self, final: Any, rows: np.ndarray, is_current: bool = False) -> None:
+    def _keep_final(self, final: Any, rows: np.ndarray, terminated: np.ndarray) -> None:
         """Fill `buffers.final`, from `final` or else from the observations now in the buffers."""
-        if final is None and rows.any() and not is_current and not self._warned:
+        if final is None and (rows & ~terminated).any() and not self._warned:
             self._warned = True
             notify('the environment gives no info["final_obs"]: using the observation before it.')
         for index in np.flatnonzero(rows).tolist():
             if final is not None:
                 observation = map_nested(final, lambda array, i=index: array[i])
-                self.layout.observations.write(self.buffers.final, index, observation)
+                self._write_final(index, observation, terminated[index])
             else:
                 self.buffers.keep_as_final(index)
 

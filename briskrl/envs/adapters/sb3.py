@@ -6,6 +6,7 @@ from briskrl.envs.adapters.batched import EVERY_ROW, BatchedEnvs, map_nested
 from briskrl.envs.adapters.old_gym import convert_space
 from briskrl.envs.contract import Ending, Indices, plain_info
 from briskrl.episodes import Info
+from briskrl.errors import notify
 from briskrl.spaces.observations import MASK_KEY
 from briskrl.spaces.tree import Space
 
@@ -14,6 +15,11 @@ class Sb3Envs(BatchedEnvs):
     """A Stable-Baselines3 `VecEnv`."""
 
     def _probe(self, seed: int) -> bool:
+        if "VecNormalize" in self.identity.wrappers:
+            notify(
+                "under VecNormalize, returns are reported in its units, and its statistics are not"
+                " saved with the policy. Use normalize_obs and normalize_reward in its place."
+            )
         self.env.seed(seed)
         self.env.reset()
         self._has_mask_method = self.env.has_attr("action_masks")
@@ -44,8 +50,7 @@ class Sb3Envs(BatchedEnvs):
             if dones[index]:
                 final = seen.pop("terminal_observation", None)
                 truncated = seen.pop("TimeLimit.truncated", False)
-                if truncated:
-                    self.layout.observations.write(self.buffers.final, index, final)
+                self._write_final(index, final, terminated=not truncated)
                 endings.append(Ending(index, not truncated, plain_info(seen)))
                 self._infos[index], newest[index] = {}, self._reset_infos()[index]
         self._observe(observations, newest)

@@ -12,6 +12,7 @@ from briskrl.sampling.collector import Cuts
 from briskrl.sampling.scheduler import Assignment, EpisodeScheduler, Mixture
 from briskrl.sampling.unroll import Unroll
 from briskrl.spaces.layout import Layout
+from briskrl.spaces.noise import Noise
 
 
 class SharedLayout(NamedTuple):
@@ -42,6 +43,7 @@ class AsyncConfig(NamedTuple):
     """What a worker starts from."""
 
     layout: Layout
+    noise: Noise
     steps: int
     queue: int  # the unrolls that it may have waiting
     position: int  # among the workers

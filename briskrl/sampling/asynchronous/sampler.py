@@ -11,7 +11,7 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from briskrl.agents import Agent
+from briskrl.agents import Agent, noise_layout_of
 from briskrl.envs.contract import EnvFailure
 from briskrl.envs.pool import Pool
 from briskrl.envs.services import free_offset
@@ -71,7 +71,9 @@ class AsyncSampler(BaseSampler):
         agent: Agent,
         settings: ActorSettings,
     ) -> None:
-        super().__init__(envs, rollouts, scheduler, criterion, stagger_steps)
+        super().__init__(
+            envs, rollouts, scheduler, criterion, stagger_steps, noise_layout_of(agent)
+        )
         rollouts.is_lagged = True
         self._agent, self._settings = agent, settings
         self._observations = envs.layout.observations.allocate(envs.num_envs)
@@ -167,6 +169,7 @@ class AsyncSampler(BaseSampler):
             envs, position = worker.indices, self.envs.workers.index(worker)
             config = AsyncConfig(
                 layout=self.envs.layout,
+                noise=self._noise,
                 steps=self.rollouts.steps,
                 queue=self._settings.actors_queue,
                 position=position,

@@ -27,6 +27,7 @@ from briskrl.sampling.asynchronous.messages import (
 from briskrl.sampling.collector import ActionsNotFinite, Collector, cuts_after
 from briskrl.sampling.unroll import Unroll
 from briskrl.seeding import derive_seed
+from briskrl.spaces.noise import NoiseProcess
 
 
 class AsyncWorker(Service):
@@ -36,7 +37,7 @@ class AsyncWorker(Service):
         self._context, self._config, self._scheduler = context, config, config.scheduler
         self._unroll = unroll = Unroll.allocate(config.layout, config.steps, context.shard.indices)
         unroll.starts[-1] = config.starts
-        self._arrays = unroll.acting_arrays(config.states.shape[-1])
+        self._arrays = unroll.acting_arrays(config.states.shape[-1], config.noise)
         self._arrays["states"][-1] = config.states
         self.use_actor(config.actor, config.shared)
         self._oldest_version = -1  # of the weights that have acted in this unroll
@@ -93,10 +94,11 @@ class AsyncWorker(Service):
         config, scheduler, unroll = self._config, self._scheduler, self._unroll
         collector = Collector(self, self._context.buffers, scheduler, unroll)
         seed = derive_seed(scheduler.run_seed, "actions", config.position, *scheduler.drawn)
-        generator, cuts = np.random.default_rng(seed), config.cuts
+        process = NoiseProcess(config.noise, np.random.default_rng(seed), len(unroll.envs))
+        cuts = config.cuts
         noise, states = self._arrays["noise"], self._arrays["states"]
         while True:
-            noise[:] = config.layout.actions.draw_noise(generator, *unroll.rewards.shape)
+            noise[:] = process.draw(unroll.steps)
             states[0] = states[-1]
             yield from collector.play(self._act, cuts)
             cuts = cuts_after(unroll, cuts)

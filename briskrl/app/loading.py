@@ -1,0 +1,107 @@
+"""Give an agent a checkpoint's weights, and make sure that it is then the policy that was saved."""
+
+import torch
+
+from briskrl.agents import Agent
+from briskrl.app.hooks import settings_of
+from briskrl.app.provenance import changed_code
+from briskrl.app.routing import Router
+from briskrl.config import OPTIONS
+from briskrl.envs.contract import Identity
+from briskrl.errors import UserError, notify
+from briskrl.settings.inherit import saved_settings
+from briskrl.settings.yaml_files import plain
+from briskrl.state import State
+from briskrl.storage.partial import load_what_fits
+from briskrl.storage.probes import find_difference
+from briskrl.storage.weights import load_agent, way_to_load
+
+_SAME_POLICY = {"seed", "device", "log_std_init", "orthogonal_init", "gsde_interval", "noise_beta"}
+
+
+def resume_agent(agent: Agent, state: State, router: Router, record: State) -> None:
+    """Load the run's own checkpoint. `record` is the provenance of the present process."""
+    load_agent(agent, state)
+    if not (difference := _difference(agent, state)):
+        return
+    saved, ignored = state["provenance"], router.config["resume_ignore"]
+    # With the same code it is state outside the weights, which a callback may yet bring back.
+    is_same_code = not changed_code(saved, record) and not changed_code(saved, record, "part_code")
+    if not (is_same_code or "code" in ignored or _changed_network(state, router)):
+        raise _refusal(state, difference, "resume_ignore=[code]")
+    notify(f"the policy is not the one that was saved: {difference}.")
+
+
+def start_agent_from(agent: Agent, state: State, router: Router) -> None:
+    """Load `load_path`."""
+    config, log_std = router.config, getattr(agent, "log_std", None)
+    fresh_log_std = None if log_std is None else log_std.detach().clone()
+    if config["load_partial"]:
+        load_what_fits(agent, state)
+    else:
+        load_agent(agent, state)
+        if difference := _difference(agent, state):
+            if not (changed := _changed_network(state, router)):
+                raise _refusal(state, difference, "load_partial=true")
+            notify(f"with another {', '.join(changed)} this is not the saved policy: {difference}.")
+
+    is_new = config["log_std_init"] != state["settings"].get("log_std_init", 0)
+    if log_std is not None and (config["reset_std"] or is_new):
+        with torch.no_grad():
+            log_std.copy_(fresh_log_std)
+            if config["state_dependent_std"]:
+                for parameter in agent.actor[-1].parameters():
+                    parameter[-len(log_std) :] = 0
+        notify(f"the deviation starts again from log_std_init={config['log_std_init']:g}.")
+    elif log_std is not None and "log_std_init" in router.given:
+        notify("the loaded deviation is kept. reset_std=true sets it back to log_std_init.")
+
+
+def _difference(agent: Agent, state: State) -> str | None:
+    return find_difference(agent, state["probes"]) if state["probes"] else None
+
+
+def _refusal(state: State, difference: str, escape: str) -> UserError:
+    return UserError(
+        f"The checkpoint's weights fit, but this code makes another policy of them: {difference}."
+        f" {way_to_load(state)} If you are doing so, its code has changed, or the policy depends on"
+        f" something that is neither a parameter nor a buffer. To go on anyway, add {escape}."
+    )
+
+
+def _differing(state: State, router: Router) -> dict[str, tuple[object, object]]:
+    """Return the loaded run's value and the present one, of each setting that shapes a run."""
+    record = state["provenance"]
+    saved = record.get("defaults", {}) | saved_settings(state, router.claimed)
+    return {
+        key: (saved[key], plain(value))
+        for key, value in router.settings.items()
+        if key in saved and not (key in OPTIONS and OPTIONS[key].free)
+        if repr(saved[key]) != repr(plain(value)) and key not in record.get("unused", ())
+    }
+
+
+def _changed_network(state: State, router: Router) -> list[str]:
+    """Return the agent's settings that the user has changed on purpose."""
+    keys = settings_of(router.owner, "build_agent").keys() & router.given - _SAME_POLICY
+    return [key for key in _differing(state, router) if key in keys]
+
+
+def list_differences(state: State, router: Router, env: Identity) -> None:
+    """Say in one line how this run differs from the one at `load_path`."""
+    record, lines = state["provenance"], []
+    if router.config["mode"] == "train":
+        for key, (before, now) in _differing(state, router).items():
+            lines.append(f"{OPTIONS[key].name if key in OPTIONS else key}={now} (was {before})")
+    if record.get("trainer", router.owner.__name__) != router.owner.__name__:
+        lines.append(f"the trainer is {router.owner.__name__} (was {record['trainer']})")
+    if "environment" in record and (record["environment"], record["wrappers"]) != (
+        env.name,
+        [*env.wrappers],
+    ):
+        before = " under ".join([record["environment"], *record["wrappers"]])
+        lines.append(
+            f"the environment is {' under '.join([env.name, *env.wrappers])} (was {before})"
+        )
+    if lines:
+        notify(f"unlike the run at {router.config['load_path']}: {', '.join(lines)}.")

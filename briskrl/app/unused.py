@@ -1,0 +1,82 @@
+"""Find the settings that nothing took, as when an override builds a part by itself."""
+
+import dataclasses
+import inspect
+
+from briskrl import config as schema
+from briskrl.app.hooks import is_overridden, signatures, versions
+from briskrl.app.routing import Router
+from briskrl.backends.choose import BackendOptions
+from briskrl.envs.contract import Envs
+from briskrl.envs.pool import Pool
+from briskrl.envs.vectorize import Vectorization
+from briskrl.errors import notify
+from briskrl.settings.yaml_files import plain
+from briskrl.spaces.layout import Layout
+
+_BUILDERS = (
+    *("make_env", "make_vec_envs", "build_agent", "build_optimizer", "build_rollouts"),
+    *("build_ppo", "build_sampler", "initialize_curriculum", "build_failure_buffer"),
+)
+# The loop reads these itself.
+_ALWAYS_USED = {"seed", "num_frames", "num_envs", "device", "num_threads", "backend", "sampler"}
+_ALWAYS_USED |= {"success_return"}
+
+
+def unused_keys(router: Router, envs: Envs) -> list[str]:
+    """Return the keys that have had no effect, once every part of a training run is built."""
+    used = router.used | envs.identity.keys_used | _ALWAYS_USED | router.claimed
+    if not isinstance(envs, Pool) and _may_build_elsewhere(router):
+        used |= _built_in_keys(router, "make_env")
+    if _encoder_shapes_inputs(envs.layout):
+        used.add("encoder")
+    keys = {key for hook in _BUILDERS for key in _built_in_keys(router, hook)}
+    keys |= {
+        each.name for part in (Vectorization, BackendOptions) for each in dataclasses.fields(part)
+    }
+    inert = schema.inert_keys(router.config, envs.layout) - router.claimed
+    if is_overridden(router.owner, "build_agent"):  # it may give them an effect of its own
+        inert &= {"text_length"}
+    unused = keys - used | inert
+    return [key for key in schema.OPTIONS if key in unused]
+
+
+def _built_in_keys(router: Router, hook: str) -> set[str]:
+    return set(signatures(router.owner, hook)[-1].parameters)
+
+
+def _may_build_elsewhere(router: Router) -> bool:
+    """Whether `make_env` may run in processes that are not ours, which report nothing."""
+    overrides = [method.__func__ for _, method in versions(router.owner, "make_vec_envs")[:-1]]
+    codes = [inspect.unwrap(each).__code__ for each in overrides]
+    for code in codes:  # it grows
+        codes += filter(inspect.iscode, code.co_consts)
+    return "vec_env" in router.used or any("make_env" in code.co_names for code in codes)
+
+
+def _encoder_shapes_inputs(layout: Layout) -> bool:
+    """The `encoder` key also decides which observations are stored as images."""
+    usual = dataclasses.replace(layout.encoding, images="uint8")
+    other = Layout(layout.observation_space, layout.action_space, usual, layout.masked)
+    return other.signature() != layout.signature()
+
+
+def changed_among(router: Router, keys: list[str]) -> list[str]:
+    """Return those that are not at their defaults."""
+    return [key for key in keys if plain(router.config[key]) != schema.DEFAULTS[key]]
+
+
+def warn_of_unused(router: Router, unused: list[str]) -> None:
+    # A run's config.yaml gives every key, and says nothing by those that are at their defaults.
+    is_replay = router.config["config_file"] is not None
+    named = [
+        key
+        for key in (changed_among(router, unused) if is_replay else unused)
+        if key in router.given
+    ]
+    if named:
+        names = ", ".join(schema.OPTIONS[key].name for key in named)
+        notify(
+            f"nothing uses {names}: no effect with these spaces and settings, or with the hooks of"
+            f" {router.owner.__name__}."
+        )

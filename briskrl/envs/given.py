@@ -1,0 +1,30 @@
+"""An environment that the user has built, and passes to `train` as an object."""
+
+from typing import Any
+
+import gymnasium
+
+from briskrl.envs.adapters.old_gym import as_gymnasium
+from briskrl.envs.identity import identify
+from briskrl.envs.make import is_batched
+
+
+def is_env_object(value: object) -> bool:
+    return not isinstance(value, type) and hasattr(value, "step") and hasattr(value, "reset")
+
+
+class Borrowed(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def close(self) -> None:
+        """Its owner closes it."""
+
+
+class GivenEnv:
+    """A factory of the one instance, which training and evaluation then share."""
+
+    def __init__(self, env: Any) -> None:
+        self._env, self.is_batched = env, is_batched(env)
+        self.num_envs = int(env.num_envs) if self.is_batched else 1
+        self.name, self.wrappers, _ = identify(env)
+
+    def __call__(self) -> object:
+        return self._env if self.is_batched else Borrowed(as_gymnasium(self._env))

@@ -1,0 +1,74 @@
+"""SB3's and CleanRL's options, and our keys of the same meaning. docs/switching.md shows this."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from briskrl.errors import UserError
+
+
+class Row(NamedTuple):
+    ours: str  # keys are in backticks
+    sb3: str = ""  # names, with spaces between them
+    cleanrl: str = ""
+
+
+TABLE = (
+    Row("`env`", "env_id", "env_id"),
+    Row("`num_frames`", "total_timesteps n_timesteps", "total_timesteps"),
+    Row("`num_envs`", "n_envs", "num_envs"),
+    Row("`rollout_steps`", "n_steps", "num_steps"),
+    Row("`minibatch_size`", "batch_size"),
+    Row("`num_minibatches`", "", "num_minibatches"),
+    Row("`ppo_epoch`", "n_epochs", "update_epochs"),
+    Row("`schedule.learning_rate=linear`", "", "anneal_lr"),
+    Row("`clip_param`", "clip_range", "clip_coef"),
+    Row("`clip_value`", "clip_range_vf", "clip_vloss"),
+    Row("`entropy_coef`", "ent_coef", "ent_coef"),
+    Row("`value_loss_coef`, which is half of CleanRL's", "vf_coef", "vf_coef"),
+    Row("`normalize_advantage`", "normalize_advantage", "norm_adv"),
+    Row("`normalize_obs` and `normalize_reward`", "normalize"),
+    Row("`normalize_obs`", "norm_obs"),
+    Row("`normalize_reward`", "norm_reward"),
+    Row("`exploration=gsde`", "use_sde"),
+    Row("`gsde_interval`", "sde_sample_freq"),
+    Row("`action_distribution=squashed`", "squash_output"),
+    Row("`encoder`; for a recurrent policy, `recurrent=lstm`", "policy"),
+    Row("`hidden_size`, `activation` and the other keys of the network", "policy_kwargs"),
+    Row("`hidden_size` and `critic_hidden_size`", "net_arch"),
+    Row("`activation`", "activation_fn"),
+    Row("`orthogonal_init`", "ortho_init"),
+    Row("`encoder`", "features_extractor_class features_extractor_kwargs"),
+    Row("`recurrent_size`", "lstm_hidden_size"),
+    Row("`optimizer`", "optimizer_class use_rms_prop"),
+    Row("`wrappers`", "env_wrapper wrapper_class"),
+    Row("`frame_stack`", "n_stack"),
+    Row("`num_workers`, or `vec_env`", "vec_env_cls"),
+    Row("`callbacks`", "callback"),
+    Row("`eval_interval`, in frames of all environments", "eval_freq"),
+    Row("`eval_episodes`", "n_eval_episodes"),
+    Row("`eval_deterministic`", "deterministic"),
+    Row("`stop_at`", "reward_threshold"),
+    Row("`save_interval`, in frames of all environments", "save_freq"),
+    Row("`log_interval`", "verbose stats_window_size"),
+    Row("`log_dir`, where checkpoints are always saved", "save_path", "save_model"),
+    Row("`tensorboard=true`", "tensorboard_log"),
+    Row("`name`", "tb_log_name", "exp_name"),
+    Row("`use_wandb`", "", "track"),
+    Row("`wandb.project`", "", "wandb_project_name"),
+    Row("`render`", "", "capture_video"),
+    Row("`cuda_deterministic`", "", "torch_deterministic"),
+)
+
+
+def refuse_other_names(keys: Iterable[str]) -> None:
+    """Raise if any of these unknown keys, or `--flags`, is one of those libraries' options."""
+    lines = []
+    for key in keys:
+        name = key.lstrip("-").replace("-", "_").removeprefix("no_")
+        for row in TABLE:
+            libraries = {"SB3's": row.sb3, "CleanRL's": row.cleanrl}
+            if owners := [each for each, names in libraries.items() if name in names.split()]:
+                whose = " and ".join(owners)
+                lines.append(f"{key} is {whose} name. Here it is {row.ours.replace('`', '')}.")
+    if lines:
+        raise UserError("\n".join(lines))
