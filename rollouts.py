@@ -195,8 +195,11 @@ class RolloutStorage:
             if count > len(self._lasts[name]):
                 room = min(4 * count, self.size)
                 self._lasts[name] = self._lasts[name].new_zeros(room, *field.shape[1:])
-            self._lasts[name][:count] = torch.from_numpy(field)
-        self._last_places.view(-1)[torch.from_numpy(rows)] = torch.arange(count, device=self.device)
+            numpy_if_cpu(self._lasts[name])[:count] = self._from_host(field)
+        numpy_if_cpu(self._last_places).reshape(-1)[rows] = self._from_host(np.arange(count))
+
+    def _from_host(self, array: np.ndarray) -> Array:
+        return array if self._last_places.is_cpu else torch.from_numpy(array).to(self.device)
 
     def next_observations(self) -> dict[str, Tensor]:
         """Return what each action led to, as (steps, envs, ...): never the next episode's first."""

@@ -14,6 +14,10 @@ class UserError(Exception):
     """A fault that the user can mend. The command line prints it without a traceback."""
 
 
+class Mismatch(UserError):
+    """A checkpoint is not one that this code can take. Its run is as it was."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run. `folder` is where it was saved, if it had begun."""
 

@@ -5,9 +5,8 @@ python -m examples.reinforce rollout_steps=256 learning_rate=1e-2 normalize_rewa
 
 import torch
 
-from briskrl import Learner, Trainer
-from briskrl.agents import Agent
-from briskrl.rollouts import RolloutStorage, discounted_sum
+from briskrl import Agent, Learner, RolloutStorage, Trainer
+from briskrl.rollouts import discounted_sum
 
 
 class Reinforce(Learner):

@@ -310,5 +310,68 @@ class Three(Counting):
         return {"steps": self.steps} | ({"early": 1.5} if self.steps == 1 else {})
 
 
+class Aim(gym.Env):
+    """One step, which costs the squared distance from 4.5."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (1,)), spaces.Box(3, 5, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return vector(self.np_random.uniform(-1, 1)), {}
+
+    def step(self, action):
+        return vector(0), -(float(action[0] - 4.5) ** 2), True, False, {}
+
+
+class Alternate(gym.Env):
+    """Shows nothing for six steps, and pays for each action that differs from the one before."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.actions = []
+        return vector(0), {}
+
+    def step(self, action):
+        self.actions.append(action)
+        return vector(0), float(len({*self.actions[-2:]}) == 2), len(self.actions) == 6, False, {}
+
+
+class Errand(gym.Env):
+    """Pays for the action that its mission names. Two missions differ only in their order."""
+
+    MISSIONS = ("put red on blue", "put blue on red", "wait here.")
+    observation_space = spaces.Dict(mission=spaces.Text(20), view=spaces.Box(-1, 1, (1,)))
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.answer = self.np_random.integers(3)
+        self.observation = {"mission": self.MISSIONS[self.answer], "view": vector(0)}
+        return self.observation, {}
+
+    def step(self, action):
+        return self.observation, float(action == self.answer), True, False, {}
+
+
+class Ending(gym.Env):
+    """Counts its steps. Action 1 terminates it, and the third step truncates it."""
+
+    observation_space, action_space = spaces.Box(0, 3, (1,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return vector(0), {}
+
+    def step(self, action):
+        self.steps += 1
+        return vector(self.steps), 0.0, bool(action), self.steps == 3, {}
+
+
 def wrapped(**kwargs):
     return gym.Wrapper(Level(**kwargs))
+
+
+def wants_tuples(sizes):
+    assert sizes == [(1, (2, 3)), [4]]
+    return Task()

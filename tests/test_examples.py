@@ -6,9 +6,27 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from torch import nn
 
+from briskrl import Trainer, UserError, ppo_loss
+from examples.custom_agent import ResidualTrainer
+from examples.custom_aggregator import MedianTrainer
+from examples.custom_buffer import WorstTrainer
+from examples.custom_distribution import LaplaceTrainer
+from examples.custom_loss import SmoothTrainer
 from examples.custom_trainer import MyTrainer
-from tests.helpers import ROOT, checkpoint_of, summary_of
+from examples.reinforce import ReinforceTrainer
+from tests import tasks
+from tests.helpers import (
+    ROOT,
+    Crash,
+    CrashAt,
+    checkpoint_of,
+    have_same_weights,
+    summary_of,
+    timeless_rows,
+)
 
 
 def run_example(name, *more):
@@ -42,3 +60,73 @@ def test_the_rare_cases_fill_the_failure_buffer():
 def test_reinforce_learns():
     summary = run_example("reinforce", "num_frames=40_000", "html_report=false")
     assert summary["eval/return"] > 100 and "loss/value" not in summary
+
+
+@pytest.mark.parametrize(
+    ("trainer", "metric"),
+    [
+        (ResidualTrainer, "loss/value"),
+        (LaplaceTrainer, "train/action_std"),
+        (SmoothTrainer, "loss/change"),
+        (ReinforceTrainer, "loss/policy"),
+        (WorstTrainer, "replay/return"),
+        (MedianTrainer, "train/median_return"),
+    ],
+)
+def test_each_own_part_evaluates_resumes_and_exports(trainer, metric, fit, tmp_path):
+    settings = {"env": "Pendulum-v1", "max_episode_steps": 20, "num_frames": 768}
+    settings |= {"eval_interval": 512, "eval_episodes": 2, "save_interval": 256}
+    whole = fit(trainer, **settings)
+    assert metric in whole
+    assert whole["backend"] == ("torch" if trainer is ReinforceTrainer else "fused")
+    folder = tmp_path / "stopped"
+    with pytest.raises(Crash):
+        fit(trainer, **settings, log_dir=folder, callbacks=[CrashAt(384)])
+    fit(trainer, **settings, log_dir=folder)
+    assert have_same_weights(folder, whole["dir"])
+    assert timeless_rows(folder) == timeless_rows(whole["dir"])
+    again = fit(trainer, mode="eval", load_path=folder, eval_episodes=2)
+    assert again["eval/return"] == pytest.approx(whole["eval/return"])
+    assert fit(trainer, mode="export", load_path=folder)["path"].endswith("policy.onnx")
+
+
+def test_next_observations_on_the_tape_are_pytorchs_as_their_store_grows(fit):
+    settings = {"env": "Pendulum-v1", "max_episode_steps": 7, "smoothness": 1e3}
+    fused, plain = (fit(SmoothTrainer, **settings, backend=name) for name in ("fused", "torch"))
+    assert fused["loss/change"] == pytest.approx(plain["loss/change"], rel=1e-3)
+
+
+def test_a_loss_needs_no_statistics_and_may_give_plain_numbers(fit, backend):
+    class Bare(Trainer):
+        @classmethod
+        def build_ppo(cls):
+            return super().build_ppo(loss=lambda *given: (ppo_loss(*given)[0], {"half": 0.5}))
+
+    assert fit(Bare, backend=backend)["loss/half"] == 0.5
+    with pytest.raises(UserError, match="target_kl needs an approx_kl"):
+        fit(Bare, backend=backend, target_kl=0.01)
+
+
+def test_a_buffer_that_is_false_while_empty_is_used(fit):
+    class Sized(WorstTrainer):
+        @classmethod
+        def build_failure_buffer(cls):
+            buffer = super().build_failure_buffer()
+            methods = {"__len__": lambda self: len(self.returns)}
+            return type("Sized", (type(buffer),), methods)(buffer.size)
+
+    assert "replay/return" in fit(Sized, env=tasks.Lottery)
+
+
+def test_an_encoder_that_keeps_an_activation_is_evaluated_beside_training(fit):
+    class Keeping(nn.Linear):
+        def forward(self, observations):
+            self.kept = {"features": super().forward(observations)}
+            return self.kept["features"]
+
+        def auxiliary_loss(self):
+            return torch.square(self.kept["features"]).mean()
+
+    settings = {"sampler": "async", "num_workers": 1, "backend": "torch", "eval_interval": 128}
+    run = fit(encoder=Keeping(4, 8), **settings, eval_episodes=1)
+    assert "eval/frames" in run and checkpoint_of(run["dir"])["probes"]

@@ -10,6 +10,8 @@ import pytest
 
 from tests.helpers import ROOT, arguments, summary_of
 
+EXAMPLES = [f"custom_{part}" for part in ("agent", "distribution", "loss", "buffer", "aggregator")]
+EXAMPLES.append("reinforce")
 ENVIRONMENT = """
 import config, ppo
 from agents.mine import LENGTH
@@ -101,6 +103,13 @@ def test_from_a_wheel(project, tmp_path_factory):
     programs = install(tmp_path_factory.mktemp("wheel"), by_git=False)
     assert_trains(programs / "briskrl")
     assert_trains(programs / "python", "script.py")
+    shutil.copytree(ROOT / "examples/project", "project")
+    scripts = [shutil.copy(ROOT / f"examples/{name}.py", ".") for name in EXAMPLES]
+    for script in (*scripts, "project/train.py"):
+        settings = arguments(log_dir=f"runs/{script}", num_frames=1, backend="torch")
+        preset = ["experiment=pendulum", "minibatch_size=64"]
+        subprocess.run([programs / "python", script, *preset, *settings], check=True)
+        assert summary_of(f"runs/{script}")["status"] == "finished"
 
 
 def test_from_a_git_url(project, tmp_path_factory):

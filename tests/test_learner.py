@@ -133,8 +133,10 @@ def test_its_own_actor_acts_or_the_sampler_is_refused(fit):
 
 def test_another_learner_does_not_continue_its_run(fit):
     folder = fit(ReinforceTrainer)["dir"]
-    with pytest.raises(UserError, match="was trained by another learner"):
+    with pytest.raises(UserError, match="by ReinforceTrainer: its learner is Reinforce"):
         fit(log_dir=folder, num_frames=1024)
+    with pytest.raises(UserError, match="was trained by another learner"):
+        fit(log_dir=folder, num_frames=1024, resume_ignore=["code"])
     assert fit(ReinforceTrainer, log_dir=folder, num_frames=1024)["status"] == "finished"
 
 

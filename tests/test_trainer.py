@@ -35,9 +35,9 @@ def test_the_folder_holds_the_run(fit):
     run = fit(eval_interval=256)
     folder = run.pop("dir")
     visible = {path.name for path in folder.glob("[!.]*")}
-    texts = {"config.yaml", "metrics.jsonl", "summary.json", "steer.yaml"}
+    texts = {"config.yaml", "metrics.jsonl", "summary.json", "steer.yaml", "provenance.json"}
     assert visible == {*texts, "checkpoint.pt", "best.pt"}
-    assert summary_of(folder) == run
+    assert summary_of(folder) == run and run["log_dir"] == str(folder)
     assert (run["frames"], run["backend"], run["status"]) == (512, "fused", "finished")
     assert {"time/fps", "time/seconds", "time/env", "time/update", "schedule/learning_rate"} < set(
         run

@@ -16,7 +16,7 @@ from briskrl.app.signals import Signals
 from briskrl.config import DEFAULTS, OPTIONS
 from briskrl.cores import shared_among
 from briskrl.distributed import ProcessGroup, joining, ranks_on_this_machine
-from briskrl.errors import Interrupted, UserError, notify
+from briskrl.errors import Interrupted, Mismatch, UserError, notify
 from briskrl.releases import LATER_KEYS
 from briskrl.settings import hydra_job
 from briskrl.settings.inherit import refuse_changes, saved_settings
@@ -88,6 +88,9 @@ class Job:
             self.conclude("interrupted", on_end)
             raise
         except BaseException as error:
+            if isinstance(error, Mismatch) and self.folder.resume:
+                self.folder.write_summary(self.folder.resume.state["summary"])
+                raise
             text = f"{error}\n" if isinstance(error, UserError) else traceback.format_exc()
             with suppress(Exception):  # a full disk, say, must not hide the first cause
                 write_atomically(self.folder.path / ERROR, text.encode())

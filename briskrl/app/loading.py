@@ -8,7 +8,7 @@ from briskrl.app.provenance import changed_code
 from briskrl.app.routing import Router
 from briskrl.config import OPTIONS
 from briskrl.envs.contract import Identity
-from briskrl.errors import UserError, notify
+from briskrl.errors import Mismatch, notify
 from briskrl.settings.inherit import saved_settings
 from briskrl.settings.yaml_files import plain
 from briskrl.state import State
@@ -61,8 +61,8 @@ def _difference(agent: Agent, state: State) -> str | None:
     return find_difference(agent, state["probes"]) if state["probes"] else None
 
 
-def _refusal(state: State, difference: str, escape: str) -> UserError:
-    return UserError(
+def _refusal(state: State, difference: str, escape: str) -> Mismatch:
+    return Mismatch(
         f"The checkpoint's weights fit, but this code makes another policy of them: {difference}."
         f" {way_to_load(state)} If you are doing so, its code has changed, or the policy depends on"
         f" something that is neither a parameter nor a buffer. To go on anyway, add {escape}."

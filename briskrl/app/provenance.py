@@ -16,7 +16,7 @@ from briskrl.app.hooks import HOOKS, added_options, versions
 from briskrl.app.routing import Router
 from briskrl.checkout import HOME
 from briskrl.envs.contract import Identity
-from briskrl.errors import UserError, notify
+from briskrl.errors import Mismatch, notify
 from briskrl.fingerprints import BUILT_IN_CODE, fingerprint, is_built_in, name_of
 from briskrl.ppo import PPO, ppo_loss
 from briskrl.settings.yaml_files import plain
@@ -163,7 +163,7 @@ def refuse_other_method(folder: Path, saved: State, now: State) -> None:
         for role in {**before, **after}
         if before.get(role) != after.get(role) and role not in _WATCHING
     ]:
-        raise UserError(
+        raise Mismatch(
             f"{folder} was trained by {saved['trainer']}: {'; '.join(differing)}. Continue it"
             f" through {saved['trainer']}, or give it as load_path with another log_dir. If this"
             " is the same method, add resume_ignore=[code]."

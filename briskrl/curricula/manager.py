@@ -1,7 +1,7 @@
 """Runs the curriculum and the failure buffer, and tells the scheduler what they decide."""
 
 from briskrl.curricula.builtin import TrainInfos
-from briskrl.curricula.replay import LevelBuffer
+from briskrl.curricula.replay import LevelBuffer, needs_success
 from briskrl.curricula.scores import EpisodeScores
 from briskrl.curricula.source import TaskSource
 from briskrl.curricula.tasks import TaskTable, Weighted, weighted
@@ -55,7 +55,7 @@ class CurriculumManager:
 
     def advance(self, episodes: list[Episode], means: Means) -> dict[str, float]:
         """Take all ranks' episodes of a rollout. Return the metrics that describe the present."""
-        if self._source.listed or (self.buffer is not None and not self.buffer.needs_scores):
+        if self._source.listed or needs_success(self.buffer):
             _require_success(episodes)
         metrics = {}
         if self._source.is_active:

@@ -17,7 +17,7 @@ Entry = tuple[int, int]
 class LevelBuffer(Protocol):
     """What `build_failure_buffer` returns."""
 
-    needs_scores: bool  # true if it reads `Episode.score`; false if it reads `Episode.success`
+    needs_scores: bool = False  # whether it reads `Episode.score`
     probability: float  # that the next episode is a replay
 
     def entries(self) -> list[Entry]: ...
@@ -32,6 +32,11 @@ class LevelBuffer(Protocol):
     def state_dict(self) -> State: ...
 
     def load_state_dict(self, state: State) -> None: ...
+
+
+def needs_success(buffer: LevelBuffer | None) -> bool:
+    """A buffer that reads neither scores nor success says so by `needs_success = False`."""
+    return buffer is not None and getattr(buffer, "needs_success", not buffer.needs_scores)
 
 
 ReplayBuffer = LevelBuffer  # its name in the first release

@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from briskrl.agents import Agent
-from briskrl.errors import UserError
+from briskrl.errors import Mismatch, UserError
 from briskrl.optimizers import without_compiler
 from briskrl.state import State
 
@@ -59,12 +59,12 @@ def way_to_load(state: State) -> str:
 
 def load_agent(agent: Agent, state: State) -> None:
     if agent.layout.signature() not in (state["signature"], state.get("transposed_signature")):
-        raise UserError(
+        raise Mismatch(
             f"The checkpoint is for {state['signature']}, but this environment has"
             f" {agent.layout.signature()}. To take the weights that fit, add load_partial=true."
         )
     if state["agent_class"] != type(agent).__name__:
-        raise UserError(
+        raise Mismatch(
             f"The checkpoint holds a {state['agent_class']}, but this trainer builds a"
             f" {type(agent).__name__}. {way_to_load(state)}"
         )
@@ -76,7 +76,7 @@ def load_agent(agent: Agent, state: State) -> None:
         shapes = [getattr(each.get(name), "shape", None) for each in (theirs, ours)]
         if shapes[0] != shapes[1]:
             saved, built = ("absent" if shape is None else list(shape) for shape in shapes)
-            raise UserError(
+            raise Mismatch(
                 f"The checkpoint's network is not this one: {name} is {saved} there and {built}"
                 " here. Leave the network's settings out, and they come from the checkpoint; or"
                 f" add load_partial=true. {way_to_load(state)}"

@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from briskrl import UserError, compare
+from briskrl.reporting import terminal
 from briskrl.reporting.comparison import STATISTICS, interval
 from tests import tasks
 
@@ -105,3 +106,16 @@ def test_a_comparison_names_what_is_missing(fit, monkeypatch):
         run_compare(monkeypatch, ".")
     with pytest.raises(SystemExit, match="Did you mean train/return"):
         run_compare(monkeypatch, fit()["dir"], "--metric", "train/retrun")
+
+
+def test_the_progress_line_dates_an_old_evaluation(capsys, monkeypatch):
+    monkeypatch.setattr(terminal, "_SECONDS_BETWEEN_LINES", -1)
+    logger = terminal.TerminalLogger(0, None)
+    logger.write({"frames": 1000, "eval/return": 9, "eval/episodes": 1})
+    logger.write({"frames": 2000, "train/return": 50})
+    logger.close({"frames": 2000, "status": "interrupted", "eval/return": 9})
+    assert capsys.readouterr().out.splitlines() == [
+        "1,000 frames | eval 9",
+        "2,000 frames | return 50 | eval 9 (at 1,000 frames)",
+        "interrupted at 2,000 frames, eval/return 9 (at 1,000 frames)",
+    ]

@@ -34,7 +34,10 @@ def configured(**settings):
         ({"num_envs": True}, "num_envs=True must be a whole number."),
         ({"learning_rate": float("nan")}, "learning_rate=nan must be a number."),
         ({"hidden_size": [64, 0]}, "it must be at least 1"),
-        ({"activation": "rellu"}, "must be tanh or relu or elu. Did you mean relu?"),
+        (
+            {"activation": "rellu"},
+            "must be tanh or relu or elu or gelu or silu. Did you mean relu?",
+        ),
         ({"optimizer": "addam"}, "Did you mean adam?"),
         ({"optimizer_kwargs": {"beta": 1}}, "refuses optimizer_kwargs"),
         ({"encoder": "natrue"}, "Did you mean nature?"),

@@ -114,8 +114,14 @@ def test_a_dict_inside_a_dict_is_learnt_from(fit, backend, num_workers):
     assert fit(env=Nested, backend=backend, num_workers=num_workers, **settings)["eval/return"] == 1
 
 
-def test_minigrids_mission_is_left_out_with_one_line(fit, capsys):
-    fit(env="MiniGrid-Empty-5x5-v0", num_frames=1, eval_interval=10**6, eval_episodes=1)
+def test_what_is_not_encoded_is_left_out_with_one_line(fit, capsys):
+    fit(
+        env="MiniGrid-Empty-5x5-v0",
+        text_length=0,
+        num_frames=1,
+        eval_interval=10**6,
+        eval_episodes=1,
+    )
     lines = [line for line in capsys.readouterr().err.splitlines() if "left out" in line]
     assert len(lines) == 1 and "mission" in lines[0]
 

@@ -12,12 +12,13 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from briskrl import UserError, load_policy
 from tests import tasks
+from tests.helpers import checkpoint_of
 
 BOX = spaces.Box(-3, 5, (2, 3))
 
 
-def saved_model(env, **options):
-    model = PPO("MlpPolicy", env, n_steps=64, n_epochs=1, seed=0, device="cpu", **options).learn(64)
+def saved_model(env, policy="MlpPolicy", **options):
+    model = PPO(policy, env, n_steps=64, n_epochs=1, seed=0, device="cpu", **options).learn(64)
     with torch.no_grad():
         model.policy.action_net.weight *= 100
     model.save("model")
@@ -51,6 +52,50 @@ def test_a_loaded_policy_acts_as_sb3s_did(observations, actions, options):
     np.testing.assert_allclose(policy.value(raw), unit * values, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"log_std_init": -2, "activation_fn": torch.nn.GELU},
+        {"full_std": False, "squash_output": True},
+        {"use_expln": True, "log_std_init": 0.5, "net_arch": []},
+    ],
+)
+def test_a_model_with_gsde_has_the_same_distribution(options, fit):
+    model = saved_model("Pendulum-v1", use_sde=True, sde_sample_freq=4, policy_kwargs=options)
+    observations = np.random.default_rng(0).uniform(-1, 1, (20, 3)).astype(np.float32)
+    policy = load_policy("model.zip")
+    expected = model.predict(observations, deterministic=True)[0]
+    np.testing.assert_allclose(policy.predict(observations)[0], expected, atol=1e-5)
+    ours = policy.distribution(observations).base_dist
+    theirs = model.policy.get_distribution(torch.tensor(observations)).distribution
+    torch.testing.assert_close(getattr(ours, "base_dist", ours).scale, theirs.scale)
+    settings = checkpoint_of(fit(env="Pendulum-v1", load_path="model.zip")["dir"])["settings"]
+    assert (settings["exploration"], settings["gsde_interval"]) == ("gsde", 4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((44, 52, 3), {}),
+        ((2, 52, 44), {"features_extractor_kwargs": {"features_dim": 24}, "net_arch": [8]}),
+    ],
+)
+def test_a_cnn_policy_acts_as_it_did_on_the_environments_own_images(shape, options, fit):
+    images = spaces.Box(0, 255, shape, np.uint8)
+
+    def env():
+        return tasks.Strict(images, spaces.Box(-9, 9, (2,)))
+
+    model = saved_model(env(), "CnnPolicy", policy_kwargs=options)
+    observations = np.array([images.sample() for _ in range(5)])
+    expected = model.predict(observations, deterministic=True)[0]
+    assert expected.std(axis=0).min() > 1e-3
+    tuned = fit(env=env, load_path="model.zip", learning_rate=0, num_frames=1, backend="torch")
+    for policy in (load_policy("model.zip"), load_policy(tuned["dir"])):
+        np.testing.assert_allclose(policy.predict(observations)[0], expected, atol=1e-4)
+        np.testing.assert_allclose(policy.predict(observations[0])[0], expected[0], atol=1e-4)
+
+
 def test_a_zip_is_evaluated_trained_on_and_resumed(fit):
     envs = VecNormalize(DummyVecEnv([lambda: gym.make("CartPole-v1")]))
     model = saved_model(envs)
@@ -74,8 +119,8 @@ def test_what_has_no_counterpart_is_refused_and_no_pickle_runs(tmp_path):
         def __reduce__(self):
             return Path.touch, (tmp_path / "sprung",)
 
-    saved_model("Pendulum-v1", use_sde=True)
-    with pytest.raises(UserError, match="use_sde"):
+    saved_model("Pendulum-v1", policy_kwargs={"activation_fn": torch.nn.Mish})
+    with pytest.raises(UserError, match="its activation is Mish"):
         load_policy("model.zip")
     saved_model("Pendulum-v1")
     Path("trap.pkl").write_bytes(pickle.dumps(Trap()))

@@ -1,0 +1,17 @@
+# @package _global_
+# The RL Zoo's settings. With white noise the car never reaches the flag, and learns to stand still.
+env: MountainCarContinuous-v0
+num_frames: 20_000
+num_envs: 1
+rollout_steps: 8
+minibatch_size: 8
+gamma: 0.9999
+gae_lambda: 0.9
+learning_rate: 7.77e-5
+entropy_coef: 0.00429
+clip_param: 0.1
+max_grad_norm: 5
+value_loss_coef: 0.19
+exploration: gsde
+log_std_init: -3.29
+orthogonal_init: false

@@ -1,0 +1,2 @@
+width: 32
+depth: 2
