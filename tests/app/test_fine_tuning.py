@@ -1,5 +1,7 @@
 """Starting from another run's agent."""
 
+from copy import deepcopy
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -61,7 +63,8 @@ def test_after_inputs_and_actions_are_added_the_policy_starts_as_it_was(settings
     old_actions = spaces.Dict(move=box(2), tool=spaces.Discrete(2))
     new_actions = spaces.Dict(grip=box(1), move=box(2), tool=spaces.Discrete(3))
     first = fit(env=lambda: tasks.Strict(old, old_actions), learning_rate=0.01, **settings)["dir"]
-    tuning = {"env": lambda: tasks.Strict(new, new_actions), "load_path": first, "learning_rate": 0}
+    tuning = {"load_path": first, "learning_rate": 0}
+    tuning["env"] = lambda: tasks.Strict(deepcopy(new), new_actions)  # each draws from its own
     with pytest.raises(UserError, match="add load_partial=true"):
         fit(**tuning)
     tuning |= {"load_partial": True, "freeze_normalizer": True, "observe_previous_action": True}

@@ -40,7 +40,7 @@ def test_samples_densities_entropy_and_deviation_agree(options):
         assert stats.ks_2samp(ours, theirs).pvalue > 1e-3
     log_probs = policy.log_prob(actions)
     torch.testing.assert_close(log_probs[:99], reference.log_prob(actions[:99]), atol=2e-3, rtol=0)
-    assert policy.entropy()[0] == pytest.approx(-log_probs.mean(), abs=0.02)
+    assert policy.entropy()[0].item() == pytest.approx(-log_probs.mean().item(), abs=0.02)
     deviations = policy.stddev().expand(40_000, 2)[0]
     torch.testing.assert_close(deviations, actions.std(dim=0), rtol=0.02, atol=0)
 

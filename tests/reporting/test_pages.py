@@ -13,6 +13,8 @@ import yaml
 from briskrl import UserError, compare
 from briskrl.reporting import terminal
 from briskrl.reporting.comparison import STATISTICS, interval
+from briskrl.reporting.diagnostics import warnings_of
+from briskrl.spaces.actions import ActionLayout
 from tests import tasks
 
 HOSTILE = "<script>alert(1)</script> [bold] $\\frac$ \x1b[31m"
@@ -37,7 +39,7 @@ def test_the_report_is_self_contained_and_names_stay_text(fit):
     assert "script" not in page.tags and HOSTILE in page.text
     assert page.links and all(link.startswith("data:") for link in page.links)
     assert all(each in page.text for each in ("finished at 512", "learning", "gae_lambda"))
-    assert not re.search("collapsed|too large|No episode|bottleneck", page.text)
+    assert not re.search("collapsed|too large|No episode", page.text)
 
 
 @pytest.mark.parametrize(
@@ -47,11 +49,17 @@ def test_the_report_is_self_contained_and_names_stay_text(fit):
         ({"learning_rate": 0.3, "num_frames": 128}, "KL divergence is too large"),
         ({"env": tasks.Strict, "gamma": 0, "learning_rate": 0}, "critic explains nothing"),
         ({"env": tasks.Task, "env_kwargs": {"length": 999}}, "No episode ever ended"),
-        ({"env": tasks.Sleepy, "env_kwargs": {"seconds": 0.003}, "num_frames": 128}, "bottleneck"),
     ],
 )
 def test_the_report_warns(fit, settings, warning):
     assert warning in Page(fit(html_report=True, **settings)["dir"] / "report.html").text
+
+
+@pytest.mark.parametrize(("seconds", "is_named"), [(7.9, False), (8.1, True)])
+def test_an_environment_with_most_of_the_time_is_the_bottleneck(seconds, is_named):
+    summary = {"time/env": seconds, "time/seconds": 10}
+    warnings = warnings_of([], summary, ActionLayout(tasks.Task.action_space))
+    assert ("bottleneck, with 81%" in " ".join(warnings)) == is_named
 
 
 def test_a_failed_runs_report_gives_the_cause(fit, tmp_path):
