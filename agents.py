@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from briskrl.networks.bounded import Beta, Bounds, SquashedGaussian
+from briskrl.networks.bounded import ActionScale, Beta, Bounds, SquashedGaussian
 from briskrl.networks.distributions import ActionDistribution, Distribution, gsde
 from briskrl.networks.encoders import Encoder, EncoderSetting, Observations, build_encoder
 from briskrl.networks.heads import PolicyKind
@@ -29,7 +29,8 @@ class Output(NamedTuple):
 class Agent(nn.Module):
     """An actor and a critic on the features of one encoder.
 
-    The arguments that are not listed are the config's keys.
+    The arguments that are not listed are the config's keys. The last four default to what the
+    first release did, which an override's own `Agent(layout)` must go on doing.
 
     Args:
         layout: the environment's spaces and how they are stored: `envs.layout`.
@@ -39,6 +40,7 @@ class Agent(nn.Module):
 
     Attributes:
         noise_layout: the random numbers that its distribution's `sample` is given.
+        received_options: by which a run tells that a subclass has not handed one on.
     """
 
     def __init__(
@@ -62,18 +64,38 @@ class Agent(nn.Module):
         exploration: str = "white",
         gsde_interval: int | None = None,
         noise_beta: float = 0.5,
+        scale_actions: bool | str = False,
+        obs_clip: float | None = 10.0,
+        reward_clip: float | None = 10.0,
+        normalize_epsilon: float = 1e-8,
     ) -> None:
         super().__init__()
         self.layout = layout
         actions, vector_size = layout.actions, layout.observations.vector_size
-        self._policy_kind = kind = PolicyKind(
+        self.policy_kind = kind = PolicyKind(
             action_distribution, state_dependent_std, exploration, gsde_interval, noise_beta
         )
         kind.check(actions)
+        self.received_options = vars(kind) | {
+            "activation": activation,
+            "recurrent": recurrent,
+            "layer_norm": layer_norm,
+            "orthogonal_init": orthogonal_init,
+            "normalize_obs": normalize_obs,
+            "normalize_reward": normalize_reward,
+            "shared_layers": shared_layers,
+            "log_std_init": log_std_init,
+        }
         self.obs_normalizer = (
-            ObservationNormalizer(vector_size) if normalize_obs and vector_size else None
+            ObservationNormalizer(vector_size, obs_clip, normalize_epsilon)
+            if normalize_obs and vector_size
+            else None
         )
-        self.reward_normalizer = RewardNormalizer() if normalize_reward else None
+        self.reward_normalizer = (
+            RewardNormalizer(clip=reward_clip, epsilon=normalize_epsilon)
+            if normalize_reward
+            else None
+        )
 
         self.encoder = build_encoder(layout.observations, encoder)
         actor_inputs, critic_inputs = self.encoder.actor_size, self.encoder.critic_size
@@ -97,11 +119,15 @@ class Agent(nn.Module):
             initialize_as_pytorch(self.encoder if isinstance(self.encoder, Encoder) else None)
             initialize_as_pytorch(self.actor_memory, self.critic_memory)
             initialize_as_pytorch(self.trunk, self.actor, self.critic)
-        if action_distribution == "gaussian":
+        self.spans_bounds = action_distribution != "gaussian" or actions.is_scaled(scale_actions)
+        self.action_scale: ActionScale | None = None
+        if action_distribution != "gaussian":
+            self.action_bounds = Bounds(actions, action_distribution)
+        elif self.spans_bounds:
+            self.action_scale = ActionScale.of(actions)
+        else:
             means = self.actor[-1].get_parameter("bias").data[actions.logits :]
             means[: actions.continuous] += torch.tensor(actions.centre)
-        else:
-            self.action_bounds = Bounds(actions, action_distribution)
 
         features = [actor_inputs, *actor_widths][-1]
         shape = kind.log_std_shape(actions, features)
@@ -143,7 +169,7 @@ class Agent(nn.Module):
 
     def build_distribution(self, features: Tensor, mask: Tensor | None) -> Distribution:
         """Return the policy, from the actor's inputs and the mask of legal choices, if any."""
-        kind, actions = self._policy_kind, self.layout.actions
+        kind, actions = self.policy_kind, self.layout.actions
         log_std: Tensor | None = self.log_std
         explore = None
         if kind.exploration == "gsde":
@@ -163,6 +189,8 @@ class Agent(nn.Module):
             return Beta(outputs, categories, mask, self.action_bounds)
         if kind.action_distribution == "squashed":
             return SquashedGaussian(outputs, categories, log_std, mask, explore, self.action_bounds)
+        if self.action_scale is not None:
+            return self.action_scale.gaussian(outputs, categories, log_std, mask, explore)
         return ActionDistribution(outputs, categories, log_std, mask, explore)
 
     def auxiliary_loss(self) -> Tensor | float:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from briskrl.curricula.tasks import Task, check_task
+from briskrl.curricula.tasks import Task, check_task, key_of
 from briskrl.envs.given import GivenEnv
 from briskrl.errors import UserError
 from briskrl.extras import require
@@ -23,6 +23,7 @@ from briskrl.settings.yaml_files import plain, refuse_placeholders
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.tree import is_text, leaves
 
+MOST_LAYERS = 1024
 Auto = Literal["auto"]
 Factory = str | Callable[..., object]
 Schedule = Literal["constant", "linear", "cosine"] | list[list[float]] | Callable[[float], float]
@@ -80,7 +81,7 @@ class Wandb:
 @dataclass
 class Config:
     # What to do
-    mode: Literal["train", "eval", "export"] = option("train", "train; eval to play the policy at load_path; export to write it as policy.onnx.", free=True)
+    mode: Literal["train", "check", "eval", "export"] = option("train", "train; check to examine the environment; eval to play the policy at load_path; export to write it as policy.onnx.", free=True)
     config_file: Path | None = option(None, "A YAML file of settings, over the defaults and under the command line.", free=True)
     algorithm: Literal["ppo", "a2c", "impala"] = option("ppo", "ppo, a2c or impala: a preset of the keys below, in conf/algorithm.")
     seed: int = option(0, "The seed from which every other is derived.", least=0)
@@ -92,21 +93,24 @@ class Config:
     eval_env_kwargs: dict[str, object] = option({}, "The arguments that differ in evaluation.", free=True)
     wrappers: list[object] = option([], "Wrappers, innermost first: import paths, or mappings with a _target_ and arguments.")
     max_episode_steps: int | None = option(None, "Truncate episodes at this length, in place of any registered limit.", least=1)
-    frame_stack: int = option(1, "How many of the latest observations the agent sees.", least=1)
+    frame_stack: int = option(1, "How many of the latest observations the agent sees.", least=1, most=10_000)
     atari_preprocessing: bool = option(False, "Up to 30 no-ops at the start, a frame skip of 4, and 84x84 grey frames.")
+    atari_protocol: bool = option(False, "Learn from the sign of each reward, end an episode at each lost life, and press FIRE at its start. Whole games' scores are reported.")
     use_action_masks: bool = option(True, "Obey masks from info['action_mask'], an action_mask observation key or an action_masks() method.")
     critic_only_keys: list[str] = option([], "Keys of a Dict observation that the critic sees and the actor does not.")
-    text_length: int = option(32, "How many words and punctuation marks of a text observation the agent sees. If 0, text is left out.", least=0)
+    text_length: int = option(32, "How many words and punctuation marks of a text observation the agent sees. If 0, text is left out.", least=0, most=65_536)
     observe_previous_action: bool = option(False, "Give the agent its last action as a further input.")
     seed_episodes: bool | Auto = option("auto", "Seed every episode, which an exact resume needs, or only the first. auto seeds them all unless that is costly or impossible.")
+    fresh_instances: bool = option(False, "Build a new environment for each episode, if a used one does not repeat itself.")
     stagger_steps: int = option(0, "Cut the first episodes at even intervals over this many steps, so that episodes of that length do not all end together.", least=0)
     success_return: float | None = option(None, "The return from which an episode is a success. If null, info['success'] or info['is_success'] says.")
+    success_rule: Literal["last", "any"] = option("last", "Whether an info's success counts by its last value in the episode, or if it was true at any step.")
     curriculum: Curriculum = field(default_factory=Curriculum)
     failure_buffer: FailureBuffer = field(default_factory=FailureBuffer)
 
     # Who steps it
-    num_envs: int = option(8, "Environments that are stepped together.", least=1)
-    num_workers: int | Auto = option("auto", "Processes that step the environments; 0 for none. auto uses them where they pay, and steps a share in this process too.", least=0, free=True)
+    num_envs: int = option(8, "Environments that are stepped together.", least=1, most=262_144)
+    num_workers: int | Auto = option("auto", "Processes that step the environments; 0 for none. auto uses them where they pay, and steps a share in this process too.", least=0, most=1024, free=True)
     vec_env: Literal["builtin", "dummy", "subproc"] = option("builtin", "Step the environments with briskrl's own pool, or with SB3's DummyVecEnv or SubprocVecEnv.")
     pin_workers: bool = option(False, "Pin each worker to a core of its own.", free=True)
     env_timeout: float | None = option(None, "Seconds after which a worker that has not answered counts as hung. Needs workers.", above=0, free=True)
@@ -115,7 +119,7 @@ class Config:
     # The network
     encoder: dict[str, Any] | Factory = option("auto", "auto, mlp, nature, impala, grid, or the import path of your own nn.Module. auto uses nature or grid for images, by their size.")
     hidden_size: int | list[int] = option(64, "The width of the hidden layers, or a list of widths.", least=1)
-    num_layers: int = option(2, "The number of hidden layers, where a size is one number.", least=0)
+    num_layers: int = option(2, "The number of hidden layers, where a size is one number.", least=0, most=MOST_LAYERS)
     critic_hidden_size: int | list[int] | None = option(None, "The critic's hidden_size, if it differs from the actor's.", least=1)
     shared_layers: int = option(0, "How many of the first hidden layers the actor and the critic share.", least=0)
     activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = option("tanh", "tanh, relu, elu, gelu or silu.")
@@ -123,12 +127,16 @@ class Config:
     orthogonal_init: bool = option(True, "Start with orthogonal weights and a small last layer for the actor. If false, with PyTorch's own.")
     recurrent: bool | Literal["gru", "lstm"] = option(False, "false, gru (or true) or lstm: a core before the actor's layers and one before the critic's.")
     recurrent_size: int = option(64, "The width of each recurrent core.", least=1)
-    normalize_obs: bool = option(True, "Centre and scale Box observations, other than images, by running statistics, and clip them at 10.")
-    normalize_reward: bool = option(True, "Scale rewards by the deviation of the discounted return, and clip them at 10. Reported returns stay the environment's own.")
+    normalize_obs: bool = option(True, "Centre and scale Box observations, other than images, by running statistics.")
+    normalize_reward: bool = option(True, "Scale rewards by the deviation of the discounted return. Reported returns stay the environment's own.")
+    obs_clip: float | None = option(None, "The limit on normalised observations. If null, those beyond 10 grow only as their logarithm.", above=0)
+    reward_clip: float | None = option(None, "The limit on scaled rewards. If null, none.", above=0)
+    normalize_epsilon: float = option(0.0, "Added to the variances by which both normalisers divide. Values below its root are then not seen.", least=0)
 
     # Continuous actions
     action_distribution: Literal["gaussian", "squashed", "beta"] = option("gaussian", "gaussian, clipped to the bounds; squashed, the tanh of a Gaussian; or beta. The last two are scaled to the bounds.")
-    log_std_init: float = option(0.0, "The logarithm of a Gaussian's standard deviation at the start.")
+    scale_actions: bool | Auto = option("auto", "Map a Gaussian's [-1, 1] to the bounds, so that their units do not matter. auto does so if any two are under 0.5 or over 8 apart.")
+    log_std_init: float = option(0.0, "The logarithm of a Gaussian's standard deviation at the start, before that mapping.")
     state_dependent_std: bool = option(False, "Let the actor compute the deviation for each observation.")
     exploration: Literal["white", "gsde", "colored"] = option("white", "The Gaussian's noise in training: white, new at each step; gsde, a random function of the state; or colored, correlated in time.")
     gsde_interval: int | None = option(None, "gsde: the steps after which the function is drawn anew. It also is for each rollout.", least=1)
@@ -136,7 +144,7 @@ class Config:
 
     # PPO
     rollout_steps: int = option(128, "Steps of each environment per update.", least=1)
-    ppo_epoch: int = option(10, "Epochs: how many times an update goes over the rollout.", least=1)
+    ppo_epoch: int = option(10, "Epochs: how many times an update goes over the rollout.", least=1, most=100_000)
     minibatch_size: int | None = option(None, "Steps per minibatch. With neither this nor num_minibatches, 64.", least=1)
     num_minibatches: int | None = option(None, "Minibatches per epoch, in place of minibatch_size.", least=1)
     learning_rate: float = option(3e-4, "The optimiser's step size. In Python, also a function of the share of num_frames that is left.", least=0)
@@ -161,7 +169,7 @@ class Config:
     sampler: Literal["lockstep", "alternating", "async"] = option("lockstep", "lockstep; alternating, where workers step half of the environments while the policy acts for the other half; or async, where each worker steps at its own pace, also during updates.", free=True)
     actors: Actors = field(default_factory=Actors)
     device: str = option("auto", "cpu, cuda, cuda:1, or auto for CUDA where there is one and the network is large enough to gain.", free=True)
-    num_threads: int | Auto = option("auto", "Threads for the learner. auto is as many usable cores as pay; in PyTorch, all for large networks and one for small ones.", least=1, free=True)
+    num_threads: int | Auto = option("auto", "Threads for the learner. auto is as many usable cores as pay; in PyTorch, all for large networks and one for small ones.", least=1, most=1024, free=True)
     cuda_deterministic: bool = option(False, "Use only deterministic algorithms, so that runs on CUDA repeat bit for bit.", free=True)
     bf16: bool = option(False, "Run the networks' forward passes in bfloat16.", free=True)
     compile: bool = option(False, "Pass the loss through torch.compile.", free=True)
@@ -169,7 +177,8 @@ class Config:
 
     # Evaluation
     eval_interval: int | None = option(50_000, "Frames between evaluation passes, beside one at the start and one at the end. If null, none at all.", least=1, free=True)
-    eval_episodes: int = option(10, "Episodes in a pass.", least=1, free=True)
+    eval_episodes: int = option(10, "Episodes in a pass.", least=1, most=1_000_000, free=True)
+    eval_num_envs: int | Auto = option("auto", "Copies of the environment for evaluation; 0 to play on training's own. auto takes up to num_envs if a seed decides an episode, and else one.", least=0, most=262_144, free=True)
     eval_seeds: list[int] | None = option(None, "The seeds of a pass's episodes, in place of eval_episodes derived ones.", least=0, free=True)
     eval_steps: int = option(27_000, "Stop an evaluation episode at this length, and count it as unfinished.", least=1, free=True)
     eval_deterministic: bool = option(True, "Take the likeliest action in evaluation.", free=True)
@@ -238,7 +247,7 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
         raise UserError("curriculum.tasks is given, so add curriculum=staged or adaptive.")
     if config["recurrent"] is True:
         config["recurrent"] = "gru"
-    if config["mode"] != "train" and not config["load_path"]:
+    if config["mode"] in ("eval", "export") and not config["load_path"]:
         raise UserError(f"mode={config['mode']} needs load_path: a run's folder or a checkpoint.")
     for key in ("load_partial", "reset_std"):
         if config[key] and not config["load_path"]:
@@ -246,6 +255,8 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
     if config["tensorboard"]:
         require("tensorboard", "tensorboard", "tensorboard=true")
     _check_sharing(config)
+    if config["success_rule"] == "any" and config["success_return"] is not None:
+        raise UserError("success_rule=any is for the infos, but success_return decides.")
     if config["sampler"] == "async" and config["actors_min_batch"] > config["actors_max_batch"]:
         raise UserError("actors.min_batch is more than actors.max_batch.")
     if config["eval_seeds"] == []:
@@ -272,13 +283,18 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
 def inert_keys(config: Mapping[str, Any], layout: Layout) -> set[str]:
     """Return the keys that other settings, or the spaces, leave with no effect."""
     has_std = layout.actions.continuous and config["action_distribution"] != "beta"
+    normalizes_obs = config["normalize_obs"] and layout.observations.vector_size
     has_effect = {
+        "scale_actions": has_std and config["action_distribution"] == "gaussian",
+        "obs_clip": normalizes_obs,
+        "reward_clip": config["normalize_reward"],
+        "normalize_epsilon": normalizes_obs or config["normalize_reward"],
         "text_length": any(is_text(leaf) for _, leaf in leaves(layout.observation_space)),
         "log_std_init": has_std,
         "reset_std": has_std,
         "gsde_interval": config["exploration"] == "gsde",
         "noise_beta": config["exploration"] == "colored",
-        "freeze_normalizer": config["normalize_obs"] and layout.observations.vector_size,
+        "freeze_normalizer": normalizes_obs,
     }
     return {key for key, effect in has_effect.items() if not effect}
 
@@ -315,6 +331,8 @@ def check_minibatches(num_envs: int, config: Mapping[str, Any]) -> int:
 
 def _check_sharing(config: Mapping[str, Any]) -> None:
     count, sizes = config["shared_layers"], (config["hidden_size"], config["critic_hidden_size"])
+    if any(isinstance(size, list) and len(size) > MOST_LAYERS for size in sizes):
+        raise UserError(f"A network may have at most {MOST_LAYERS} hidden layers.")
     actor, critic = (widths(size or sizes[0], config["num_layers"])[:count] for size in sizes)
     if len(actor) < count or actor != critic:
         raise UserError(f"shared_layers={count}, but the networks begin {actor} and {critic}.")
@@ -326,10 +344,14 @@ def _check_tasks(config: Mapping[str, Any]) -> None:
     tasks = config["curriculum_tasks"]
     if config["curriculum_kind"] != "none" and not tasks:
         raise UserError(f"curriculum={config['curriculum_kind']} needs a list of curriculum.tasks.")
+    alike: dict[str, list[Task]] = {}  # objects of one class have the same key
     for position, task in enumerate(tasks):
         check_task(task, f"curriculum.tasks[{position}]")
-        if Task.read(task) in map(Task.read, tasks[:position]):
+        read = Task.read(task)
+        earlier = alike.setdefault(key_of(vars(read)), [])
+        if read in earlier:
             raise UserError(f"curriculum.tasks has {task} twice.")
+        earlier.append(read)
     for name, task in config["eval_suites"].items():
         check_task(task, f"eval_suites.{name}")
         if not re.fullmatch(r"\w[\w.-]*", str(name)) or name == "info":
@@ -348,7 +370,9 @@ def _check_given_env(env: GivenEnv, config: Mapping[str, Any]) -> None:
         "vec_env": config["vec_env"] != "builtin",
         "a curriculum": config["curriculum_kind"] != "none",
     }
+    needs_others["eval_num_envs"] = config["eval_num_envs"] not in ("auto", 0)
     others = ("env_kwargs", "eval_env_kwargs", "eval_suites", "render", "render_eval")
+    needs_others["fresh_instances"] = config["fresh_instances"]
     for name, is_used in (needs_others | {key: config[key] for key in others}).items():
         if is_used:
             raise UserError(

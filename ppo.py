@@ -86,7 +86,10 @@ class PPO:
     def loss(
         self, agent: Agent, batch: Batch, settings: LossSettings
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        return (self.loss_function or ppo_loss)(agent, batch, settings)
+        result = (self.loss_function or ppo_loss)(agent, batch, settings)
+        if isinstance(result, Tensor):
+            raise UserError("A loss must return a pair: the tensor, and a dict of statistics.")
+        return result
 
     def update(self, rollouts: RolloutStorage, backend: Backend) -> dict[str, float]:
         """Improve the agent on a rollout, and return the mean statistics of the minibatches."""

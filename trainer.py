@@ -21,6 +21,7 @@ from briskrl.agents import Agent, noise_layout_of
 from briskrl.app import environments, modes
 from briskrl.app.building import build_training
 from briskrl.app.callbacks import Callbacks
+from briskrl.app.checking import check
 from briskrl.app.configuration import configure, configure_policy, schema_of
 from briskrl.app.hooks import HOOKS, added_options, settings_of
 from briskrl.app.job import open_job
@@ -55,7 +56,7 @@ from briskrl.sampling.evaluation import EvaluationSampler
 from briskrl.sampling.lockstep import LockstepSampler
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.worker_side import WorkerSideSampler
-from briskrl.seeding import derive_seed
+from briskrl.seeding import derive_seed, separate_randomness
 from briskrl.settings import hydra_job
 from briskrl.settings.command_line import launch
 from briskrl.settings.composition import from_config, from_keywords
@@ -73,15 +74,18 @@ class Trainer:
     @classmethod
     @hook
     def run(cls, mode: str) -> Summary:
-        """Train, evaluate or export, and return the summary."""
+        """Train, check, evaluate or export, and return the summary."""
         router = Router.current()
         if mode == "export":
             return modes.export_saved(router)
-        callbacks = router.build(Callbacks)
+        if mode == "check":
+            return check(router)
+        with separate_randomness(derive_seed(router.config["seed"], "callbacks")):
+            callbacks = router.build(Callbacks)
         with open_job(router) as job:
             if mode == "eval":
                 modes.evaluate_saved(job, callbacks)
-            elif not job.progress.finished:
+            elif job.has_work:
                 with job.recording_failure():
                     training = build_training(job, callbacks)  # calls the hooks that build
                 with training.running():
@@ -137,8 +141,7 @@ class Trainer:
                 router.call("save_checkpoint", run=run, path=run.log_dir / BEST)
             if is_checkpoint_due:
                 router.call("save_checkpoint", run=run, path=run.log_dir / CHECKPOINT)
-                if (buffer := training.curriculum.buffer) is not None:
-                    router.call("dump_failure_buffer", run=run, failure_buffer=buffer)
+                training.dump_buffer()
 
     # Hooks that build
 
@@ -158,6 +161,8 @@ class Trainer:
         atari_preprocessing: bool,
         num_envs: int,
         render_mode: str | None = None,
+        *,
+        atari_protocol: bool,
     ) -> Any:
         """Return one environment. `rank` is its index, and `seed` is its own."""
         kwargs = env_kwargs | eval_env_kwargs if evaluating else env_kwargs
@@ -171,6 +176,7 @@ class Trainer:
             evaluating=evaluating,
             num_envs=num_envs,
             render_mode=render_mode,
+            atari_protocol=atari_protocol,
         )
         return recipe(rank, seed)
 
@@ -211,6 +217,10 @@ class Trainer:
         exploration: str,
         gsde_interval: int | None,
         noise_beta: float,
+        scale_actions: bool | str,
+        obs_clip: float | None,
+        reward_clip: float | None,
+        normalize_epsilon: float,
         agent_class: Callable[..., Agent] = Agent,
     ) -> Agent:
         return agent_class(
@@ -234,6 +244,10 @@ class Trainer:
             noise_beta=noise_beta,
             normalize_obs=normalize_obs,
             normalize_reward=normalize_reward,
+            scale_actions=scale_actions,
+            obs_clip=obs_clip,
+            reward_clip=reward_clip,
+            normalize_epsilon=normalize_epsilon,
         )
 
     @classmethod
@@ -409,9 +423,10 @@ class Trainer:
         sampler = EvaluationSampler(
             run.agent,
             run.suites.envs,
-            SuccessCriterion(success_return),
+            SuccessCriterion(success_return, has_seen_key=run.has_reported_success),
             max_steps=eval_steps,
             deterministic=eval_deterministic,
+            copies=run.suites.copies,
         )
         played = run.suites.play(sampler, eval_suites, seed, eval_episodes, eval_seeds)
         run.eval_episodes |= played

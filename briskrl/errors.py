@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 _is_quiet = ContextVar("is_quiet", default=False)
+_said: set[str] = set()
+_warnings: dict[str, None] = {}
 
 
 class UserError(Exception):
@@ -42,6 +44,29 @@ def notify(message: str, any_rank: bool = False) -> None:
     """Tell the user one line, on stderr. Most lines would be the same from every rank."""
     if any_rank or not _is_quiet.get():
         print(f"briskrl: {message}", file=sys.stderr, flush=True)
+
+
+def notify_once(message: str) -> None:
+    """For what each environment, or each step, would say again."""
+    if message not in _said:
+        _said.add(message)
+        notify(message)
+
+
+def warn(message: str) -> None:
+    """Say once what may spoil the run's result. Its report says so again."""
+    notify_once(message)
+    _warnings[message] = None
+
+
+def warnings_so_far() -> list[str]:
+    return list(_warnings)
+
+
+def forget_notices() -> None:
+    """A new run says them anew."""
+    _said.clear()
+    _warnings.clear()
 
 
 @contextmanager

@@ -141,7 +141,8 @@ def export_onnx(policy: Policy, path: Path, wrappers: Sequence[str] = ()) -> Non
     greedy = _Greedy(policy).eval()
     example = tuple(map(torch.from_numpy, greedy.sample(3).values()))
     batch = torch.export.Dim("batch")
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for name in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         try:
             program: Any = torch.onnx.export(

@@ -9,9 +9,10 @@ from torch.distributions import Distribution
 
 from briskrl.acting import Acting
 from briskrl.agents import Agent, noise_layout_of
-from briskrl.errors import UserError
+from briskrl.errors import UserError, notify
 from briskrl.spaces.observations import MASK_KEY, PREVIOUS_ACTION, Fields
 from briskrl.spaces.tree import pick
+from briskrl.spaces.values import as_array
 
 
 class _Inputs(NamedTuple):
@@ -36,7 +37,7 @@ class Policy:
         self._layout = agent.layout
         self.observation_space = self._layout.observation_space
         self.action_space = self._layout.action_space
-        self._generator = np.random.default_rng()
+        self._generator, self._has_warned = np.random.default_rng(), False
 
     @property
     def agent(self) -> Agent:
@@ -111,7 +112,7 @@ class Policy:
         acting: bool = True,
     ) -> _Inputs:
         if self._transposes and np.shape(observation)[-3:] != self.observation_space.shape:
-            observation = np.moveaxis(observation, -1, -3)
+            observation = np.moveaxis(as_array(observation), -1, -3)
         batch = self._batch_shape(observation)
         count = batch[0] if batch else 1
         fields = self._layout.observations.allocate(count)
@@ -121,12 +122,21 @@ class Policy:
             masks = observation[MASK_KEY]
         if masks is not None:
             fields["mask"] = self._layout.read_mask(masks, *batch).reshape(count, -1)
+        elif acting and self._layout.masked and not self._has_warned:
+            self._has_warned = True
+            notify(
+                "this policy was trained with masks, and may act illegally without action_masks=."
+            )
 
         size = self.state_size
-        state = np.zeros((count, size)) if state is None or not size else np.asarray(state)
+        state = np.zeros((count, size)) if state is None or not size else as_array(state)
         if state.shape != (count, size):
             raise UserError(f"state has shape {state.shape}, but this batch needs {(count, size)}.")
-        starts = np.broadcast_to(False if episode_start is None else episode_start, count)
+        for name, array in (*fields.items(), ("state", state)):
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                what = "state" if name == "state" else "observation"
+                raise UserError(f"The {what} holds a value that is not finite in float32.")
+        starts = np.broadcast_to(as_array(False if episode_start is None else episode_start), count)
         memory, previous = np.split(state.astype(np.float32), [self.agent.state_size], axis=1)
         if PREVIOUS_ACTION in fields:
             fields[PREVIOUS_ACTION][:] = previous * ~starts.astype(bool)[:, None]
@@ -135,7 +145,7 @@ class Policy:
     def _batch_shape(self, observation: Any) -> tuple[int, ...]:
         part = self._layout.observations.parts[0]
         try:
-            shape = np.shape(pick(observation, part.path))
+            shape = as_array(pick(observation, part.path)).shape
         except (KeyError, IndexError, TypeError, ValueError):
             return ()  # writing it names what is wrong
         return shape[:1] if len(shape) == len(part.space.shape or ()) + 1 else ()

@@ -16,4 +16,21 @@ LATER_KEYS: dict[str, object] = {
     "freeze_normalizer": False,
     "reset_std": False,
     "load_partial": False,
+    "scale_actions": False,
+    "obs_clip": 10.0,
+    "reward_clip": 10.0,
+    "normalize_epsilon": 1e-8,
+    "atari_protocol": False,
+    "fresh_instances": False,
+    "success_rule": "last",
+    "eval_num_envs": "auto",
+}
+
+# What `experiment=atari` has come to set. A run that it started before keeps its own values.
+LATER_IN_ATARI = {
+    "atari_protocol",
+    "env_kwargs",
+    "normalize_reward",
+    "clip_value",
+    "value_loss_coef",
 }

@@ -15,6 +15,10 @@ from briskrl.settings.yaml_files import dump_yaml, read_text
 Settings = dict[str, Any]
 # Where SB3's defaults are not ours.
 _DEFAULTS = {"n_envs": 1, "n_steps": 2048, "batch_size": 64, "normalize": False}
+_NORMALIZER_DEFAULTS = {
+    "normalize_obs": {"obs_clip": 10.0, "normalize_epsilon": 1e-8},
+    "normalize_reward": {"reward_clip": 10.0, "normalize_epsilon": 1e-8},
+}
 _COUNTS = {
     "n_timesteps": "num_frames",
     "n_envs": "num_envs",
@@ -29,6 +33,8 @@ _NUMBERS = {
     "ent_coef": "entropy_coef",
     "vf_coef": "value_loss_coef",
     "clip_range_vf": "clip_value",
+    "clip_obs": "obs_clip",
+    "clip_reward": "reward_clip",
     **{key: key for key in ("gamma", "gae_lambda", "max_grad_norm", "target_kl", "log_std_init")},
 }
 _SCHEDULED = {"learning_rate": "learning_rate", "clip_range": "clip_param"}
@@ -41,7 +47,7 @@ _AS_THEY_ARE = {
     "norm_reward": "normalize_reward",
 }
 _AS_HERE = {"enable_critic_lstm": True, "n_lstm_layers": 1, "shared_lstm": False, "full_std": True}
-_AS_HERE |= {"use_expln": False, "clip_obs": 10, "clip_reward": 10}
+_AS_HERE |= {"use_expln": False}
 _ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "silu")
 _OTHER_ALGORITHMS = {
     "a2c",
@@ -64,7 +70,7 @@ class _NotCarried(Exception):
 
 def convert(entry: Mapping[str, Any], env: str) -> tuple[Settings, list[str]]:
     """Return our settings, and a line for each thing that they do not carry over."""
-    settings: Settings = {"env": env}
+    settings: Settings = {"env": env, "scale_actions": False}
     notes: list[str] = []
     waiting = list((_DEFAULTS | dict(entry)).items())
     for key, value in waiting:  # it grows
@@ -88,6 +94,9 @@ def convert(entry: Mapping[str, Any], env: str) -> tuple[Settings, list[str]]:
 
     samples = settings.get("num_envs", 1) * settings.get("rollout_steps", 1)
     settings["minibatch_size"] = min(settings.get("minibatch_size", samples), samples)  # as in SB3
+    for normalizer, defaults in _NORMALIZER_DEFAULTS.items():
+        if settings.get(normalizer):
+            settings |= defaults | settings
     if settings.get("exploration") != "gsde":
         settings.pop("gsde_interval", None)
     if settings.get("encoder") == "nature":

@@ -16,7 +16,8 @@ def exported(folder):
 def test_normalisation_and_clipping_are_inside(fit):
     bounds = spaces.Box(-0.002, 0.001, (2,))
     env_kwargs = {"observation_space": spaces.Box(990, 1010, (3,)), "action_space": bounds}
-    session, policy = exported(fit(env=lambda: tasks.Strict(**env_kwargs), log_std_init=-5)["dir"])
+    run = fit(env=lambda: tasks.Strict(**env_kwargs), log_std_init=-5, scale_actions=False)
+    session, policy = exported(run["dir"])
     observations = np.random.default_rng(0).uniform(900, 1100, (40, 3)).astype(np.float32)
     (actions,) = session.run(["action"], {"observation": observations})
     np.testing.assert_allclose(actions, policy.predict(observations)[0], atol=1e-6)

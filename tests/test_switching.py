@@ -54,7 +54,7 @@ def test_a_vector_environment_object_gives_its_size(build, capsys):
 
 def test_vec_normalize_is_named(capsys):
     train(**UNSIZED, env=VecNormalize(make_vec_env("CartPole-v1", 2)))
-    assert "Use normalize_obs and normalize_reward in its place" in capsys.readouterr().err
+    assert "normalize_obs and normalize_reward do its work" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -140,6 +140,9 @@ def test_a_zoo_entry_becomes_a_config_that_runs(monkeypatch, capsys):
     settings, said = converted("MountainCarContinuous-v0", monkeypatch, capsys)
     assert settings == {
         "env": "MountainCarContinuous-v0",
+        "scale_actions": False,
+        "obs_clip": 10,
+        "normalize_epsilon": 1e-8,
         "num_frames": 1000,
         "num_envs": 2,
         "encoder": "mlp",

@@ -7,6 +7,7 @@ import torch
 from briskrl import config as schema
 from briskrl.agents import Agent
 from briskrl.app import provenance, resources
+from briskrl.app.agent_check import check_agent, dropped_options
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.checkpointing import Checkpointer
 from briskrl.app.compatibility import (
@@ -18,7 +19,7 @@ from briskrl.app.compatibility import (
 from briskrl.app.environments import (
     evaluation_suites,
     make_envs,
-    shares_one_instance,
+    make_eval_envs,
     start_curriculum,
     task_definer,
 )
@@ -35,6 +36,7 @@ from briskrl.app.sampling_state import SamplingState
 from briskrl.app.schedules import Schedules
 from briskrl.app.steering import Steering
 from briskrl.app.training import Training
+from briskrl.app.unsaved import Unsaved
 from briskrl.app.unused import unused_keys, warn_of_unused
 from briskrl.curricula.buffer_file import load_buffer
 from briskrl.curricula.manager import CurriculumManager
@@ -66,6 +68,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     # What learns.
     device = resources.claim_device(job, envs.layout, schema.minibatch_size(envs.num_envs, config))
     agent = build_agent(router, envs, device)
+    check_agent(agent)
     parts = {"envs": envs, "device": device, "agent": agent}
     optimizer = router.call("build_optimizer", **parts)
     rollouts: RolloutStorage = router.call("build_rollouts", **parts, optimizer=optimizer)
@@ -105,7 +108,12 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         "callbacks": callbacks,
         **metrics.parts(),
     }
-    checkpointer = Checkpointer(job, agent, stateful, required=(learner.checkpoint_key,))
+    if suites and eval_envs is not envs:
+        stateful["evaluation"] = suites
+    unsaved = Unsaved(
+        agent, envs, suites, seeded, [aggregator, *callbacks.objects], config["sampler"]
+    )
+    checkpointer = Checkpointer(job, agent, stateful, (learner.checkpoint_key,), unsaved.lines)
     run = Run(
         job,
         agent=agent,
@@ -123,7 +131,8 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     built |= {"learner": learner, "ppo": ppo, "loss": getattr(ppo, "loss_function", None)}
     built |= {"optimizer": learner.optimizer, "rollouts": rollouts, "sampler": sampler}
     built |= {"failure buffer": buffer, "aggregator": aggregator}
-    _complete_provenance(job, built, envs)
+    router.used -= dropped_options(agent, router.config)
+    _complete_provenance(job, built, envs, callbacks)
     _load_checkpoint(job, run)
     job.write_config()
     provenance.write_provenance(run.log_dir, job.provenance)
@@ -135,13 +144,14 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         scheduler=scheduler,
         curriculum=curriculum,
         schedules=schedules,
-        steering=Steering(run.log_dir / STEER, schedules.configured),
+        steering=Steering(run.log_dir / STEER, schedules.configured, run.frames),
         metrics=metrics,
         evaluator=evaluator_class(job, run, callbacks, sampler),
         checkpointer=checkpointer,
         callbacks=callbacks,
         needs=needs,
         fields=RolloutFields(rollouts),
+        unsaved=unsaved,
     )
 
 
@@ -159,24 +169,15 @@ def _build_envs(job: Job, source: TaskSource) -> tuple[Envs, Envs | None]:
     has_workers = config["num_workers"] not in (0, "auto")
     if has_workers and not any(is_overridden(owner, h) for h in ("make_vec_envs", "build_learner")):
         schema.check_minibatches(config["num_envs"], config)
-    envs = make_envs(job, source.first, evaluating=False)
+    router, closing = job.router, job.process.resources
+    envs = make_envs(router, closing, source.first, evaluating=False)
     if envs.num_envs != config["num_envs"]:
         notify(
             f"num_envs={config['num_envs']} is not used: {envs.description} has {envs.num_envs}."
         )
     if config["eval_interval"] is None:
         return envs, None
-    if shares_one_instance(job.router):
-        if source.is_active:
-            raise UserError("A curriculum needs more than one object: give env=lambda: MyEnv().")
-        return envs, envs
-    eval_envs = make_envs(job, source.final, evaluating=True)
-    if eval_envs.layout.signature() != envs.layout.signature():
-        raise UserError(
-            f"Evaluation has {eval_envs.layout.signature()}, but training has"
-            f" {envs.layout.signature()}. One network cannot serve both."
-        )
-    return envs, eval_envs
+    return envs, make_eval_envs(router, closing, source, envs)
 
 
 def build_agent(router: Router, envs: Envs | Layout, device: torch.device) -> Agent:
@@ -192,10 +193,13 @@ def build_agent(router: Router, envs: Envs | Layout, device: torch.device) -> Ag
     return agent.to(device)
 
 
-def _complete_provenance(job: Job, parts: Mapping[str, object], envs: Envs) -> None:
+def _complete_provenance(
+    job: Job, parts: Mapping[str, object], envs: Envs, callbacks: Callbacks
+) -> None:
     """Add the parts to the record. Refuse to continue another method's run."""
     record, resume = job.provenance, job.folder.resume
     record |= provenance.describe_parts(parts, envs.identity, unused_keys(job.router, envs))
+    record["part_code"] |= provenance.describe_callbacks(callbacks.objects)
     if resume:
         saved = resume.state["provenance"]
         if "code" not in job.config["resume_ignore"]:

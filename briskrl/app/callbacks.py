@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 
 from briskrl.app.run import Run
+from briskrl.envs.adapters.old_gym import kinds_of
 from briskrl.errors import UserError, did_you_mean
 from briskrl.imports import instantiate
 from briskrl.state import State, Stateful
@@ -24,6 +25,10 @@ class Callbacks:
         for callback in self._callbacks:
             self.add(callback)
 
+    @property
+    def objects(self) -> list[object]:
+        return self._callbacks
+
     def add(self, callback: object) -> None:
         """Have a callback called. Only those given to the constructor are saved."""
         events = [name for name in dir(callback) if name.startswith("on_")]
@@ -31,6 +36,11 @@ class Callbacks:
             raise UserError(
                 f"{callback!r} in callbacks is not a Callback. In a config, write"
                 " callbacks=[{_target_:my_module.MyCallback}]."
+            )
+        if "BaseCallback" in kinds_of(callback):
+            raise UserError(
+                f"{type(callback).__name__} is a callback of SB3's, and needs its model. Evaluation"
+                " and checkpoints are built in; for anything else, subclass briskrl.Callback."
             )
         for event in events:
             method = getattr(callback, event)

@@ -13,7 +13,7 @@ import copy
 import math
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -43,14 +43,21 @@ class Checkpointer:
     Args:
         parts: by their keys in the file.
         required: the keys without which a checkpoint is another learner's.
+        unsaved: names what a checkpoint would lack if it were written now.
     """
 
     def __init__(
-        self, job: Job, agent: Agent, parts: Mapping[str, Stateful], required: tuple[str, ...] = ()
+        self,
+        job: Job,
+        agent: Agent,
+        parts: Mapping[str, Stateful],
+        required: tuple[str, ...] = (),
+        unsaved: Callable[[], Iterable[str]] = tuple,
     ) -> None:
         self._job, self._agent, self._parts, self._required = job, agent, parts, required
         self.is_resuming = job.folder.resume is not None
         self._has_warned = False
+        self._unsaved, self._named = unsaved, set[str]()
         self._generators: State | None = None
         self._snapshot: State | None = None
         self._fixed: State | None = None  # if set, it stands for the parts' state
@@ -87,7 +94,11 @@ class Checkpointer:
         """Whether any rank would write a checkpoint now."""
         job, minutes = self._job, self._job.config["save_minutes"]
         is_late = minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
-        is_due = is_late or job.progress.is_due(job.config["save_interval"])
+        is_due = (
+            is_late
+            or job.process.signals.take_warning()
+            or job.progress.is_due(job.config["save_interval"])
+        )
         return job.process.group.any(is_due) or job.progress.finished
 
     def save(self, path: Path) -> None:
@@ -98,6 +109,9 @@ class Checkpointer:
         state = self._state_of_all_ranks()
         if job.process.group.size > 1 and not (self._fixed or self._has_warned):
             self._warn_if_ranks_differ(state["agent"])
+        if new := [line for line in dict.fromkeys(self._unsaved()) if line not in self._named]:
+            self._named.update(new)
+            notify(f"a resume from this checkpoint would lose: {'; '.join(new)}.")
         job.reports.flush()
         job.folder.save_newest(self._with_probes(state))
         self._saved_at = time.monotonic()
@@ -162,6 +176,12 @@ class Checkpointer:
         self._job.progress.frames = self._snapshot["frames"]
         self._job.reports.latest = dict(self._snapshot["summary"])
         return True
+
+    def rolled_back(self, key: str) -> State:
+        """Return a part's state, after `roll_back`."""
+        assert self._fixed is not None
+        state: State = unpack(self._fixed[key])
+        return state
 
     def frozen(self) -> "Checkpointer":
         """Return a copy that saves the state as it is now."""

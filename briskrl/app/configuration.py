@@ -7,6 +7,7 @@ from briskrl import config as schema
 from briskrl.app.hooks import added_options, claimed_options, settings_of
 from briskrl.app.routing import Config, Router
 from briskrl.errors import notify
+from briskrl.releases import LATER_IN_ATARI
 from briskrl.settings import hydra_job
 from briskrl.settings.composition import Composition, from_keywords
 from briskrl.settings.inherit import continues_run, inherit, saved_settings, with_inherited
@@ -57,9 +58,17 @@ def _runs_own(
     """
     checkpoint, claimed = checkpoints.find(config["log_dir"], quiet=True), claimed_options(owner)
     settings = saved_settings(checkpoint.state, claimed)
-    options = schema_of(owner)
+    if config.get("atari_protocol") and not checkpoint.state["provenance"]:
+        given = set(given) - LATER_IN_ATARI
+    options, added = schema_of(owner), added_options(owner)
+    old_defaults = {
+        key: value
+        for key, value in checkpoint.state["provenance"].get("defaults", {}).items()
+        if key in added and key not in config and type(value) in (bool, int, float, str)
+        if type(added[key].default) in (bool, int, float, str) and added[key].default != value
+    }
     names = {key: each.name for key, each in options.items() if not each.free}
-    names |= {key: key for key in added_options(owner)}
+    names |= {key: key for key in added}
     exempt = {name.partition(".")[0] for name in config.get("resume_ignore", ())}
     now = plain({key: each.default for key, each in options.items()} | dict(config))
     differing = [
@@ -68,11 +77,10 @@ def _runs_own(
         if key in names and key not in given and names[key].partition(".")[0] not in exempt
         if key not in now or repr(now[key]) != repr(saved)
     ]
-    if listed := ", ".join(
-        f"{names[key]}={settings[key]}" for key in differing if key in checkpoint.state["settings"]
-    ):
+    kept = {names[key]: settings[key] for key in differing if key in checkpoint.state["settings"]}
+    if listed := ", ".join(f"{name}={value}" for name, value in (kept | old_defaults).items()):
         notify(f"the run in {config['log_dir']} keeps its own {listed}.")
-    return inherit(checkpoint, differing, given, claimed)
+    return inherit(checkpoint, differing, given, claimed) | old_defaults
 
 
 def configure_policy(

@@ -1,31 +1,44 @@
 """The plumbing between the trainer's environment hooks, tasks and pools."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from briskrl.app.evaluation import EvaluationSuites
-from briskrl.app.hooks import is_overridden, parameters
-from briskrl.app.job import Job
+from briskrl.app.hooks import is_overridden, parameters, signatures
 from briskrl.app.resources import require_memory
 from briskrl.app.routing import Config, HookCall, Router
 from briskrl.curricula.builtin import adaptive, staged
 from briskrl.curricula.source import TaskSource
 from briskrl.curricula.tasks import Task, TaskTable, key_of
 from briskrl.envs.adapters import adapt
-from briskrl.envs.contract import EnvFailure, Envs
+from briskrl.envs.contract import BuildFailure, EnvFailure, Envs
 from briskrl.envs.given import GivenEnv
 from briskrl.envs.make import EnvFactory, env_recipe
+from briskrl.envs.registry import is_registered, resolve_env
 from briskrl.envs.variants import Variant
 from briskrl.envs.vectorize import Vectorization
+from briskrl.errors import UserError, notify
+from briskrl.imports import named_by
 from briskrl.networks.encoders import images_for
 from briskrl.seeding import derive_seed, separate_randomness
 from briskrl.spaces.layout import Encoding
 from briskrl.state import State
 
 _LEAST_BYTES_PER_FRAME = 32
+_READ_EPISODES = (
+    *("build_infos_aggregator", "initialize_curriculum", "build_failure_buffer", "build_sampler"),
+    *("evaluate", "report", "save_checkpoint"),
+)
 
 
 def encoding(router: Router) -> Encoding:
-    return router.build(Encoding, images=images_for(router.arguments("build_agent")["encoder"]))
+    # Only the user's own code can read an array in an info.
+    is_read = any(is_overridden(router.owner, hook) for hook in _READ_EPISODES)
+    return router.build(
+        Encoding,
+        images=images_for(router.arguments("build_agent")["encoder"]),
+        keeps_large_infos=is_read or bool(router.config["callbacks"]),
+    )
 
 
 def vectorization(router: Router, evaluating: bool, **chosen: object) -> Vectorization:
@@ -85,7 +98,9 @@ def task_variant(
     # A setting stays in force once given, so tasks without one need an environment of their own.
     setting = task.setting if takes_setting else task.setting is None
     key = key_of([task.env, task.env_kwargs, setting])
-    return Variant(build, key, task.options, task.setting, takes_setting)
+    router.used.add("fresh_instances")
+    is_fresh = router.config["fresh_instances"]
+    return Variant(build, key, task.options, task.setting, takes_setting, is_fresh)
 
 
 def task_definer(router: Router, envs: Envs, evaluating: bool) -> Callable[[int, Task], None]:
@@ -100,25 +115,82 @@ def task_definer(router: Router, envs: Envs, evaluating: bool) -> Callable[[int,
     return define
 
 
-def make_envs(job: Job, task: object, evaluating: bool) -> Envs:
-    """Build the environments of a task. They are closed when the job ends."""
-    router, config = job.router, job.config
+def make_envs(router: Router, closing: ExitStack, task: object, evaluating: bool) -> Envs:
+    """Build the environments of a task, or only one if no second can be and none was asked for."""
+    config = router.config
     frames = config["num_envs"] * config["rollout_steps"]
     require_memory(frames * _LEAST_BYTES_PER_FRAME, "A rollout", "num_envs or rollout_steps")
-    seed, setting = derive_seed(config["seed"], evaluating), Task.read(task).setting
+    try:
+        envs = _make(router, task, evaluating)
+    except BuildFailure as failure:
+        if failure.envs[0] == 0 or _is_told(router, "rank"):
+            raise
+        key = "eval_num_envs" if evaluating else "num_envs"
+        if key in router.given and config[key] != "auto":
+            failure.cause += f"\nThe first could be built. If there can be only one, set {key}=1."
+            raise
+        notify(f"a second environment cannot be built ({_last_line(failure)}), so there is one.")
+        alone = router.replace(num_envs=1)
+        alone.used = router.used
+        envs = _make(alone, task, evaluating)
+    if not (isinstance(config["env"], GivenEnv) and config["env"].is_batched):
+        closing.callback(envs.close)
+    return envs
+
+
+def _make(router: Router, task: object, evaluating: bool) -> Envs:
+    seed, setting = derive_seed(router.config["seed"], evaluating), Task.read(task).setting
     with separate_randomness(seed):
         built = router.call(
             "make_vec_envs", evaluating=evaluating, task=task, curriculum_setting=setting
         )
-        envs = adapt(built, encoding(router), seed)
-    if not (isinstance(config["env"], GivenEnv) and config["env"].is_batched):
-        job.process.resources.callback(envs.close)
+        return adapt(built, encoding(router), seed)
+
+
+def _is_told(router: Router, name: str) -> bool:
+    """Whether the user's code builds by `rank` or `evaluating`, and so may be at fault."""
+    if is_overridden(router.owner, "make_vec_envs"):
+        return True
+    if any(name in each.parameters for each in signatures(router.owner, "make_env")[:-1]):
+        return True
+    if "env" not in router.used:
+        return False
+    builder = resolve_env(router.config["env"])
+    return not is_registered(builder) and bool(named_by(builder, {name: None}))
+
+
+def _last_line(failure: EnvFailure) -> str:
+    return failure.cause.strip().splitlines()[-1]
+
+
+def make_eval_envs(router: Router, closing: ExitStack, source: TaskSource, training: Envs) -> Envs:
+    """Return training's own if there can be no others, or none are wanted."""
+    config = router.config
+    obstacles = {
+        "A curriculum": source.is_active,
+        "sampler=async": config["sampler"] == "async",
+        **{key: config[key] for key in ("eval_env_kwargs", "eval_suites", "render_eval")},
+    }
+    obstacle = next((name for name, is_used in obstacles.items() if is_used), None)
+    is_given = isinstance(config["env"], GivenEnv) and "env" in router.used
+    if is_given or config["eval_num_envs"] == 0:
+        if obstacle:
+            remedy = "give env=lambda: MyEnv()" if is_given else "leave eval_num_envs=0 out"
+            raise UserError(f"{obstacle} needs more than one object: {remedy}.")
+        return training
+    try:
+        envs = make_envs(router, closing, source.final, evaluating=True)
+    except EnvFailure as failure:  # it may take its one connection only in `reset`
+        if obstacle or config["eval_num_envs"] != "auto" or _is_told(router, "evaluating"):
+            raise
+        notify(f"no environment can be built for evaluation ({_last_line(failure)}).")
+        return training
+    if envs.layout.signature() != training.layout.signature():
+        raise UserError(
+            f"Evaluation has {envs.layout.signature()}, but training has"
+            f" {training.layout.signature()}. One network cannot serve both."
+        )
     return envs
-
-
-def shares_one_instance(router: Router) -> bool:
-    """Whether evaluation must play on the environments that training has built."""
-    return isinstance(router.config["env"], GivenEnv) and "env" in router.used
 
 
 def evaluation_suites(router: Router, envs: Envs, source: TaskSource) -> EvaluationSuites:

@@ -1,23 +1,82 @@
 """What an evaluation pass plays: the curriculum's final task, and each suite."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 from briskrl.curricula.source import TaskSource
 from briskrl.curricula.tasks import TaskTable
-from briskrl.envs.contract import Envs
+from briskrl.envs.contract import EnvFailure, Envs, OwnState
 from briskrl.episodes import Episode
+from briskrl.errors import notify, warn
 from briskrl.reporting.aggregators import Aggregator, evaluation_metrics
 from briskrl.sampling.evaluation import EvaluationSampler
+from briskrl.sampling.probing import Behaviour, probe
 from briskrl.seeding import evaluation_seed
+from briskrl.state import State
 
 
-@dataclass(frozen=True)
+@dataclass
 class EvaluationSuites:
+    """Its state is that of its environments."""
+
     envs: Envs
     tasks: TaskTable
     curriculum: TaskSource
     infos: Aggregator
+    behaviour: Behaviour = field(default_factory=Behaviour)
+    disturbs_training: bool = False  # then training's episodes restart after each pass
+    _saved: list[OwnState | None] | None = None
+
+    @property
+    def copies(self) -> int | None:
+        """Copies that take turns through data of their own would all play the same episodes."""
+        return None if self.behaviour.repeats and not self.behaviour.shares_world else 1
+
+    def start(self, training: Envs | None, may_probe: bool) -> None:
+        """See how the environments behave, and then bring back any state that was loaded."""
+        envs = self.envs
+        is_alone = training is not None and training.num_envs == 1
+        is_unknown = envs.seeds_each and not envs.identity.is_stock and envs is not training
+        if may_probe and is_unknown and (envs.num_envs > 1 or training is not None):
+            neighbour = (envs, 1) if envs.num_envs > 1 else None
+            if neighbour is None and training is not None and training.seeds_each:
+                neighbour = training, 0
+            with suppress(EnvFailure):  # a pass or a rollout will meet it, and say where
+                self.behaviour = probe(envs, neighbour)
+        # Where nothing repeats, a shared world cannot be ruled out.
+        is_opaque = not (self.behaviour.repeats or self.behaviour.has_whole_state)
+        self.disturbs_training = training is not None and (
+            envs is training or self.behaviour.shares_world or (is_alone and is_opaque)
+        )
+        self._explain(training)
+        if self._saved is not None and len(self._saved) == envs.num_envs:
+            envs.restore_own_states(self._saved)
+
+    def _explain(self, training: Envs | None) -> None:
+        if self.behaviour.shares_world and training is not None and training.num_envs > 1:
+            warn(
+                "resetting one environment disturbs another, as if all drove one world. If they do,"
+                " this run is wrong: set num_envs=1."
+            )
+        elif self.envs is training:
+            notify("evaluation uses the same object, so each pass drops the episodes in progress.")
+        elif self.disturbs_training:
+            notify(
+                "evaluation's environment may drive the same world as training's, so each pass"
+                " drops the episode in progress. If it does not, set eval_num_envs=1."
+            )
+        elif self.copies and self.envs.num_envs > 1:
+            notify(
+                "a seed does not decide this environment's episodes, so evaluation plays them"
+                " in turn on one copy, and passes may meet different ones."
+            )
+
+    def state_dict(self) -> State:
+        return {"envs": self.envs.own_states()}
+
+    def load_state_dict(self, state: State) -> None:
+        self._saved = state["envs"]
 
     def play(
         self,

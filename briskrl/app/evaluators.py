@@ -31,7 +31,7 @@ class Evaluator:
         run = self._run
         with run.timer.phase("evaluate"):
             metrics: dict[str, float] = self._job.router.call("evaluate", run=run)
-            if run.eval_envs is run.envs:
+            if run.suites and run.suites.disturbs_training:
                 self._sampler.restart()
         self._check_best_metric(metrics)
         self._callbacks.fire("on_evaluation", run, metrics)

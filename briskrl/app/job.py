@@ -15,9 +15,11 @@ from briskrl.app.routing import Config, Router
 from briskrl.app.signals import Signals
 from briskrl.config import DEFAULTS, OPTIONS
 from briskrl.cores import shared_among
+from briskrl.curricula.buffer_file import NAME as BUFFER_FILE
 from briskrl.distributed import ProcessGroup, joining, ranks_on_this_machine
-from briskrl.errors import Interrupted, Mismatch, UserError, notify
+from briskrl.errors import Interrupted, Mismatch, UserError, forget_notices, notify
 from briskrl.releases import LATER_KEYS
+from briskrl.reporting.report import ReportWriter
 from briskrl.settings import hydra_job
 from briskrl.settings.inherit import refuse_changes, saved_settings
 from briskrl.settings.layers import interpolate, merge, nest_by_name
@@ -28,6 +30,7 @@ from briskrl.storage.folder import (
     BEST,
     CONFIG,
     ERROR,
+    REPORT,
     RunFolder,
     Summary,
     checkpoints_in,
@@ -55,6 +58,7 @@ class Job:
     progress: Progress
     reports: Reports
     provenance: State  # it is completed once the parts are built
+    has_work: bool = True  # false for a finished run whose folder is complete
 
     @property
     def config(self) -> Config:
@@ -105,17 +109,23 @@ class Job:
         self.process.signals.hold()
         summary = self.reports.summary(status)
         with ExitStack() as afterwards:
+            # In reverse: the page, then the summary that says that all is written, then wandb.
+            pages = [each for each in self.reports.loggers if isinstance(each, ReportWriter)]
             for logger in self.reports.loggers:
-                afterwards.callback(logger.close, summary)
+                if logger not in pages:
+                    afterwards.callback(logger.close, summary)
             afterwards.callback(self.folder.write_summary, summary)
+            for page in pages:
+                afterwards.callback(page.close, summary)
             if on_end:
                 on_end(summary)
 
 
 @contextmanager
 def open_job(router: Router) -> Iterator[Job]:
-    """Join any other ranks and lock the folder. The job is `finished` if there is nothing to do."""
+    """Join any other ranks and lock the folder."""
     config = router.config
+    forget_notices()
     settings = plain(
         {k: v for k, v in router.settings.items() if k not in ("log_dir", "config_file")}
     )
@@ -134,8 +144,9 @@ def open_job(router: Router) -> Iterator[Job]:
         progress = _progress_so_far(folder, settings)
         latest = folder.resume.state["summary"] if folder.resume else {"backend": "torch"}
         reports = Reports(progress, latest | {"log_dir": str(folder.path)})
-        job = Job(router, settings, folder, process, progress, reports, provenance)
-        if progress.finished:
+        has_work = not (progress.finished and group.gather(_is_complete(folder.path, config))[0])
+        job = Job(router, settings, folder, process, progress, reports, provenance, has_work)
+        if not has_work:
             folder.write_summary(reports.summary("finished"))
             notify(
                 f"{folder.path} finished at {progress.frames:,} frames. A larger num_frames"
@@ -148,6 +159,15 @@ def open_job(router: Router) -> Iterator[Job]:
             if read_summary(folder.path):  # as it must read if this process is killed
                 folder.write_summary(reports.summary("interrupted"))
         yield job
+        if process.signals.received:  # too late to stop this run, but a sweep must not go on
+            raise Interrupted(process.signals.received)
+
+
+def _is_complete(folder: Path, config: Config) -> bool:
+    """Whether a finished run has left all that follows its last checkpoint."""
+    expected = {REPORT: config["html_report"], BUFFER_FILE: config["failure_buffer_size"]}
+    has_files = all((folder / name).exists() for name in expected if expected[name])
+    return has_files and read_summary(folder).get("status") == "finished"
 
 
 def _folder_for(log_dir: Path | None, mode: str) -> Path:
@@ -163,6 +183,7 @@ def _refuse_another_run(folder: RunFolder, settings: Config, router: Router) -> 
     absent = {k: v for k, v in (DEFAULTS | LATER_KEYS).items() if k not in router.claimed}
     if folder.resume:
         record = folder.resume.state["provenance"]
+        absent |= {key: each for key, each in record.get("defaults", {}).items() if key in settings}
         saved = nest_by_name(absent | saved_settings(folder.resume.state, router.claimed), OPTIONS)
     elif settings["mode"] == "train":
         folder.check_can_start()

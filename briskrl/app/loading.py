@@ -1,5 +1,7 @@
 """Give an agent a checkpoint's weights, and make sure that it is then the policy that was saved."""
 
+import copy
+
 import torch
 
 from briskrl.agents import Agent
@@ -9,6 +11,7 @@ from briskrl.app.routing import Router
 from briskrl.config import OPTIONS
 from briskrl.envs.contract import Identity
 from briskrl.errors import Mismatch, notify
+from briskrl.networks.normalizers import CLIP
 from briskrl.settings.inherit import saved_settings
 from briskrl.settings.yaml_files import plain
 from briskrl.state import State
@@ -17,6 +20,7 @@ from briskrl.storage.probes import find_difference
 from briskrl.storage.weights import load_agent, way_to_load
 
 _SAME_POLICY = {"seed", "device", "log_std_init", "orthogonal_init", "gsde_interval", "noise_beta"}
+_SAME_POLICY |= {"reward_clip", "normalize_epsilon"}
 
 
 def resume_agent(agent: Agent, state: State, router: Router, record: State) -> None:
@@ -36,14 +40,26 @@ def start_agent_from(agent: Agent, state: State, router: Router) -> None:
     """Load `load_path`."""
     config, log_std = router.config, getattr(agent, "log_std", None)
     fresh_log_std = None if log_std is None else log_std.detach().clone()
+    bounds = getattr(agent, "action_bounds", None)
+    own_bounds = copy.deepcopy(bounds.state_dict()) if bounds else {}
+    if "scale_actions" in _changed_network(state, router):
+        raise Mismatch("scale_actions is a part of what the saved weights mean. Leave it out.")
     if config["load_partial"]:
-        load_what_fits(agent, state)
+        load_what_fits(agent, state, config["frame_stack"])
     else:
         load_agent(agent, state)
         if difference := _difference(agent, state):
             if not (changed := _changed_network(state, router)):
                 raise _refusal(state, difference, "load_partial=true")
             notify(f"with another {', '.join(changed)} this is not the saved policy: {difference}.")
+
+    if bounds and any(not torch.equal(x, bounds.state_dict()[k]) for k, x in own_bounds.items()):
+        bounds.load_state_dict(own_bounds)  # or some actions could never be reached
+        notify(
+            "the bounds of the actions have changed, and the policy is stretched to the new ones."
+        )
+    if "obs_clip" in router.given - router.claimed and agent.obs_normalizer is not None:
+        agent.obs_normalizer.clip.fill_(config["obs_clip"] or CLIP)  # it is among the weights
 
     is_new = config["log_std_init"] != state["settings"].get("log_std_init", 0)
     if log_std is not None and (config["reset_std"] or is_new):
@@ -90,8 +106,9 @@ def _changed_network(state: State, router: Router) -> list[str]:
 def list_differences(state: State, router: Router, env: Identity) -> None:
     """Say in one line how this run differs from the one at `load_path`."""
     record, lines = state["provenance"], []
-    if router.config["mode"] == "train":
-        for key, (before, now) in _differing(state, router).items():
+    of_env = settings_of(router.owner, "make_env").keys() - {"seed", "num_envs"}
+    for key, (before, now) in _differing(state, router).items():
+        if router.config["mode"] == "train" or key in of_env:
             lines.append(f"{OPTIONS[key].name if key in OPTIONS else key}={now} (was {before})")
     if record.get("trainer", router.owner.__name__) != router.owner.__name__:
         lines.append(f"the trainer is {router.owner.__name__} (was {record['trainer']})")

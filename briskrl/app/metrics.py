@@ -68,6 +68,8 @@ class Reports:
         self.loggers: list[Logger] = []
 
     def add_to_summary(self, metrics: Mapping[str, float]) -> None:
+        if "eval/episodes" in metrics:  # an info that this pass lacks is not its last one's
+            self.latest = {k: v for k, v in self.latest.items() if not k.startswith("eval/info/")}
         self.latest |= _finite_numbers(metrics)
 
     def write(self, frames: int, metrics: Mapping[str, float]) -> None:

@@ -16,7 +16,8 @@ from briskrl.app.metrics import Metrics
 from briskrl.app.outputs import open_outputs
 from briskrl.app.routing import Router
 from briskrl.app.run import Run
-from briskrl.errors import notify
+from briskrl.envs.identity import about_normalizers
+from briskrl.errors import notify, warn
 from briskrl.export import export_onnx
 from briskrl.policy import Policy
 from briskrl.reporting.terminal import TerminalLogger
@@ -34,6 +35,8 @@ def evaluate_saved(job: Job, callbacks: Callbacks) -> None:
     on_end = partial(callbacks.fire, "on_end", run)
     with job.recording_failure(on_end):
         callbacks.fire("on_start", run)
+        assert run.suites is not None
+        run.suites.start(None, may_probe=job.config["eval_num_envs"] == "auto")
         metrics = job.router.call("evaluate", run=run)
         callbacks.fire("on_evaluation", run, metrics)
         job.reports.add_to_summary(metrics)
@@ -46,7 +49,7 @@ def _build_evaluation(job: Job, callbacks: Callbacks) -> Run:
     router = job.router
     path, state = router.checkpoints.find_source(router.config)
     source = start_curriculum(router, state["curriculum"])
-    envs = make_envs(job, source.final, evaluating=True)
+    envs = make_envs(router, job.process.resources, source.final, evaluating=True)
     needs = needs_of(job.config, source.is_active, buffer=None, ranks=1)
     refuse_incompatible(needs, shortfalls_of_envs(envs, envs, seeded=envs.seeds_each))
     agent = build_agent(router, envs, resources.claim_device(job, envs.layout, envs.num_envs))
@@ -63,6 +66,8 @@ def _build_evaluation(job: Job, callbacks: Callbacks) -> Run:
     )
     router.call("load_checkpoint", run=run, path=path)
     list_differences(state, router, envs.identity)
+    for line in about_normalizers(envs.identity):
+        warn(line)
     job.provenance["environment"] = envs.identity.name
     open_outputs(job, envs.layout, callbacks, sampler=None)
     job.reports.loggers.append(TerminalLogger(frames=0, num_frames=None))

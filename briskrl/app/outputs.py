@@ -8,7 +8,8 @@ from briskrl.app.job import Job
 from briskrl.app.rendering import Renderer
 from briskrl.app.run import Run
 from briskrl.config import OPTIONS
-from briskrl.errors import counted, notify
+from briskrl.envs.identity import about_normalizers
+from briskrl.errors import counted, notify, warn
 from briskrl.interfaces import Sampler
 from briskrl.reporting.loggers import JsonLinesLogger, TensorBoardLogger
 from briskrl.reporting.report import ReportWriter
@@ -49,8 +50,10 @@ def announce(job: Job, run: Run) -> None:
     notify(
         f"{envs.num_envs} x {envs.identity.name} in {envs.description}; writing to {run.log_dir}"
     )
-    if run.eval_envs is envs:
-        notify("evaluation uses the same object, so each pass drops the episodes in progress.")
+    for line in about_normalizers(envs.identity):
+        warn(line)
+    if problem := envs.layout.actions.about_precision():
+        warn(problem)
     if group.size > 1:
         notify(f"that is on each of {group.size} ranks.")
     if group.rank == 0:

@@ -103,6 +103,18 @@ def describe_parts(parts: Mapping[str, object], env: Identity, unused: list[str]
     }
 
 
+def describe_callbacks(callbacks: list[object]) -> dict[str, str]:
+    """Return a digest of the code and the coefficients of each that may add to the rewards."""
+    digests = {}
+    for callback in callbacks:
+        kind = type(callback)
+        if not is_built_in(getattr(kind, "on_rollout", PPO)):
+            own = sorted(getattr(callback, "__dict__", {}).items())
+            floats = tuple(each for each in own if type(each[1]) is float)
+            digests[f"the callback {kind.__name__}"] = fingerprint((kind,), floats)
+    return digests
+
+
 @cache
 def _versions() -> dict[str, str]:
     found = {"python": platform.python_version()}

@@ -6,15 +6,14 @@ import os
 import sys
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 
 from briskrl.app.progress import Progress
 from briskrl.app.run import Run
-from briskrl.envs.channel import anonymous_file
-from briskrl.envs.contract import EnvFailure
 from briskrl.envs.variants import Variant
-from briskrl.envs.worker import Worker
+from briskrl.envs.viewer_process import ViewerProcess
 from briskrl.episodes import Episode
 from briskrl.errors import notify
 from briskrl.extras import require
@@ -62,7 +61,8 @@ class Renderer:
         if not self._has_window:
             require("imageio_ffmpeg", "video", "Rendering without a display")
         self._queue: deque[_Showing] = deque()  # the first is being shown
-        self._worker: Worker | None = None
+        self._viewer: ViewerProcess | None = None
+        self._answer: Future[float | str] | None = None  # about the first in the queue
         self._is_due, self._has_failed = True, False
 
     def on_episode(self, run: Run, episode: Episode) -> None:
@@ -92,8 +92,8 @@ class Renderer:
         try:
             self._collect(run, wait=summary["status"] == "finished" and is_worth_waiting)
         finally:
-            if self._worker:
-                self._worker.join()
+            if self._viewer:
+                self._viewer.close()
 
     def _add(self, run: Run, episode: Episode, evaluating: bool, name: str) -> None:
         if not self._has_failed:
@@ -103,24 +103,18 @@ class Renderer:
                 self._send(run)
 
     def _send(self, run: Run) -> None:
-        if self._worker is None:
-            memory = anonymous_file()
-            self._worker = Worker(range(1), memory, timeout=None, parent_spins=False, core=None)
-            os.close(memory)
-            os.setpriority(os.PRIO_PROCESS, self._worker.process.pid, 19)
+        self._viewer = self._viewer or ViewerProcess()
         episode, evaluating, video = self._queue[0]
         variant = self._variant(episode.task, evaluating, "rgb_array" if video else "human")
-        self._worker.ask(
-            "show", variant, run.envs.layout.actions, episode.seed, episode.actions, video
+        self._answer = self._viewer.show(
+            variant, run.envs.layout.actions, episode.seed, episode.actions, video
         )
 
     def _collect(self, run: Run, wait: bool) -> None:
-        while self._worker and self._queue and (wait or self._worker.has_answer()):
+        while self._answer and self._queue and (wait or self._answer.done()):
             episode, evaluating, video = self._queue.popleft()
-            try:
-                shown = self._worker.receive()
-            except EnvFailure as failure:
-                notify(f"rendering failed, and the run goes on without it: {failure.cause}")
+            if isinstance(shown := self._answer.result(), str):
+                notify(f"rendering failed, and the run goes on without it: {shown}")
                 self._has_failed = True
                 self._queue.clear()
                 return

@@ -20,6 +20,7 @@ from briskrl.spaces.layout import Layout
 _WORK_FOR_THREADS = 256 * 256 * 256
 _WORK_FOR_CUDA = 512 * 512 * 512
 _BYTES_PER_PARAMETER = 16  # the weight, its gradient and Adam's two moments
+_SCRATCH_BYTES_PER_FRAME = 64
 
 
 def claim_device(job: Job, layout: Layout, batch_size: int) -> torch.device:
@@ -88,6 +89,9 @@ def require_room(storage: RolloutStorage, device: torch.device) -> None:
     """Refuse storage, given on the meta device, that the real device cannot hold."""
     held = [*vars(storage).values(), *storage.observations.values()]
     size = sum(each.nbytes for each in held if isinstance(each, torch.Tensor))
+    # The normaliser may copy the observations once, and the targets need a few arrays for a while.
+    vector = storage.observations.get("vector")
+    size += (0 if vector is None else vector.nbytes) + _SCRATCH_BYTES_PER_FRAME * storage.size
     require_memory(size, "A rollout", "num_envs or rollout_steps", device)
 
 

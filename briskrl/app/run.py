@@ -63,6 +63,10 @@ class Run:
     def finished(self) -> bool:
         return self._progress.finished
 
+    @property
+    def has_reported_success(self) -> bool:
+        return not {"train/success", "eval/success"}.isdisjoint(self._job.reports.latest)
+
     def ready_agent(self) -> None:
         waiting, self.before_agent_use = self.before_agent_use, None
         if waiting:

@@ -6,7 +6,9 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 
-from briskrl.errors import Interrupted
+from hydra.core.hydra_config import HydraConfig
+
+from briskrl.errors import Interrupted, notify_once
 
 Handler = Callable[[int, FrameType | None], object] | int | None
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1")  # Slurm warns of the time limit with the last
@@ -20,6 +22,7 @@ class Signals:
         self.received = 0  # the signal's number
         self._previous: dict[int, Handler] = {}
         self._requeue: Handler = None
+        self._is_warned = False
 
     def __enter__(self) -> "Signals":
         if threading.current_thread() is threading.main_thread():
@@ -27,7 +30,27 @@ class Signals:
                 self._previous[number] = signal.signal(number, self._receive)
             if "SUBMITIT_EXECUTOR" in os.environ and callable(signal.getsignal(signal.SIGUSR2)):
                 self._previous[signal.SIGUSR2] = signal.signal(signal.SIGUSR2, self._defer)
+                signal.signal(signal.SIGTERM, self._note_warning)
         return self
+
+    def reclaim(self) -> None:
+        """A simulator may set handlers as it starts. The system's own would lose the run."""
+        for number in self._previous.keys() & {signal.SIGINT, signal.SIGTERM}:
+            handler = signal.getsignal(number)
+            if handler in (signal.SIG_DFL, signal.default_int_handler):
+                signal.signal(number, self._receive)
+            elif handler not in (self._receive, self._note_warning):
+                name = signal.Signals(number).name
+                notify_once(f"other code has taken over {name}, which so no longer saves the run.")
+
+    def _note_warning(self, *_: object) -> None:
+        """A preemption's SIGTERM comes before the signal that requeues, so the run must live on."""
+        self._is_warned = True
+
+    def take_warning(self) -> bool:
+        """Tell, once, whether a checkpoint is wanted now."""
+        is_warned, self._is_warned = self._is_warned, False
+        return is_warned
 
     def _defer(self, number: int, _: object) -> None:
         """submitit's own handler queues the job again and exits, so it must wait for the save."""
@@ -36,8 +59,10 @@ class Signals:
 
     def _receive(self, number: int, _: object) -> None:
         if self.received:
-            if number == signal.SIGINT:
+            if number == signal.SIGINT and HydraConfig.initialized():
                 os._exit(128 + number)  # a second Ctrl-C. No file is ever left half replaced
+            if number == signal.SIGINT:  # the process may be a notebook's
+                self.stop(number)
             return
         self.received = int(number)
         if hasattr(signal, "setitimer"):

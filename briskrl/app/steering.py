@@ -1,11 +1,14 @@
 """The file through which a user changes a live run."""
 
+import json
+from collections import deque
 from pathlib import Path
 
 from briskrl.errors import UserError, did_you_mean, notify
 from briskrl.settings.options import Option
 from briskrl.settings.yaml_files import read_yaml
 from briskrl.storage.files import write_atomically
+from briskrl.storage.folder import read_rows
 
 _LEAST = {"learning_rate": 0}
 _ABOVE = {"clip_param": 0}
@@ -22,8 +25,17 @@ def _kind(name: str, value: float) -> type:
 
 
 class Steering:
-    def __init__(self, path: Path, settings: dict[str, float]) -> None:
+    """Each edit is noted with its frame, so that a resume from before it meets it at the same one.
+
+    Args:
+        frames: those at which this process starts.
+    """
+
+    def __init__(self, path: Path, settings: dict[str, float], frames: int = 0) -> None:
         self._path, self._seen = path, (0, 0, 0)
+        self._log = path.with_suffix(".jsonl")
+        self._edits = read_rows(self._log)
+        self._ahead = deque(edit for edit in self._edits if edit["frames"] >= frames)
         self._options = {
             name: Option(
                 name,
@@ -41,7 +53,21 @@ class Steering:
             lines = "".join(f"# {name}: {value:g}\n" for name, value in settings.items())
             write_atomically(path, (_TEMPLATE + lines).encode())
 
-    def poll(self) -> dict[str, float]:
+    def poll(self, frames: int) -> dict[str, float]:
+        """Return the values that are to hold from these frames on, if there are new ones."""
+        if self._ahead:
+            due: dict[str, float] = {}
+            while self._ahead and self._ahead[0]["frames"] <= frames:
+                due |= self._ahead.popleft()["values"]
+            return {name: value for name, value in due.items() if name in self._options}
+        values = self._read()
+        if values and not (self._edits and self._edits[-1]["values"] == values):
+            self._edits.append({"frames": frames, "values": values})
+            lines = "".join(json.dumps(edit) + "\n" for edit in self._edits)
+            write_atomically(self._log, lines.encode())
+        return values
+
+    def _read(self) -> dict[str, float]:
         """Return the file's values if it has changed since the last call, and is sound."""
         try:
             status = self._path.stat()

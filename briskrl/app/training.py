@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,10 +18,13 @@ from briskrl.app.rollout_fields import RolloutFields
 from briskrl.app.run import Run
 from briskrl.app.schedules import Schedules
 from briskrl.app.steering import Steering
+from briskrl.app.unsaved import Unsaved
 from briskrl.curricula.manager import CurriculumManager
+from briskrl.envs.contract import EnvFailure
 from briskrl.episodes import Episode
-from briskrl.errors import Interrupted, UserError, did_you_mean, notify
+from briskrl.errors import Interrupted, UserError, did_you_mean, notify, quietly, warn
 from briskrl.interfaces import Sampler
+from briskrl.ppo import PPOLearner
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.warm_up import warm_up
 from briskrl.storage.folder import CHECKPOINT
@@ -44,6 +47,7 @@ class Training:
     callbacks: Callbacks
     needs: list[Need]
     fields: RolloutFields
+    unsaved: Unsaved
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -52,14 +56,29 @@ class Training:
         on_end = partial(self.callbacks.fire, "on_end", run)
         with job.recording_failure(on_end):
             try:
+                was_finished = run.finished  # it was killed between its last checkpoint and its end
                 self._start()
+                if was_finished:
+                    self.dump_buffer()
                 yield
             except Interrupted:
                 if self.checkpointer.roll_back():
                     job.router.call("save_checkpoint", run=run, path=run.log_dir / CHECKPOINT)
+                    if self.curriculum.buffer is not None:
+                        saved = self.checkpointer.rolled_back("curriculum")["buffer"]
+                        self.curriculum.buffer.load_state_dict(saved)
+                        self.dump_buffer()
                 raise
         self._warn_of_missing_best()
+        if job.config["html_report"]:
+            with quietly(), suppress(EnvFailure):  # the run is saved, whatever became of a worker
+                for line in run.envs.warnings_elsewhere():
+                    warn(line)
         job.conclude("finished", on_end)
+
+    def dump_buffer(self) -> None:
+        if (buffer := self.curriculum.buffer) is not None:
+            self.job.router.call("dump_failure_buffer", run=self.run, failure_buffer=buffer)
 
     def _start(self) -> None:
         job, run = self.job, self.run
@@ -72,6 +91,9 @@ class Training:
         job.process.group.broadcast_weights(run.agent)
         if not run.resumed:
             run.learner.start()
+        self.unsaved.start()
+        if run.suites:
+            run.suites.start(run.envs, may_probe=job.config["eval_num_envs"] == "auto")
         self.sampler.start()
         refuse_incompatible(self.needs, shortfalls_of_backend(run.learner))
         job.reports.latest["backend"] = run.learner.backend_info.name
@@ -81,7 +103,8 @@ class Training:
     def _warm_up(self) -> None:
         normalizer = self.run.agent.obs_normalizer
         if normalizer and not normalizer.count.any():
-            warm_up(normalizer, self.run.envs, self.scheduler)
+            spans_bounds = getattr(self.run.agent, "spans_bounds", False)
+            warm_up(normalizer, self.run.envs, self.scheduler, spans_bounds)
 
     def _warn_of_missing_best(self) -> None:
         progress, metric = self.job.progress, self.job.progress.best_metric
@@ -93,10 +116,11 @@ class Training:
     def before_rollout(self) -> None:
         """Stop here if any rank has had a signal. Otherwise set this update's hyperparameters."""
         process, checkpointer, frames = self.job.process, self.checkpointer, self.run.frames
-        own = process.signals.received, checkpointer.is_snapshot_due, self.steering.poll()
+        own = process.signals.received, checkpointer.is_snapshot_due, self.steering.poll(frames)
         signals, snapshots_due, edits = zip(*process.group.gather(own), strict=True)
         if any(signals) or any(snapshots_due):
             checkpointer.take_snapshot()
+            process.signals.reclaim()
         if any(signals):
             process.signals.stop(max(signals))
         self.fields.reclaim()
@@ -112,6 +136,8 @@ class Training:
         for episode in episodes:
             self.callbacks.fire("on_episode", run, episode)
         self.callbacks.fire("on_rollout", run, run.rollouts)
+        if not isinstance(run.learner, PPOLearner):  # whose back end sets the mode itself
+            run.agent.train()
 
     def after_update(self, episodes: list[Episode], statistics: Mapping[str, float]) -> None:
         """Take in every rank's episodes and statistics, and move the curriculum on."""
@@ -125,6 +151,8 @@ class Training:
         losses = mean_over_ranks(losses_by_rank)
         self.curriculum.label(episodes)
         metrics.add_episodes(episodes)
+        if self.job.progress.is_due(self.job.config["log_interval"]) or run.finished:
+            self.unsaved.watch()
         metrics.add(losses | mean_over_ranks(sampling))
         self.schedules.adapt(losses.get("loss/approx_kl"))
         metrics.current |= self.curriculum.advance(episodes, metrics.means)

@@ -72,7 +72,7 @@ def warn_of_unused(router: Router, unused: list[str]) -> None:
     named = [
         key
         for key in (changed_among(router, unused) if is_replay else unused)
-        if key in router.given
+        if key in router.given and not (key == "scale_actions" and not router.config[key])
     ]
     if named:
         names = ", ".join(schema.OPTIONS[key].name for key in named)

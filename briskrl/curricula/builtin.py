@@ -54,14 +54,23 @@ def adaptive(state: State, tasks: Sequence[object], window: int, floor: float) -
     are added to each task's record, so that an untried task counts as p = 1/2.
     """
     records = state.setdefault("recent", [[] for _ in tasks])
+    levels = {id(task): level for level, task in enumerate(tasks)}
+    copies: list[object] = []  # kept, so that their ids stay theirs
     while True:
         rates = [(sum(record) + 1) / (len(record) + 2) for record in records]
         scores = [rate * (1 - rate) for rate in rates]
-        weights = [floor / len(tasks) + (1 - floor) * score / sum(scores) for score in scores]
+        total = sum(scores)
+        weights = [floor / len(tasks) + (1 - floor) * score / total for score in scores]
         state["level"] = sum(level * weight for level, weight in enumerate(weights))
         _, infos = yield list(zip(tasks, weights, strict=True))
         for episode in infos.episodes:
-            if not episode.replayed and episode.task in tasks:
-                records[tasks.index(episode.task)].append(episode.success)
+            if episode.replayed:
+                continue
+            if id(episode.task) in levels:
+                records[levels[id(episode.task)]].append(episode.success)
+            elif episode.task in tasks:  # a copy, as from a checkpoint
+                levels[id(episode.task)] = level = tasks.index(episode.task)
+                copies.append(episode.task)
+                records[level].append(episode.success)
         for record in records:
             del record[:-window]

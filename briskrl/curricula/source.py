@@ -1,7 +1,7 @@
 """A curriculum's generator, and the tasks that it has named."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 
 from briskrl.curricula.builtin import Curriculum, TrainInfos
@@ -41,7 +41,10 @@ class TaskSource:
         self.mixture: Weighted = weighted(next(generator, None) if generator else None)
         known = list(listed) or [task for task, _ in self.mixture]
         # Episodes and buffers name tasks by number, so a run that continues keeps their order.
-        self._order = [_trusted(task, known) for task in saved_tasks] if saved_tasks else known
+        self._order = known
+        if saved_tasks:
+            by_key = {key_of(task): task for task in reversed(known)}
+            self._order = [_trusted(task, by_key, known[0]) for task in saved_tasks]
         self.first = self._order[0]
 
     @property
@@ -62,6 +65,7 @@ class TaskSource:
         table = TaskTable(self.first, define)
         for task in self._order[1:]:
             table.append(task)
+        table.remember(self.listed)
         return table
 
     def send(self, envs: Envs, infos: TrainInfos) -> object:
@@ -75,15 +79,14 @@ class TaskSource:
             return None
 
 
-def _trusted(task: object, known: Sequence[object]) -> object:
+def _trusted(task: object, known: Mapping[str, object], first: object) -> object:
     """Return a checkpoint's task. One that would import code must be the curriculum's own."""
     if not imports_code("task", task):
         return task
-    for each in known:
-        if key_of(each) == key_of(task):
-            return each
+    if key_of(task) in known:
+        return known[key_of(task)]
     notify(
         f"the saved task {task} would import code, and the curriculum has not named it again"
         " yet. Its episodes use the starting task, so the run does not continue exactly."
     )
-    return known[0]
+    return first

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -71,6 +71,11 @@ class TaskTable:
         self.given = [first]  # as the user gave them
         self._numbers = {self._key(first): 0}
         self._define = define
+        self._by_id: dict[int, int] = {}
+
+    def remember(self, tasks: Sequence[object]) -> None:
+        """Find these quickly from now on. The caller keeps them, and never changes them."""
+        self._by_id = {id(task): self.number(task) for task in tasks}
 
     @staticmethod
     def _key(given: object) -> str:
@@ -80,6 +85,8 @@ class TaskTable:
         return self._key(given) in self._numbers
 
     def number(self, given: object) -> int:
+        if id(given) in self._by_id:
+            return self._by_id[id(given)]
         number = self._numbers.get(self._key(given))
         return self.append(given) if number is None else number
 

@@ -6,15 +6,15 @@ observation, and `buffers.final` the true last one. No array is shared with an e
 
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from briskrl.episodes import Info
+from briskrl.episodes import Info, Score
 from briskrl.errors import UserError
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.observations import PREVIOUS_ACTION, Fields
@@ -38,6 +38,8 @@ class Ending(NamedTuple):
     terminated: bool
     info: Info  # each key's last value in the episode
     void: bool = False  # it was no real episode: its steps must not be learnt from or reported
+    score: Score | None = None  # if it is not simply the sum of the rewards
+    game_goes_on: bool = False  # as after a lost life: it is learnt from, and not reported
 
 
 class Identity(NamedTuple):
@@ -46,6 +48,9 @@ class Identity(NamedTuple):
     name: str = "an environment"
     wrappers: tuple[str, ...] = ()  # innermost first, without those that `gymnasium.make` adds
     keys_used: frozenset[str] = frozenset()  # of the config, by a `make_env` of the user's
+    normalizers: tuple[str, ...] = ()  # the wrappers that keep running statistics
+    is_stock: bool = False  # every layer is from a library whose episodes follow from their seeds
+    offers_state: bool = False  # by `state_dict`
 
 
 class OwnState(TypedDict):
@@ -54,6 +59,7 @@ class OwnState(TypedDict):
     now: list[State] | None
     at_reset: list[State] | None  # before its last reset
     set: dict[str, object]  # by `set_attr`
+    by_task: NotRequired[dict[str, list[State]]]  # `now` of each task's environment, by its key
 
 
 @dataclass(frozen=True)
@@ -152,6 +158,10 @@ class EnvFailure(UserError):
         return cls(envs, f"it {verb} {doing}.\n{''.join(report.format()).rstrip()}")
 
 
+class BuildFailure(EnvFailure):
+    """An environment could not be built."""
+
+
 class WorkerLost(EnvFailure):
     """A worker has died, or hung and been killed."""
 
@@ -226,6 +236,21 @@ class Envs(ABC):
     def restore_own_states(self, states: list[OwnState | None]) -> None:  # noqa: B027 (optional)
         """Hand back the result of `own_states`, before a reset or a replay."""
 
+    def score_so_far(self, index: int) -> Score | None:
+        """Return that of a game in progress, if it is not simply the sum of the rewards."""
+        return None
+
+    def rewind(self) -> None:  # noqa: B027 (optional)
+        """Before an evaluation pass: start over, if a seed cannot bring back the same episodes."""
+
+    def warnings_elsewhere(self) -> list[str]:
+        """Return what other processes have warned of."""
+        return []
+
+    def unsaved(self) -> list[str]:
+        """Name what has been done to the environments, and `own_states` lacks."""
+        return []
+
     def selected(self, indices: Indices) -> list[int]:
         everyone = range(self.num_envs)
         if indices is None:
@@ -234,16 +259,6 @@ class Envs(ABC):
         return [everyone[index] for index in chosen]
 
 
-def plain_info(value: object) -> Any:
-    """Copy an info value as plain data, which can cross processes. Other objects become None."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if value is None or type(value) in (float, bool, int, str):
-        return value
-    if isinstance(value, dict):
-        return {str(key): plain_info(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain_info(item) for item in value]
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return value.item() if value.ndim == 0 else value.copy()
-    return None
+def may_change(args: Sized, kwargs: Sized, results: list[object]) -> bool:
+    """Guess whether a method's call was a command, rather than a question."""
+    return bool(len(args) or len(kwargs)) or all(result is None for result in results)

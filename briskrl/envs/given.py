@@ -4,8 +4,8 @@ from typing import Any
 
 import gymnasium
 
-from briskrl.envs.adapters.old_gym import as_gymnasium
-from briskrl.envs.identity import identify
+from briskrl.envs.adapters.old_gym import as_gymnasium, layers
+from briskrl.envs.identity import identify, single_envs
 from briskrl.envs.make import is_batched
 
 
@@ -24,7 +24,10 @@ class GivenEnv:
     def __init__(self, env: Any) -> None:
         self._env, self.is_batched = env, is_batched(env)
         self.num_envs = int(env.num_envs) if self.is_batched else 1
-        self.name, self.wrappers, _ = identify(env)
+        self.name, self.wrappers, *_ = identify(env)
+        # It is a part of the digest by which a run knows its environment again.
+        spec = getattr(layers((single_envs(env) or [env])[0])[-1], "spec", None)
+        self.arguments = tuple(sorted((getattr(spec, "kwargs", None) or {}).items()))
 
     def __call__(self) -> object:
         return self._env if self.is_batched else Borrowed(as_gymnasium(self._env))

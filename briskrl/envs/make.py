@@ -1,19 +1,24 @@
 """Build one environment from the config's settings."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import gymnasium
 
 from briskrl.envs.adapters.old_gym import GymEnv, as_gymnasium, layers
-from briskrl.envs.registry import is_registered, resolve_env
+from briskrl.envs.atari import AtariProtocol
+from briskrl.envs.registry import is_envpool, is_registered, resolve_env
 from briskrl.errors import UserError
 from briskrl.extras import require
 from briskrl.imports import instantiate, locate, named_by, takes
+from briskrl.spaces.tree import leaves
 
 EnvSetting = str | Callable[..., object]  # the config's `env`
 WrapperSetting = str | dict[str, object] | Callable[[GymEnv], object]
 EnvFactory = Callable[..., object]  # takes `rank` and `seed`; returns an environment
+_LARGEST_STACK = 2**24
+_ENVPOOL_PROTOCOL = ("episodic_life", "reward_clip", "use_fire_reset")
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class EnvRecipe:
     frame_stack: int = 1
     atari_preprocessing: bool = False
     render_mode: str | None = None
+    atari_protocol: bool = False
 
     def __call__(self, rank: int, seed: int) -> object:
         context = {"rank": rank, "seed": seed, "evaluating": self.evaluating}
@@ -37,6 +43,10 @@ class EnvRecipe:
         if self.render_mode and (is_registered(self.builder) or takes(self.builder, "render_mode")):
             keywords["render_mode"] = self.render_mode
         time_limit = self.max_episode_steps
+        if is_envpool(self.builder) and self.atari_preprocessing and not self.wrappers:
+            own = {"stack_num": self.frame_stack, "max_episode_steps": time_limit}
+            own |= dict.fromkeys(_ENVPOOL_PROTOCOL, self.atari_protocol)
+            return self.builder(**own | keywords)  # EnvPool does the preprocessing itself
         if is_registered(self.builder) and not self.atari_preprocessing:
             keywords.setdefault("max_episode_steps", time_limit)
             time_limit = None
@@ -45,9 +55,10 @@ class EnvRecipe:
         env = self.builder(**keywords)
         if not is_batched(env):
             return self._wrap(as_gymnasium(env), time_limit)
-        if self.wrappers or time_limit or self.frame_stack > 1 or self.atari_preprocessing:
+        is_atari = self.atari_preprocessing or self.atari_protocol
+        if self.wrappers or time_limit or self.frame_stack > 1 or is_atari:
             raise UserError(
-                "wrappers, max_episode_steps, frame_stack and atari_preprocessing apply to single"
+                "wrappers, max_episode_steps, frame_stack and the atari keys apply to single"
                 f" environments, but `env` gave a {type(env).__name__}. Wrap it in your factory."
             )
         return env
@@ -58,6 +69,8 @@ class EnvRecipe:
             env = gymnasium.wrappers.AtariPreprocessing(env)
         if time_limit:
             env = gymnasium.wrappers.TimeLimit(env, time_limit)
+        if self.atari_protocol:
+            env = AtariProtocol(env)
         for wrapper in self.wrappers:
             if isinstance(wrapper, dict):
                 if "_target_" not in wrapper:
@@ -66,6 +79,12 @@ class EnvRecipe:
             else:
                 env = as_gymnasium((locate(wrapper) if isinstance(wrapper, str) else wrapper)(env))
         if self.frame_stack > 1:
+            size = sum(math.prod(leaf.shape or ()) for _, leaf in leaves(env.observation_space))
+            if size * self.frame_stack > _LARGEST_STACK:
+                raise UserError(
+                    f"frame_stack={self.frame_stack} frames of {size:,} numbers are over the limit"
+                    f" of {_LARGEST_STACK:,} numbers."
+                )
             env = gymnasium.wrappers.FrameStackObservation(env, self.frame_stack)
         return env
 
@@ -81,9 +100,12 @@ def env_recipe(
     evaluating: bool,
     num_envs: int,
     render_mode: str | None = None,
+    atari_protocol: bool = False,
 ) -> EnvRecipe:
     options = wrappers, max_episode_steps, frame_stack, atari_preprocessing
-    return EnvRecipe(resolve_env(env), evaluating, num_envs, env_kwargs, *options, render_mode)
+    return EnvRecipe(
+        resolve_env(env), evaluating, num_envs, env_kwargs, *options, render_mode, atari_protocol
+    )
 
 
 def is_batched(env: object) -> bool:

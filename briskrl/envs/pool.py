@@ -1,5 +1,6 @@
 """Single environments, stepped together in this process, in workers, or in both."""
 
+import copy
 import os
 import threading
 import time
@@ -13,6 +14,7 @@ import cloudpickle
 import numpy as np
 
 from briskrl.cores import allowed_cores, usable_cores
+from briskrl.envs.adapters.old_gym import GymEnv
 from briskrl.envs.channel import STEP, anonymous_file, shared_buffers
 from briskrl.envs.contract import (
     UNSEEDED,
@@ -23,14 +25,17 @@ from briskrl.envs.contract import (
     Indices,
     OwnState,
     WorkerLost,
+    may_change,
 )
 from briskrl.envs.make import EnvFactory
 from briskrl.envs.shard import Shard
 from briskrl.envs.variants import Variant
 from briskrl.envs.worker import Worker
+from briskrl.episodes import Score
 from briskrl.errors import UserError, counted, notify
 from briskrl.seeding import derive_seed
 from briskrl.spaces.layout import Encoding, Layout
+from briskrl.state import is_storable
 
 Arguments = tuple[object, ...]
 
@@ -74,6 +79,10 @@ class Pool(Envs):
         self._local: Shard | None = None
         self.workers: list[Worker] = []
         self._variants: dict[int, Variant] = {}  # for a worker that is restarted
+        self._attributes: list[dict[str, object]] = [{} for _ in range(num_envs)]  # likewise
+        self._last_states: list[OwnState | None] = []  # likewise
+        self._has_begun = False  # what is done before that, each process does again
+        self._unsaved: dict[str, None] = {}
         self.recover: Callable[[Worker, EnvFailure], None] | None = None
         self.memory = anonymous_file() if worker_config.workers else None
         try:
@@ -159,6 +168,11 @@ class Pool(Envs):
         with self._lock:
             yield self._local, self.workers
 
+    @property
+    def first_env(self) -> GymEnv | None:
+        """Environment 0, if it is in this process."""
+        return self._local.first_env if self._local else None
+
     def send(self, actions: np.ndarray, envs: slice) -> None:
         """Set the workers of these environments stepping."""
         self.buffers.actions[envs] = actions
@@ -210,6 +224,13 @@ class Pool(Envs):
             for number, variant in self._variants.items():
                 new.ask("define_task", number, variant)
                 new.receive(timed=False)
+            if any(states := self._last_states[new.indices.start : new.indices.stop]):
+                new.ask("restore_own_states", states)
+                new.receive(timed=False)
+            for index in new.indices:
+                for name, value in self._attributes[index].items():
+                    new.ask("set_attr", index, name, value)
+                    new.receive(timed=False)
         return new
 
     def _call_shards(
@@ -250,7 +271,7 @@ class Pool(Envs):
         return result
 
     def reset(self, indices: Indices = None) -> None:
-        chosen = self.selected(indices)
+        chosen, self._has_begun = self.selected(indices), True
 
         def arguments(share: range) -> Arguments | None:
             own = [index for index in chosen if index in share]
@@ -273,24 +294,44 @@ class Pool(Envs):
             return super().own_states()
         states = [state for part in self._call_shards("own_states", lambda _: ()) for state in part]
         self._may_have_state = any(states)
+        if self.restarts_left:
+            self._last_states = copy.deepcopy(states)
         return states
 
     def restore_own_states(self, states: list[OwnState | None]) -> None:
+        self._last_states, self._has_begun = states, True
         self._call_shards("restore_own_states", lambda s: (states[s.start : s.stop],))
+
+    def score_so_far(self, index: int) -> Score | None:
+        score: Score | None = self._call(index, "score_so_far", index)
+        return score
 
     def get_attr(self, name: str, indices: Indices = None) -> list[Any]:
         return [self._call(index, "get_attr", index, name) for index in self.selected(indices)]
 
     def set_attr(self, name: str, value: object, indices: Indices = None) -> None:
         self._may_have_state = True
+        kept = copy.deepcopy(value) if self.restarts_left else None
         for index in self.selected(indices):
             self._call(index, "set_attr", index, name, value)
+            self._attributes[index][name] = kept
+        if self._has_begun and not is_storable(value):
+            self._unsaved[f"the {type(value).__name__} that set_attr gave as {name}"] = None
+
+    def warnings_elsewhere(self) -> list[str]:
+        return [] if self._local else list(self._call(0, "warnings_so_far"))
+
+    def unsaved(self) -> list[str]:
+        return list(self._unsaved)
 
     def env_method(
         self, name: str, *args: Any, indices: Indices = None, **kwargs: Any
     ) -> list[Any]:
         chosen = self.selected(indices)
-        return [self._call(index, "env_method", index, name, args, kwargs) for index in chosen]
+        results = [self._call(index, "env_method", index, name, args, kwargs) for index in chosen]
+        if self._has_begun and may_change(args, kwargs, results) and not self.identity.offers_state:
+            self._unsaved[f"whatever env_method({name!r}) has changed"] = None
+        return results
 
     def close(self) -> None:
         for worker in self.workers:

@@ -1,7 +1,7 @@
 """Turn the `env` setting into a callable that builds it, in any process."""
 
 import dataclasses
-import importlib
+import importlib.util
 import re
 import sys
 from collections.abc import Callable
@@ -20,6 +20,15 @@ from briskrl.imports import import_module, locate
 _FAMILIES = (
     (r"ALE/.*|.*NoFrameskip-v\d", "ale_py", "atari"),
     (r"(MiniGrid|BabyAI)-.*", "minigrid", "minigrid"),
+)
+# Packages that are imported, if they are installed, for an id that nothing has registered yet.
+_OTHERS = (
+    (r"MinAtar/.*", "minatar.gym"),
+    (r"popgym-.*", "popgym"),
+    (r"dm_control/.*", "shimmy"),
+    (r"(Point|Ant)Maze_.*|(Fetch|Hand|Adroit|Franka).*", "gymnasium_robotics"),
+    (r"[a-z-]+-v\d+", "highway_env"),
+    (r"[A-Z]\w+-v[04]", "ale_py"),
 )
 # Gymnasium's own environments that need a further package: part of the entry point, the module.
 _SIMULATORS = {".mujoco.": "mujoco", ".box2d.": "Box2D"}
@@ -45,10 +54,21 @@ def resolve_env(env: str | Callable[..., object]) -> Callable[..., object]:
         if re.fullmatch(pattern, name) and name not in gymnasium.registry:
             require(family, extra, name)
             importlib.import_module(family)
+    if not module:
+        _import_provider(name)
     old_registry = sys.modules["gym"].envs.registry if "gym" in sys.modules else {}
     if name in old_registry and (module == "gym" or name not in gymnasium.registry):
         return partial(_make_old, old_registry[name])
     return partial(_make_registered, _find_spec(name, env))
+
+
+def _import_provider(name: str) -> None:
+    for pattern, module in _OTHERS:
+        is_wanted = re.fullmatch(pattern, name) and name not in gymnasium.registry
+        if is_wanted and importlib.util.find_spec(module.partition(".")[0]):
+            provider = importlib.import_module(module)
+            if module == "minatar.gym":  # the only one that waits to be asked
+                provider.register_envs()
 
 
 def _find_spec(name: str, given: str) -> EnvSpec:
@@ -90,6 +110,10 @@ def _make_envpool(
         kwargs["max_episode_steps"] = max_episode_steps
     envpool = importlib.import_module("envpool")
     return envpool.make(name, env_type="gymnasium", num_envs=num_envs, seed=seed, **kwargs)
+
+
+def is_envpool(builder: Callable[..., object]) -> bool:
+    return getattr(builder, "func", None) is _make_envpool
 
 
 def is_registered(builder: Callable[..., object]) -> bool:

@@ -1,25 +1,40 @@
 """Step a list of environments, one by one, in this process."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 
-from briskrl.envs.adapters.old_gym import GymEnv, convert_space, owner_of
-from briskrl.envs.contract import IDLE, Buffers, Ending, EnvFailure, Identity, OwnState, plain_info
+from briskrl.envs.adapters.old_gym import GymEnv, convert_space, five_values, owner_of
+from briskrl.envs.contract import (
+    IDLE,
+    Buffers,
+    BuildFailure,
+    Ending,
+    EnvFailure,
+    Identity,
+    OwnState,
+)
 from briskrl.envs.identity import identify
+from briskrl.envs.infos import merger, plain_info, warn_of_late_mask
 from briskrl.envs.make import EnvFactory, seeding_is_costly
+from briskrl.envs.scores import score_in
 from briskrl.envs.variants import EnvSlot, Variant, constructor_seed
-from briskrl.episodes import Info
-from briskrl.errors import UserError
+from briskrl.episodes import Info, Score
+from briskrl.errors import UserError, notify_once
 from briskrl.seeding import derive_seed
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.observations import MASK_KEY
-from briskrl.spaces.tree import Space, choices, leaves
-from briskrl.state import State
+from briskrl.spaces.resolution import watching
+from briskrl.spaces.tree import Space, essence, leaves
+from briskrl.spaces.values import as_flag, as_number
+from briskrl.state import State, is_storable
+
+_LONGEST_PLAY_OUT = 100_000  # steps
 
 
 @dataclass(frozen=True)
@@ -34,16 +49,16 @@ class Traits:
 
 
 @contextmanager
-def blaming(index: int, doing: str) -> Iterator[None]:
+def blaming(index: int, doing: str, kind: type[EnvFailure] = EnvFailure) -> Iterator[None]:
     """Turn whatever the block raises into a failure of the environment with that index."""
     try:
         yield
     except (Exception, SystemExit) as error:
-        raise EnvFailure.caused_by(error, [index], doing) from error
+        raise kind.caused_by(error, [index], doing) from error
 
 
 def build_env(factory: EnvFactory, index: int, seed: int) -> object:
-    with blaming(index, "while being built"):
+    with blaming(index, "while being built", BuildFailure):
         return factory(rank=index, seed=constructor_seed(seed, index))
 
 
@@ -60,6 +75,7 @@ class Shard:
     ) -> None:
         self.indices, self._seed = indices, seed
         self._variants = {0: factory if isinstance(factory, Variant) else Variant(factory)}
+        self._keys = {self._variants[0].key}
         self._slots: list[EnvSlot] = []
         try:
             for index in indices:
@@ -78,16 +94,24 @@ class Shard:
         # What is set before the first reset is set again by each process, so it is not saved.
         self._changes: list[dict[str, object]] = [{} for _ in indices]
         self._has_begun = False
+        self._builds = [0] * len(indices)  # of fresh instances that had no seed
+        self._probed: tuple[object, Info] | None = None
         self.before_reset: Callable[[int], None] | None = None  # may yet set the seed and the task
+
+    @property
+    def first_env(self) -> GymEnv:
+        return self._slots[0].env
 
     def traits(self) -> Traits:
         slot = self._slots[0]
+        has_choices = any(not isinstance(leaf, Box) for _, leaf in leaves(_spaces(slot.env)[1]))
         with blaming(self.indices[0], "in reset"):
             slot.switch(self._variants[0])
-            _, info = _checked_reset(slot.reset(derive_seed(self._seed, "probe")))
-        offers_masks = MASK_KEY in info or slot.masker is not None
+            if has_choices and slot.masker is None:  # only an info can tell
+                self._probed = slot.reset(derive_seed(self._seed, "probe"))
+        offers_masks = MASK_KEY in self._probed[1] if self._probed else slot.masker is not None
         used = frozenset(getattr(self._variants[0].build, "keys_used", ()))
-        identity = identify(slot.env)._replace(keys_used=used)
+        identity = identify(slot.env)._replace(keys_used=used, offers_state=bool(slot.stateful))
         return Traits(*_spaces(slot.env), offers_masks, seeding_is_costly(slot.env), identity)
 
     def attach(self, layout: Layout, buffers: Buffers) -> None:
@@ -98,22 +122,29 @@ class Shard:
         self._decode = layout.actions.decoder()
         self._write = layout.observations.writer(self._buffers.observations)
         self._write_final = layout.observations.writer(self._buffers.final)
+        self._merge_info = merger(layout.encoding)
+        if 0 in self.indices and layout.observations.vector_size:
+            self._write = watching(self._write, layout.observations, self._write_plainly)
         if layout.masked:
             self._buffers.final["mask"][:] = True  # only the critic sees a final observation
         for index, slot in zip(self.indices, self._slots, strict=True):
             with blaming(index, "while being built"):
                 self._check_spaces(slot.env)
 
+    def _write_plainly(self, write: Callable[[int, object], None]) -> None:
+        self._write = write
+
     def _check_spaces(self, env: GymEnv) -> None:
         ours = self._layout.observation_space, self._layout.action_space
         for theirs, expected, is_action in zip(_spaces(env), ours, (False, True), strict=True):
-            if _encoding(theirs, is_action) != _encoding(expected, is_action):
+            if essence(theirs, is_action) != essence(expected, is_action):
                 raise UserError(f"its space {theirs} differs from the first one's, {expected}.")
 
     def define_task(self, number: int, variant: Variant) -> bool:
         """Learn of a task, and check any new kind of environment. Tell if that offers a state."""
-        is_known = any(variant.key == each.key for each in self._variants.values())
+        is_known = variant.key in self._keys
         self._variants[number] = variant
+        self._keys.add(variant.key)
         if not is_known and 0 in self.indices:
             built = build_env(variant, 0, self._seed)
             with blaming(0, "while being built"):
@@ -130,7 +161,14 @@ class Shard:
         self._playing, self._has_begun = sorted({*self._playing, *rows}), True
         for index, row in zip(indices, rows, strict=True):
             with blaming(index, "in reset"):
-                self._reset(row)
+                self._start_game(row)
+
+    def _start_game(self, row: int, state: list[State] | None = None) -> None:
+        slot = self._slots[row]
+        slot.abandon_game()
+        self._reset(row, state)
+        if slot.scorekeeper:
+            slot.scorekeeper.pop()
 
     def _reset(self, row: int, state: list[State] | None = None) -> None:
         self._infos[row] = {}
@@ -138,51 +176,116 @@ class Shard:
             self.before_reset(self.indices[row])
         seed, slot = self._buffers.seeds.item(row), self._slots[row]
         if seed == IDLE:
-            self._playing = [each for each in self._playing if each != row]
+            self._playing = self._playing.copy()  # `step` may be going over it
+            self._playing.remove(row)
             return
         variant = self._variants[self._buffers.tasks.item(row)]
-        if variant is not slot.variant and slot.switch(variant) and seed < 0:
-            seed = derive_seed(self._seed, variant.key, self.indices[row])  # its first reset
+        if (variant is not slot.variant or variant.is_fresh) and slot.switch(variant) and seed < 0:
+            # A new environment's first reset needs a seed.
+            self._builds[row] += variant.is_fresh
+            names = [self._builds[row]] if variant.is_fresh else []
+            seed = derive_seed(self._seed, variant.key, self.indices[row], *names)
         if slot.stateful is not None:
             if state is not None:
                 slot.stateful.load_state_dict(copy.deepcopy(state))
             self._states_at_reset[row] = copy.deepcopy(slot.stateful.state_dict())
-        observation, info = slot.reset(None if seed < 0 else seed)
+        try:
+            first = slot.reset(None if seed < 0 else seed)
+        except Exception as error:
+            if not (slot.is_in_episode and self._play_out(row)):
+                raise
+            first = slot.reset(None if seed < 0 else seed)
+            notify_once(
+                f"the environment refuses a reset within an episode ({type(error).__name__}), so"
+                " one that is dropped is played to its end with random actions."
+            )
+        self._observe_first(row, *first)
+
+    def _observe_first(self, row: int, observation: object, info: Info) -> None:
         self._write(row, observation)
+        if row == 0:
+            self._probed = None
         if self._observes_actions:
             self._buffers.forget_actions(row)
         if self._layout.masked:
             self._write_mask(row, observation, info)
 
+    def _play_out(self, row: int) -> bool:
+        """Play the episode in progress at random. Tell whether it has come to an end."""
+        slot, layout, generator = self._slots[row], self._layout, np.random.default_rng(0)
+        if row == 0 and self._probed and layout.masked:
+            self._write_mask(row, *self._probed)
+        for _ in range(_LONGEST_PLAY_OUT):
+            mask = self._buffers.observations["mask"][row, None] if layout.masked else None
+            (action,) = self._decode(layout.actions.draw_at_random(generator, 1, mask))
+            try:
+                observation, _, terminated, truncated, info = five_values(slot.env.step(action))
+            except Exception:
+                return False  # the caller has the first cause
+            if as_flag(terminated, "terminated") or as_flag(truncated, "truncated"):
+                return True
+            if layout.masked:
+                self._write_mask(row, observation, info)
+        return False
+
     def step(self, actions: np.ndarray) -> list[Ending]:
-        """Step each environment that is not idle. This loop's overhead is paid on every frame."""
-        endings = []
-        decoded, slots = self._decode(actions), self._slots
-        write, rewards, masked = self._write, self._buffers.rewards, self._layout.masked
+        """Step each environment that is not idle."""
         if self._observes_actions:
             self._buffers.note_actions(actions, self._playing)
+        return self._step(self._decode(actions))
+
+    def _step(self, actions: Sequence[object] | Mapping[int, object] | np.ndarray) -> list[Ending]:
+        """This loop's overhead is paid on every frame."""
+        endings, slots = [], self._slots
+        write, rewards, masked = self._write, self._buffers.rewards, self._layout.masked
         row = 0
         try:
             for row in self._playing:
-                observation, reward, terminated, truncated, info = slots[row].env.step(decoded[row])
+                result = slots[row].env.step(actions[row])
                 try:
+                    observation, reward, terminated, truncated, info = result
                     rewards[row] = reward
-                except (TypeError, ValueError):
-                    rewards[row] = _one_number(reward)
-                if info:
-                    self._infos[row].update(info)
-                if terminated or truncated:
-                    seen = plain_info(self._infos[row])
-                    endings.append(Ending(self.indices[row], bool(terminated), seen))
-                    self._buffers.write_final(self._write_final, row, observation, terminated)
-                    self._reset(row)
-                else:
-                    write(row, observation)
-                    if masked:
-                        self._write_mask(row, observation, info)
+                    is_flagged, has_info = terminated or truncated, bool(info)
+                except (TypeError, ValueError, RuntimeError):
+                    observation, reward, terminated, truncated, info = five_values(result)
+                    rewards[row], is_flagged = as_number(reward, "the reward"), True
+                    info, has_info = {} if info is None else dict(info), True
+                if has_info:
+                    self._merge_info(self._infos[row], info)
+                if is_flagged:  # as [False] is
+                    terminated = as_flag(terminated, "terminated")
+                    if as_flag(truncated, "truncated") or terminated:
+                        endings.append(self._end(row, observation, terminated, info))
+                        continue
+                write(row, observation)
+                if masked:
+                    self._write_mask(row, observation, info or {})
         except (Exception, SystemExit) as error:
             raise EnvFailure.caused_by(error, [self.indices[row]], "in step or reset") from error
         return endings
+
+    def _end(self, row: int, observation: object, terminated: bool, info: Info | None) -> Ending:
+        """Note the end of an episode, and start the next."""
+        slot, index = self._slots[row], self.indices[row]
+        seen = plain_info(self._infos[row], self._layout.encoding.keeps_large_infos)
+        self._buffers.write_final(self._write_final, row, observation, terminated)
+        warn_of_late_mask(self._layout, seen)
+        slot.is_in_episode, keeper = False, slot.scorekeeper
+        if keeper is None:
+            self._reset(row)
+            return Ending(index, terminated, seen, score=score_in(info) if info else None)
+
+        # Only the reset shows whether the game goes on. If it does, evaluation must play on too.
+        is_last = self._buffers.seeds.item(row) == IDLE
+        if is_last and terminated and not keeper.has_score:
+            self._observe_first(row, *slot.reset(None))
+            if not keeper.has_score:
+                return Ending(index, terminated, seen, game_goes_on=True)
+        self._reset(row)
+        if is_last or keeper is not slot.scorekeeper:
+            keeper.end_game()
+        score = keeper.pop()
+        return Ending(index, terminated, seen, score=score, game_goes_on=score is None)
 
     def _write_mask(self, row: int, observation: Any, info: Info) -> None:
         if self._layout.mask_in_observation:
@@ -203,13 +306,13 @@ class Shard:
     def _replay(self, row: int, history: np.ndarray) -> bool:
         restored = self._restored.pop(row, None)
         with blaming(self.indices[row], "in reset"):
-            self._reset(row, restored["at_reset"] if restored else None)
-        self._playing = [row]
-        actions, going = np.zeros_like(self._buffers.actions), True
-        for action in history:
-            actions[row] = action
+            self._start_game(row, restored["at_reset"] if restored else None)
+        self._playing, going = [row], True
+        for taken in history[:, None]:
+            if self._observes_actions:
+                self._buffers.rows(slice(row, row + 1)).note_actions(taken, [0])
             try:
-                going = not self.step(actions)
+                going = not self._step({row: self._decode(taken)[0]})
             except EnvFailure:  # it has taken another course, on which an old action is illegal
                 going = False
             if not going:
@@ -220,10 +323,14 @@ class Shard:
     def own_states(self) -> list[OwnState | None]:
         states: list[OwnState | None] = []
         for row, slot in enumerate(self._slots):
-            if slot.stateful or self._changes[row]:
-                now = slot.stateful.state_dict() if slot.stateful else None
+            if (by_task := slot.states_by_task()) or self._changes[row]:
                 states.append(
-                    OwnState(now=now, at_reset=self._states_at_reset[row], set=self._changes[row])
+                    OwnState(
+                        now=slot.stateful.state_dict() if slot.stateful else None,
+                        at_reset=self._states_at_reset[row],
+                        set=self._changes[row],
+                        by_task=by_task if len(self._keys) > 1 else {},
+                    )
                 )
             else:
                 states.append(None)
@@ -235,12 +342,20 @@ class Shard:
         for row, state in self._restored.items():
             for name, value in state["set"].items():
                 self.set_attr(self.indices[row], name, value)
-            self._load_state(row, state["now"])
+            if by_task := state.get("by_task"):
+                with blaming(self.indices[row], "in load_state_dict"):
+                    self._slots[row].load_states_by_task(by_task)
+            else:
+                self._load_state(row, state["now"])
 
     def _load_state(self, row: int, state: list[State] | None) -> None:
         if state is not None and (stateful := self._slots[row].stateful) is not None:
             with blaming(self.indices[row], "in load_state_dict"):
                 stateful.load_state_dict(copy.deepcopy(state))
+
+    def score_so_far(self, index: int) -> Score | None:
+        keeper = self._slots[index - self.indices.start].scorekeeper
+        return keeper.so_far if keeper else None
 
     def get_attr(self, index: int, name: str) -> object:
         owner = owner_of(self._slots[index - self.indices.start].env, name)
@@ -252,7 +367,7 @@ class Shard:
         row = index - self.indices.start
         self._slots[row].set_attr(name, value)
         self._changes[row].pop(name, None)
-        if self._has_begun and _is_plain(value):
+        if self._has_begun and is_storable(value):
             self._changes[row][name] = copy.deepcopy(value)
 
     def env_method(
@@ -267,39 +382,5 @@ class Shard:
             self._slots.pop().close()
 
 
-def _checked_reset(result: object) -> tuple[Any, Info]:
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-        raise UserError("the reset of a gymnasium.Env must return (observation, info).")
-    return result
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) in (list, tuple, dict):
-        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
-    if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind in "biuf"
-    return value is None or type(value) in (bool, int, float, str)
-
-
-def _one_number(reward: object) -> float:
-    values = np.asarray(reward)
-    if values.size != 1 or values.dtype.kind not in "biuf":
-        raise UserError(f"the reward is {reward!r}, not one number.")
-    return float(values.item())
-
-
 def _spaces(env: GymEnv) -> tuple[Space, Space]:
     return convert_space(env.observation_space), convert_space(env.action_space)
-
-
-def _encoding(space: Space, is_action: bool) -> list[object]:
-    """Return what must be equal in all environments. Any text can be read, so it may differ."""
-    found: list[object] = []
-    for path, leaf in leaves(space):
-        bounds = [getattr(leaf, name, None) for name in ("low", "high") if is_action]
-        arrays: list[Any] = [*(choices(leaf) or ()), *bounds]
-        if leaf.shape is not None:
-            found.append(
-                (path, leaf.shape, leaf.dtype == np.uint8, [np.ravel(a).tolist() for a in arrays])
-            )
-    return found

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
-from briskrl.envs.adapters.old_gym import GymEnv, as_gymnasium, layers, owner_of
+from briskrl.envs.adapters.old_gym import GymEnv, as_gymnasium, layers, owner_of, with_info
 from briskrl.envs.make import is_batched
+from briskrl.envs.scores import keep_score
 from briskrl.episodes import Info
 from briskrl.errors import UserError
 from briskrl.seeding import derive_seed
@@ -25,6 +26,7 @@ class Variant:
     Attributes:
         key: equal for tasks that one built environment can serve.
         built_with_setting: whether `build` has already taken the setting into account.
+        is_fresh: whether each episode gets a new environment.
     """
 
     build: Callable[..., object]
@@ -32,6 +34,7 @@ class Variant:
     options: Any = None
     setting: object = None
     built_with_setting: bool = False
+    is_fresh: bool = False
 
     def __call__(self, rank: int, seed: int) -> object:
         return self.build(rank=rank, seed=seed)
@@ -62,12 +65,18 @@ class StatefulLayers:
 
 
 class EnvSlot:
-    """Holds the environment of the present task, and those of earlier ones for reuse."""
+    """Holds the environment of the present task, and those of earlier ones for reuse.
+
+    Attributes:
+        is_in_episode: whether it has been reset, and its episode has not ended.
+    """
 
     def __init__(self, index: int, seed: int, variant: Variant, built: object) -> None:
         self._index, self._seed = index, seed
         self._built = {variant.key: self._adopt(built)}
         self._attributes: dict[str, object] = {}
+        self._waiting: dict[str, list[State]] = {}  # the states of environments that are not built
+        self._used: set[str] = set()  # the keys of those that have been reset
         self._use(variant.key)
         self.variant: Variant | None = None
 
@@ -88,18 +97,34 @@ class EnvSlot:
     def _use(self, key: str) -> None:
         self.env = self._built[key] = self._built.pop(key)  # the most recently used comes last
         self.masker = owner_of(self.env, "action_masks")
-        self.stateful = StatefulLayers.of(self.env)
+        self.stateful, self.scorekeeper = StatefulLayers.of(self.env), keep_score(self.env)
+        self._key, self.is_in_episode = key, False
+        self._renew_world = _WORLDS.get(type(layers(self.env)[-1]).__module__)
+
+    def _build(self, variant: Variant) -> None:
+        env = self._adopt(variant(self._index, constructor_seed(self._seed, self._index)))
+        self._built[variant.key] = env
+        for name, value in self._attributes.items():
+            _set(env, name, value)
+        if (stateful := StatefulLayers.of(env)) and variant.key in self._waiting:
+            stateful.load_state_dict(self._waiting.pop(variant.key))
+
+    def _discard(self, key: str) -> None:
+        env = self._built.pop(key)
+        if stateful := StatefulLayers.of(env):
+            self._waiting[key] = copy.deepcopy(stateful.state_dict())
+        self._used.discard(key)
+        _close(env)
 
     def switch(self, variant: Variant) -> bool:
         """Prepare for a task, before a reset. Return whether a new environment was built."""
+        if variant.is_fresh and variant.key in self._used:
+            self._discard(variant.key)
         is_new = variant.key not in self._built
         if is_new:
-            env = self._adopt(variant(self._index, constructor_seed(self._seed, self._index)))
-            self._built[variant.key] = env
-            for name, value in self._attributes.items():
-                _set(env, name, value)
+            self._build(variant)
             if len(self._built) > _KEPT:
-                _close(self._built.pop(next(iter(self._built))))
+                self._discard(next(iter(self._built)))
         if self._built[variant.key] is not self.env:
             self._use(variant.key)
         if variant.setting is not None:
@@ -115,9 +140,31 @@ class EnvSlot:
         return is_new
 
     def reset(self, seed: int | None) -> tuple[object, Info]:
+        if self._renew_world and seed is not None:
+            self._renew_world(layers(self.env)[-1])
         if self.variant is None or self.variant.options is None:
-            return self.env.reset(seed=seed)
-        return self.env.reset(seed=seed, options=copy.deepcopy(self.variant.options))
+            result = self.env.reset(seed=seed)
+        else:
+            result = self.env.reset(seed=seed, options=copy.deepcopy(self.variant.options))
+        self._used.add(self._key)
+        self.is_in_episode = True
+        return with_info(result, self.env.observation_space)
+
+    def abandon_game(self) -> None:
+        """Make the next reset a real one, though the game has lives left."""
+        if self.scorekeeper and (owner := owner_of(self.env, "was_real_done")):
+            owner.was_real_done = True
+
+    def states_by_task(self) -> dict[str, list[State]]:
+        built = {key: StatefulLayers.of(env) for key, env in self._built.items()}
+        return self._waiting | {key: each.state_dict() for key, each in built.items() if each}
+
+    def load_states_by_task(self, states: dict[str, list[State]]) -> None:
+        for key, state in copy.deepcopy(states).items():
+            if key not in self._built:
+                self._waiting[key] = state
+            elif stateful := StatefulLayers.of(self._built[key]):
+                stateful.load_state_dict(state)
 
     def set_attr(self, name: str, value: object) -> None:
         self._attributes[name] = value
@@ -127,6 +174,23 @@ class EnvSlot:
     def close(self) -> None:
         while self._built:
             _close(self._built.popitem()[1])
+
+
+def _renew_walkers_world(env: Any) -> None:
+    env._destroy()
+    env.world = type(env.world)(gravity=tuple(env.world.gravity))
+
+
+def _renew_cars_world(env: Any) -> None:
+    env._destroy()
+    env.road, env.world = None, type(env.world)(gravity=tuple(env.world.gravity))
+
+
+# A used Box2D world orders its contacts by its past, so these would not repeat an episode.
+_WORLDS = {
+    "gymnasium.envs.box2d.bipedal_walker": _renew_walkers_world,
+    "gymnasium.envs.box2d.car_racing": _renew_cars_world,
+}
 
 
 def _close(env: GymEnv) -> None:

@@ -3,6 +3,7 @@
 import math
 import os
 import pickle
+import sys
 import time
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +14,7 @@ import numpy as np
 
 from briskrl.cores import usable_cores
 from briskrl.envs.adapters import adapt
-from briskrl.envs.contract import UNSEEDED, Buffers, Envs
+from briskrl.envs.contract import UNSEEDED, Buffers, BuildFailure, Envs
 from briskrl.envs.make import EnvFactory, is_batched
 from briskrl.envs.pool import Pool, WorkerConfig
 from briskrl.envs.shard import Shard, build_env
@@ -42,13 +43,16 @@ class Vectorization:
     sampler: str = "lockstep"
     worker_side_steps: int = 0  # that a worker is expected to play by itself
 
-    def for_evaluation(self, eval_episodes: int, eval_seeds: list[int] | None) -> "Vectorization":
+    def for_evaluation(
+        self, eval_episodes: int, eval_seeds: list[int] | None, eval_num_envs: int | str = "auto"
+    ) -> "Vectorization":
         """Fewer environments, for a small share of the frames, and no episode is ever dropped."""
         episodes = len(eval_seeds) if eval_seeds else eval_episodes
+        copies = self.num_envs if isinstance(eval_num_envs, str) else max(1, eval_num_envs)
         frames = self.num_frames and self.num_frames // 10
         return replace(
             self,
-            num_envs=min(self.num_envs, episodes),
+            num_envs=min(copies, episodes),
             num_frames=frames,
             worker_restarts=0,
             sampler="lockstep",
@@ -76,7 +80,12 @@ def vectorize(factory: EnvFactory, seed: int, encoding: Encoding, how: Vectoriza
             if is_batched(first):
                 return adapt(first, encoding, seed)
             workers = _workers_that_pay(factory, first, seed, encoding, how)
-        return pool(WorkerConfig(workers, parent_steps=True, pinned=how.pin_workers))
+        try:
+            return pool(WorkerConfig(workers, parent_steps=True, pinned=how.pin_workers))
+        except BuildFailure as failure:
+            if failure.envs == [0]:
+                failure.cause += "\nOne was built before. If there can be only one, set num_envs=1."
+            raise
     workers = usable_cores() if isinstance(how.num_workers, str) else how.num_workers
     workers = min(workers, how.num_envs)
     return pool(WorkerConfig(workers, False, how.env_timeout, how.worker_restarts, how.pin_workers))
@@ -140,6 +149,11 @@ def _sb3_vec_env(factory: EnvFactory, seed: int, how: Vectorization) -> object:
         partial(build_env, factory, index, seed) for index in range(how.num_envs)
     ]
     if how.vec_env == "dummy":
-        return vec_env.DummyVecEnv(list(builders))
-    # "fork" runs no script again; the children only step environments and never call torch.
-    return vec_env.SubprocVecEnv(list(builders), "fork" if os.name == "posix" else None)
+        try:
+            return vec_env.DummyVecEnv(list(builders))
+        except (TypeError, AssertionError) as error:
+            raise UserError(
+                f"SB3's DummyVecEnv cannot hold these spaces ({error}). Leave vec_env out."
+            ) from error
+    # "fork" runs no script again, but only on Linux is it safe beside system libraries' threads.
+    return vec_env.SubprocVecEnv(list(builders), "fork" if sys.platform == "linux" else None)

@@ -16,7 +16,7 @@ from briskrl.envs.channel import STEP, Channel, shared_buffers
 from briskrl.envs.contract import Buffers, EnvFailure
 from briskrl.envs.services import Service, WorkerContext
 from briskrl.envs.shard import Shard
-from briskrl.envs.viewer import show
+from briskrl.errors import warnings_so_far
 from briskrl.seeding import GlobalGenerators, derive_seed
 from briskrl.spaces.layout import Layout
 
@@ -49,7 +49,7 @@ class Server:
         )
         self.service = build(context, *arguments)
 
-    show = staticmethod(show)
+    warnings_so_far = staticmethod(warnings_so_far)
 
     def answer(self, message: bytes) -> bytes:
         try:

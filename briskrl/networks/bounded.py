@@ -1,4 +1,4 @@
-"""Policies whose values stay within the bounds. Their actions are in the environment's units."""
+"""Policies that follow the bounds of a Box. Their actions are in the environment's units."""
 
 import math
 from collections.abc import Callable
@@ -43,6 +43,44 @@ class Bounds(nn.Module):
 
     def to_unit(self, values: Tensor) -> Tensor:
         return ((values - self.centre) / self.reach).clamp(_MARGIN - 1, 1 - _MARGIN)
+
+
+class ActionScale(nn.Module):
+    """Maps a Gaussian's [-1, 1] to the bounds. With only one bound, its 0 lies within that."""
+
+    centre: Tensor
+    reach: Tensor
+
+    def __init__(self, centre: np.ndarray, reach: np.ndarray) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.tensor(centre).float())
+        self.register_buffer("reach", torch.tensor(reach).float())
+
+    @classmethod
+    def of(cls, actions: ActionLayout) -> "ActionScale | None":
+        """Return None if it would change nothing."""
+        centre, reach = actions.centre.clip(*actions.bounds), actions.units
+        return cls(centre, reach) if centre.any() or (reach != 1).any() else None
+
+    def gaussian(
+        self,
+        outputs: Tensor,
+        categories: tuple[int, ...],
+        log_std: Tensor | None,
+        mask: Tensor | None,
+        explore: Callable[[Tensor], Tensor] | None,
+    ) -> ActionDistribution:
+        """Return `ActionDistribution` of these arguments, in the environment's units."""
+        assert log_std is not None
+        split = sum(categories)
+        means = self.centre + self.reach * outputs[:, split:]
+        return ActionDistribution(
+            torch.cat([outputs[:, :split], means], dim=1) if split else means,
+            categories,
+            log_std + self.reach.log(),
+            mask,
+            (lambda noise: self.reach * explore(noise)) if explore else None,
+        )
 
 
 class SquashedGaussian(ActionDistribution):

@@ -18,14 +18,18 @@ class PolicyKind:
     gsde_interval: int | None
     noise_beta: float
 
-    def check(self, actions: ActionLayout) -> None:
+    def chosen(self) -> list[str]:
+        """Name the settings that are not at their defaults."""
         chosen = {
             f"action_distribution={self.action_distribution}": self.action_distribution
             != "gaussian",
             "state_dependent_std=true": self.state_dependent_std,
             f"exploration={self.exploration}": self.exploration != "white",
         }
-        names = [name for name, is_chosen in chosen.items() if is_chosen]
+        return [name for name, is_chosen in chosen.items() if is_chosen]
+
+    def check(self, actions: ActionLayout) -> None:
+        names = self.chosen()
         if names and not actions.continuous:
             raise UserError(f"{names[0]} is for Box actions, and these are {actions.space}.")
         if self.action_distribution == "beta" and len(names) > 1:

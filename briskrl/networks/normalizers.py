@@ -7,6 +7,9 @@ from briskrl.distributed import ProcessGroup
 
 CLIP = 10.0
 _EPSILON = 1e-8
+_LEAST_VARIANCE = 1e-60  # its root, and the inverse of that, still fit a float32
+_ROUNDING = 1e-7  # of a float32. A deviation under this share of the mean is no signal
+_ENTRIES_AT_ONCE = 2**22  # of a rollout, as float64
 
 
 class RunningMoments(nn.Module):
@@ -24,9 +27,7 @@ class RunningMoments(nn.Module):
 
     def merge(self, samples: Tensor, group: ProcessGroup | None = None) -> None:
         """Take in samples. In a group, take in every rank's, in order of rank."""
-        samples = samples.double()
-        mean = samples.mean(dim=0)
-        own = len(samples), mean, (samples - mean).square().mean(dim=0)
+        own = len(samples), *_moments(samples)
         shares = group.gather(own) if group else [own]
         for count, mean, variance in shares:
             if count:
@@ -41,10 +42,28 @@ class RunningMoments(nn.Module):
         )
 
 
+def _moments(samples: Tensor) -> tuple[Tensor, Tensor]:
+    if samples.numel() <= _ENTRIES_AT_ONCE:
+        samples = samples.double()
+        mean = samples.mean(dim=0)
+        return mean, (samples - mean).square().mean(dim=0)
+    pieces = samples.split(max(1, _ENTRIES_AT_ONCE // 16 // samples[0].numel()))
+    mean, variance = samples.new_zeros(2, *samples.shape[1:], dtype=torch.float64)
+    for piece in pieces:
+        mean += piece.double().sum(dim=0)
+    mean /= len(samples)
+    for piece in pieces:
+        variance += (piece.double() - mean).square().sum(dim=0) / len(samples)
+    return mean, variance
+
+
 class ObservationNormalizer(RunningMoments):
-    """Centres, scales and clips. It changes only in `merge`, never in a forward pass.
+    """Centres and scales. It changes only in `merge`, never in a forward pass.
 
     After a partial load, `count` has an entry for each input, since some are newer than others.
+
+    Args:
+        clip: the limit on the result. If None, outliers are compressed, and so stay distinct.
 
     Attributes:
         is_frozen: whether `merge` leaves alone the inputs that have statistics already.
@@ -55,11 +74,12 @@ class ObservationNormalizer(RunningMoments):
     clip: Tensor
     is_frozen = False
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, clip: float | None = CLIP, epsilon: float = _EPSILON) -> None:
         super().__init__(size)
+        self._compresses, self._epsilon = clip is None, epsilon
         self.register_buffer("shift", torch.zeros(size))
         self.register_buffer("scale", torch.ones(size))
-        self.register_buffer("clip", torch.tensor([CLIP]))
+        self.register_buffer("clip", torch.tensor([float(clip or CLIP)]))
 
     def _merge(self, count: int, mean: Tensor, variance: Tensor) -> None:
         if self.is_frozen:
@@ -70,21 +90,36 @@ class ObservationNormalizer(RunningMoments):
             variance = torch.where(is_new, variance, self.variance)
         super()._merge(count, mean, variance)
         self.shift.copy_(self.mean)
-        self.scale.copy_((self.variance + _EPSILON).rsqrt())
+        if self._epsilon:
+            self.scale.copy_((self.variance + self._epsilon).rsqrt())
+        else:
+            floor = (_ROUNDING * self.mean).square().clamp(min=_LEAST_VARIANCE)
+            is_zero = (self.variance == 0) & (self.mean == 0)  # so far, and in unknown units
+            self.scale.copy_(torch.where(is_zero, 1, self.variance.maximum(floor).rsqrt()))
 
     def forward(self, vector: Tensor) -> Tensor:
-        return ((vector - self.shift) * self.scale).clamp(-self.clip, self.clip)
+        scores = (vector - self.shift) * self.scale
+        clipped = scores.clamp(-self.clip, self.clip)
+        if not self._compresses:
+            return clipped
+        # 10 stays 10, 100 becomes 16, and from 100,000 all become 33.
+        return clipped * (1 + (scores.abs() / self.clip).clamp(1.0, 1e4).log() / 4)
 
 
 class RewardNormalizer(RunningMoments):
-    """Divides rewards by the deviation of the discounted return, and clips them."""
+    """Divides rewards by the deviation of the discounted return, and may clip them."""
+
+    def __init__(self, *shape: int, clip: float | None = CLIP, epsilon: float = _EPSILON) -> None:
+        super().__init__(*shape)
+        self._clip, self._epsilon = clip, epsilon or _LEAST_VARIANCE
 
     @property
     def unit(self) -> Tensor:
         """The reward that the critic sees as 1."""
-        # The floor is for returns that never vary, where every reward would be clipped.
+        # The floor is for returns that never vary, where every reward would be huge.
         variance = torch.maximum(self.variance, (self.mean / CLIP).square())
-        return (variance + _EPSILON).sqrt().float()
+        return (variance + self._epsilon).sqrt().float()
 
     def forward(self, rewards: Tensor) -> Tensor:
-        return (rewards / self.unit).clamp(-CLIP, CLIP)
+        scaled = rewards / self.unit
+        return scaled if self._clip is None else scaled.clamp(-self._clip, self._clip)

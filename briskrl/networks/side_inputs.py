@@ -1,6 +1,5 @@
 """Text and the previous action, whose features follow those of any encoder."""
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -44,13 +43,12 @@ class ActionEncoder(nn.Module):
     def __init__(self, actions: ActionLayout) -> None:
         super().__init__()
         self.size, self._first_value = actions.logits + actions.continuous, len(actions.categories)
-        is_bounded = np.isfinite(actions.reach) & (actions.reach > 0)
         pairs = [(head, n) for head, count in enumerate(actions.categories) for n in range(count)]
         constants = {
             "heads": torch.tensor([head for head, _ in pairs]).long(),
             "choices": torch.tensor([choice for _, choice in pairs]).float(),
             "centre": torch.tensor(actions.centre).float(),
-            "scale": torch.tensor(np.where(is_bounded, actions.reach, 1)).float(),
+            "scale": torch.tensor(actions.units).float(),
         }
         low, high = (torch.tensor(each).float() for each in actions.bounds)
         for name, tensor in (constants | {"low": low, "high": high}).items():

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Protocol
 
+import numpy as np
 from scipy.special import stdtrit
 
 from briskrl.episodes import Episode
@@ -54,6 +55,11 @@ class EpisodeAggregator(Means):
             if episode.success is not None:
                 self.add("success", episode.success)
 
+    def pop(self, prefix: str = "") -> dict[str, float]:
+        if "success" in self._totals:  # an environment may give the key only when it is true
+            self._totals["success"][1] = self._totals["length"][1]
+        return super().pop(prefix)
+
 
 class InfosAggregator(Means):
     """`info/<key>` for each number in the infos: the mean over episodes of its last value."""
@@ -66,6 +72,8 @@ class InfosAggregator(Means):
         for key, value in info.items():
             if isinstance(value, int | float):
                 self.add(prefix + key, value)
+            elif isinstance(value, np.ndarray) and value.size == 1:
+                self.add(prefix + key, value.item())
             elif isinstance(value, dict):
                 self._add_numbers(f"{prefix}{key}/", value)
 

@@ -114,6 +114,8 @@ def choose_metric(results: list[Result], wanted: str | None) -> str:
 def interval(values: np.ndarray, statistic: Statistic) -> np.ndarray:
     """Return the statistic over the last axis, and its 95% percentile bootstrap interval."""
     count = values.shape[-1]
+    if values.ndim > 1:  # one point at a time, since all resamples of a curve may take gigabytes
+        return np.stack([interval(each, statistic) for each in values], axis=-1)
     resampled = values[..., np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))]
     return np.array([statistic(values), *np.quantile(statistic(resampled), [0.025, 0.975], -1)])
 

@@ -17,9 +17,11 @@ def _recent(rows: Rows, key: str) -> float | None:
 
 
 def _collapse_threshold(actions: ActionLayout) -> float:
-    """The entropy of 2% of a uniform choice's, and of Gaussians with a deviation of 0.02."""
+    """The entropy of 2% of a uniform choice's, and of Gaussians with 2% of the bounds' reach."""
     choices = sum(map(math.log, actions.categories))
-    return 0.02 * choices + actions.continuous * math.log(0.02 * math.sqrt(2 * math.pi * math.e))
+    reaches = [min(reach, 1) or 1 for reach in actions.reach.tolist()]
+    spread = 0.02 * math.sqrt(2 * math.pi * math.e)
+    return 0.02 * choices + sum(math.log(spread * reach) for reach in reaches)
 
 
 def warnings_of(rows: Rows, summary: Summary, actions: ActionLayout) -> Iterator[str]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from briskrl.errors import notify
+from briskrl.errors import notify, warnings_so_far
 from briskrl.reporting import pages
 from briskrl.reporting.curves import Point, draw_curves
 from briskrl.reporting.diagnostics import Rows, warnings_of
@@ -41,7 +41,8 @@ class ReportWriter:
         settings, record = leaves(self._settings), self._provenance
         made_by = {"trainer": record["trainer"], **record.get("parts", {}), **record["versions"]}
         made_by |= {f"git {key}": value for key, value in (record["git"] or {}).items()}
-        warnings = list(warnings_of(rows, summary, self._actions))
+        causes = [each[0].upper() + each[1:] for each in warnings_so_far()]
+        warnings = [*causes, *warnings_of(rows, summary, self._actions)]
         if (error := self._folder / ERROR).exists():
             warnings.insert(0, error.read_text(errors="replace").strip())
         numbers = [(k, f"{v:.6g}") for k, v in sorted(summary.items()) if not isinstance(v, str)]

@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,17 @@ import yaml
 from briskrl.errors import notify
 from briskrl.settings import hydra_job
 from briskrl.storage.folder import BEST, CONFIG, Row, Summary
+
+_START_SECONDS, _FINISH_SECONDS = 15.0, 60.0  # what is not uploaded by then, `wandb sync` sends
+
+
+def _has_credentials() -> bool:
+    import wandb
+
+    if wandb.run is None:
+        return bool(wandb.login(prompt=False, verify=False))
+    # With a run of the user's open, `login` answers no whatever the truth.
+    return bool(wandb.setup().settings.api_key) or wandb.run.settings.mode == "online"
 
 
 class WandbLogger:
@@ -30,14 +42,17 @@ class WandbLogger:
             mode = config["wandb_mode"]
             if mode == "auto":
                 mode = os.environ.get("WANDB_MODE", "online")
-            if mode == "online" and not wandb.login(prompt=False, verify=False):
+            if mode == "online" and not _has_credentials():
+                if "online" in (config["wandb_mode"], os.environ.get("WANDB_MODE")):
+                    notify("wandb is not logged in, so this run is recorded offline.")
                 mode = "offline"
             if mode == "offline":
                 os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
             # Or wandb takes our module `agents` for an LLM library, and prints advice about it.
             os.environ.setdefault("WANDB_DISABLE_WEAVE", "true")
             project = config["wandb_project"] or os.environ.get("WANDB_PROJECT", "briskrl")
-            self._run = wandb.init(
+            start = partial(
+                wandb.init,
                 project=re.sub(r"[/\\#?%:]", "-", project),
                 entity=config["wandb_entity"],
                 name=config["name"] or job or folder.name,
@@ -46,11 +61,23 @@ class WandbLogger:
                 config=config,
                 dir=folder,
                 id=run_id,
-                resume="allow" if mode == "online" else None,
-                mode=mode,
+                resume="allow",  # offline too, or a sync would replace the earlier history
                 reinit="create_new",  # leave alone a run that the user's own script has open
-                settings=wandb.Settings(silent=True, console="off"),
+                settings=wandb.Settings(
+                    silent=True,
+                    console="off",
+                    init_timeout=_START_SECONDS,
+                    finish_timeout=_FINISH_SECONDS,
+                ),
             )
+            try:
+                self._run = start(mode=mode)
+            except wandb.errors.CommError as error:
+                if mode != "online":
+                    raise
+                notify(f"wandb cannot be reached, so this run is recorded offline: {error}")
+                mode = "offline"
+                self._run = start(mode="offline")
             # An axis of our own may go back, as it does on a resume. wandb's `step` may not.
             self._run.define_metric("frames")
             self._run.define_metric("*", step_metric="frames")

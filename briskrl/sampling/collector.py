@@ -116,7 +116,16 @@ class Collector:
         spec, final = self.scheduler.playing[env], self._buffers.copy_final(env)
         unroll.endings.append(
             EpisodeEnd(
-                step, env, spec, ending.info, final, not ending.terminated, ending.void, is_cut
+                step,
+                env,
+                spec,
+                ending.info,
+                final,
+                is_truncated=not ending.terminated,
+                is_void=ending.void,
+                is_cut=is_cut,
+                score=ending.score,
+                game_goes_on=ending.game_goes_on,
             )
         )
         self.scheduler.advance(env, self._buffers)

@@ -35,7 +35,7 @@ class EpisodeTracker:
         self.lengths = np.zeros(num_games, np.int64)
         self._returns = np.zeros((num_games, num_agents))
         self._actions: list[Pieces] = [[] for _ in range(num_games)]
-        self._finished: dict[Episode, Pieces] = {}
+        self._finished: dict[Episode, tuple[Pieces, int]] = {}  # with the number of steps
 
     def begin(self, games: Sequence[int]) -> None:
         """Drop these games' episodes in progress."""
@@ -62,13 +62,14 @@ class EpisodeTracker:
             columns = range(index * self._agents, (index + 1) * self._agents)
             if ending.is_void:
                 unroll.void[span, columns] = True
-            elif not ending.is_cut:
+            elif not (ending.is_cut or ending.game_goes_on):
                 for agent, column in enumerate(columns):
                     total = self._returns[ending.env, agent] + unroll.rewards[span, column].sum()
                     episode = self._episode(ending, agent, float(total), span.stop - first)
                     episodes[ending.step, column] = episode
                     if actions is not None:
-                        self._finished[episode] = [*self._actions[ending.env], actions[span, index]]
+                        pieces = [*self._actions[ending.env], actions[span, index]]
+                        self._finished[episode] = pieces, span.stop - first
             self._returns[ending.env], self._actions[ending.env] = 0, []
             firsts[index] = span.stop
 
@@ -85,6 +86,8 @@ class EpisodeTracker:
         return episodes
 
     def _episode(self, ending: EpisodeEnd, agent: int, total: float, length: int) -> Episode:
+        if ending.score is not None:
+            total, length = ending.score.or_own(total), ending.score.length
         return Episode(
             seed=ending.spec.seed,
             return_=total,
@@ -102,7 +105,7 @@ class EpisodeTracker:
 
     def actions_of(self, episode: Episode) -> np.ndarray | None:
         """Return a finished episode's actions, or None if they are not all kept."""
-        return _whole(self._finished.get(episode, []), episode.length)
+        return _whole(*self._finished[episode]) if episode in self._finished else None
 
     def actions_so_far(self) -> list[np.ndarray | None]:
         """Return those of each episode in progress, or None where they are not all kept."""

@@ -9,28 +9,34 @@ import torch
 from briskrl.acting import Acting
 from briskrl.agents import Agent, noise_layout_of
 from briskrl.envs.contract import IDLE, EnvFailure, Envs
-from briskrl.episodes import Episode, Info, SuccessCriterion
+from briskrl.episodes import Episode, Info, Score, SuccessCriterion
 from briskrl.sampling.checks import require_finite
 from briskrl.seeding import derive_seed, separate_randomness
 
 
 @dataclass(frozen=True)
 class EvaluationSampler:
-    """Plays each seed's episode to its end. To keep the first that end would favour short ones."""
+    """Plays each seed's episode to its end. To keep the first that end would favour short ones.
+
+    Attributes:
+        copies: how many of the environments play. If None, all.
+    """
 
     agent: Agent
     envs: Envs
     criterion: SuccessCriterion
     max_steps: int
     deterministic: bool
+    copies: int | None = None
 
     def play(self, seeds: Sequence[int], task: int = 0) -> list[Episode]:
-        episodes = []
+        episodes, copies = [], self.copies or self.envs.num_envs
         with separate_randomness(derive_seed("evaluation", *seeds)), torch.no_grad():
             self.agent.eval()
             self.envs.buffers.tasks[:] = task
-            for first in range(0, len(seeds), self.envs.num_envs):
-                some = seeds[first : first + self.envs.num_envs]
+            self.envs.rewind()
+            for first in range(0, len(seeds), copies):
+                some = seeds[first : first + copies]
                 try:
                     episodes += self._play_together(some)
                 except EnvFailure as failure:
@@ -55,13 +61,15 @@ class EvaluationSampler:
         ended: dict[int, Episode] = {}
         taken: list[np.ndarray] = []
 
-        def episode_of(env: int, info: Info, finished: bool) -> Episode:
-            total = float(returns[env])
+        def episode_of(env: int, info: Info, finished: bool, score: Score | None) -> Episode:
+            total, length = float(returns[env]), len(taken)
+            if score is not None:
+                total, length = score.or_own(total), score.length
             success = self.criterion(info, total)
             return Episode(
                 seed=seeds[env] if envs.seeds_each else None,
                 return_=total,
-                length=len(taken),
+                length=length,
                 success=success and finished,
                 info=info,
                 finished=finished,
@@ -75,9 +83,14 @@ class EvaluationSampler:
             actions, _, state = acting.decide(buffers.observations, state, starts, noise)
             taken.append(actions.cpu().numpy().copy())
             endings = envs.step(taken[-1])
-            require_finite(layout.observations, {"reward": buffers.rewards})
+            require_finite(layout.observations, {"reward": buffers.rewards[: len(seeds)]})
             returns += buffers.rewards
-            for ending in endings:
-                if ending.env < len(seeds) and ending.env not in ended:
-                    ended[ending.env] = episode_of(ending.env, ending.info, finished=True)
-        return [ended.get(env) or episode_of(env, {}, finished=False) for env in range(len(seeds))]
+            starts[:] = False
+            for env, _, info, is_void, score, game_goes_on in endings:
+                starts[env] = True
+                if env < len(seeds) and env not in ended and not (is_void or game_goes_on):
+                    ended[env] = episode_of(env, info, True, score)
+        return [
+            ended.get(env) or episode_of(env, {}, False, envs.score_so_far(env))
+            for env in range(len(seeds))
+        ]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from briskrl.episodes import EpisodeSpec, Info
+from briskrl.episodes import EpisodeSpec, Info, Score
 from briskrl.interfaces import acting_arrays
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.noise import Noise
@@ -23,6 +23,8 @@ class EpisodeEnd(NamedTuple):
     is_truncated: bool = False
     is_void: bool = False  # it was no real episode
     is_cut: bool = False  # we ended it, to stagger the episodes. Its return is partial
+    score: Score | None = None  # see `Ending`
+    game_goes_on: bool = False
 
 
 @dataclass

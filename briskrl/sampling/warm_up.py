@@ -13,8 +13,11 @@ _FRAMES = 256
 _FEWEST_STEPS = 8
 
 
-def warm_up(normalizer: ObservationNormalizer, envs: Envs, scheduler: EpisodeScheduler) -> None:
+def warm_up(
+    normalizer: ObservationNormalizer, envs: Envs, scheduler: EpisodeScheduler, spans_bounds: bool
+) -> None:
     """Play a few random steps. They are not counted as frames, learnt from or reported."""
+    spread = envs.layout.actions.units if spans_bounds else 1.0
     buffers, layout, seed, rank = envs.buffers, envs.layout, scheduler.run_seed, scheduler.rank
     generator = np.random.default_rng(derive_seed(seed, rank, "warm-up"))
     buffers.seeds[:] = [training_seed(seed, rank, env, 0) for env in range(envs.num_envs)]
@@ -27,7 +30,9 @@ def warm_up(normalizer: ObservationNormalizer, envs: Envs, scheduler: EpisodeSch
             vector = buffers.observations["vector"].copy()
             require_finite(layout.observations, {"vector": vector})
             mask = buffers.observations.get("mask")
-            endings = envs.step(layout.actions.draw_at_random(generator, envs.num_envs, mask))
+            endings = envs.step(
+                layout.actions.draw_at_random(generator, envs.num_envs, mask, spread)
+            )
             seen.append(np.delete(vector, [ending.env for ending in endings if ending.void], 0))
     except EnvFailure as failure:
         failure.where = (

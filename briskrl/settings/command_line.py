@@ -1,16 +1,19 @@
 """Run a trainer under Hydra, with plain errors and an honest exit status."""
 
 import argparse
+import ast
 import gc
 import inspect
 import os
 import re
 import shlex
+import subprocess
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from datetime import datetime
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import hydra
@@ -22,9 +25,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from briskrl.errors import Interrupted, UserError
 from briskrl.extras import require
-from briskrl.settings.conf_files import CONF, PRIMARY
+from briskrl.settings.conf_files import CONF, PRIMARY, check_folder
 from briskrl.settings.groups import choices_of, spell_choice
 from briskrl.settings.joblib_jobs import run_job, waiting_for_jobs
+from briskrl.settings.limits import check_nesting
 from briskrl.settings.options import Option, is_text, is_text_list
 from briskrl.settings.other_names import refuse_other_names
 
@@ -71,10 +75,10 @@ def launch(
             hydra.main(str(CONF), PRIMARY, version_base="1.3")(job)()
     except Interrupted as stop:
         if _is_sweep(typed):
-            print(f"To continue the sweep:\n  {program} {shlex.join(whole)}", file=sys.stderr)
+            print(f"To continue the sweep:\n  {program} {join(whole)}", file=sys.stderr)
         elif stop.folder:
             again = [f"config_file={Path(stop.folder) / 'config.yaml'}", f"log_dir={stop.folder}"]
-            print(f"To continue the run:\n  {program} {shlex.join(again)}", file=sys.stderr)
+            print(f"To continue the run:\n  {program} {join(again)}", file=sys.stderr)
         sys.exit(128 + stop.number)
     except ValueError as error:
         if "No trials are completed" not in str(error):  # Optuna's words
@@ -84,6 +88,8 @@ def launch(
         sys.exit(130)
     except (UserError, HydraException, OmegaConfBaseException) as error:
         message = str(error).partition("Config search path:")[0].strip()
+        if isinstance(error, MissingConfigException):  # it lists the choices, one on each line
+            message = message.replace(":\n\t", ": ").replace("\n\t", ", ")
         if isinstance(error, HydraException) and not isinstance(error, MissingConfigException):
             message += f"\n{error.__cause__}" if error.__cause__ else ""
         print(f"briskrl: {message}", file=sys.stderr)
@@ -97,13 +103,30 @@ def _is_sweep(typed: list[str]) -> bool:
     return any(each in marks or each.startswith("sweep=") for each in typed)
 
 
+def join(words: list[str]) -> str:
+    """Quote a command for this system's shell."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+
+
+def _allow_lazy_help() -> None:
+    """Python 3.14's argparse takes each help for text, and one of Hydra's is an object."""
+    check = getattr(argparse.ArgumentParser, "_check_help", None)
+    if check and check.__module__ == "argparse":
+        argparse.ArgumentParser._check_help = (  # type: ignore[attr-defined]
+            lambda parser, action: isinstance(action.help, str) and check(parser, action)
+        )
+
+
+_allow_lazy_help()  # on import, since a user's own Hydra app needs it too
+
+
 def _program() -> str:
     """Return the command that started this program, without its arguments."""
     script = sys.argv[0]
     module = getattr(sys.modules["__main__"], "__spec__", None)
     if module and module.origin == script:
-        return shlex.join([sys.executable, "-m", module.name.removesuffix(".__main__")])
-    return shlex.join([sys.executable, script] if script.endswith(".py") else [script])
+        return join([sys.executable, "-m", module.name.removesuffix(".__main__")])
+    return join([sys.executable, script] if script.endswith(".py") else [script])
 
 
 def _spell_choices(argument: str) -> str:
@@ -120,6 +143,8 @@ def prepare(
     for preset, (module, extra) in _PLUGINS.items():
         if f"sweep={preset}" in typed:
             require(f"hydra_plugins.{module}", extra, f"sweep={preset}")
+    if any(each.lstrip("+").startswith("hydra.sweeper.storage=") for each in typed):
+        _check_optuna_storage()
     _refuse_keys_as_flags(typed, options, added)
     flags, overrides, own_groups = [], [], _groups_in_config_dir(typed)
     for before, argument in zip(["", *typed], typed, strict=False):
@@ -130,6 +155,8 @@ def prepare(
             overrides.append(f"+{argument.lstrip('+')}")
         else:
             overrides.append(_rewrite(argument, options, added, is_sweep))
+    for place in filter(None, (CONF, _config_dir(typed))):
+        check_folder(place, overrides)
     parsed = OverridesParser.create().parse_overrides(overrides)
     fixed = {each.key_or_group: each for each in parsed if not each.is_sweep_override()}
     ours = []
@@ -141,9 +168,18 @@ def prepare(
         folder = _quoted(os.path.expanduser(str(fixed["log_dir"].value())))
         ours += ["hydra.run.dir=.", f"hydra.sweep.dir={folder}", "hydra.sweep.subdir=."]
         ours.append("hydra.output_subdir=null")
-    elif "mode" in fixed and fixed["mode"].value() == "export":
+    elif "mode" in fixed and fixed["mode"].value() in ("check", "export"):
         ours += ["hydra.run.dir=.", "hydra.output_subdir=null"]
     return [*ours, *overrides, *flags]
+
+
+def _check_optuna_storage() -> None:
+    with suppress(PackageNotFoundError):
+        if version("optuna").startswith("2.") and not version("sqlalchemy").startswith("1."):
+            raise UserError(
+                "hydra.sweeper.storage needs SQLAlchemy 1.4 with Optuna 2. Run:\n"
+                f"  {join([sys.executable, '-m', 'pip', 'install', 'sqlalchemy<2'])}"
+            )
 
 
 def _refuse_keys_as_flags(
@@ -156,11 +192,16 @@ def _refuse_keys_as_flags(
             raise UserError(f"{flag} is a key here. Write {key}=value.")
 
 
-def _groups_in_config_dir(typed: list[str]) -> set[str]:
-    """Return those that `--config-dir` adds to briskrl's."""
+def _config_dir(typed: list[str]) -> Path | None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config-dir", "-cd", type=Path)
-    if (folder := parser.parse_known_args(typed)[0].config_dir) is None:
+    folder: Path | None = parser.parse_known_args(typed)[0].config_dir
+    return folder
+
+
+def _groups_in_config_dir(typed: list[str]) -> set[str]:
+    """Return those that `--config-dir` adds to briskrl's."""
+    if (folder := _config_dir(typed)) is None:
         return set()
     groups = {file.parent.relative_to(folder).as_posix() for file in folder.rglob("*.yaml")}
     return {group for group in groups if not choices_of(group) and not group.startswith("hydra")}
@@ -188,6 +229,8 @@ def _rewrite(
     option = options.get(name.replace(".", "_"))
     declared = option or added.get(name)
     kind = declared.annotation if declared else object
+    check_nesting(value, key)
+    value = _from_python(value, kind)
     if is_text(kind) and not is_sweep and value != "null" and value[:1] not in ("'", '"'):
         value = _quoted(value)  # or name=1.10 would become 1.1, and a comma a sweep
     try:
@@ -210,6 +253,28 @@ def _rewrite(
     # would keep a key from replacing its namesake in hydra.sweeper.params.
     may_be_new = value.startswith("{") or ("." in name and not is_sweep)
     return f"{name}={value}" if is_known and not may_be_new else f"++{name}={value}"
+
+
+def _from_python(value: str, kind: object) -> str:
+    """A wandb sweep agent writes its values as Python does: None, and {'size': 3}."""
+    if value == "None" and not is_text(kind):
+        return "null"
+    if not re.search(r"^[\[{].*(\{\s*['\"]|\bNone\b)|^\{\s*['\"]", value):
+        return value
+    try:
+        return _spell(ast.literal_eval(value))
+    except (SyntaxError, ValueError):
+        return value
+
+
+def _spell(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_spell(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_spell, value))}]"
+    if isinstance(value, str):
+        return _quoted(value)
+    return "null" if value is None else str(value)
 
 
 def _keep_text(item: re.Match[str]) -> str:

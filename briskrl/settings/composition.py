@@ -19,6 +19,7 @@ from briskrl.settings.conf_files import CONF, PRIMARY, ConfFile, conf_files, mer
 from briskrl.settings.groups import check_choices, choices_in, choices_of
 from briskrl.settings.key_paths import KeyPath, by_path, equal_paths, without
 from briskrl.settings.layers import nest
+from briskrl.settings.limits import check_references, check_values
 from briskrl.settings.schema_node import untouched_defaults
 from briskrl.settings.yaml_files import escape, plain
 
@@ -70,6 +71,8 @@ class Composition:
 
 
 def from_keywords(settings: Mapping[str, object]) -> Composition:
+    for key, value in settings.items():
+        check_values(value, key)
     check_choices(settings)
     return Composition(typed=Layer.split(settings), log_dir=settings.get("log_dir"))
 
@@ -80,6 +83,7 @@ def from_config(cfg: DictConfig | Mapping[str, object]) -> Composition:
     settings = {key: value for key, value in container.items() if key != "hydra"}
     place, referred_to = "", set[str]()
     if isinstance(cfg, DictConfig) and cfg._get_parent() is not None:
+        check_references(settings)
         place, referred_to = cfg._get_full_key(None), _names_in_references(settings)
         settings = _resolved_in_place(cfg, settings)
     values = by_path(settings)

@@ -4,6 +4,9 @@
 the merged result. So this module uses the loader behind it.
 """
 
+import os
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -22,8 +25,9 @@ from omegaconf.errors import OmegaConfBaseException
 from briskrl.checkout import HOME
 from briskrl.errors import UserError
 from briskrl.settings.layers import nest
+from briskrl.settings.limits import check_yaml
 from briskrl.settings.schema_node import SCHEMA
-from briskrl.settings.yaml_files import read_as_text
+from briskrl.settings.yaml_files import read_as_text, read_text
 
 CONF = HOME / "conf"
 PRIMARY = "config"
@@ -72,6 +76,8 @@ def _load(
 ) -> tuple[list[ConfFile], dict[Path, bytes]]:
     if not OmegaConf.has_resolver("now"):
         setup_globals()  # Hydra's resolvers, which the files may use
+    for place in (CONF, *(Path(each.removeprefix("file://")) for each in config_dirs)):
+        check_folder(place, overrides)
     search_path = create_config_search_path(str(CONF))
     for folder in config_dirs:
         search_path.prepend("command-line", folder, anchor=SearchPathQuery(provider="schema"))
@@ -99,6 +105,16 @@ def _load(
         group = _group_of(entry, entries)
         files.append(ConfFile(name=name, group=group, settings=settings, texts=texts))
     return files, contents
+
+
+def check_folder(folder: Path, overrides: Iterable[str]) -> None:
+    """Hold the primary file, and those that the overrides choose, to the limits of any other."""
+    choices = [each.lstrip("+").replace("'", "").partition("=") for each in overrides]
+    names = [f"{group}/{name}" for group, _, listed in choices for name in listed.split(",")]
+    for name in (PRIMARY, *names):
+        if os.path.isfile(path := folder / f"{name}.yaml"):
+            with suppress(yaml.YAMLError):  # Hydra says what is wrong with it
+                check_yaml(read_text(path), str(path))
 
 
 def _group_of(entry: ResultDefault, entries: list[ResultDefault]) -> str | None:

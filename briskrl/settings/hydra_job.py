@@ -38,7 +38,12 @@ def _bare(overrides: str) -> str:
 
 
 def _varied(job: HydraConf) -> str:
-    return _bare(str(job.job.override_dirname))
+    """Name the job by the overrides that vary. The command line has told Hydra which do not."""
+    name = str(job.job.override_dirname)
+    if not job.job.config.override_dirname.exclude_keys and (swept := _swept_keys(job)):
+        lines = [each for each in job.overrides.task if each.partition("=")[0].lstrip("+") in swept]
+        name = ",".join(sorted(lines))
+    return _bare(name)
 
 
 def _is_log_dir(key: str) -> bool:

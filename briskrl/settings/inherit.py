@@ -147,13 +147,18 @@ def refuse_changes(
         if before.get(name, ...) != after.get(name, ...)
         and not any(f"{name}.".startswith(f"{exempt}.") for exempt in free)
     ]
+    way = f"give config_file={folder / 'config.yaml'}"
+    if maker:
+        way = f"run it through {maker}, and {way}"
+    elif "<" in "".join(changes):
+        way = "pass the same Python objects as before"
     if changes:
         raise UserError(
             "\n".join(
                 [
                     f"{folder} holds a run{f' of {maker}' if maker else ''} with other settings:",
                     *changes,
-                    f"To continue it as it was, give config_file={folder / 'config.yaml'}.",
+                    f"To continue it as it was, {way}.",
                     f"To start from its weights, give load_path={folder} and another log_dir.",
                     "If a change does not matter, name the key in resume_ignore=[...].",
                 ]

@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from briskrl.errors import UserError
+from briskrl.settings.limits import check_references
 from briskrl.settings.options import Option
 from briskrl.settings.yaml_files import plain
 
@@ -61,8 +62,10 @@ def interpolate(settings: dict[str, Any], within: dict[str, Any] | None = None) 
             return [fill(*pair) for pair in zip(value, resolved, strict=True)]
         return resolved if isinstance(value, str) else value
 
+    everything = plain(settings if within is None else within)
+    check_references(everything)
     try:
-        whole = OmegaConf.create(plain(settings if within is None else within))
+        whole = OmegaConf.create(everything)
         return fill(settings, OmegaConf.to_container(whole, resolve=True))
     except OmegaConfBaseException as error:
         raise UserError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}") from None

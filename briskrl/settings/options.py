@@ -48,7 +48,7 @@ class Option:
         """Return the value in its clean form, or raise an error that names the option."""
         try:
             clean = _convert(value, self.annotation)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             words = [word for each in _alternatives(self.annotation) for word in _words(each)]
             hint = did_you_mean(value, words) if isinstance(value, str) else ""
             raise UserError(f"{self.name}={value!r} must be {' or '.join(words)}.{hint}") from None
@@ -108,7 +108,7 @@ def _convert(value: object, annotation: object) -> Any:
     for alternative in alternatives[:-1]:
         try:
             return _convert_to(value, alternative)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             continue
     return _convert_to(value, alternatives[-1])
 

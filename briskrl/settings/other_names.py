@@ -29,6 +29,8 @@ TABLE = (
     Row("`normalize_obs` and `normalize_reward`", "normalize"),
     Row("`normalize_obs`", "norm_obs"),
     Row("`normalize_reward`", "norm_reward"),
+    Row("`obs_clip`", "clip_obs"),
+    Row("`reward_clip`", "clip_reward"),
     Row("`exploration=gsde`", "use_sde"),
     Row("`gsde_interval`", "sde_sample_freq"),
     Row("`action_distribution=squashed`", "squash_output"),

@@ -90,6 +90,7 @@ def _as_path(target: object) -> object:
 def _set(layer: dict[str, Any], key: str, value: object, source: str) -> None:
     if layer.setdefault(key, value) != value and layer[key] != f"${{{source}}}":
         raise UserError(
-            f"{source} sets {key}, which is also {layer[key]!r}. Give it once, or name it in your"
-            f" hook as {source.replace('.', '_')}."
+            f"{source} sets {key}, which is also {layer[key]!r}, by your own config or by a preset"
+            " in its defaults list. Give it once, or name it in your hook as"
+            f" {source.replace('.', '_')}."
         )

@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from briskrl.errors import UserError
+from briskrl.settings.limits import check_yaml
 
 _PLACEHOLDER = r"<[\w.<>]+ object>|<partial .*>|[\w.]+:[\w.]*<(lambda|locals)>[\w.<>]*"
 
@@ -18,6 +19,7 @@ _PLACEHOLDER = r"<[\w.<>]+ object>|<partial .*>|[\w.]+:[\w.]*<(lambda|locals)>[\
 def read_yaml(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
+        check_yaml(text, str(path))
         # Through OmegaConf, to which 3e-4 is a number, and a key given twice is an error.
         settings = OmegaConf.to_container(OmegaConf.create(text))
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, AssertionError) as error:
@@ -96,6 +98,8 @@ def refuse_placeholders(key: str, value: object) -> None:
         for item in value:
             refuse_placeholders(key, item)
     elif isinstance(value, str) and re.fullmatch(_PLACEHOLDER, value):
+        if "spellings:_share" in value:  # the user gave the function as the key itself
+            key, value = key.removeprefix("schedule_"), "a function"
         raise UserError(
             f"{key} holds {value}, which stands for a Python object that a file cannot hold. Pass"
             f" {key} again from Python, or name something that can be imported."

@@ -23,6 +23,7 @@ class ActionLayout:
         bounds: (2, continuous), the low ones and the high ones.
         centre, reach: the middle of each value's bounds, and half their distance; 0 and infinity
             where it has no two.
+        units: the reach where there is one, and else 1.
         noise: a uniform for each categorical head, and a normal for each value.
     """
 
@@ -42,6 +43,7 @@ class ActionLayout:
         ends = [np.stack([box.low.ravel(), box.high.ravel()]) for box in boxes]
         self.bounds = np.concatenate([np.zeros((2, 0)), *ends], axis=1)
         self.centre, self.reach = _span(*self.bounds)
+        self.units = np.where(np.isfinite(self.reach) & (self.reach > 0), self.reach, 1)
         self.continuous = len(self.centre)
         self.logits = sum(self.categories)
         self.width = len(self.categories) + self.continuous
@@ -63,6 +65,25 @@ class ActionLayout:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.space,)
+
+    def is_scaled(self, scale_actions: bool | str) -> bool:
+        """Read the setting. Near [-1, 1], settings tuned in other libraries keep their meaning."""
+        if scale_actions != "auto":
+            return bool(scale_actions)
+        is_odd = (self.units < 0.25) | (self.units > 4)
+        return bool(is_odd.any() or (self.centre != self.centre.clip(*self.bounds)).any())
+
+    def about_precision(self) -> str | None:
+        """Say so if float32 has few values between some bounds."""
+        with np.errstate(all="ignore"):
+            low, high = self.bounds
+            steps = (high - low) / np.spacing(np.abs(self.bounds).max(axis=0).astype(np.float32))
+        for value in np.flatnonzero((steps < 100) & (low < high))[:1]:
+            return (
+                f"the action's bounds {low[value]:.12g} and {high[value]:.12g} are too close for"
+                " float32. Centre them in the environment."
+            )
+        return None
 
     def decode_batch(self, rows: np.ndarray) -> Any:
         """Return new arrays, nested as the space is, each with one entry per row."""
@@ -112,12 +133,16 @@ class ActionLayout:
         return logits, values
 
     def draw_at_random(
-        self, generator: np.random.Generator, count: int, mask: np.ndarray | None
+        self,
+        generator: np.random.Generator,
+        count: int,
+        mask: np.ndarray | None,
+        spread: np.ndarray | float = 1.0,
     ) -> np.ndarray:
         """Draw rows as an untrained policy would: any legal choice, and normal values."""
         scores = 1 + generator.random((count, self.logits))
         heads = np.split(scores if mask is None else scores * mask, np.cumsum(self.categories), 1)
-        values = self.centre + generator.standard_normal((count, self.continuous))
+        values = self.centre + spread * generator.standard_normal((count, self.continuous))
         return np.column_stack([*(head.argmax(1) for head in heads[:-1]), values]).astype("float32")
 
 

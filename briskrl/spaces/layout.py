@@ -11,18 +11,21 @@ from briskrl.errors import UserError
 from briskrl.spaces.actions import ActionLayout
 from briskrl.spaces.observations import MASK_KEY, Fields, Images, ObservationLayout
 from briskrl.spaces.tree import Space, describe, rebuild
+from briskrl.spaces.values import as_array
 from briskrl.state import State
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """The settings that decide how spaces are laid out."""
+    """The settings that decide how what an environment gives is read and laid out."""
 
     images: Images = "uint8"
     critic_only_keys: Sequence[str] = ()
     use_action_masks: bool = True
     text_length: int = 0
     observe_previous_action: bool = False
+    success_rule: str = "last"
+    keeps_large_infos: bool = True
 
 
 class Layout:
@@ -76,11 +79,18 @@ class Layout:
 
     def read_mask(self, mask: Any, *batch: int) -> np.ndarray:
         """Check a mask, given whole or as one piece per head, and return it as booleans."""
-        if isinstance(mask, tuple | list) and not batch:
-            mask = np.concatenate([np.ravel(piece) for piece in mask])
-        legal = np.asarray(mask).astype(bool)
+        if isinstance(mask, tuple | list) and not batch and not np.isscalar(mask[0]):
+            mask = np.concatenate([as_array(piece).ravel() for piece in mask])
+        given = as_array(mask)
+        if given.dtype.kind not in "biuf" or (given.dtype.kind in "if" and not given.min() >= 0):
+            raise UserError(f"the action mask is {given}. It needs 1 where legal, and 0 elsewhere.")
+        legal = given.astype(bool)
         if self.mask_in_observation and legal.shape[len(batch) + 1 :] == (self.actions.logits,):
             legal = legal[..., -1, :]  # stacked frames: the newest one's
+        if batch not in ((), (1,), legal.shape[:1]):
+            raise UserError(
+                f"the action masks have shape {legal.shape}, for a batch of {batch[0]}."
+            )
         legal = legal.reshape(*batch, -1)
         if legal.shape[-1] != self.actions.logits:
             raise UserError(

@@ -14,6 +14,7 @@ A field that would be empty is absent. Parts that only the critic sees come last
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -23,6 +24,7 @@ from briskrl.errors import UserError, did_you_mean
 from briskrl.spaces.actions import ActionLayout
 from briskrl.spaces.text import tokenize
 from briskrl.spaces.tree import Path, Space, choices, dotted, is_text, leaves, pick
+from briskrl.spaces.values import as_array, check_bytes, check_whole
 
 Fields = dict[str, np.ndarray]
 Images = Literal["none", "uint8", "all"]
@@ -45,10 +47,16 @@ class Part:
     columns: slice
     critic_only: bool
 
+    @cached_property
+    def name(self) -> str:
+        return f"observation[{dotted(self.path)}]" if self.path else "observation"
+
     def read(self, observation: Any, batch: tuple[int, ...]) -> np.ndarray:
-        name = f"observation[{dotted(self.path)}]" if self.path else "observation"
+        name = self.name
         try:
-            value = np.asarray(pick(observation, self.path))
+            value = pick(observation, self.path)
+            if type(value) is not np.ndarray or value.dtype.kind == "O":
+                value = np.asarray(value) if type(value) in (int, str) else as_array(value)
         except (KeyError, IndexError, TypeError, ValueError):
             raise UserError(f"{name} is missing or ragged; its space is {self.space}.") from None
         shape = (*batch, *(self.space.shape or ()))
@@ -59,7 +67,11 @@ class Part:
             raise UserError(f"{name} is not made of numbers; its space is {self.space}.")
         if value.shape != shape and value.squeeze().shape != tuple(n for n in shape if n != 1):
             raise UserError(f"{name} has shape {value.shape}, but its space says {shape}.")
-        return value.reshape(shape)
+        if self.field == "index":
+            check_whole(value, name)
+        elif value.dtype != self.space.dtype == np.uint8 and self.field != "vector":
+            check_bytes(value, name)
+        return np.asarray(value.reshape(shape))
 
 
 class _Digits:
@@ -81,8 +93,7 @@ class _Digits:
     def __call__(self, values: np.ndarray, part: Part) -> np.ndarray:
         numbers = values - self.lowest
         if not ((numbers >= 0) & (numbers < self.counts)).all():
-            where = f"[{dotted(part.path)}]" if part.path else ""
-            raise UserError(f"observation{where} is {values.squeeze()}, outside {part.space}.")
+            raise UserError(f"{part.name} is {values.squeeze()}, outside {part.space}.")
         return self.positions + numbers[..., self.entries] // self.places % self.sizes
 
 
@@ -221,8 +232,13 @@ class ObservationLayout:
             return lambda row, observation: self.write(fields, row, observation)
         rows = [array.reshape(shape or ()) for array in fields[part.field]]
 
+        # The types that can be copied without a look at their values.
+        codes = "B?" if fields[part.field].dtype == np.uint8 else "fd?bBhHiIlLqQe"
+        safe = frozenset(map(np.dtype, codes))
+
         def write_array(row: int, observation: Any) -> None:
-            if type(observation) is np.ndarray and observation.shape == shape:
+            is_array = type(observation) is np.ndarray
+            if is_array and observation.shape == shape and observation.dtype in safe:
                 rows[row][...] = observation
             else:
                 self.write(fields, row, observation)

@@ -1,17 +1,23 @@
 """Walk nested spaces, and describe them as plain data for a checkpoint."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from briskrl.errors import UserError
+
+DEEPEST = 32
 Path = tuple[str | int, ...]
 Space = spaces.Space[Any]
 
 
 def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
     """Yield each space that is neither a Dict nor a Tuple, with the keys that lead to it."""
+    if len(path) > DEEPEST:
+        raise UserError(f"A space is nested deeper than the limit of {DEEPEST}.")
     if isinstance(space, spaces.Dict):
         for key, child in space.spaces.items():
             yield from leaves(child, (*path, key))
@@ -82,6 +88,8 @@ def rebuild(description: dict[str, Any]) -> Space:
         return spaces.Dict([(key, rebuild(child)) for key, child in arguments["spaces"].items()])
     if kind == "Tuple":
         return spaces.Tuple([rebuild(child) for child in arguments["spaces"]])
+    if kind == "Discrete" and "dtype" not in inspect.signature(spaces.Discrete).parameters:
+        del arguments["dtype"]  # before Gymnasium 1.2.1 it is always int64
     types: dict[str, type[Space]] = {
         "Box": spaces.Box,
         "Discrete": spaces.Discrete,
@@ -89,3 +97,16 @@ def rebuild(description: dict[str, Any]) -> Space:
         "MultiBinary": spaces.MultiBinary,
     }
     return types.get(kind, spaces.Space)(**arguments)
+
+
+def essence(space: Space, is_action: bool) -> list[object]:
+    """Return what must be equal in all environments. Any text can be read, so it may differ."""
+    found: list[object] = []
+    for path, leaf in leaves(space):
+        bounds = [getattr(leaf, name, None) for name in ("low", "high") if is_action]
+        arrays: list[Any] = [*(choices(leaf) or ()), *bounds]
+        if leaf.shape is not None:
+            found.append(
+                (path, leaf.shape, leaf.dtype == np.uint8, [np.ravel(a).tolist() for a in arrays])
+            )
+    return found

@@ -5,7 +5,7 @@ import io
 import pickle
 import warnings
 import zipfile
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from briskrl.errors import UserError
+from briskrl.errors import UserError, notify_once
 from briskrl.state import State
 from briskrl.storage.files import write_atomically
 
@@ -21,6 +21,7 @@ FORMAT = 1
 # torch.save writes a zip, and torch.load checks none of it. The zip's comment holds a digest.
 _MARK = b"sha256:"
 _COMMENT_SIZE = len(_MARK) + 64
+_FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, set, dict, deque, Counter)}
 
 
 class Checkpoint(NamedTuple):
@@ -48,8 +49,10 @@ def pack(value: object, where: str = "state") -> Any:
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
         return {"__numpy__": value.dtype.str, "shape": shape, "data": _bytes_of(value)}
     if isinstance(value, Mapping):
-        return {_key(key, where): pack(item, f"{where}[{key!r}]") for key, item in value.items()}
+        return _pack_mapping(value, where)
     if isinstance(value, list | tuple | deque | set):
+        if type(value) not in (list, tuple, deque, set, torch.Size):
+            _say_changed(value, where, "tuple" if isinstance(value, tuple) else "list or set")
         simple = all(type(item) in (int, float, str) for item in value)
         items = list(value) if simple else [pack(item, f"{where}[...]") for item in value]
         if isinstance(value, deque):
@@ -61,6 +64,23 @@ def pack(value: object, where: str = "state") -> Any:
         f"{where} is a {type(value).__name__}, which a checkpoint cannot hold. Use numbers,"
         " strings, arrays and tensors, in lists, tuples, sets, deques and dicts."
     )
+
+
+def _pack_mapping(value: Mapping[object, object], where: str) -> dict[object, object]:
+    packed = {_key(key, where): pack(item, f"{where}[{key!r}]") for key, item in value.items()}
+    if type(value) is Counter:
+        return {"__counter__": packed}
+    if type(value) is OrderedDict and not hasattr(value, "_metadata"):  # that is a module's state
+        return {"__ordered__": packed}
+    if type(value) is defaultdict and value.default_factory in _FACTORIES.values():
+        return {"__default__": packed, "factory": getattr(value.default_factory, "__name__", "")}
+    if type(value) not in (dict, OrderedDict):
+        _say_changed(value, where, "dict")
+    return packed
+
+
+def _say_changed(value: object, where: str, kind: str) -> None:
+    notify_once(f"a resume would give {where}, a {type(value).__name__}, back as a plain {kind}.")
 
 
 def _bytes_of(array: np.ndarray | np.generic) -> torch.Tensor:
@@ -87,6 +107,12 @@ def unpack(value: Any) -> Any:
         return array[0] if value["shape"] is None else array.reshape(value["shape"]).copy()
     if "__deque__" in value:
         return deque(unpack(value["__deque__"]), value["maxlen"])
+    if "__counter__" in value:
+        return Counter(unpack(value["__counter__"]))
+    if "__ordered__" in value:
+        return OrderedDict(unpack(value["__ordered__"]))
+    if "__default__" in value:
+        return defaultdict(_FACTORIES[value["factory"]], unpack(value["__default__"]))
     if "__set__" in value:
         return set(unpack(value["__set__"]))
     return {key: unpack(item) for key, item in value.items()}

@@ -1,11 +1,14 @@
 """Write a file so that a kill or a full disk leaves either the old one or the new one."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from briskrl.errors import UserError
+
+_TRIES, _PAUSE_SECONDS = 100, 0.05
 
 
 @contextmanager
@@ -19,6 +22,16 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
+def _replace(new: Path, path: Path) -> None:
+    """Windows cannot replace a file while a reader, or a virus scanner, has it open."""
+    for _ in range(_TRIES):
+        with suppress(PermissionError):
+            new.replace(path)
+            return
+        time.sleep(_PAUSE_SECONDS)
+    new.replace(path)
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -27,7 +40,7 @@ def write_atomically(path: Path, content: bytes) -> None:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            _replace(partial, path)
     finally:
         with suppress(OSError):
             partial.unlink()

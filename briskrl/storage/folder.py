@@ -9,8 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from briskrl.errors import UserError, notify
 from briskrl.state import State
 from briskrl.storage.checkpoints import (
@@ -20,6 +18,7 @@ from briskrl.storage.checkpoints import (
     write_checkpoint,
 )
 from briskrl.storage.files import write_atomically
+from briskrl.storage.lock import lock_folder
 
 Row = dict[str, Any]  # one report: flat, finite numbers, with `frames`
 Summary = dict[str, Any]  # each metric's last value, with `status` and `backend`
@@ -166,13 +165,7 @@ class RunFolder:
                 f"{path} is not a run's folder, and a run would overwrite its {theirs}."
             )
         _make(path)
-        self._lock = FileLock(path / ".lock")
-        try:
-            self._lock.acquire(blocking=False)
-        except Timeout:
-            raise UserError(f"Another process is using {path}. Give another log_dir.") from None
-        except OSError as error:
-            raise UserError(f"Cannot use log_dir={path}: {error.strerror}.") from None
+        self._lock = lock_folder(path)
         try:
             self.resume = find(path) if checkpoints_in(path) else None
             self.run_id = self._identify()

@@ -3,7 +3,9 @@
 Inputs and outputs are matched by their keys, and within one Box or Discrete by their positions.
 """
 
+import re
 from collections.abc import Mapping
+from itertools import product
 
 import numpy as np
 import torch
@@ -14,23 +16,33 @@ from briskrl.errors import UserError, counted, notify
 from briskrl.networks.side_inputs import TEXT_FEATURES
 from briskrl.spaces.layout import Layout
 from briskrl.state import State
+from briskrl.storage.weights import follow_action_scale
 
 Weights = Mapping[str, Tensor]
 Labels = list[str]
 Axes = dict[int, Labels]  # of one tensor. Axis 1 is a layer's inputs
 _STATISTICS = ("count", "mean", "variance", "shift", "scale")
+_BY_VALUE = (
+    *("log_std", "action_bounds.centre", "action_bounds.reach"),
+    *("action_scale.centre", "action_scale.reach"),
+)
 
 
-def load_what_fits(agent: Agent, state: State) -> None:
+def load_what_fits(agent: Agent, state: State, frame_stack: int = 1) -> None:
     """A new input's weights are 0, so that the policy starts as it was. All else stays fresh."""
     old_layout = Layout.from_state_dict(state["layout"])
     if agent.obs_normalizer is not None:
         agent.obs_normalizer.count = torch.zeros_like(agent.obs_normalizer.mean)
-    ours, theirs = agent.state_dict(), _with_our_images(state["agent"], old_layout, agent.layout)
+    theirs = _with_our_images(state["agent"], old_layout, agent.layout)
     if "obs_normalizer.count" in theirs:
         size = len(theirs["obs_normalizer.mean"])
         theirs["obs_normalizer.count"] = theirs["obs_normalizer.count"].expand(size)
-    old_axes, new_axes = _axes(old_layout, state["agent"]), _axes(agent.layout, ours)
+    follow_action_scale(agent, theirs, state)
+    ours = agent.state_dict()
+    theirs = _with_our_layers(theirs, ours)
+    old_weights = _with_our_layers(state["agent"], ours)
+    old_axes = _axes(old_layout, old_weights, state["settings"].get("frame_stack", 1))
+    new_axes = _axes(agent.layout, ours, frame_stack)
 
     in_part, fresh = [], []
     for name, tensor in ours.items():
@@ -68,6 +80,29 @@ def _with_our_images(weights: Weights, old: Layout, new: Layout) -> dict[str, Te
     return renamed
 
 
+def _with_our_layers(weights: Weights, ours: Weights) -> dict[str, Tensor]:
+    """Layers are numbered too, and `layer_norm` or `num_layers` moves those numbers."""
+    places: dict[str, str] = {}
+    for role, ndim in product(("trunk", "actor", "critic"), (1, 2)):
+        old, new = (
+            [
+                name.removesuffix(".weight")
+                for name, tensor in each.items()
+                if re.fullmatch(rf"{role}\.\d+\.weight", name) and tensor.ndim == ndim
+            ]
+            for each in (weights, ours)
+        )
+        places |= {layer: f"{layer} (left over)" for layer in old}
+        if ndim == 2 and role != "trunk" and old and new:
+            places[old.pop()] = new.pop()  # the outputs' layer
+        places |= zip(old, new, strict=False)
+    renamed = {}
+    for name, tensor in weights.items():
+        layer, dot, last = name.rpartition(".")
+        renamed[places.get(layer, layer) + dot + last] = tensor
+    return renamed
+
+
 def _copy_matching(tensor: Tensor, saved: Tensor, old: Axes, new: Axes) -> int | None:
     """Return how many labels are new; or None, and copy nothing, if the rest does not fit."""
     if saved.ndim != tensor.ndim:
@@ -90,16 +125,16 @@ def _copy_matching(tensor: Tensor, saved: Tensor, old: Axes, new: Axes) -> int |
     return added
 
 
-def _axes(layout: Layout, weights: Weights) -> dict[str, Axes]:
+def _axes(layout: Layout, weights: Weights, frame_stack: int) -> dict[str, Axes]:
     """Return the tensors that have an axis of inputs or of outputs, with its labels."""
-    vector = [label for label in _inputs(layout, weights, True) if label.startswith("vector")]
+    vector = [
+        label for label in _inputs(layout, weights, True, frame_stack) if label.startswith("vector")
+    ]
     axes = {f"obs_normalizer.{name}": {0: vector} for name in _STATISTICS}
 
     logits, values = layout.actions.labels()
-    axes |= {
-        name: {-1: values} for name in ("log_std", "action_bounds.centre", "action_bounds.reach")
-    }
-    layers = [name for name in weights if name.startswith("actor.") and name.endswith(".bias")]
+    axes |= {name: {-1: values} for name in _BY_VALUE}
+    layers = [name for name in weights if re.fullmatch(r"actor\.\d+\.bias", name)]
     for bias in layers[-1:]:
         seconds = [f"second {label}" for label in values]  # a deviation, or a Beta's other shape
         outputs = (logits + values + seconds)[: len(weights[bias])]
@@ -110,11 +145,11 @@ def _axes(layout: Layout, weights: Weights) -> dict[str, Axes]:
     for role in ("critic", "actor"):
         candidates = f"{role}_memory.cell.weight_ih", "trunk.0.weight", f"{role}.0.weight"
         for name in [each for each in candidates if each in weights][:1]:
-            axes.setdefault(name, {})[1] = _inputs(layout, weights, role == "critic")
+            axes.setdefault(name, {})[1] = _inputs(layout, weights, role == "critic", frame_stack)
     return axes
 
 
-def _inputs(layout: Layout, weights: Weights, is_critic: bool) -> Labels:
+def _inputs(layout: Layout, weights: Weights, is_critic: bool, frame_stack: int) -> Labels:
     """Name the built-in encoder's features, in their order."""
     observations = layout.observations
     groups: dict[str, Labels] = {"vector": [], "index": [], "image": [], "text": []}
@@ -122,13 +157,29 @@ def _inputs(layout: Layout, weights: Weights, is_critic: bool) -> Labels:
         kind = part.field.rstrip("0123456789")
         if kind == "image":
             size = len(weights.get(f"encoder.images.{part.field}.dense.bias", ()))
+            entries = list(map(str, range(size)))
         elif kind == "text":
-            size = TEXT_FEATURES
+            entries = list(map(str, range(TEXT_FEATURES)))
         else:
-            columns = observations.one_hot_columns(part) if kind == "index" else part.columns
-            size = columns.stop - columns.start
+            shape = part.space.shape or ()
+            entries = _entries(shape, frame_stack if shape[:1] == (frame_stack,) else 1)
+        if kind == "index":
+            digits = observations.digits[part.path]
+            entries = [
+                f"{entries[entry]} {place * value}/{place}"
+                for entry, place, size in zip(
+                    digits.entries, digits.places, digits.sizes, strict=True
+                )
+                for value in range(size)
+            ]
         if is_critic or not part.critic_only:
-            groups[kind] += [f"{kind} {part.path} {entry}" for entry in range(size)]
+            groups[kind] += [f"{kind} {part.path} {entry}" for entry in entries]
     logits, values = layout.actions.labels() if observations.previous_action else ([], [])
     previous = [f"action {label}" for label in logits + values]
     return [label for group in (*groups.values(), previous) for label in group]
+
+
+def _entries(shape: tuple[int, ...], frame_stack: int) -> Labels:
+    """Name each entry of an array by its frame's age, and by its indices in that frame."""
+    ages, inner = (reversed(range(shape[0])), shape[1:]) if frame_stack > 1 else ([0], shape)
+    return [f"{age} {index or (0,)}" for age in ages for index in np.ndindex(inner)]

@@ -20,6 +20,7 @@ from briskrl.state import State
 from briskrl.storage.sb3_weights import CNN, Weights, convert
 
 _NUMPY = {"dtype", "ndarray", "_reconstruct", "_frombuffer", "scalar"}
+_NUMPY_CORE = "core" if np.__version__.startswith("1.") else "_core"
 
 
 class _Inert:
@@ -45,7 +46,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         home = module.replace(".core.", "._core.")
         if name in _NUMPY and home in ("numpy", "numpy._core.multiarray", "numpy._core.numeric"):
-            return super().find_class(home, name)
+            return super().find_class(home.replace("_core", _NUMPY_CORE), name)
         return type(name, (_Inert,), {})
 
 
@@ -95,10 +96,13 @@ def read_sb3(path: Path, vec_normalize: Path | None) -> State:
         "use_action_masks": False,
         "curriculum_kind": "none",
     }
+    if "obs_normalizer.clip" in agent:
+        settings["obs_clip"] = agent["obs_normalizer.clip"].item()
     return _transposed(layout) | {
         "settings": settings,
         "provenance": {"own_options": []},
         "probes": None,
+        "is_sb3": True,
         "agent": agent,
         "agent_class": "Agent",
         "layout": layout.state_dict(),

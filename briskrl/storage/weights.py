@@ -1,15 +1,19 @@
 """Save and load an agent and its optimiser, by the names of the parameters."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from briskrl.agents import Agent
 from briskrl.errors import Mismatch, UserError
+from briskrl.networks.bounded import ActionScale
 from briskrl.optimizers import without_compiler
+from briskrl.spaces.layout import Layout
 from briskrl.state import State
 
 # These say how a step is computed, which depends on the device, and not what it computes.
@@ -57,8 +61,34 @@ def way_to_load(state: State) -> str:
     return f"If a Trainer subclass made it, load it through that: {ways}."
 
 
+def follow_action_scale(agent: Agent, weights: State, state: State) -> None:
+    """Let a Gaussian keep the scale that its weights mean, though the bounds have changed."""
+    if not hasattr(agent, "spans_bounds") or hasattr(agent, "action_bounds"):
+        return
+    if "action_scale.reach" in weights and agent.action_scale is None:
+        size = agent.layout.actions.continuous
+        device = next(agent.parameters()).device
+        agent.action_scale = ActionScale(np.zeros(size), np.ones(size)).to(device)
+    elif "action_scale.reach" not in weights and agent.action_scale is not None:
+        size = Layout.from_state_dict(state["layout"]).actions.continuous
+        weights["action_scale.centre"] = torch.zeros(size)
+        weights["action_scale.reach"] = torch.ones(size)
+
+
+def _is_stacked_by_sb3(layout: Layout, state: State) -> bool:
+    """`VecFrameStack` joins frames along an axis of theirs, and `frame_stack` on a new one."""
+    if "is_sb3" not in state:
+        return False
+    theirs = Layout.from_state_dict(state["layout"])
+    saved, shape = (each.observation_space.shape or () for each in (theirs, layout))
+    is_joined = saved == (math.prod(shape),) or (*saved, 1) == shape
+    same_actions = theirs.signature().endswith(layout.signature().rpartition(", actions")[2])
+    return len(shape) > 1 and is_joined and same_actions
+
+
 def load_agent(agent: Agent, state: State) -> None:
-    if agent.layout.signature() not in (state["signature"], state.get("transposed_signature")):
+    signatures = state["signature"], state.get("transposed_signature")
+    if agent.layout.signature() not in signatures and not _is_stacked_by_sb3(agent.layout, state):
         raise Mismatch(
             f"The checkpoint is for {state['signature']}, but this environment has"
             f" {agent.layout.signature()}. To take the weights that fit, add load_partial=true."
@@ -68,7 +98,8 @@ def load_agent(agent: Agent, state: State) -> None:
             f"The checkpoint holds a {state['agent_class']}, but this trainer builds a"
             f" {type(agent).__name__}. {way_to_load(state)}"
         )
-    theirs = state["agent"]
+    theirs = copy.copy(state["agent"])
+    follow_action_scale(agent, theirs, state)
     if "obs_normalizer.count" in theirs and (normalizer := agent.obs_normalizer) is not None:
         normalizer.count = theirs["obs_normalizer.count"].to(normalizer.count, copy=True)
     ours = agent.state_dict()

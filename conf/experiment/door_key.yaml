@@ -16,6 +16,7 @@ encoder: mlp
 rollout_steps: 128
 ppo_epoch: 4
 minibatch_size: 128
+reward_clip: 10
 learning_rate: 1e-3
 entropy_coef: 0.01
 eval_interval: 1_000_000  # a pass that fails takes 2,560 steps an episode

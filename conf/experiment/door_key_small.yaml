@@ -8,6 +8,7 @@ ppo_epoch: 4
 gamma: 0.97
 normalize_advantage: false  # before the first reward, it would blow up the critic's noise
 entropy_coef: 0.003
+reward_clip: 10
 learning_rate: 1e-3
 schedule:
   learning_rate: linear

@@ -1,5 +1,5 @@
 # @package _global_
-# The RL Zoo's settings. With white noise the car never reaches the flag, and learns to stand still.
+# The RL Zoo's settings.
 env: MountainCarContinuous-v0
 num_frames: 20_000
 num_envs: 1
@@ -15,3 +15,6 @@ value_loss_coef: 0.19
 exploration: gsde
 log_std_init: -3.29
 orthogonal_init: false
+obs_clip: 10
+reward_clip: 10
+normalize_epsilon: 1e-8

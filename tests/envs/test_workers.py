@@ -19,7 +19,7 @@ class Processes(Callback):
         self.found = run.envs.env_method("process")
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "Hopper-v5", "Taxi-v4"])
+@pytest.mark.parametrize("env", ["CartPole-v1", "Hopper-v5", "Taxi"])
 def test_the_number_of_workers_never_changes_the_result(fit, backend, env, monkeypatch):
     settings = {"env": env, "backend": backend, "num_envs": 5, "eval_interval": 10**6}
     settings |= {"eval_episodes": 3, "eval_steps": 50, "max_episode_steps": 30, "stagger_steps": 30}
@@ -104,8 +104,9 @@ def test_workers_end_with_a_killed_parent_and_leave_no_shared_memory(tmp_path):
     wait_for(
         lambda: not any(each.is_running() and each.status() != "zombie" for each in workers), 20
     )
+    others = ("sem.", "__KMP")  # multiprocessing's, and those of conda's OpenMP
     assert not [
-        name for name in set(os.listdir("/dev/shm")) - before if not name.startswith("sem.")
+        each for each in set(os.listdir("/dev/shm")) - before if not each.startswith(others)
     ]
 
 

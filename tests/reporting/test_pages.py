@@ -57,7 +57,7 @@ def test_the_report_warns(fit, settings, warning):
 
 @pytest.mark.parametrize(("seconds", "is_named"), [(7.9, False), (8.1, True)])
 def test_an_environment_with_most_of_the_time_is_the_bottleneck(seconds, is_named):
-    summary = {"time/env": seconds, "time/seconds": 10}
+    summary = {"frames": 0, "time/env": seconds, "time/seconds": 10}
     warnings = warnings_of([], summary, ActionLayout(tasks.Task.action_space))
     assert ("bottleneck, with 81%" in " ".join(warnings)) == is_named
 

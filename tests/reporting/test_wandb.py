@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 import wandb
@@ -99,3 +100,37 @@ def test_tensorboard_reads_every_row(fit):
     events = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("loss/value")
     assert [event.step for event in events] == [128, 256, 384, 512]
     assert [each.value for each in events] == pytest.approx([r["loss/value"] for r in rows(folder)])
+
+
+@pytest.fixture
+def starts(monkeypatch):
+    """Keep the arguments of each `wandb.init`. One that is online finds no network."""
+    calls, init = [], wandb.init
+
+    def recording(**arguments):
+        calls.append(arguments)
+        if arguments["mode"] == "online":
+            raise wandb.errors.CommError("timed out")
+        return init(**arguments)
+
+    monkeypatch.setattr(wandb, "init", recording)
+    return calls
+
+
+def test_an_offline_run_is_marked_as_one_that_may_continue(fit, starts):
+    fit(use_wandb=True)
+    assert [(each["mode"], each["resume"]) for each in starts] == [("offline", "allow")]
+
+
+def test_without_a_network_it_goes_offline_soon(fit, starts, monkeypatch, capsys):
+    monkeypatch.setattr(wandb, "login", lambda **_: True)
+    run = fit(use_wandb=True, wandb={"mode": "online"})
+    assert [each["mode"] for each in starts] == ["online", "offline"]
+    assert starts[0]["settings"].init_timeout < 30 and starts[0]["settings"].finish_timeout
+    assert "recorded offline" in capsys.readouterr().err and len(wandb_runs(run["dir"])) == 1
+
+
+def test_a_run_of_the_users_own_does_not_force_ours_offline(fit, starts, monkeypatch):
+    monkeypatch.setattr(wandb, "run", SimpleNamespace(settings=SimpleNamespace(mode="online")))
+    fit(use_wandb=True, wandb={"mode": "online"})
+    assert starts[0]["mode"] == "online"

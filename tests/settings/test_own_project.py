@@ -35,7 +35,7 @@ def test_the_example_project_sweeps_its_own_group_with_our_presets():
     words = ["-m", "net=small,large", "experiment=acrobot", "pole.length=0.3", "log_dir=runs"]
     done = run_cli(*words, *quick, script=ROOT / "examples/project/train.py")
     assert done.returncode == 0, done.stderr
-    large, small = map(settings_in, sorted(Path("runs").iterdir(), key=lambda x: "small" in x.name))
+    large, small = map(settings_in, ["runs/net=large", "runs/net=small"])
     assert (small["width"], small["layer_norm"], small["pole_length"]) == (32, False, 0.3)
     assert (large["width"], large["depth"], large["layer_norm"]) == (128, 3, True)
     preset = read_yaml(ROOT / "conf/experiment/acrobot.yaml")

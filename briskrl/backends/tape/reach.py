@@ -26,7 +26,16 @@ ABSENT = object()
 _MOST_ENTRIES = 20_000
 _LARGEST_ARRAY = 2**20  # bytes
 PLAIN = (int, float, complex, str, bytes, type(None), range, slice, np.generic)
-_FIXED = (*PLAIN, enum.Enum, PurePath, np.dtype, np.ufunc, torch.dtype, torch.device)
+_FIXED = (
+    *PLAIN,
+    enum.Enum,
+    PurePath,
+    np.dtype,
+    np.ufunc,
+    torch.dtype,
+    torch.device,
+    types.UnionType,
+)
 _RANDOM = (random.Random, np.random.Generator, np.random.RandomState)
 _BY_COMPUTED_NAME = {"getattr", "vars", "__dict__", "globals", "attrgetter", "asdict"}
 _CACHES = {"_flags_cache"}  # OmegaConf fills it as a config is read

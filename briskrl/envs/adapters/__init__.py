@@ -1,6 +1,8 @@
 """One adapter for each outside interface, to the step contract of `envs/contract.py`."""
 
+from briskrl.envs.adapters.envpool import EnvPoolEnvs
 from briskrl.envs.adapters.gymnasium_vector import VectorEnvs
+from briskrl.envs.adapters.old_gym import kinds_of
 from briskrl.envs.adapters.sb3 import Sb3Envs
 from briskrl.envs.contract import Envs
 from briskrl.errors import UserError
@@ -13,5 +15,6 @@ def adapt(env: object, encoding: Encoding, seed: int) -> Envs:
         return env
     if not hasattr(env, "num_envs") or not hasattr(env, "step"):
         raise UserError(f"make_vec_envs must return a vector environment, not {env!r}.")
-    is_sb3 = any(base.__name__ == "VecEnv" for base in type(env).__mro__)
-    return (Sb3Envs if is_sb3 else VectorEnvs)(env, encoding, seed)
+    if hasattr(env, "all_env_ids"):
+        return EnvPoolEnvs(env, encoding, seed)
+    return (Sb3Envs if "VecEnv" in kinds_of(env) else VectorEnvs)(env, encoding, seed)

@@ -8,13 +8,22 @@ from typing import Any
 
 import numpy as np
 
+from briskrl.envs.adapters.batch_scores import BatchScores
 from briskrl.envs.contract import Buffers, Ending, EnvFailure, Envs, Indices
-from briskrl.envs.identity import identify
+from briskrl.envs.identity import identify, single_envs
+from briskrl.episodes import Score
+from briskrl.errors import warn
 from briskrl.seeding import derive_seed
 from briskrl.spaces.layout import Encoding, Layout
+from briskrl.spaces.resolution import OBSERVATIONS, Resolution
 from briskrl.spaces.tree import Space
 
 EVERY_ROW = slice(None)
+_WRAPPERS = {
+    "NormalizeObservation": "obs_rms",
+    "NormalizeReward": "return_rms",
+    "EpisodicLifeEnv": "was_real_done",
+}
 
 
 class BatchedEnvs(Envs):
@@ -23,12 +32,15 @@ class BatchedEnvs(Envs):
     def __init__(self, env: Any, encoding: Encoding, seed: int) -> None:
         self.env, self.num_envs = env, int(env.num_envs)
         self.description, self.identity = type(env).__name__, identify(env)
+        self._scores = BatchScores(env, self._monitors_game)
+        self._has_begun, self._unsaved = False, dict[str, None]()
         with self._blaming("in reset"):
             offers_masks = self._probe(derive_seed(seed, "probe"))
         self.layout = Layout(*self._spaces(), encoding, offers_masks)
         self.buffers = Buffers.allocate(self.layout, self.num_envs)
         if self.layout.masked:
             self.buffers.final["mask"][:] = True
+        self._resolution = Resolution(self.layout.observations)
 
     @abstractmethod
     def _probe(self, seed: int) -> bool:
@@ -43,6 +55,10 @@ class BatchedEnvs(Envs):
     @abstractmethod
     def _step(self, actions: Any) -> list[Ending]: ...
 
+    @abstractmethod
+    def _monitors_game(self, index: int) -> bool:
+        """Tell whether that environment, in another process, has a monitor that has seen steps."""
+
     @contextmanager
     def _blaming(self, doing: str) -> Iterator[None]:
         try:
@@ -55,6 +71,45 @@ class BatchedEnvs(Envs):
         with self._blaming("in reset"):
             self._reset(seed if seed >= 0 else None)
         self.buffers.forget_actions(EVERY_ROW)
+        self._scores.restart()
+        self._has_begun = True
+
+    def _write(self, observations: object) -> None:
+        self.layout.observations.write(self.buffers.observations, EVERY_ROW, observations)
+        if self._resolution.count < OBSERVATIONS:
+            self._resolution.see(observations, (self.num_envs,))
+            if self._resolution.count >= OBSERVATIONS and (finding := self._resolution.finding()):
+                warn(finding)
+
+    def _look_inside(self, has_attribute: Callable[[str], bool], is_monitored: bool) -> None:
+        """Know the wrappers of the single environments by their attributes, wherever those run."""
+        if has_attribute("state_dict"):
+            self._unsaved["the environments' state_dict, which only single ones are asked for"] = (
+                None
+            )
+        if single_envs(self.env):
+            return
+        found = [name for name, attribute in _WRAPPERS.items() if has_attribute(attribute)]
+        normalizers = [name for name in found if name.startswith("Normalize")]
+        self.identity = self.identity._replace(
+            normalizers=(*self.identity.normalizers, *normalizers)
+        )
+        hiding = [name for name in found if name != "NormalizeObservation"]
+        if hiding and not is_monitored:
+            warn(
+                f"the returns that are reported are those of {hiding[0]}, and not the game's, which"
+                " is in another process. Put a Monitor or RecordEpisodeStatistics beneath it."
+            )
+
+    def _note_change(self, call: str) -> None:
+        if self._has_begun:
+            self._unsaved[f"whatever {call} has changed"] = None
+
+    def score_so_far(self, index: int) -> Score | None:
+        return self._scores.so_far(index)
+
+    def unsaved(self) -> list[str]:
+        return list(self._unsaved)
 
     def _write_final(self, index: int, observation: object, terminated: bool) -> None:
         write = partial(self.layout.observations.write, self.buffers.final)
@@ -65,6 +120,7 @@ class BatchedEnvs(Envs):
             self.buffers.note_actions(actions, EVERY_ROW)
         with self._blaming("in step"):
             endings = self._step(self.layout.actions.decode_batch(actions))
+            endings = [self._scores.complete(ending) for ending in endings]
         self.buffers.forget_actions([ending.env for ending in endings])
         return endings
 

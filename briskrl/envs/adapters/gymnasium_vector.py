@@ -6,13 +6,17 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from briskrl.envs.adapters.batched import EVERY_ROW, BatchedEnvs, map_nested
+from briskrl.envs.adapters.batched import BatchedEnvs, map_nested
 from briskrl.envs.adapters.old_gym import convert_space
-from briskrl.envs.contract import Ending, Indices, plain_info
-from briskrl.episodes import Info
+from briskrl.envs.contract import Ending, Indices, may_change
+from briskrl.envs.infos import plain_info, warn_of_late_mask
+from briskrl.episodes import SUCCESS_KEYS, Info
 from briskrl.errors import UserError, notify
 from briskrl.spaces.observations import MASK_KEY
 from briskrl.spaces.tree import Space
+from briskrl.spaces.values import as_array, is_tensor
+
+_MONITOR_KEYS = {"episode", "_episode"}  # a vector wrapper adds them beside `final_info`
 
 
 class VectorEnvs(BatchedEnvs):
@@ -20,11 +24,10 @@ class VectorEnvs(BatchedEnvs):
 
     def _probe(self, seed: int) -> bool:
         env = self.env
-        self._is_envpool = hasattr(env, "all_env_ids")  # seeded when made, and only then
-        observations, info = env.reset() if self._is_envpool else env.reset(seed=seed)
+        observations, info = self._reset_source(seed)
         devices: list[Any] = []
         map_nested(
-            observations, lambda array: devices.append(array.device) if _is_tensor(array) else None
+            observations, lambda array: devices.append(array.device) if is_tensor(array) else None
         )
         self._device = devices[0] if devices else None
         # ALE's instances share one `metadata`, so an attribute of the instance comes first.
@@ -36,7 +39,25 @@ class VectorEnvs(BatchedEnvs):
         inner = getattr(env, "unwrapped", env)
         if hasattr(inner, "call") and all(inner.call("has_wrapper_attr", "action_masks")):
             self._mask_method = lambda: inner.call("action_masks")
+        is_elsewhere = isinstance(inner, gymnasium.vector.AsyncVectorEnv)
+        self._is_monitored = is_elsewhere and all(inner.call("has_wrapper_attr", "episode_lengths"))
+        if is_elsewhere:
+            self._look_inside(lambda x: any(inner.call("has_wrapper_attr", x)), self._is_monitored)
         return MASK_KEY in info or self._mask_method is not None
+
+    def _monitors_game(self, index: int) -> bool:
+        return self._is_monitored and bool(np.any(self.get_attr("episode_lengths", index)))
+
+    # What a subclass may know better.
+
+    def _reset_source(self, seed: int | None) -> Any:
+        return self.env.reset(seed=seed)
+
+    def _raw_rewards(self, info: Info) -> np.ndarray | None:
+        return None
+
+    def _games_going_on(self, info: Info, truncated: np.ndarray) -> np.ndarray:
+        return np.zeros(self.num_envs, bool)
 
     def _spaces(self) -> tuple[Space, Space]:
         prefix = "single_" if hasattr(self.env, "single_action_space") else ""
@@ -46,8 +67,8 @@ class VectorEnvs(BatchedEnvs):
         )
 
     def _reset(self, seed: int | None) -> None:
-        result = self.env.reset() if self._is_envpool else self.env.reset(seed=seed)
-        self._infos = _LastValues(self.num_envs)
+        result = self._reset_source(seed)
+        self._infos = _LastValues(self.num_envs, self.layout.encoding.success_rule == "any")
         self._filling = np.zeros(self.num_envs, bool)
         observations, info = _to_host(result)
         self._observe(observations, info, np.ones(self.num_envs, bool))
@@ -59,12 +80,18 @@ class VectorEnvs(BatchedEnvs):
         observations, rewards, terminated, truncated, info = _to_host(self.env.step(actions))
         self.buffers.rewards[:] = np.reshape(rewards, self.num_envs)
         terminated = np.reshape(terminated, self.num_envs).astype(bool)
+        truncated = np.reshape(truncated, self.num_envs).astype(bool)
         filled = self._filling
-        ended = (terminated | np.reshape(truncated, self.num_envs).astype(bool)) & ~filled
+        ended, going_on = (terminated | truncated) & ~filled, self._games_going_on(info, truncated)
+        self._scores.add_step(~filled, self._raw_rewards(info))
         self._filling = np.zeros(self.num_envs, bool)
+        if not isinstance(info, dict):
+            raise UserError("its infos are not a dict of arrays. Leave DictInfoToList out.")
+        warn_of_late_mask(self.layout, info)
         has_final_info = isinstance(info.get("final_info"), dict)
         self._infos.update(info, ~filled & ~(ended & has_final_info))
         if has_final_info:
+            self._infos.update({key: info[key] for key in _MONITOR_KEYS & info.keys()}, ended)
             self._infos.update(info["final_info"], ended)
 
         final = info.get("final_obs", info.get("final_observation"))
@@ -75,11 +102,16 @@ class VectorEnvs(BatchedEnvs):
             self._observe(observations, info, ~ended)
             for index in np.flatnonzero(ended).tolist():
                 self.buffers.keep_as_final(index)
-            self._reset_some(ended)
+            self._reset_some(ended, going_on)
         return [
             Ending(index, True, {}, void=True)
             if filled[index]
-            else Ending(index, bool(terminated[index]), self._infos.pop(index))
+            else Ending(
+                index,
+                bool(terminated[index]),
+                self._infos.pop(index),
+                game_goes_on=bool(going_on[index]),
+            )
             for index in np.flatnonzero(ended | filled).tolist()
         ]
 
@@ -102,15 +134,10 @@ class VectorEnvs(BatchedEnvs):
             else:
                 self.buffers.keep_as_final(index)
 
-    def _reset_some(self, ended: np.ndarray) -> None:
+    def _reset_some(self, ended: np.ndarray, going_on: np.ndarray) -> None:
         """Reset now where the source can. Elsewhere its next step is a filler, and will be void."""
         vector = gymnasium.vector
-        if self._is_envpool:
-            observations, _ = self.env.reset(np.flatnonzero(ended).astype(np.int32))
-            for row, index in enumerate(np.flatnonzero(ended).tolist()):
-                observation = map_nested(observations, lambda array, row=row: array[row])
-                self.layout.observations.write(self.buffers.observations, index, observation)
-        elif (
+        if (
             self._mode == "disabled"
             or isinstance(self.env, vector.SyncVectorEnv | vector.AsyncVectorEnv)
             or type(self.env).__module__.startswith("ale_py")
@@ -118,13 +145,16 @@ class VectorEnvs(BatchedEnvs):
             observations, info = _to_host(self.env.reset(options={"reset_mask": ended.copy()}))
             self._observe(observations, info, ended)
         else:
-            self._filling = ended
-            if self.layout.masked:
-                self.buffers.observations["mask"][ended] = True
+            self._await_filler(ended)
+
+    def _await_filler(self, rows: np.ndarray) -> None:
+        self._filling = rows
+        if self.layout.masked:
+            self.buffers.observations["mask"][rows] = True
 
     def _observe(self, observations: Any, info: Info, acting: np.ndarray) -> None:
         """Write every row's observation, and the masks of the rows that will act on it."""
-        self.layout.observations.write(self.buffers.observations, EVERY_ROW, observations)
+        self._write(observations)
         if not self.layout.masked:
             return
         if self.layout.mask_in_observation:
@@ -143,6 +173,7 @@ class VectorEnvs(BatchedEnvs):
 
     def set_attr(self, name: str, value: object, indices: Indices = None) -> None:
         self._refuse_indices(indices)
+        self._note_change(f"set_attr({name!r}, ...)")
         inner = getattr(self.env, "unwrapped", self.env)
         if hasattr(inner, "set_attr"):
             inner.set_attr(name, [value] * self.num_envs)
@@ -155,8 +186,12 @@ class VectorEnvs(BatchedEnvs):
         self._refuse_indices(indices)
         inner = getattr(self.env, "unwrapped", self.env)
         if hasattr(inner, "call"):
-            return list(inner.call(name, *args, **kwargs))
-        return [getattr(inner, name)(*args, **kwargs)] * self.num_envs
+            results = list(inner.call(name, *args, **kwargs))
+        else:
+            results = [getattr(inner, name)(*args, **kwargs)] * self.num_envs
+        if may_change(args, kwargs, results):
+            self._note_change(f"env_method({name!r})")
+        return results
 
     def _refuse_indices(self, indices: Indices) -> None:
         if len(self.selected(indices)) != self.num_envs:
@@ -166,31 +201,39 @@ class VectorEnvs(BatchedEnvs):
 class _LastValues:
     """Each environment's last value of each key, from Gymnasium's batched infos."""
 
-    def __init__(self, count: int) -> None:
-        self._count = count
+    def __init__(self, count: int, keeps_success: bool = False) -> None:
+        self._count, self._keeps_success = count, keeps_success
         self._values: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._nested: dict[str, _LastValues] = {}
 
     def update(self, info: Info, rows: np.ndarray) -> None:
         for key, values in info.items():
-            is_batch = isinstance(values, np.ndarray) and values.shape == (self._count,)
-            if is_batch and not key.startswith(("_", "final_")):
+            if not isinstance(key, str) or key.startswith(("_", "final_")) or key == "players":
+                continue
+            if isinstance(values, dict):
+                if key not in self._nested:
+                    self._nested[key] = _LastValues(self._count)
+                self._nested[key].update(values, rows & info.get(f"_{key}", True))
+            elif isinstance(values, np.ndarray) and values.shape in self._shapes:
                 if key not in self._values:
                     self._values[key] = np.empty(self._count, object), np.zeros(self._count, bool)
                 last, present = self._values[key]
                 fresh = rows & info.get(f"_{key}", True)
-                last[fresh], present[fresh] = values[fresh], True
+                if self._keeps_success and key in SUCCESS_KEYS:
+                    fresh &= ~(present & last.astype(bool))
+                last[fresh], present[fresh] = values.ravel()[fresh], True
+
+    @property
+    def _shapes(self) -> tuple[tuple[int, ...], ...]:
+        return (self._count,), (self._count, 1)
 
     def pop(self, index: int) -> Info:
-        found = {}
+        found = {key: inner for key, each in self._nested.items() if (inner := each.pop(index))}
         for key, (last, present) in self._values.items():
             if present[index]:
-                found[key], present[index] = plain_info(last[index]), False
-        return found
-
-
-def _is_tensor(value: object) -> bool:
-    return hasattr(value, "detach") and hasattr(value, "cpu")
+                found[key], present[index] = last[index], False
+        return plain_info(found)
 
 
 def _to_host(value: object) -> Any:
-    return map_nested(value, lambda item: item.detach().cpu().numpy() if _is_tensor(item) else item)
+    return map_nested(value, lambda item: as_array(item) if is_tensor(item) else item)

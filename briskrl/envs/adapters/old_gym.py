@@ -9,15 +9,21 @@ from gymnasium import spaces
 from briskrl.episodes import Info
 from briskrl.errors import UserError
 from briskrl.spaces.tree import Space
+from briskrl.spaces.values import as_flag
 
 GymEnv = gymnasium.Env[Any, Any]
+
+
+def kinds_of(value: object) -> set[str]:
+    """Name its class and their bases, so that none need be imported."""
+    return {base.__name__ for base in type(value).__mro__}
 
 
 def convert_space(space: Any) -> Space:
     """Return the Gymnasium twin of a `gym` space, without importing `gym`."""
     if isinstance(space, spaces.Space):
         return space
-    kinds = {base.__name__ for base in type(space).__mro__}
+    kinds = kinds_of(space)
     if "Box" in kinds:
         return spaces.Box(space.low, space.high, dtype=space.dtype)
     if "Discrete" in kinds:
@@ -42,6 +48,8 @@ class LegacyEnv(GymEnv):
         self.action_space = convert_space(env.action_space)
         self.render_mode = getattr(env, "render_mode", None)
         self.metadata = dict(getattr(env, "metadata", {}))
+        if isinstance(env, gymnasium.Env):
+            self.spec = env.spec
         # Wrappers pass on any arguments, so the innermost environment tells which interface it is.
         innermost = getattr(env, "unwrapped", env)
         parameters = inspect.signature(innermost.reset).parameters
@@ -56,20 +64,16 @@ class LegacyEnv(GymEnv):
             keywords["seed"] = seed
         elif seed is not None and hasattr(self.env, "seed"):
             self.env.seed(seed)
-        result = self.env.reset(**keywords)
-        is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
-        space = self.observation_space
-        if is_pair and isinstance(space, spaces.Tuple) and isinstance(space[-1], spaces.Dict):
-            is_pair = len(space) != 2 or set(result[1]) != set(space[-1].spaces)
-        return result if is_pair else (result, {})
+        elif isinstance(self.env, gymnasium.Env):
+            gymnasium.Env.reset(self.env, seed=seed)  # it seeds `np_random`
+        return with_info(self.env.reset(**keywords), self.observation_space)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, Info]:
-        result = self.env.step(action)
-        if len(result) == 5:
-            return result
-        observation, reward, done, info = result
-        truncated = bool(done and info.get("TimeLimit.truncated", False))
-        return observation, reward, done and not truncated, truncated, info
+        return five_values(self.env.step(action))
+
+    @property
+    def unwrapped(self) -> GymEnv:
+        return self.env.unwrapped if isinstance(self.env, gymnasium.Env) else self
 
     def render(self) -> Any:
         return self.env.render()
@@ -79,8 +83,48 @@ class LegacyEnv(GymEnv):
             self.env.close()
 
 
+def with_info(result: Any, space: Space) -> tuple[Any, Info]:
+    """Read what `reset` returns, with an info or without."""
+    is_pair = isinstance(result, tuple) and len(result) == 2
+    if is_pair and result[1] is None:
+        return result[0], {}
+    is_pair = is_pair and hasattr(result[1], "keys")  # a dict, or a pandas row
+    if is_pair and isinstance(space, spaces.Tuple) and isinstance(space[-1], spaces.Dict):
+        is_pair = len(space) != 2 or set(result[1]) != set(space[-1].spaces)
+    if not is_pair:
+        return result, {}
+    return result[0], result[1] if isinstance(result[1], dict) else dict(result[1])
+
+
+def five_values(result: Any) -> tuple[Any, Any, bool, bool, Info]:
+    """Read what `step` returns, with one flag or with two."""
+    if not isinstance(result, tuple | list) or len(result) not in (4, 5):
+        raise UserError("step must return (observation, reward, terminated, truncated, info).")
+    if len(result) == 5:
+        return result  # type: ignore[return-value]
+    observation, reward, done, info = result
+    done, info = as_flag(done, "done"), {} if info is None else info
+    truncated = done and as_flag(info.get("TimeLimit.truncated"), "TimeLimit.truncated")
+    return observation, reward, done and not truncated, truncated, info
+
+
+def _has_old_reset(env: object) -> bool:
+    if not isinstance(env, gymnasium.Env):
+        return False
+    parameters = inspect.signature(env.reset).parameters
+    return "seed" not in parameters and all(
+        p.kind is not p.VAR_KEYWORD for p in parameters.values()
+    )
+
+
 def as_gymnasium(env: object) -> GymEnv:
     if isinstance(env, gymnasium.Env):
+        *wrappers, innermost = layers(env)
+        if not _has_old_reset(innermost) or (wrappers and isinstance(wrappers[-1], LegacyEnv)):
+            return env
+        if not wrappers:
+            return LegacyEnv(env)
+        wrappers[-1].env = LegacyEnv(innermost)
         return env
     lacking = [
         n for n in ("reset", "step", "observation_space", "action_space") if not hasattr(env, n)
@@ -93,7 +137,7 @@ def as_gymnasium(env: object) -> GymEnv:
 def layers(env: object) -> list[Any]:
     """Return the wrappers from the outside in, then the environment itself."""
     found: list[Any] = [env]
-    while any(base.__name__ in ("Wrapper", "LegacyEnv") for base in type(found[-1]).__mro__):
+    while kinds_of(found[-1]) & {"Wrapper", "LegacyEnv"}:
         found.append(found[-1].env)
     return found
 

@@ -1,0 +1,77 @@
+"""What a resume would lose. It is said when a checkpoint is first written without it."""
+
+from collections.abc import Iterator, Sized
+
+from torch import nn
+
+from briskrl.app.evaluation import EvaluationSuites
+from briskrl.envs.contract import Envs
+
+
+class Unsaved:
+    """Args:
+    seeded: whether episodes are seeded one by one.
+    helpers: the aggregator and the callbacks.
+    """
+
+    def __init__(
+        self,
+        agent: nn.Module,
+        envs: Envs,
+        suites: EvaluationSuites | None,
+        seeded: bool,
+        helpers: list[object],
+        sampler: str,
+    ) -> None:
+        self._envs, self._suites, self._seeded, self._sampler = envs, suites, seeded, sampler
+        self._helpers = [each for each in helpers if not hasattr(each, "state_dict")]
+        self._agent, self._learning = agent, self._learning_parameters(agent)
+        self._first: list[dict[str, object]] = []
+        self._changed: dict[str, None] = {}
+
+    def start(self) -> None:
+        """Call it after `on_start`, whose work each process does again."""
+        self._first = list(map(_glance, self._helpers))
+        self._learning = self._learning_parameters(self._agent)
+
+    @staticmethod
+    def _learning_parameters(agent: nn.Module) -> set[str]:
+        return {name for name, each in agent.named_parameters() if each.requires_grad}
+
+    def watch(self) -> None:
+        """An aggregator is emptied at each report, so it must be seen before one."""
+        for helper, first in zip(self._helpers, self._first, strict=False):
+            for name, value in _glance(helper).items():
+                if first.get(name, ...) != value:
+                    self._changed[f"{type(helper).__name__}.{name}, as it has no state_dict"] = None
+
+    def lines(self) -> Iterator[str]:
+        envs, suites = self._envs, self._suites
+        if not self._seeded:
+            yield "the episodes in progress, which are not seeded one by one"
+        elif suites and not (suites.behaviour.repeats or suites.behaviour.has_whole_state):
+            yield (
+                "the episodes in progress, and whatever the environment keeps between episodes,"
+                " unless state_dict and load_state_dict hold all of that"
+            )
+        elif suites and suites.behaviour.draws_globally:
+            yield "the episodes in progress, since the environment draws from a global generator"
+        if self._sampler == "async":
+            yield "the order of events, with sampler=async"
+        if changed := self._learning ^ self._learning_parameters(self._agent):
+            yield f"that {min(changed)} has been frozen or thawed"
+        yield from envs.unsaved()
+        yield from suites.envs.unsaved() if suites else ()
+        self.watch()
+        yield from self._changed
+
+
+def _glance(helper: object) -> dict[str, object]:
+    """Return its numbers, and the sizes of its containers."""
+    seen: dict[str, object] = {}
+    for name, value in getattr(helper, "__dict__", {}).items():
+        if isinstance(value, bool | int | float | str):
+            seen[name] = repr(value)
+        elif isinstance(value, list | dict | set) or type(value).__module__ == "collections":
+            seen[name] = len(value) if isinstance(value, Sized) else None
+    return seen
