@@ -1,31 +1,40 @@
 PYTHON ?= python3
-BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+VENV ?= .venv
+PINS ?= constraints.txt
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint $(PINS) --editable
 
-.PHONY: train test lint benchmark
+.PHONY: train test test-oldest test-newest lint benchmark
 
-train: .venv/has-core
+train: $(VENV)/has-core
 	$(BIN)/python trainer.py $(ARGS)
 
-test: .venv/has-test
+test: $(VENV)/has-test
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
-lint: .venv/has-lint
+# The oldest Python with the lowest versions that pyproject.toml allows; the newest with any.
+test-oldest:
+	$(MAKE) test PYTHON=python3.11 VENV=.venv-oldest PINS=constraints-lowest.txt
+
+test-newest:
+	$(MAKE) test PYTHON=python3.14 VENV=.venv-newest PINS=/dev/null
+
+lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: .venv/has-benchmark
+benchmark: $(VENV)/has-benchmark
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/has-core: pyproject.toml constraints.txt | $(BIN)/python
-	@echo "Installing briskrl and its dependencies into .venv"
+$(VENV)/has-core: pyproject.toml $(PINS) | $(BIN)/python
+	@echo "Installing briskrl and its dependencies into $(VENV)"
 	$(INSTALL) .
 	@touch $@
 
-.venv/has-%: .venv/has-core
+$(VENV)/has-%: $(VENV)/has-core
 	$(INSTALL) '.[$*]'
 	@touch $@
