@@ -1,7 +1,7 @@
 """Compare runs that are killed at random with ones never stopped: `python -m benchmarks.soak`.
 
 Most kills fall in training, and one in five in the start-up of a process. Checkpoints are frequent,
-so that many fall in a save. Four runs cover both back ends, with workers and without.
+so that many fall in a save. Five runs cover both back ends, with workers and without.
 """
 
 import argparse
@@ -26,6 +26,7 @@ RUNS = (
     "env=CartPole-v1 recurrent=lstm num_workers=0 success_return=30 failure_buffer.size=50",
     "env=LunarLander-v3 backend=torch num_workers=2",
     "env=Hopper-v5 num_workers=2",
+    "env=BipedalWalker-v3 max_episode_steps=200 num_workers=0",
     "experiment=door_key backend=torch num_workers=0 curriculum.window=5 curriculum.threshold=0.2",
 )
 
