@@ -16,6 +16,7 @@ from briskrl.extras import require
 from briskrl.networks.encoders import check_encoder
 from briskrl.networks.layers import widths
 from briskrl.optimizers import check_optimizer
+from briskrl.settings.algorithm_keys import ON_POLICY, check_off_policy
 from briskrl.settings.layers import nest
 from briskrl.settings.options import option, options_of
 from briskrl.settings.schema_node import store_schema
@@ -60,6 +61,58 @@ class FailureBuffer:
 
 
 @dataclass
+class ReplayBuffer:
+    size: int = option(1_000_000, "The frames that it holds, of all environments. An episode's last observation takes a place too.", least=1)
+    start: int = option(1000, "The frames before learning starts. They are played at random.", least=0)
+    updates_per_frame: float = option(1.0, "Gradient steps for each frame. Those that are due are taken after each rollout.", above=0, most=100_000)
+    n_step: int = option(1, "How many rewards a target adds up before it bootstraps.", least=1, most=1000)
+    priority: float = option(0.0, "Draw steps in proportion to their last error, to this power. If 0, uniformly.", least=0, most=4)
+    importance: float = option(0.6, "With a priority, the exponent of the importance weights: 1 undoes its whole bias.", least=0, most=1)
+    hindsight: bool | int = option(0, "For a goal environment, how many drawn steps get a goal that their episode went on to achieve, for each that keeps its own. true is 4.", least=0)
+
+
+@dataclass
+class DQN:
+    double: bool = option(True, "Choose the next action by the network, and value it by the target network.")
+    dueling: bool = option(False, "Learn Q as a state's value plus each action's advantage.")
+    atoms: int | None = option(None, "Learn the return's distribution over so many values, as C51 does with 51. If null, its mean.", least=2, most=1001)
+    value_range: list[float] | None = option(None, "With atoms, the lowest and the highest discounted return.")
+    target_interval: int = option(100, "Gradient steps between updates of the target network.", least=1)
+    tau: float = option(1.0, "The share of the way that the target network then moves.", above=0, most=1)
+    epsilon_start: float = option(1.0, "The probability of a random action at frame 0.", least=0, most=1)
+    epsilon_end: float = option(0.05, "That probability from epsilon_frames on.", least=0, most=1)
+    epsilon_frames: int = option(10_000, "The frames over which epsilon falls, along a straight line.", least=1)
+
+
+@dataclass
+class R2D1:
+    burn_in: int = option(8, "The steps before a sequence that only bring its stored recurrent state up to date.", least=0, most=10_000)
+    sequence_length: int = option(32, "The steps of a sequence that are learnt from. minibatch_size counts sequences.", least=1, most=10_000)
+    value_rescaling: bool = option(True, "Learn about the square root of each value, so that rewards need no clipping.")
+
+
+@dataclass
+class SAC:
+    tau: float = option(0.005, "The share of the way that the target critics move at each gradient step.", above=0, most=1)
+    temperature: float = option(1.0, "The weight of the entropy at the start.", above=0)
+    learn_temperature: bool = option(True, "Move the temperature so that the entropy follows target_entropy.")
+    target_entropy: float | None = option(None, "Of actions in [-1, 1]. If null, minus their number.")
+    critics: int = option(2, "How many Q-functions there are. The smallest value counts.", least=1, most=64)
+    critic_layer_norm: bool = option(False, "As layer_norm, for the critics alone.")
+
+
+@dataclass
+class TD3:
+    tau: float = option(0.005, "The share of the way that the target networks move at each step of the actor.", above=0, most=1)
+    policy_delay: int = option(2, "Gradient steps of the critics for each of the actor.", least=1)
+    action_noise: float = option(0.1, "The deviation of the exploring noise, for actions in [-1, 1].", least=0)
+    target_noise: float = option(0.2, "The deviation of the noise on the target's action.", least=0)
+    target_noise_clip: float = option(0.5, "The limit on that noise.", least=0)
+    critics: int = option(2, "How many Q-functions there are. The smallest value counts.", least=1, most=64)
+    critic_layer_norm: bool = option(False, "As layer_norm, for the critics alone.")
+
+
+@dataclass
 class Actors:
     inference: Literal["auto", "workers", "central"] = option("auto", "async: act in the workers, or in the learner's process in dynamic batches. auto takes the workers for a small actor that is wholly on the tape.", free=True)
     min_batch: int = option(1, "central: the environments to wait for before acting.", least=1, free=True)
@@ -83,7 +136,7 @@ class Config:
     # What to do
     mode: Literal["train", "check", "eval", "export"] = option("train", "train; check to examine the environment; eval to play the policy at load_path; export to write it as policy.onnx.", free=True)
     config_file: Path | None = option(None, "A YAML file of settings, over the defaults and under the command line.", free=True)
-    algorithm: Literal["ppo", "a2c", "impala"] = option("ppo", "ppo, a2c or impala: a preset of the keys below, in conf/algorithm.")
+    algorithm: Literal["ppo", "a2c", "impala", "dqn", "r2d1", "sac", "td3", "ddpg"] = option("ppo", "ppo, a2c or impala; or off-policy, dqn, r2d1, sac, td3 or ddpg. Each is also a preset of the keys below, in conf/algorithm.")
     seed: int = option(0, "The seed from which every other is derived.", least=0)
     num_frames: int | None = option(100_000, "The budget in environment steps, rounded up to whole updates. If null, until stopped.", least=1, free=True)
 
@@ -164,6 +217,13 @@ class Config:
     optimizer_kwargs: dict[str, object] = option({}, "The optimiser's further arguments. For adam, adamw and rmsprop, eps is 1e-5 unless given.")
     schedule: Schedules = field(default_factory=Schedules)
 
+    # Off-policy algorithms
+    replay_buffer: ReplayBuffer = field(default_factory=ReplayBuffer)
+    dqn: DQN = field(default_factory=DQN)
+    r2d1: R2D1 = field(default_factory=R2D1)
+    sac: SAC = field(default_factory=SAC)
+    td3: TD3 = field(default_factory=TD3)
+
     # Where it computes
     backend: Literal["auto", "fused", "torch"] = option("auto", "fused records each step and plays it as a tape; torch never does; auto is fused wherever it can be. The start-up line says which, and why.", free=True)
     sampler: Literal["lockstep", "alternating", "async"] = option("lockstep", "lockstep; alternating, where workers step half of the environments while the policy acts for the other half; or async, where each worker steps at its own pace, also during updates.", free=True)
@@ -192,12 +252,12 @@ class Config:
 
     # The run's folder and its reports
     log_dir: Path | None = option(None, "The run's folder. If it holds a checkpoint, that run continues. If null, a new folder under outputs/.", free=True)
-    load_path: Path | None = option(None, "A run folder or checkpoint whose agent to start from, with its environment and network settings; or the zip of an SB3 PPO model.", free=True)
+    load_path: Path | None = option(None, "A run folder or checkpoint whose agent to start from, with its environment and network settings; or the zip of an SB3 PPO, DQN, SAC or TD3 model.", free=True)
     vec_normalize_path: Path | None = option(None, "The VecNormalize file that belongs to the SB3 zip at load_path.", free=True)
     load_partial: bool = option(False, "Take the weights at load_path that fit, though the spaces or the network differ, and list the rest.", free=True)
     reset_std: bool = option(False, "After loading load_path, set the deviation back to log_std_init.", free=True)
     freeze_normalizer: bool = option(False, "Keep the observations' statistics as they were loaded, or as they are after the warm-up.")
-    resume_ignore: list[str] = option([], "Keys that may differ when a run continues, such as env_kwargs.scratch_dir; and code, for another Trainer or network.", free=True)
+    resume_ignore: list[str] = option([], "Keys that may differ when a run continues, such as env_kwargs.scratch_dir; code, for another Trainer or network; and replay_buffer, which also lets a damaged one start empty.", free=True)
     log_interval: int = option(10_000, "Frames between reports.", least=1, free=True)
     save_interval: int | None = option(500_000, "Frames between checkpoints, beside one at the end.", least=1, free=True)
     save_minutes: float | None = option(3.0, "The longest time between checkpoints.", above=0, free=True)
@@ -255,6 +315,8 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
     if config["tensorboard"]:
         require("tensorboard", "tensorboard", "tensorboard=true")
     _check_sharing(config)
+    if config["algorithm"] not in ON_POLICY:
+        check_off_policy(config)
     if config["success_rule"] == "any" and config["success_return"] is not None:
         raise UserError("success_rule=any is for the infos, but success_return decides.")
     if config["sampler"] == "async" and config["actors_min_batch"] > config["actors_max_batch"]:
@@ -295,6 +357,9 @@ def inert_keys(config: Mapping[str, Any], layout: Layout) -> set[str]:
         "gsde_interval": config["exploration"] == "gsde",
         "noise_beta": config["exploration"] == "colored",
         "freeze_normalizer": normalizes_obs,
+        "replay_buffer_importance": config["replay_buffer_priority"],
+        "sac_target_entropy": config["sac_learn_temperature"],
+        "td3_target_noise_clip": config["td3_target_noise"],
     }
     return {key for key, effect in has_effect.items() if not effect}
 

@@ -137,7 +137,7 @@ class PPOLearner(Learner):
     """Joins `PPO` to the training loop, and to the back end that computes it."""
 
     checkpoint_key = "ppo"
-    corrects_lag = averages_over_ranks = computes_advantages = True
+    corrects_lag = averages_over_ranks = computes_advantages = sets_mode = True
 
     def __init__(
         self,

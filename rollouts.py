@@ -206,6 +206,11 @@ class RolloutStorage:
         fields = self.gather_next(torch.arange(self.size, device=self.device))
         return {name: field.unflatten(0, (self.steps, -1)) for name, field in fields.items()}
 
+    def last_observations(self, steps: np.ndarray, columns: np.ndarray) -> dict[str, Array]:
+        """Return those of the episodes that ended at these places; on the CPU, as NumPy arrays."""
+        places = numpy_if_cpu(self._last_places)[steps, columns]
+        return {name: numpy_if_cpu(field)[places] for name, field in self._lasts.items()}
+
     def gather_next(self, rows: Tensor) -> dict[str, Tensor]:
         after = rows + self.num_envs
         has_ended = self.starts.flatten().index_select(0, after)

@@ -18,7 +18,8 @@ from omegaconf import DictConfig
 
 from briskrl import config as schema
 from briskrl.agents import Agent, noise_layout_of
-from briskrl.app import environments, modes
+from briskrl.algorithms.off_policy import OffPolicyLearner
+from briskrl.app import algorithms, environments, modes
 from briskrl.app.building import build_training
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.checking import check
@@ -40,7 +41,8 @@ from briskrl.envs.contract import Envs
 from briskrl.envs.make import EnvSetting, WrapperSetting, env_recipe
 from briskrl.envs.pool import Pool
 from briskrl.envs.vectorize import vectorize
-from briskrl.episodes import SuccessCriterion
+from briskrl.episodes import Episode, SuccessCriterion
+from briskrl.errors import UserError
 from briskrl.interfaces import Sampler
 from briskrl.learner import Learner
 from briskrl.networks.encoders import EncoderSetting
@@ -48,6 +50,7 @@ from briskrl.networks.layers import widths
 from briskrl.optimizers import OptimizerSetting, make_optimizer, parameter_groups
 from briskrl.policy import Policy
 from briskrl.ppo import PPO, PPOLearner
+from briskrl.replay.buffer import ReplayBuffer
 from briskrl.reporting.aggregators import Aggregator, InfosAggregator
 from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.alternating import AlternatingSampler
@@ -98,16 +101,20 @@ class Trainer:
         learner, rollouts, timer = run.learner, run.rollouts, run.timer
         if not run.resumed:
             cls._report_and_save(training)  # evaluates the untrained policy
+        collecting, updating = timer.phase("collect"), timer.phase("update")
         timer.start()
         while not run.finished:
-            training.before_rollout()  # signals, steering and schedules
-            with timer.phase("collect"):
-                episodes = sampler.collect(learner.actor)
-                learner.prepare(rollouts)
-            training.after_rollout(episodes)  # on_episode and on_rollout
-            with timer.phase("update"):
-                statistics = learner.update(rollouts)
-            training.after_update(episodes, statistics)  # metrics, the curriculum and on_update
+            training.before_round()  # signals, steering and schedules
+            episodes: list[Episode] = []
+            for _ in range(training.rollouts_in_round()):  # for PPO, one
+                with collecting:
+                    ended = sampler.collect(learner.actor)
+                    learner.prepare(rollouts)
+                training.after_rollout(ended)  # on_episode and on_rollout
+                with updating:
+                    statistics = learner.update(rollouts)
+                episodes += ended
+            training.after_round(episodes, statistics)  # metrics, the curriculum and on_update
             cls._report_and_save(training)
 
     @classmethod
@@ -221,9 +228,10 @@ class Trainer:
         obs_clip: float | None,
         reward_clip: float | None,
         normalize_epsilon: float,
-        agent_class: Callable[..., Agent] = Agent,
+        agent_class: Callable[..., Agent] | None = None,
     ) -> Agent:
-        return agent_class(
+        """Return an `Agent`; or for an off-policy algorithm, its own kind."""
+        return algorithms.agent_builder(agent_class)(
             envs.layout,
             encoder=encoder,
             actor_widths=widths(hidden_size, num_layers),
@@ -284,9 +292,18 @@ class Trainer:
         optimizer: torch.optim.Optimizer,
         rollouts: RolloutStorage,
         process_group: ProcessGroup,
+        *,
+        learner_class: Callable[..., OffPolicyLearner] | None = None,
     ) -> Learner:
-        """Return the algorithm. This one serves PPO, A2C and IMPALA."""
+        """Return the algorithm. PPO's learner serves A2C and IMPALA too."""
         router = Router.current()
+        if router.config["algorithm"] in algorithms.OFF_POLICY:
+            parts = envs, agent, optimizer, rollouts, process_group
+            return algorithms.build_off_policy_learner(*parts, learner_class)
+        if learner_class:
+            raise UserError(
+                "learner_class is for the off-policy algorithms. Give algorithm=... too."
+            )
         schema.check_minibatches(envs.num_envs, router.config)
         ppo = router.call("build_ppo", envs=envs, device=device, agent=agent, optimizer=optimizer)
         ppo.group = process_group
@@ -339,6 +356,35 @@ class Trainer:
 
     @classmethod
     @hook
+    def build_replay_buffer(
+        cls,
+        envs: Envs,
+        agent: Agent,
+        device: torch.device,
+        gamma: float,
+        frame_stack: int,
+        replay_buffer_size: int,
+        replay_buffer_n_step: int,
+        replay_buffer_priority: float,
+        replay_buffer_importance: float,
+        replay_buffer_hindsight: bool | int,
+    ) -> ReplayBuffer:
+        """Return what an off-policy learner keeps its experience in."""
+        return algorithms.replay_buffer(
+            envs,
+            agent,
+            device,
+            size=replay_buffer_size,
+            gamma=gamma,
+            n_step=replay_buffer_n_step,
+            frame_stack=frame_stack,
+            priority=replay_buffer_priority,
+            importance=replay_buffer_importance,
+            hindsight=replay_buffer_hindsight,
+        )
+
+    @classmethod
+    @hook
     def build_sampler(
         cls,
         envs: Envs,
@@ -357,7 +403,8 @@ class Trainer:
                 return AsyncSampler(envs, *common, agent, Router.current().build(ActorSettings))
             if sampler == "alternating":
                 return AlternatingSampler(envs, *common, noise)
-            if envs.allows_worker_side_inference:
+            # Sending the weights to the workers costs more than a few steps win back.
+            if envs.allows_worker_side_inference and rollouts.steps > 4:
                 return WorkerSideSampler(envs, *common, noise)
         return LockstepSampler(envs, *common, noise)
 

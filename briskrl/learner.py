@@ -25,6 +25,10 @@ class Learner(ABC):
     corrects_lag = False  # it may be given rollouts that older weights played
     averages_over_ranks = False  # it keeps the ranks' weights equal, under torchrun
     computes_advantages = False  # `update` fills `rollouts.advantages`
+    sets_mode = False  # it calls the agent's `train` and `eval` itself
+    # For rollouts of a few steps: how many frames of them make a round. Signals, schedules,
+    # `on_update`, the curriculum and reports come between rounds. If 0, each rollout is a round.
+    frames_per_round = 0
 
     def __init__(
         self, agent: Agent, optimizer: torch.optim.Optimizer, rollouts: RolloutStorage
@@ -53,6 +57,14 @@ class Learner(ABC):
     @abstractmethod
     def update(self, rollouts: RolloutStorage) -> dict[str, float]:
         """Learn from the rollout, and return the statistics that are logged as `loss/<name>`."""
+
+    def end_round(self) -> dict[str, float]:
+        """Return any statistics that it has gathered over the round's updates, as `update` does."""
+        return {}
+
+    def metrics(self) -> dict[str, float]:
+        """Return numbers that describe its present state, under their full names."""
+        return {}
 
     def hyperparameters(self) -> dict[str, float]:
         """Return the present values of those that schedules and `steer.yaml` may set."""

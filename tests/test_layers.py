@@ -13,8 +13,8 @@ LAYERS = """
     trainer compare workspace zoo
     callbacks
     app
-    config ppo export
-    learner policy curricula
+    config ppo export algorithms
+    learner policy curricula replay
     backends sampling reporting
     settings acting interfaces
     storage

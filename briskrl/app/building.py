@@ -8,6 +8,7 @@ from briskrl import config as schema
 from briskrl.agents import Agent
 from briskrl.app import provenance, resources
 from briskrl.app.agent_check import check_agent, dropped_options
+from briskrl.app.buffer_files import BufferFiles
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.checkpointing import Checkpointer
 from briskrl.app.compatibility import (
@@ -46,10 +47,13 @@ from briskrl.envs.contract import Envs
 from briskrl.errors import UserError, notify
 from briskrl.interfaces import Sampler
 from briskrl.learner import Learner
+from briskrl.replay.buffer import ReplayBuffer
 from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.scheduler import EpisodeScheduler
+from briskrl.settings.algorithm_keys import ON_POLICY
 from briskrl.spaces.layout import Layout
 from briskrl.state import Stateful
+from briskrl.storage.chunks import BUFFER, ChunkFolder
 from briskrl.storage.folder import STEER
 from briskrl.storage.weights import OptimizerState
 
@@ -113,7 +117,9 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     unsaved = Unsaved(
         agent, envs, suites, seeded, [aggregator, *callbacks.objects], config["sampler"]
     )
-    checkpointer = Checkpointer(job, agent, stateful, (learner.checkpoint_key,), unsaved.lines)
+    checkpointer = Checkpointer(
+        job, agent, stateful, (learner.checkpoint_key,), unsaved.lines, _buffer_files(job, learner)
+    )
     run = Run(
         job,
         agent=agent,
@@ -130,6 +136,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     built = {"agent": agent, "encoder": getattr(getattr(agent, "encoder", None), "module", None)}
     built |= {"learner": learner, "ppo": ppo, "loss": getattr(ppo, "loss_function", None)}
     built |= {"optimizer": learner.optimizer, "rollouts": rollouts, "sampler": sampler}
+    built |= {"replay buffer": getattr(learner, "replay_buffer", None)}
     built |= {"failure buffer": buffer, "aggregator": aggregator}
     router.used -= dropped_options(agent, router.config)
     _complete_provenance(job, built, envs, callbacks)
@@ -155,6 +162,15 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     )
 
 
+def _buffer_files(job: Job, learner: Learner) -> BufferFiles | None:
+    buffer = getattr(learner, "replay_buffer", None)
+    if not isinstance(buffer, ReplayBuffer):
+        return None
+    folder = ChunkFolder(job.shared_folder, job.process.group.rank)
+    may_start_empty = BUFFER in job.config["resume_ignore"]
+    return BufferFiles(buffer, folder, job.config["keep_checkpoints"], may_start_empty)
+
+
 def _wrong_result(hook: str, wanted: str, found: object) -> UserError:
     return UserError(
         f"{hook} must return {wanted}, not a {type(found).__name__}. If your method is not meant"
@@ -167,7 +183,8 @@ def _build_envs(job: Job, source: TaskSource) -> tuple[Envs, Envs | None]:
     config, owner = job.config, job.router.owner
     # Workers take seconds to start, and hold just `num_envs`. Any other source may have its own.
     has_workers = config["num_workers"] not in (0, "auto")
-    if has_workers and not any(is_overridden(owner, h) for h in ("make_vec_envs", "build_learner")):
+    is_built_in = not any(is_overridden(owner, h) for h in ("make_vec_envs", "build_learner"))
+    if has_workers and is_built_in and config["algorithm"] in ON_POLICY:
         schema.check_minibatches(config["num_envs"], config)
     router, closing = job.router, job.process.resources
     envs = make_envs(router, closing, source.first, evaluating=False)

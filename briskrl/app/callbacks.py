@@ -49,6 +49,9 @@ class Callbacks:
             elif callable(method) and (hint := did_you_mean(event, EVENTS)):
                 raise UserError(f"{type(callback).__name__}.{event} would never be called.{hint}")
 
+    def listens_to(self, event: str) -> bool:
+        return bool(self._listeners[event])
+
     def fire(self, event: str, run: Run, *details: object) -> None:
         for method, takes_details in self._listeners[event]:
             if takes_details:

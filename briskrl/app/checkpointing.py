@@ -14,17 +14,20 @@ import math
 import time
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from briskrl.agents import Agent
+from briskrl.app.buffer_files import BufferFiles
 from briskrl.app.job import Job
 from briskrl.app.loading import resume_agent, start_agent_from
 from briskrl.errors import UserError, notify
 from briskrl.seeding import GlobalGenerators
 from briskrl.state import State, Stateful
 from briskrl.storage.checkpoints import pack, unpack, write_checkpoint
+from briskrl.storage.chunks import BUFFER
 from briskrl.storage.folder import CHECKPOINT
 from briskrl.storage.probes import make_probes
 from briskrl.storage.weights import describe_agent
@@ -44,6 +47,7 @@ class Checkpointer:
         parts: by their keys in the file.
         required: the keys without which a checkpoint is another learner's.
         unsaved: names what a checkpoint would lack if it were written now.
+        buffer: it is in snapshots and in `checkpoint.pt`, and in no other file.
     """
 
     def __init__(
@@ -53,7 +57,9 @@ class Checkpointer:
         parts: Mapping[str, Stateful],
         required: tuple[str, ...] = (),
         unsaved: Callable[[], Iterable[str]] = tuple,
+        buffer: BufferFiles | None = None,
     ) -> None:
+        self._buffer = buffer
         self._job, self._agent, self._parts, self._required = job, agent, parts, required
         self.is_resuming = job.folder.resume is not None
         self._has_warned = False
@@ -87,6 +93,8 @@ class Checkpointer:
         if self._fixed:
             return self._fixed
         state, group = self.state_dict(), self._job.process.group
+        if self._buffer:
+            state[BUFFER] = pack(self._buffer.state_dict())
         own = {key: value for key, value in state.items() if key not in _SAME_ON_ALL_RANKS}
         return state | {"ranks": group.gather(own if group.rank else {})[1:]}
 
@@ -98,6 +106,7 @@ class Checkpointer:
             is_late
             or job.process.signals.take_warning()
             or job.progress.is_due(job.config["save_interval"])
+            or (self._buffer is not None and self._buffer.is_due)
         )
         return job.process.group.any(is_due) or job.progress.finished
 
@@ -113,11 +122,24 @@ class Checkpointer:
             self._named.update(new)
             notify(f"a resume from this checkpoint would lose: {'; '.join(new)}.")
         job.reports.flush()
-        job.folder.save_newest(self._with_probes(state))
+        self._write_newest(state)
         self._saved_at = time.monotonic()
         self._snapshot = state  # so that a roll-back is never to before the newest checkpoint
         if not job.progress.finished:  # as it must read if the process is killed
             job.folder.write_summary(state["summary"])
+
+    def _write_newest(self, state: State) -> None:
+        job, buffer = self._job, self._buffer
+        # After a signal the ranks cannot wait for each other, and then nothing is removed.
+        wait_for_ranks = partial(job.process.group.gather, None)
+        if buffer:
+            buffer.write(state[BUFFER])
+            if not self._fixed:
+                wait_for_ranks()
+        job.folder.save_newest(self._with_probes(state))
+        if buffer and not self._fixed:
+            wait_for_ranks()
+            buffer.remove_unlisted(state[BUFFER], state["frames"])
 
     def _with_probes(self, state: State) -> State:
         return state | {"probes": pack(make_probes(self._agent, unpack(state["agent"])))}
@@ -152,6 +174,8 @@ class Checkpointer:
         for key, part in self._parts.items():
             if key in state:
                 part.load_state_dict(state[key])
+        if self._buffer:
+            self._buffer.load(state)
         self._generators = state["generators"]
 
     def finish_resume(self) -> None:

@@ -4,15 +4,29 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from briskrl import config as schema
-from briskrl.app.hooks import added_options, claimed_options, settings_of
+from briskrl.app.hooks import (
+    added_options,
+    claimed_options,
+    is_overridden,
+    named_by_overrides,
+    settings_of,
+)
 from briskrl.app.routing import Config, Router
 from briskrl.errors import notify
 from briskrl.releases import LATER_IN_ATARI
 from briskrl.settings import hydra_job
+from briskrl.settings.algorithm_keys import (
+    AGENT_KEYS,
+    ON_POLICY,
+    SECTIONS_OF,
+    applies,
+    refuse_foreign,
+)
 from briskrl.settings.composition import Composition, from_keywords
 from briskrl.settings.inherit import continues_run, inherit, saved_settings, with_inherited
-from briskrl.settings.layering import Layering
+from briskrl.settings.layering import Layering, Settings
 from briskrl.settings.options import Option
+from briskrl.settings.spellings import Flat
 from briskrl.settings.yaml_files import plain
 from briskrl.storage.checkpoints import Checkpoint
 from briskrl.storage.sources import CheckpointReader
@@ -35,18 +49,65 @@ def schema_of(owner: type) -> dict[str, Option]:
 def configure(owner: type, composition: Composition) -> Router:
     """Layer the settings, validate them, and route them to the trainer's hooks."""
     settings = _layering(owner).combine(composition)
+    checkpoints, claimed = CheckpointReader(), claimed_options(owner)
     own = settings.defaults | settings.chosen
-    chosen = settings.chosen | {"log_dir": hydra_job.job_folder(own.get("log_dir"))}
-    keys = {*settings_of(owner, "build_agent")}
+    log_dir = hydra_job.job_folder(own.get("log_dir"))
+    if "algorithm" not in settings.given and (
+        saved := _saved_algorithm(own | {"log_dir": log_dir}, checkpoints)
+    ):
+        settings = _layering(owner).combine(composition.with_algorithm(saved))
+    defaults, chosen = _for_algorithm(owner, settings)
+    chosen["log_dir"] = log_dir
+    keys = {*settings_of(owner, "build_agent"), *AGENT_KEYS} - {"algorithm"}
     if own.get("mode") != "export":
         keys |= {*settings_of(owner, "make_env"), *_ENVIRONMENT_KEYS}
-    checkpoints, claimed = CheckpointReader(), claimed_options(owner)
-    config = with_inherited(
-        settings.defaults, chosen, keys - _NEVER_INHERITED, checkpoints, claimed
-    )
+    config = with_inherited(defaults, chosen, keys - _NEVER_INHERITED, checkpoints, claimed)
     if continues_run(config):
         config |= _runs_own(owner, config, settings.given, checkpoints)
-    return _route(owner, config, checkpoints, settings.given)
+    return _route(owner, config, checkpoints, settings.given & config.keys())
+
+
+def _saved_algorithm(settings: Config, checkpoints: CheckpointReader) -> str | None:
+    """Return that of the run which is continued or loaded, if it is off-policy."""
+    if continues_run(settings):
+        checkpoint = checkpoints.find(settings["log_dir"], quiet=True)
+    elif settings.get("load_path"):
+        checkpoint = checkpoints.find_source(settings, quiet=True)
+    else:
+        return None
+    name = checkpoint.state["settings"].get("algorithm")
+    return name if name in SECTIONS_OF else None
+
+
+def _for_algorithm(owner: type, settings: Settings) -> tuple[Flat, Flat]:
+    """Return the defaults and the chosen settings. Refuse a given key of another algorithm."""
+    chosen, options = dict(settings.chosen), schema_of(owner)
+    defaults = settings.defaults | {k: chosen.pop(k) for k in settings.of_algorithm & chosen.keys()}
+    algorithm = (defaults | chosen).get("algorithm", "ppo")
+    if is_overridden(owner, "build_learner") and algorithm in ON_POLICY:
+        return defaults, chosen  # the user's own learner may take any key
+    foreign = {
+        key: each
+        for key, each in options.items()
+        if not applies(each.name, algorithm) and key not in named_by_overrides(owner)
+    }
+    # A run's config.yaml gives every key, and says nothing by those that are at their defaults.
+    is_replay = chosen.get("config_file") is not None
+    refuse_foreign(
+        (
+            each.name
+            for key, each in foreign.items()
+            if key in settings.given - settings.of_experiment and chosen[key] is not None
+            if not (is_replay and chosen[key] == each.default)
+        ),
+        algorithm,
+    )
+    if tuned := [each.name for key, each in foreign.items() if key in settings.of_experiment]:
+        notify(f"the experiment is for another algorithm, so without its {', '.join(tuned)}.")
+    return (
+        {key: value for key, value in defaults.items() if key not in foreign},
+        {key: value for key, value in chosen.items() if key not in foreign},
+    )
 
 
 def _runs_own(
@@ -91,7 +152,7 @@ def configure_policy(
     chosen = {key: value for key, value in layered.chosen.items() if key in layered.given}
     checkpoints = CheckpointReader()
     checkpoint = checkpoints.find_source(chosen)
-    keys = settings_of(owner, "build_agent").keys() - {"device"}
+    keys = {*settings_of(owner, "build_agent"), *AGENT_KEYS} - {"device"}
     inherited = inherit(checkpoint, keys, chosen, claimed_options(owner))
     return _route(owner, inherited | chosen, checkpoints, layered.given), checkpoint
 

@@ -21,6 +21,7 @@ HOOKS: dict[str, tuple[str, ...]] = {
     "build_rollouts": _PARTS,
     "build_ppo": _PARTS,
     "build_learner": (*_PARTS, "rollouts", "process_group"),
+    "build_replay_buffer": ("envs", "device", "agent"),
     "build_sampler": ("envs", "device", "agent", "rollouts", "scheduler"),
     "build_infos_aggregator": (),
     "initialize_curriculum": ("curriculum_state",),
@@ -32,7 +33,11 @@ HOOKS: dict[str, tuple[str, ...]] = {
     "load_checkpoint": ("run", "path"),
 }
 # What an override may pass to `super()`. These are no config keys, so their names stay free too.
-SEAMS = {"build_agent": ("agent_class",), "build_ppo": ("loss",)}
+SEAMS = {
+    "build_agent": ("agent_class",),
+    "build_ppo": ("loss",),
+    "build_learner": ("learner_class",),
+}
 NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
@@ -98,3 +103,9 @@ def added_options(owner: type) -> dict[str, Parameter]:
 
 def is_overridden(owner: type, hook: str) -> bool:
     return len(versions(owner, hook)) > 1
+
+
+def named_by_overrides(owner: type) -> set[str]:
+    return {
+        name for hook in HOOKS for each in signatures(owner, hook)[:-1] for name in each.parameters
+    }

@@ -21,6 +21,7 @@ from briskrl.errors import Interrupted, Mismatch, UserError, forget_notices, not
 from briskrl.releases import LATER_KEYS
 from briskrl.reporting.report import ReportWriter
 from briskrl.settings import hydra_job
+from briskrl.settings.algorithm_keys import applies
 from briskrl.settings.inherit import refuse_changes, saved_settings
 from briskrl.settings.layers import interpolate, merge, nest_by_name
 from briskrl.settings.yaml_files import dump_yaml, plain, read_yaml
@@ -54,6 +55,7 @@ class Job:
     router: Router  # with the folder that was claimed, and under torchrun this rank's seed
     settings: Config  # as config.yaml and the checkpoints record them
     folder: RunFolder
+    shared_folder: Path  # `log_dir`, also on a rank whose own folder is a scratch one
     process: Process
     progress: Progress
     reports: Reports
@@ -72,11 +74,16 @@ class Job:
         return {**used, **self.provenance["defaults"]}
 
     def write_config(self) -> None:
-        """An unused key stays only at its default, for programs that read the file."""
+        """An unused key of its algorithm stays only at its default, for programs that read it."""
         unused = self.provenance.get("unused", ())
-        kept = {k: v for k, v in self.settings.items() if k not in unused or v == DEFAULTS[k]}
-        note = f"These had no effect: {', '.join(OPTIONS[key].name for key in unused)}."
-        header = "".join(f"# {line}\n" for line in textwrap.wrap(note, 98)) if unused else ""
+        own = [key for key in unused if applies(OPTIONS[key].name, self.config["algorithm"])]
+        kept = {
+            key: value
+            for key, value in self.settings.items()
+            if key not in unused or (key in own and value == DEFAULTS[key])
+        }
+        note = f"These had no effect: {', '.join(OPTIONS[key].name for key in own)}."
+        header = "".join(f"# {line}\n" for line in textwrap.wrap(note, 98)) if own else ""
         text = header + dump_yaml(nest_by_name(kept, OPTIONS))
         write_atomically(self.folder.path / CONFIG, text.encode())
 
@@ -132,6 +139,7 @@ def open_job(router: Router) -> Iterator[Job]:
     with ExitStack() as stack:
         group = stack.enter_context(router.build(joining))
         router = router.replace(log_dir=_folder_for(config["log_dir"], config["mode"]))
+        shared_folder = router.config["log_dir"]
         router, folder = stack.enter_context(open_folder(router, group, settings))
         trainers = hydra_job.jobs_on_this_machine() * ranks_on_this_machine()
         stack.enter_context(shared_among(trainers))
@@ -145,7 +153,17 @@ def open_job(router: Router) -> Iterator[Job]:
         latest = folder.resume.state["summary"] if folder.resume else {"backend": "torch"}
         reports = Reports(progress, latest | {"log_dir": str(folder.path)})
         has_work = not (progress.finished and group.gather(_is_complete(folder.path, config))[0])
-        job = Job(router, settings, folder, process, progress, reports, provenance, has_work)
+        job = Job(
+            router,
+            settings,
+            folder,
+            shared_folder,
+            process,
+            progress,
+            reports,
+            provenance,
+            has_work,
+        )
         if not has_work:
             folder.write_summary(reports.summary("finished"))
             notify(

@@ -12,6 +12,7 @@ from briskrl.config import OPTIONS
 from briskrl.envs.contract import Identity
 from briskrl.errors import Mismatch, notify
 from briskrl.networks.normalizers import CLIP
+from briskrl.settings.algorithm_keys import AGENT_KEYS
 from briskrl.settings.inherit import saved_settings
 from briskrl.settings.yaml_files import plain
 from briskrl.state import State
@@ -20,7 +21,7 @@ from briskrl.storage.probes import find_difference
 from briskrl.storage.weights import load_agent, way_to_load
 
 _SAME_POLICY = {"seed", "device", "log_std_init", "orthogonal_init", "gsde_interval", "noise_beta"}
-_SAME_POLICY |= {"reward_clip", "normalize_epsilon"}
+_SAME_POLICY |= {"reward_clip", "normalize_epsilon", "algorithm"}
 
 
 def resume_agent(agent: Agent, state: State, router: Router, record: State) -> None:
@@ -99,7 +100,7 @@ def _differing(state: State, router: Router) -> dict[str, tuple[object, object]]
 
 def _changed_network(state: State, router: Router) -> list[str]:
     """Return the agent's settings that the user has changed on purpose."""
-    keys = settings_of(router.owner, "build_agent").keys() & router.given - _SAME_POLICY
+    keys = {*settings_of(router.owner, "build_agent"), *AGENT_KEYS} & router.given - _SAME_POLICY
     return [key for key in _differing(state, router) if key in keys]
 
 

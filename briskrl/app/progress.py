@@ -11,7 +11,7 @@ class Progress:
     best_metric: str
     stop_at: float | None
     frames: int = 0
-    previous_frames: int = 0  # before the last rollout
+    previous_frames: int = 0  # before the last round
     stopped: bool = False
     best: float | None = None  # of `best_metric`
 
@@ -19,15 +19,14 @@ class Progress:
     def finished(self) -> bool:
         return self.stopped or (self.num_frames is not None and self.frames >= self.num_frames)
 
-    def advance(self, frames: int) -> None:
+    def begin_round(self) -> None:
         self.previous_frames = self.frames
-        self.frames += frames
 
     def stop(self) -> None:
         self.stopped = True
 
     def is_due(self, interval: int | None) -> bool:
-        """Whether the last rollout passed a multiple of the interval. Counting so cannot drift."""
+        """Whether the last round passed a multiple of the interval. Counting so cannot drift."""
         return interval is not None and self.frames // interval > self.previous_frames // interval
 
     def track_best(self, metrics: Mapping[str, float]) -> bool:

@@ -1,8 +1,10 @@
 """Under torchrun, rank 0 has the run's folder. Each other rank works in a scratch folder."""
 
+import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 from briskrl.app.routing import Config, Router
@@ -11,8 +13,9 @@ from briskrl.distributed import ProcessGroup
 from briskrl.errors import UserError, counted, quietly
 from briskrl.seeding import derive_seed
 from briskrl.state import State
-from briskrl.storage.checkpoints import pack, write_checkpoint
-from briskrl.storage.folder import CHECKPOINT, RunFolder
+from briskrl.storage.checkpoints import Checkpoint, pack, write_checkpoint
+from briskrl.storage.chunks import BUFFER
+from briskrl.storage.folder import CHECKPOINT, RunFolder, with_sound_buffer
 
 _OUTPUTS = ("use_wandb", "tensorboard", "html_report", "render", "render_eval")
 _FOLLOWER = {**dict.fromkeys(_OUTPUTS, False), "eval_interval": None}
@@ -25,7 +28,8 @@ def open_folder(
     """Yield this rank's router and folder. A follower's starts with its share of the checkpoint."""
     config, find = router.config, router.checkpoints.find
     if group.rank == 0:
-        with closing(RunFolder(config["log_dir"], config["keep_checkpoints"], find)) as folder:
+        own = RunFolder(config["log_dir"], config["keep_checkpoints"], partial(_find_whole, router))
+        with closing(own) as folder:
             state = folder.resume.state if folder.resume else None
             if state and (before := 1 + len(state["ranks"])) != group.size:
                 raise UserError(
@@ -46,6 +50,13 @@ def open_folder(
         seed = derive_seed(config["seed"], "rank", group.rank)
         with closing(RunFolder(path, keep_checkpoints=1, find=find)) as folder:
             yield router.replace(**_FOLLOWER, seed=seed, log_dir=path), folder
+
+
+def _find_whole(router: Router, folder: Path) -> Checkpoint:
+    """Return the newest checkpoint that can continue. A finished run needs no replay buffer."""
+    config, newest = router.config, router.checkpoints.find(folder)
+    is_over = newest.state["frames"] >= (config["num_frames"] or math.inf)
+    return newest if is_over or BUFFER in config["resume_ignore"] else with_sound_buffer(newest)
 
 
 def _refuse_other_settings(rank: int, own: Config, leading: Config) -> None:

@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_limits
 
 from briskrl.app.job import Job
 from briskrl.cores import cgroup_folders, usable_cores
+from briskrl.distributed import ranks_on_this_machine
 from briskrl.errors import UserError
 from briskrl.networks.layers import widths
 from briskrl.rollouts import RolloutStorage
@@ -21,6 +22,7 @@ _WORK_FOR_THREADS = 256 * 256 * 256
 _WORK_FOR_CUDA = 512 * 512 * 512
 _BYTES_PER_PARAMETER = 16  # the weight, its gradient and Adam's two moments
 _SCRATCH_BYTES_PER_FRAME = 64
+_SHARE_FOR_REPLAY = 0.6  # of a GPU's free memory
 
 
 def claim_device(job: Job, layout: Layout, batch_size: int) -> torch.device:
@@ -93,6 +95,20 @@ def require_room(storage: RolloutStorage, device: torch.device) -> None:
     vector = storage.observations.get("vector")
     size += (0 if vector is None else vector.nbytes) + _SCRATCH_BYTES_PER_FRAME * storage.size
     require_memory(size, "A rollout", "num_envs or rollout_steps", device)
+
+
+def place_replay_buffer(size: int, host_size: int, device: torch.device) -> torch.device:
+    """Return the training device if it has room to spare, and else the CPU. Refuse what cannot fit.
+
+    Args:
+        host_size: further bytes, which are on the host in any case.
+    """
+    if device.type == "cuda" and size < _SHARE_FOR_REPLAY * torch.cuda.mem_get_info(device)[0]:
+        return device
+    ranks = ranks_on_this_machine()
+    what = "The replay buffer" if ranks == 1 else f"The replay buffers of {ranks} ranks"
+    require_memory(ranks * (size + host_size), what, "replay_buffer.size")
+    return torch.device("cpu")
 
 
 def _host_memory() -> float:

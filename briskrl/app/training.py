@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from briskrl.app.action_spread import action_spread
 from briskrl.app.callbacks import Callbacks
@@ -24,7 +24,6 @@ from briskrl.envs.contract import EnvFailure
 from briskrl.episodes import Episode
 from briskrl.errors import Interrupted, UserError, did_you_mean, notify, quietly, warn
 from briskrl.interfaces import Sampler
-from briskrl.ppo import PPOLearner
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.warm_up import warm_up
 from briskrl.storage.folder import CHECKPOINT
@@ -113,8 +112,8 @@ class Training:
             hint = did_you_mean(metric.lstrip("-"), self.job.reports.latest)
             notify(f"best_metric={metric} was never reported, so there is no best.pt.{hint}")
 
-    def before_rollout(self) -> None:
-        """Stop here if any rank has had a signal. Otherwise set this update's hyperparameters."""
+    def before_round(self) -> None:
+        """Stop here if any rank has had a signal. Otherwise set this round's hyperparameters."""
         process, checkpointer, frames = self.job.process, self.checkpointer, self.run.frames
         own = process.signals.received, checkpointer.is_snapshot_due, self.steering.poll(frames)
         signals, snapshots_due, edits = zip(*process.group.gather(own), strict=True)
@@ -125,25 +124,43 @@ class Training:
             process.signals.stop(max(signals))
         self.fields.reclaim()
         self.schedules.steer(edits[0], frames)  # rank 0 has the file
-        self.metrics.current = self.schedules.apply(frames)
+        # A run that ended within a round is extended with that round's values.
+        period = self.run.learner.frames_per_round
+        self.metrics.current = self.schedules.apply(frames - frames % period if period else frames)
+        self.job.progress.begin_round()
+
+    @cached_property
+    def _frames_per_rollout(self) -> int:
+        return self.run.rollouts.size * self.job.process.group.size
+
+    def rollouts_in_round(self) -> int:
+        """A round lasts until the frames pass a multiple of the learner's period, or the budget."""
+        progress, period = self.job.progress, self.run.learner.frames_per_round
+        end = (progress.frames // period + 1) * period if period else 0
+        frames = min(end, progress.num_frames or end) - progress.frames
+        return max(1, math.ceil(frames / self._frames_per_rollout))
 
     def after_rollout(self, episodes: list[Episode]) -> None:
         """Count the frames, and show the callbacks the episodes and the rollout."""
-        run = self.run
-        self.job.progress.advance(run.rollouts.size * self.job.process.group.size)
+        run, learner = self.run, self.run.learner
+        self.job.progress.frames += self._frames_per_rollout
         run.timer.add("env", self.sampler.env_seconds)
-        self.curriculum.label(episodes)
-        for episode in episodes:
-            self.callbacks.fire("on_episode", run, episode)
-        self.callbacks.fire("on_rollout", run, run.rollouts)
-        if not isinstance(run.learner, PPOLearner):  # whose back end sets the mode itself
+        if episodes:
+            self.curriculum.label(episodes)
+            for episode in episodes:
+                self.callbacks.fire("on_episode", run, episode)
+        if self.callbacks.listens_to("on_rollout"):
+            self.callbacks.fire("on_rollout", run, learner.rollouts)
+            if learner.frames_per_round:  # the next rollout may come before the next round
+                self.fields.reclaim()
+        if not learner.sets_mode:
             run.agent.train()
 
-    def after_update(self, episodes: list[Episode], statistics: Mapping[str, float]) -> None:
+    def after_round(self, episodes: list[Episode], statistics: Mapping[str, float]) -> None:
         """Take in every rank's episodes and statistics, and move the curriculum on."""
         run, metrics = self.run, self.metrics
         self.curriculum.score(run.rollouts)
-        own = episodes, self._losses(statistics), self.sampler.metrics
+        own = episodes, self._losses(statistics, run.learner.end_round()), self.sampler.metrics
         if self.job.progress.is_due(self.job.config["log_interval"]) or run.finished:
             metrics.add(action_spread(run.agent, run.rollouts))
         by_rank, losses_by_rank, sampling = zip(*self.job.process.group.gather(own), strict=True)
@@ -155,13 +172,17 @@ class Training:
             self.unsaved.watch()
         metrics.add(losses | mean_over_ranks(sampling))
         self.schedules.adapt(losses.get("loss/approx_kl"))
-        metrics.current |= self.curriculum.advance(episodes, metrics.means)
+        metrics.current |= run.learner.metrics() | self.curriculum.advance(episodes, metrics.means)
         self.callbacks.fire("on_update", run, losses)
 
-    def _losses(self, statistics: Mapping[str, float]) -> dict[str, float]:
+    def _losses(
+        self, statistics: Mapping[str, float], of_round: Mapping[str, float]
+    ) -> dict[str, float]:
         """Name a learner's statistics as metrics. Stop if they show that it has diverged."""
         try:
-            losses = {f"loss/{name}": float(value) for name, value in statistics.items()}
+            losses = {
+                f"loss/{name}": float(value) for name, value in {**statistics, **of_round}.items()
+            }
         except (AttributeError, TypeError, ValueError):
             raise UserError(f"update must return a dict of numbers, not {statistics!r}.") from None
         is_suspect = not losses or not math.isfinite(sum(losses.values()))

@@ -4,19 +4,21 @@ import dataclasses
 import inspect
 
 from briskrl import config as schema
-from briskrl.app.hooks import is_overridden, signatures, versions
+from briskrl.app.hooks import is_overridden, named_by_overrides, signatures, versions
 from briskrl.app.routing import Router
 from briskrl.backends.choose import BackendOptions
 from briskrl.envs.contract import Envs
 from briskrl.envs.pool import Pool
 from briskrl.envs.vectorize import Vectorization
 from briskrl.errors import notify
+from briskrl.settings.algorithm_keys import applies
 from briskrl.settings.yaml_files import plain
 from briskrl.spaces.layout import Layout
 
 _BUILDERS = (
     *("make_env", "make_vec_envs", "build_agent", "build_optimizer", "build_rollouts"),
     *("build_ppo", "build_sampler", "initialize_curriculum", "build_failure_buffer"),
+    "build_replay_buffer",
 )
 # The loop reads these itself.
 _ALWAYS_USED = {"seed", "num_frames", "num_envs", "device", "num_threads", "backend", "sampler"}
@@ -34,10 +36,18 @@ def unused_keys(router: Router, envs: Envs) -> list[str]:
     keys |= {
         each.name for part in (Vectorization, BackendOptions) for each in dataclasses.fields(part)
     }
+    taken_by_overrides = named_by_overrides(router.owner)
+    if is_overridden(router.owner, "build_learner"):  # it may build any algorithm's parts
+        taken_by_overrides |= router.used
     inert = schema.inert_keys(router.config, envs.layout) - router.claimed
     if is_overridden(router.owner, "build_agent"):  # it may give them an effect of its own
         inert &= {"text_length"}
-    unused = keys - used | inert
+    foreign = {
+        key
+        for key, each in schema.OPTIONS.items()
+        if not applies(each.name, router.config["algorithm"]) and key not in taken_by_overrides
+    }
+    unused = keys - used | inert | foreign - router.claimed
     return [key for key in schema.OPTIONS if key in unused]
 
 

@@ -13,7 +13,7 @@ from briskrl.rollouts import RolloutStorage
 
 @dataclass(frozen=True)
 class BackendOptions:
-    """The config keys that decide how PPO is computed."""
+    """The config keys that decide how a learner is computed."""
 
     backend: str
     max_grad_norm: float | None
@@ -36,7 +36,7 @@ def choose_backend(
     minibatch_size: float,
 ) -> Backend:
     """Return the fused back end, or PyTorch's with the reason why the tape cannot serve."""
-    obstacle = _obstacle(agent, optimizer, rollouts, options)
+    obstacle = obstacle_to_tape(agent, optimizer, rollouts, options)
     if obstacle is None:
         from briskrl.backends.fused import fused_backend  # a run in PyTorch need not load LLVM
 
@@ -48,7 +48,7 @@ def choose_backend(
             minibatch_size,
             optimizer,
             options.max_grad_norm,
-            _threads(options),
+            threads_for_tape(options),
             has_own_update,
         )
         if isinstance(found, Backend):
@@ -67,7 +67,7 @@ def choose_backend(
     )
 
 
-def _obstacle(
+def obstacle_to_tape(
     agent: Agent,
     optimizer: torch.optim.Optimizer,
     rollouts: RolloutStorage,
@@ -88,7 +88,7 @@ def _obstacle(
     return next((reason for reason, applies in obstacles.items() if applies), None)
 
 
-def _threads(options: BackendOptions) -> int:
+def threads_for_tape(options: BackendOptions) -> int:
     """Return the most that a tape may use. With sampler=async, the workers need the cores."""
     if options.sampler != "lockstep":
         return torch.get_num_threads()

@@ -1,6 +1,6 @@
 """PPO's back end on the tape."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,6 +12,7 @@ from briskrl.backends.tape import optimizers
 from briskrl.backends.tape.helpers import Helpers
 from briskrl.backends.tape.recording import Tensors
 from briskrl.backends.tape.step import Request, TapeGradientStep
+from briskrl.backends.tape.taped import Taped
 from briskrl.backends.tape_actor import TapeActor, TapeCritic
 from briskrl.rollouts import Batch, Minibatch, RolloutStorage
 
@@ -44,8 +45,6 @@ def fused_backend(
     has_own_update: bool = False,
 ) -> Backend | str:
     """Record the agent's steps, on a storage that is still empty. Return why, if it cannot act."""
-    for name, example in rollouts.layout.example().items():
-        rollouts.observations[name][0] = torch.from_numpy(example)
     helpers = Helpers(threads)
     actor = TapeActor(agent, rollouts, helpers)
     if actor.tape.obstacle:
@@ -55,16 +54,21 @@ def fused_backend(
     )
     first = next(RolloutStorage.minibatches(rollouts, minibatch_size, np.random.default_rng(0)))
     first = first._replace(rows=first.rows % rollouts.num_envs)
-    learning = step.tape_for(_request(first), settings)
-
-    acting = f"acting on the tape: {actor.tape.describe()}"
-    if learning.obstacle:
-        info = BackendInfo("torch", f"{learning.obstacle}; {acting}", torch.get_num_threads())
-    else:
-        reason = f"learning on the tape: {learning.describe()}; {acting}"
-        if optimizer and not optimizers.has_kernel(optimizer):
-            reason += f"; {type(optimizer).__name__} steps in PyTorch"
-        info = BackendInfo("fused", reason, learning.threads)
+    info = describe(actor.tape, [step.tape_for(_request(first), settings)], optimizer)
     return Backend(
         info, actor, TapeCritic(agent, rollouts, helpers, actor.defers_critic), step, _request
     )
+
+
+def describe(
+    actor: Taped, losses: Sequence[Taped], optimizer: torch.optim.Optimizer | None
+) -> BackendInfo:
+    """Say how much of acting, and of each gradient step, is on the tape."""
+    acting = f"acting on the tape: {actor.describe()}"
+    for each in losses:
+        if each.obstacle:
+            return BackendInfo("torch", f"{each.obstacle}; {acting}", torch.get_num_threads())
+    reason = f"learning on the tape: {', then '.join(each.describe() for each in losses)}; {acting}"
+    if optimizer and not optimizers.has_kernel(optimizer):
+        reason += f"; {type(optimizer).__name__} steps in PyTorch"
+    return BackendInfo("fused", reason, max((each.threads for each in losses), default=1))

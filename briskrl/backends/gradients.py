@@ -1,16 +1,36 @@
 """All parameters' gradients in one tensor, so that zeroing, clipping and averaging are one step."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
+# From a parameter's name in its module, whether a step changes it. One outside has the name "".
+Owns = Callable[[str], bool]
 
-def parameters_of(module: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> list[Tensor]:
+
+def parameters_of(
+    module: torch.nn.Module, optimizer: torch.optim.Optimizer | None, owns: Owns | None = None
+) -> list[Tensor]:
     groups = optimizer.param_groups if optimizer else []
     found = itertools.chain(module.parameters(), *(group["params"] for group in groups))
-    return list(dict.fromkeys(found))
+    if owns is None:
+        return list(dict.fromkeys(found))
+    names: dict[Tensor, str] = {each: name for name, each in module.named_parameters()}
+    return [each for each in dict.fromkeys(found) if owns(names.get(each, ""))]
+
+
+def step_only(optimizer: torch.optim.Optimizer, parameters: list[Tensor]) -> None:
+    """Step these parameters, though others that the optimiser holds have gradients too."""
+    own = set(parameters)
+    held = (each for group in optimizer.param_groups for each in group["params"])
+    others = {each: each.grad for each in held if each not in own}
+    for each in others:
+        each.grad = None
+    optimizer.step()
+    for each, gradient in others.items():
+        each.grad = gradient
 
 
 def memory_order(tensor: Tensor) -> list[int]:
@@ -52,6 +72,15 @@ class FlatGradient:
             if parameter.grad is not wanted:
                 view.zero_()
                 parameter.grad = wanted
+
+    def fill(self, loss: Tensor, is_partial: bool) -> None:
+        """Take a loss's gradient. If `is_partial`, no other parameter's is computed."""
+        self.tensor.zero_()
+        learning = [each for each in self.parameters if each.requires_grad]
+        if not is_partial:
+            loss.backward()
+        elif learning:
+            loss.backward(inputs=learning)
 
     def adopt(self) -> None:
         """After it, take in any gradient that the user has replaced or removed."""

@@ -41,6 +41,13 @@ def _act(agent: Agent, defers_critic: bool, inputs: Tensors) -> Tensors:
 
 
 @torch.no_grad()
+def _act_alone(agent: Agent, inputs: Tensors) -> Tensors:
+    policy, _, state = agent(_observations(inputs), inputs["states"], inputs["starts"], False)
+    results = {"actions": policy.sample(inputs["noise"])}
+    return results | {"next_states": state} if agent.state_size else results
+
+
+@torch.no_grad()
 def _appraise(agent: Agent, inputs: Tensors) -> Tensors:
     policy, values, state = agent(_observations(inputs), inputs["states"], inputs["starts"])
     if "actions" not in inputs:
@@ -58,9 +65,20 @@ def _arrays_of(rollouts: RolloutStorage, noise: np.ndarray) -> dict[str, np.ndar
 
 
 class TapeActor:
-    """See `Actor`. It acts for all environments at once."""
+    """See `Actor`. It acts for all environments at once.
 
-    def __init__(self, agent: Agent, rollouts: RolloutStorage, helpers: Helpers) -> None:
+    Args:
+        rollouts: still empty.
+        only_acts: whether it stores neither probabilities nor values, and between two calls of
+            `expect_changes` follows only the contents of tensors.
+    """
+
+    def __init__(
+        self, agent: Agent, rollouts: RolloutStorage, helpers: Helpers, only_acts: bool = False
+    ) -> None:
+        for name, example in rollouts.layout.example().items():
+            rollouts.observations[name][0] = torch.from_numpy(example)
+        self._only_acts, self._may_have_changed = only_acts, True
         self._agent, self._rollouts, self._helpers = agent, rollouts, helpers
         self.defers_critic = can_defer_critic(agent)
         self._modes, self._history = Modes(agent), History("acting")
@@ -85,7 +103,7 @@ class TapeActor:
         }
         step = partial(_act, self._agent, self.defers_critic)
         return Taped(
-            step,
+            partial(_act_alone, self._agent) if self._only_acts else step,
             self._agent,
             inputs,
             lambda name, _: arrays[name],
@@ -94,7 +112,14 @@ class TapeActor:
             hoists=True,
         )
 
+    def expect_changes(self) -> None:
+        self._may_have_changed = True
+
     def follow_changes(self) -> None:
+        if not self._may_have_changed and self._player:
+            self._player.refresh(0)
+            return
+        self._may_have_changed = not self._only_acts
         self._modes.set(False)
         self.tape.prepare()
         is_same = all(copy.recording.numbers.follow() for copy in self._copies.values())

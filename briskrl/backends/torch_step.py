@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from briskrl.backends.gradients import FlatGradient, as_tensors, parameters_of
+from briskrl.backends.gradients import FlatGradient, Owns, as_tensors, parameters_of, step_only
 from briskrl.backends.torch_actor import precision
 
 Module = TypeVar("Module", bound=torch.nn.Module)
@@ -24,6 +24,7 @@ class TorchGradientStep(Generic[Module, BatchType, SettingsType]):
         bf16: whether the loss runs under autocast.
         compiled: whether the loss goes through `torch.compile`.
         cuda_graphs: whether, on CUDA, the compiled loss and its backward pass replay as graphs.
+        owns: which parameters it changes, if not all.
     """
 
     def __init__(
@@ -35,8 +36,9 @@ class TorchGradientStep(Generic[Module, BatchType, SettingsType]):
         bf16: bool = False,
         compiled: bool = False,
         cuda_graphs: bool = False,
+        owns: Owns | None = None,
     ) -> None:
-        self._module, self._optimizer = module, optimizer
+        self._module, self._optimizer, self._owns = module, optimizer, owns
         self._max_grad_norm = max_grad_norm or math.inf
         self._device = next(module.parameters()).device
         self._precision = precision(self._device, bf16)
@@ -47,7 +49,7 @@ class TorchGradientStep(Generic[Module, BatchType, SettingsType]):
         if optimizer:
             # Its first step would import this, for 2 seconds of the run's clock.
             importlib.import_module("torch._dynamo")
-        self._flat = FlatGradient(parameters_of(module, optimizer))
+        self._flat = FlatGradient(parameters_of(module, optimizer, owns))
         self.gradient = self._flat.tensor
         self._history: list[dict[str, Tensor]] = []
         self._norms: list[Tensor] = []
@@ -55,7 +57,8 @@ class TorchGradientStep(Generic[Module, BatchType, SettingsType]):
     def backward(self, batch: BatchType, settings: SettingsType) -> None:
         if not self._history:
             self._module.train()
-            if not self._flat.is_for(parameters := parameters_of(self._module, self._optimizer)):
+            parameters = parameters_of(self._module, self._optimizer, self._owns)
+            if not self._flat.is_for(parameters):
                 self._flat = FlatGradient(parameters)
                 self.gradient = self._flat.tensor
         self._flat.attach()
@@ -63,8 +66,7 @@ class TorchGradientStep(Generic[Module, BatchType, SettingsType]):
             torch.compiler.cudagraph_mark_step_begin()
         with self._precision:
             loss, statistics = self._loss(self._module, batch, settings)
-        self.gradient.zero_()
-        loss.backward()
+        self._flat.fill(loss, is_partial=self._owns is not None)
         self._last_loss = loss.detach()
         statistics = as_tensors(statistics, loss)
         if self._has_graphs:  # the next replay overwrites its outputs
@@ -88,7 +90,7 @@ class TorchGradientStep(Generic[Module, BatchType, SettingsType]):
         else:  # to ask would be to wait for the device: a gradient that is not finite becomes 0
             self.gradient *= (self._max_grad_norm / (norm + 1e-6)).clamp(max=1)
             self.gradient.masked_fill_(~norm.isfinite(), 0)
-        self._optimizer.step()
+        step_only(self._optimizer, self._flat.parameters)
 
     def pop_statistics(self) -> dict[str, float]:
         history, norms, self._history, self._norms = self._history, self._norms, [], []

@@ -122,11 +122,17 @@ class Buffers:
                 raise
             self.keep_as_final(row)
 
+    def write_final_mask(self, row: int, read: Callable[[], np.ndarray]) -> None:
+        """An episode that is over need not have one, and then every choice counts as legal."""
+        try:
+            self.final["mask"][row] = read()
+        except Exception:
+            self.final["mask"][row] = True
+
     def keep_as_final(self, row: int) -> None:
         """Make an environment's present observation its final one."""
         for name, field in self.observations.items():
-            if name != "mask":  # only the critic sees a final observation
-                self.final[name][row] = field[row]
+            self.final[name][row] = field[row]
 
     def copy_final(self, row: int) -> Fields:
         """Return an environment's last final observation, to keep."""
@@ -259,6 +265,8 @@ class Envs(ABC):
         return [everyone[index] for index in chosen]
 
 
-def may_change(args: Sized, kwargs: Sized, results: list[object]) -> bool:
+def may_change(name: str, args: Sized, kwargs: Sized, results: list[object]) -> bool:
     """Guess whether a method's call was a command, rather than a question."""
+    if name in ("compute_reward", "compute_terminated"):  # a goal environment's
+        return False
     return bool(len(args) or len(kwargs)) or all(result is None for result in results)

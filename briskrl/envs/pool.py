@@ -329,7 +329,11 @@ class Pool(Envs):
     ) -> list[Any]:
         chosen = self.selected(indices)
         results = [self._call(index, "env_method", index, name, args, kwargs) for index in chosen]
-        if self._has_begun and may_change(args, kwargs, results) and not self.identity.offers_state:
+        if (
+            self._has_begun
+            and may_change(name, args, kwargs, results)
+            and not self.identity.offers_state
+        ):
             self._unsaved[f"whatever env_method({name!r}) has changed"] = None
         return results
 

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -126,7 +127,7 @@ class Shard:
         if 0 in self.indices and layout.observations.vector_size:
             self._write = watching(self._write, layout.observations, self._write_plainly)
         if layout.masked:
-            self._buffers.final["mask"][:] = True  # only the critic sees a final observation
+            self._buffers.final["mask"][:] = True
         for index, slot in zip(self.indices, self._slots, strict=True):
             with blaming(index, "while being built"):
                 self._check_spaces(slot.env)
@@ -269,6 +270,8 @@ class Shard:
         slot, index = self._slots[row], self.indices[row]
         seen = plain_info(self._infos[row], self._layout.encoding.keeps_large_infos)
         self._buffers.write_final(self._write_final, row, observation, terminated)
+        if self._layout.masked and not terminated:  # a Q-function bootstraps from the legal choices
+            self._buffers.write_final_mask(row, partial(self._mask, row, observation, info or {}))
         warn_of_late_mask(self._layout, seen)
         slot.is_in_episode, keeper = False, slot.scorekeeper
         if keeper is None:
@@ -288,13 +291,16 @@ class Shard:
         return Ending(index, terminated, seen, score=score, game_goes_on=score is None)
 
     def _write_mask(self, row: int, observation: Any, info: Info) -> None:
+        self._buffers.observations["mask"][row] = self._mask(row, observation, info)
+
+    def _mask(self, row: int, observation: Any, info: Info) -> np.ndarray:
         if self._layout.mask_in_observation:
             mask = observation[MASK_KEY]
         elif (masker := self._slots[row].masker) is not None:
             mask = masker.action_masks()
         elif (mask := info.get(MASK_KEY)) is None:
             raise UserError(f"its info has no {MASK_KEY!r}, though it had at the first reset.")
-        self._buffers.observations["mask"][row] = self._layout.read_mask(mask)
+        return self._layout.read_mask(mask)
 
     def replay(self, actions: Sequence[np.ndarray | None]) -> list[bool]:
         """Reset and repeat each environment's actions. Tell which episodes are still going."""

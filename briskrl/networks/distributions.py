@@ -144,6 +144,27 @@ class ActionDistribution(Distribution):
         return distributions.Normal(self.mean[row], deviation[row])
 
 
+def best_legal(values: Tensor, mask: Tensor | None) -> Tensor:
+    """Return the index of the largest legal value along the last axis, which is kept."""
+    legal = values if mask is None else values.masked_fill(~mask, -math.inf)
+    return legal.argmax(dim=-1, keepdim=True)
+
+
+class EpsilonGreedy(ActionDistribution):
+    """The best legal choice; or with probability `epsilon`, any legal one."""
+
+    def __init__(self, q_values: Tensor, epsilon: Tensor, mask: Tensor | None) -> None:
+        self.q_values, self.greedy = q_values, best_legal(q_values, mask)
+        count = q_values.shape[1]
+        evenly = 1 / count if mask is None else mask / mask.sum(dim=1, keepdim=True).clamp(min=1)
+        is_greedy = torch.arange(count, device=q_values.device) == self.greedy
+        chances = epsilon * evenly + (1 - epsilon) * is_greedy
+        super().__init__(chances.log().clamp(min=_ILLEGAL), (count,), None, mask)
+
+    def mode(self) -> Tensor:
+        return self.greedy.float()
+
+
 def gsde(features: Tensor, log_std: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """Generalised state-dependent exploration (Raffin, Kober and Stulp 2021, arXiv:2005.05719).
 

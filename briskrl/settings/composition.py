@@ -63,6 +63,11 @@ class Composition:
     own_groups: frozenset[str] = frozenset()
     referred_to: set[str] = field(default_factory=set)
 
+    def with_algorithm(self, name: str) -> "Composition":
+        """Return it with this choice in place of the default one."""
+        choices = {**self.app.choices, "algorithm": f"algorithm='{name}'"}
+        return replace(self, app=replace(self.app, choices=choices))
+
     def conf_files(self, config_file: Layer) -> list[ConfFile]:
         """Compose `conf/`. In each group, the highest layer that has a choice decides."""
         choices = {**self.app.choices, **config_file.choices, **self.typed.choices}

@@ -9,6 +9,7 @@ from typing import Any, get_origin
 
 from briskrl.errors import UserError, did_you_mean, notify
 from briskrl.settings.composition import Composition, Layer
+from briskrl.settings.conf_files import ConfFile
 from briskrl.settings.groups import check_choices, choices_of
 from briskrl.settings.layers import interpolate, merge, nest_by_name, referenced
 from briskrl.settings.options import Option, is_text, is_text_list
@@ -25,12 +26,17 @@ class Settings:
     Attributes:
         defaults: the keys of `conf/config.yaml`, which lie under those of a loaded run.
         chosen: the keys of the groups, of `config_file` and of the command line, which lie over.
-        given: the keys that the user gave: `chosen`, less those from a group's default choice.
+        given: the keys that the user gave: `chosen`, less those from a group's default choice,
+            and those that only the algorithm's preset gives.
+        of_algorithm: the latter, but for its name. They lie under those of a loaded run.
+        of_experiment: the keys that only the experiment's preset gives.
     """
 
     defaults: Flat
     chosen: Flat
     given: frozenset[str]
+    of_algorithm: frozenset[str]
+    of_experiment: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -59,8 +65,11 @@ class Layering:
         groups = {*composition.app.choices, *config_file.choices, *composition.typed.choices}
         defaults, presets, chosen_presets = [], [], []
         labels: Flat = {}  # a typed `curriculum=none` also sets curriculum.kind, over the file
-        for each in composition.conf_files(config_file):
+        by_group: dict[str, Flat] = {"algorithm": {}, "experiment": {}}
+        for each in self._in_order(composition, config_file):
             layer = own.spread(self._flat(each.settings, each.texts))
+            if each.group in by_group:
+                by_group[each.group] = by_group[each.group] | layer
             if each.group is None:
                 defaults.append(layer)
                 continue
@@ -79,7 +88,10 @@ class Layering:
         everything = _stack([*defaults, *presets, app, file, typed])
         self._refuse_unknown(everything, own, composition.referred_to)
         default_keys = _stack(defaults).keys()
-        given = _stack([*chosen_presets, app, file, typed]).keys()
+        direct = _stack([app, file, typed]).keys() | {"algorithm"}
+        of_experiment = by_group["experiment"].keys() - direct
+        of_algorithm = by_group["algorithm"].keys() - direct - of_experiment
+        given = _stack([*chosen_presets, app, file, typed]).keys() - of_algorithm
         resolved = self._resolve(chosen, everything)
         return Settings(
             defaults=self._resolve(
@@ -87,7 +99,27 @@ class Layering:
             ),
             chosen=resolved,
             given=frozenset(given & resolved.keys()),
+            of_algorithm=frozenset(of_algorithm),
+            of_experiment=frozenset(of_experiment),
         )
+
+    def _in_order(self, composition: Composition, config_file: Layer) -> list[ConfFile]:
+        """Return the files of `conf/`. An experiment that names its algorithm lies over that."""
+        files = composition.conf_files(config_file)
+        experiments = [each for each in files if each.group == "experiment"]
+        named = _stack(self._flat(each.settings) for each in experiments).get("algorithm")
+        if named not in choices_of("algorithm"):
+            return files
+        if "algorithm" not in {
+            *composition.app.choices,
+            *config_file.choices,
+            *composition.typed.choices,
+        }:
+            files = composition.with_algorithm(str(named)).conf_files(config_file)
+        presets = [each for each in files if each.group == "algorithm"]
+        if not presets or self._flat(presets[-1].settings).get("algorithm") != named:
+            return files
+        return sorted(files, key=lambda each: {None: 0, "algorithm": 1}.get(each.group, 2))
 
     def _find_config_file(self, composition: Composition, given: Flat) -> Path | None:
         if "config_file" not in given:

@@ -17,6 +17,7 @@ from briskrl.storage.checkpoints import (
     read_checkpoint,
     write_checkpoint,
 )
+from briskrl.storage.chunks import BUFFER, find_damage
 from briskrl.storage.files import write_atomically
 from briskrl.storage.lock import lock_folder
 
@@ -27,6 +28,7 @@ CHECKPOINT, BEST = "checkpoint.pt", "best.pt"
 CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
 ERROR, REPORT, STEER = "error.txt", "report.html", "steer.yaml"
 PROVENANCE = "provenance.json"
+WITHOUT_BUFFER = f"To go on with an empty buffer, add resume_ignore=[{BUFFER}]."
 _ID = ".briskrl"  # marks the folder as ours, and holds the run's id
 _FILES = (
     CHECKPOINT,
@@ -85,6 +87,20 @@ def find_checkpoint(
         f" {', '.join(each.name for each in candidates)}. Nothing was changed. To start over, give"
         " another log_dir."
     )
+
+
+def with_sound_buffer(newest: Checkpoint) -> Checkpoint:
+    """Return it; or if a chunk of its replay buffer is damaged, an earlier one that is whole."""
+    folder = newest.path.parent
+    if not (damage := find_damage(folder, newest.state)):
+        return newest
+    candidates = checkpoints_in(folder)
+    for path in candidates[candidates.index(newest.path) + 1 :]:
+        with suppress(DamagedCheckpoint):
+            if not find_damage(folder, state := read_checkpoint(path)):
+                notify(f"{damage}: falling back to {path.name}.")
+                return Checkpoint(path, state)
+    raise UserError(f"Cannot continue: {damage}. Nothing was changed. {WITHOUT_BUFFER}")
 
 
 def claim_new(folder: Path) -> Path:

@@ -48,7 +48,8 @@ def job(tmp_path):
 def test_intervals_are_due_once_for_each_multiple_passed():
     progress, due = Progress(1000, "score", None), []
     while not progress.finished:
-        progress.advance(128)
+        progress.begin_round()
+        progress.frames += 128
         due += [progress.frames] if progress.is_due(300) else []
     assert (due, progress.frames) == ([384, 640, 1024], 1024)
 
@@ -113,9 +114,11 @@ def test_a_roll_back_saves_the_snapshot_which_copies_only_what_can_change(job, a
     chunks = Chunks()
     checkpointer = Checkpointer(job, agent, {"chunks": chunks})
     assert not checkpointer.roll_back()
-    job.progress.advance(128)
+    job.progress.begin_round()
+    job.progress.frames += 128
     checkpointer.take_snapshot()
-    job.progress.advance(128)
+    job.progress.begin_round()
+    job.progress.frames += 128
     chunks.open += 1
     assert checkpointer.roll_back() and job.progress.frames == 128
     held = checkpointer.state_dict()["chunks"]["full"]["data"].numpy()

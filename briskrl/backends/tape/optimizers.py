@@ -74,7 +74,7 @@ def has_kernel(optimizer: torch.optim.Optimizer) -> bool:
     return not any(group.get(name) for group in optimizer.param_groups for name in kind.lacks)
 
 
-def _flat(tensor: Tensor) -> np.ndarray:
+def flat_view(tensor: Tensor) -> np.ndarray:
     return tensor.detach().permute(memory_order(tensor)).view(-1).numpy()
 
 
@@ -107,7 +107,7 @@ class OptimizerTape:
             view.buffer.branch = None if parameter is None else branches.get(parameter)
             return view.reshape(view.size)
 
-        slopes = {p: outside(_flat(each), p) for p, each in gradients.items() if each.numel()}
+        slopes = {p: outside(flat_view(each), p) for p, each in gradients.items() if each.numel()}
         squares = [slope.sum([0], slope) for slope in slopes.values()]
         norm = functools.reduce(View.__add__, squares, outside(loss) * 0).apply("sqrt")
         writer.assign(outside(self._norm), norm)
@@ -117,11 +117,11 @@ class OptimizerTape:
         for group, settings in zip(optimizer.param_groups, self._settings, strict=True):
             for parameter in (each for each in group["params"] if each in slopes):
                 count, *moments = (
-                    outside(_flat(each), parameter) for each in self._state(parameter, group)
+                    outside(flat_view(each), parameter) for each in self._state(parameter, group)
                 )
                 writer.accumulate(count, is_taken)
                 arrays = [
-                    outside(_flat(parameter), parameter),
+                    outside(flat_view(parameter), parameter),
                     slopes[parameter],
                     *moments,
                 ]

@@ -11,7 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from briskrl.backends.gradients import FlatGradient, as_tensors, memory_order, parameters_of
+from briskrl.backends.gradients import (
+    FlatGradient,
+    Owns,
+    as_tensors,
+    memory_order,
+    parameters_of,
+    step_only,
+)
 from briskrl.backends.tape import optimizers
 from briskrl.backends.tape.helpers import Helpers
 from briskrl.backends.tape.modes import Modes
@@ -45,6 +52,7 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
     Args:
         make_batch: from a request's form and its arrays, as tensors. It is recorded too.
         checks_each_batch: if false, only plain numbers and flags may change within an update.
+        owns: which parameters it changes, if not all.
     """
 
     def __init__(
@@ -56,11 +64,12 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
         max_grad_norm: float | None,
         helpers: Helpers,
         checks_each_batch: bool = True,
+        owns: Owns | None = None,
     ) -> None:
         self._module, self._loss, self._make_batch = module, loss, make_batch
         self._optimizer, self._max_grad_norm = optimizer, max_grad_norm or math.inf
         self._helpers, self._modes, self._history = helpers, Modes(module), History("learning")
-        self._checks_each_batch = checks_each_batch
+        self._checks_each_batch, self._owns = checks_each_batch, owns
         self._forms: dict[Hashable, _Form] = {}  # the least recently used first
         self._prepared: dict[Hashable, _Form] = {}  # in this update
         self._settings: SettingsType | None = None  # a copy, so that it is one object throughout
@@ -72,14 +81,14 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
         self._held = self._count_held()
         self._signature: list[object] = []
         self._optimizer_tape: optimizers.OptimizerTape | None = None
-        self._flat = FlatGradient(parameters_of(module, optimizer), _LINE)
+        self._flat = FlatGradient(parameters_of(module, optimizer, owns), _LINE)
         self.gradient = self._flat.tensor
 
     # Following changes
 
     def _lay_out(self) -> bool:
         """Return whether the parameters have changed, so that no tape holds any more."""
-        parameters = parameters_of(self._module, self._optimizer)
+        parameters = parameters_of(self._module, self._optimizer, self._owns)
         if self._flat.is_for(parameters):
             return False
         self._flat, self._forms, self._prepared = FlatGradient(parameters, _LINE), {}, {}
@@ -105,6 +114,7 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
         inputs = {name: np.array(array)[None] for name, array in arrays.items()}
         module, loss, make_batch, flat = self._module, self._loss, self._make_batch, self._flat
         settings = cast(SettingsType, self._settings)
+        is_partial = self._owns is not None
         names: list[str] = []
         report: list[np.ndarray] = []
 
@@ -114,7 +124,7 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
             numbers = [
                 x.float().mean() for x in (value.detach(), *as_tensors(statistics, value).values())
             ]
-            return {_REPORT: torch.stack(numbers), **_gradients_of(value, flat)}
+            return {_REPORT: torch.stack(numbers), **_gradients_of(value, flat, is_partial)}
 
         def array_for(name: str, shape: tuple[int, ...]) -> np.ndarray:
             if name != _REPORT:
@@ -185,8 +195,7 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
         self._may_have_changed = True
         tensors = {name: torch.as_tensor(array) for name, array in request[1].items()}
         loss, statistics = self._loss(self._module, self._make_batch(request[0], tensors), settings)
-        self.gradient.zero_()
-        loss.backward()
+        self._flat.fill(loss, is_partial=self._owns is not None)
         self._last_loss[...] = loss.item()
         values = [each.double().mean().item() for each in as_tensors(statistics, loss).values()]
         self._statistics.append((list(statistics), values))
@@ -214,7 +223,7 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
         if math.isfinite(norm):
             if norm + 1e-6 > self._max_grad_norm:
                 self.gradient *= self._max_grad_norm / (norm + 1e-6)
-            self._optimizer.step()
+            step_only(self._optimizer, self._flat.parameters)
 
     def _tape_optimizer(self, optimizer: torch.optim.Optimizer) -> optimizers.OptimizerTape | None:
         parameters = self._flat.parameters
@@ -259,12 +268,12 @@ def _leaves(loss: Tensor) -> Iterator[Tensor]:
                 yield node.variable
 
 
-def _gradients_of(loss: Tensor, flat: FlatGradient) -> dict[str, Tensor]:
+def _gradients_of(loss: Tensor, flat: FlatGradient, is_partial: bool) -> dict[str, Tensor]:
     """Return what `loss.backward()` would leave in the parameters, by their positions."""
     learning = {str(n): each for n, each in enumerate(flat.parameters) if each.requires_grad}
     known = set(learning.values())
     for leaf in _leaves(loss):
-        if leaf not in known and isinstance(leaf, torch.nn.Parameter):
+        if not is_partial and leaf not in known and isinstance(leaf, torch.nn.Parameter):
             raise Obstacle(
                 "has a gradient for a parameter that the optimiser does not hold", "the loss"
             )

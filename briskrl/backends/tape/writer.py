@@ -205,6 +205,9 @@ class Writer:
     def accumulate(self, target: View, value: View) -> None:
         self._fill("add", target, [target, self._aligned(value.expand(target.shape), target)])
 
+    def apply_in_place(self, kernel: str, target: View, *others: View) -> None:
+        self._fill(kernel, target, [target, *(each.expand(target.shape) for each in others)])
+
     def copy(self, view: View, strides: Shape) -> View:
         size = 1 + sum((n - 1) * stride for n, stride in zip(view.shape, strides, strict=True))
         result = View(Buffer(self, max(size, 0)), 0, view.shape, strides)

@@ -15,6 +15,7 @@ from briskrl.episodes import Score
 from briskrl.errors import warn
 from briskrl.seeding import derive_seed
 from briskrl.spaces.layout import Encoding, Layout
+from briskrl.spaces.observations import MASK_KEY
 from briskrl.spaces.resolution import OBSERVATIONS, Resolution
 from briskrl.spaces.tree import Space
 
@@ -114,6 +115,11 @@ class BatchedEnvs(Envs):
     def _write_final(self, index: int, observation: object, terminated: bool) -> None:
         write = partial(self.layout.observations.write, self.buffers.final)
         self.buffers.write_final(write, index, observation, terminated)
+        if self.layout.mask_in_observation:
+            self._write_final_mask(index, observation)
+
+    def _write_final_mask(self, index: int, holder: Any) -> None:
+        self.buffers.write_final_mask(index, lambda: self.layout.read_mask(holder[MASK_KEY]))
 
     def step(self, actions: np.ndarray) -> list[Ending]:
         if self.layout.encoding.observe_previous_action:
@@ -121,6 +127,9 @@ class BatchedEnvs(Envs):
         with self._blaming("in step"):
             endings = self._step(self.layout.actions.decode_batch(actions))
             endings = [self._scores.complete(ending) for ending in endings]
+        if self.layout.masked and not self.layout.mask_in_observation:
+            for ending in endings:
+                self._write_final_mask(ending.env, ending.info)
         self.buffers.forget_actions([ending.env for ending in endings])
         return endings
 

@@ -102,6 +102,8 @@ class VectorEnvs(BatchedEnvs):
             self._observe(observations, info, ~ended)
             for index in np.flatnonzero(ended).tolist():
                 self.buffers.keep_as_final(index)
+                if self.layout.mask_in_observation:
+                    self._write_final_mask(index, {MASK_KEY: observations[MASK_KEY][index]})
             self._reset_some(ended, going_on)
         return [
             Ending(index, True, {}, void=True)
@@ -189,7 +191,7 @@ class VectorEnvs(BatchedEnvs):
             results = list(inner.call(name, *args, **kwargs))
         else:
             results = [getattr(inner, name)(*args, **kwargs)] * self.num_envs
-        if may_change(args, kwargs, results):
+        if may_change(name, args, kwargs, results):
             self._note_change(f"env_method({name!r})")
         return results
 

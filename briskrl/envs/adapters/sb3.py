@@ -107,6 +107,6 @@ class Sb3Envs(BatchedEnvs):
         self, name: str, *args: Any, indices: Indices = None, **kwargs: Any
     ) -> list[Any]:
         results = list(self.env.env_method(name, *args, indices=self.selected(indices), **kwargs))
-        if may_change(args, kwargs, results):
+        if may_change(name, args, kwargs, results):
             self._note_change(f"env_method({name!r})")
         return results

@@ -1,0 +1,1 @@
+"""The algorithms beside PPO, one file each. `off_policy.py` has what they share."""

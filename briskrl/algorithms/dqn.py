@@ -1,0 +1,200 @@
+"""Deep Q-learning (Mnih et al. 2015, Nature 518), with its usual improvements as options.
+
+Double Q-learning: van Hasselt et al. 2016, arXiv:1509.06461. Dueling heads: Wang et al. 2016,
+arXiv:1511.06581. Categorical values (C51): Bellemare et al. 2017, arXiv:1707.06887.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import smooth_l1_loss
+
+from briskrl.agents import Output
+from briskrl.algorithms.networks import NO_VALUES, NetworkOptions, OffPolicyAgent, auxiliary_loss
+from briskrl.algorithms.off_policy import OffPolicyLearner, OffPolicyParts, Statistics
+from briskrl.errors import UserError
+from briskrl.networks.distributions import EpsilonGreedy, best_legal
+from briskrl.networks.encoders import Encoder, Observations, UserEncoder
+from briskrl.networks.layers import initialize_as_pytorch
+from briskrl.networks.memory import Memory
+from briskrl.replay.batches import Transitions
+from briskrl.replay.selection import Arrays
+from briskrl.spaces.layout import Layout
+
+
+@dataclass
+class DQNSettings:
+    """The keys of the section `dqn`."""
+
+    double: bool
+    dueling: bool
+    atoms: int | None
+    value_range: list[float] | None
+    target_interval: int
+    tau: float
+    epsilon_start: float
+    epsilon_end: float
+    epsilon_frames: int
+
+
+class QNetwork(nn.Module):
+    """Gives (batch, actions, atoms): one Q-value for each action, or the logits of several."""
+
+    def __init__(self, layout: Layout, options: NetworkOptions, dueling: bool, atoms: int) -> None:
+        super().__init__()
+        self.encoder, self.dueling, self.atoms = options.build_encoder(layout), dueling, atoms
+        inputs, self.memory = self.encoder.actor_size, None
+        if options.recurrent:
+            self.memory = Memory(options.recurrent, inputs, options.recurrent_size)
+            inputs = options.recurrent_size
+        if not options.orthogonal_init:
+            initialize_as_pytorch(self.memory)
+        outputs = (layout.actions.logits + dueling) * atoms
+        self.layers = options.build_mlp(inputs, options.actor_widths, outputs, 1.0)
+
+    def forward(self, observations: Observations) -> Tensor:
+        return self.head(self.encoder(observations)[0])
+
+    def unroll(
+        self, observations: Observations, state: Tensor, starts: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """As `forward`, through any memory. The arguments are `Agent.forward`'s."""
+        features = self.encoder(observations)[0]
+        if self.memory:
+            features, state = self.memory(features, state, starts)
+        return self.head(features), state
+
+    def head(self, features: Tensor) -> Tensor:
+        outputs: Tensor = self.layers(features).float().unflatten(1, (-1, self.atoms))
+        if not self.dueling:
+            return outputs
+        value, advantages = outputs[:, :1], outputs[:, 1:]
+        return value + advantages - advantages.mean(dim=1, keepdim=True)
+
+
+class QAgent(OffPolicyAgent):
+    """Acts greedily on its Q-values, and with probability `epsilon` at random."""
+
+    epsilon: Tensor
+    support: Tensor | None  # the returns to which a categorical network gives probabilities
+
+    def __init__(self, layout: Layout, options: NetworkOptions, settings: DQNSettings) -> None:
+        super().__init__(layout, options)
+        actions = layout.actions
+        if actions.continuous or len(actions.categories) != 1:
+            others = "algorithm=ppo" if actions.categories else "algorithm=sac, td3 or ppo"
+            raise UserError(
+                f"DQN and R2D1 need one Discrete action, and this is {actions.space}. Use {others}."
+            )
+        self.network = QNetwork(layout, options, settings.dueling, settings.atoms or 1)
+        self.state_size = self.network.memory.state_size if self.network.memory else 0
+        self.register_buffer("epsilon", torch.tensor(float(settings.epsilon_end)))
+        support = None
+        if settings.atoms and settings.value_range:
+            support = torch.linspace(
+                settings.value_range[0], settings.value_range[1], settings.atoms
+            )
+        self.register_buffer("support", support)
+
+    @property
+    def encoder(self) -> Encoder | UserEncoder:  # type: ignore[override]
+        return self.network.encoder
+
+    def q_values(self, outputs: Tensor) -> Tensor:
+        """Turn a `QNetwork`'s outputs into (batch, actions)."""
+        if self.support is None:
+            return outputs.squeeze(-1)
+        return (outputs.softmax(dim=-1) * self.support).sum(dim=-1)
+
+    def forward(
+        self, observations: Observations, state: Tensor, starts: Tensor, with_values: bool = True
+    ) -> Output:
+        outputs, state = self.network.unroll(self.normalize(observations), state, starts)
+        q_values = self.q_values(outputs)
+        policy = EpsilonGreedy(q_values, self.epsilon, observations.get("mask"))
+        values = q_values.gather(1, policy.greedy).squeeze(1) if with_values else NO_VALUES
+        return Output(policy, values, state)
+
+
+def of_actions(outputs: Tensor, actions: Tensor) -> Tensor:
+    """Pick (batch, atoms) from (batch, actions, atoms), by (batch, 1) indices."""
+    return outputs.gather(1, actions[:, :, None].expand(-1, 1, outputs.shape[2])).squeeze(1)
+
+
+def project(probabilities: Tensor, returns: Tensor, support: Tensor) -> Tensor:
+    """Share each return's probability between its two neighbours (Bellemare et al., equation 7).
+
+    Args:
+        probabilities, returns: (batch, atoms).
+    """
+    distances = returns.clamp(support[0], support[-1])[:, :, None] - support
+    shares = (1 - distances.abs() / (support[1] - support[0])).clamp(min=0)
+    return (probabilities[:, None, :] @ shares).squeeze(1)
+
+
+def dqn_loss(
+    agent: QAgent, target: nn.Module, batch: Transitions, settings: DQNSettings
+) -> tuple[Tensor, Statistics]:
+    """Return the loss of one batch, and the statistics that are logged as `loss/<name>`."""
+    with torch.no_grad():
+        after = agent.normalize(batch.next_observations)
+        next_outputs = target(after)
+        choosing = agent.network(after) if settings.double else next_outputs
+        best = best_legal(agent.q_values(choosing), after.get("mask"))
+        next_outputs = of_actions(next_outputs, best)
+    outputs = of_actions(agent.network(agent.normalize(batch.observations)), batch.actions.long())
+    values, statistics = agent.q_values(outputs), {}
+
+    if agent.support is None:
+        targets = batch.returns + batch.discounts * next_outputs.squeeze(1)
+        losses, errors = smooth_l1_loss(values, targets, reduction="none"), (values - targets).abs()
+    else:
+        returns = batch.returns[:, None] + batch.discounts[:, None] * agent.support
+        chances = next_outputs.softmax(dim=1)
+        targets = project(chances, returns, agent.support)
+        losses = errors = -(targets * outputs.log_softmax(dim=1)).sum(dim=1)
+        is_outside = (returns < agent.support[0]) | (returns > agent.support[-1])
+        statistics["clipped"] = (chances * is_outside).sum(dim=1)
+
+    loss = (batch.weights * losses).mean()
+    statistics |= {"critic": loss, "q_value": values, "td_error": errors}
+    return loss + auxiliary_loss(agent.encoder), statistics
+
+
+class DQN(OffPolicyLearner):
+    checkpoint_key = "dqn"
+    agent: QAgent
+    settings: DQNSettings
+
+    def __init__(self, parts: OffPolicyParts, settings: DQNSettings) -> None:
+        super().__init__(parts, settings)
+        self._epsilon: float | None = None
+
+    def loss(
+        self, agent: QAgent, batch: Transitions, settings: DQNSettings
+    ) -> tuple[Tensor, Statistics]:
+        return dqn_loss(agent, self.target["network"], batch, settings)
+
+    def target_names(self) -> tuple[str, ...]:
+        return ("network",)
+
+    def build_steps(self) -> None:
+        self.q_step = self.gradient_step(self.loss, sets_priorities=True)
+
+    def learn(self, drawn: Arrays) -> None:
+        self.take(self.q_step, drawn)
+        if self.updates % self.settings.target_interval == 0:
+            self.update_target(self.settings.tau)
+
+    def explore(self) -> None:
+        settings, epsilon = self.settings, 1.0
+        if self.frames >= self.parts.start:
+            left = max(0, 1 - self.frames / settings.epsilon_frames)
+            epsilon = settings.epsilon_end + left * (settings.epsilon_start - settings.epsilon_end)
+        if epsilon != self._epsilon:
+            self.agent.epsilon.fill_(epsilon)
+            self._epsilon = epsilon
+
+    def metrics(self) -> dict[str, float]:
+        return super().metrics() | {"schedule/epsilon": self.agent.epsilon.item()}

@@ -1,0 +1,203 @@
+"""What the off-policy agents are made of."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from briskrl.agents import Agent
+from briskrl.errors import UserError
+from briskrl.networks.bounded import Bounds
+from briskrl.networks.encoders import (
+    Encoder,
+    EncoderSetting,
+    Observations,
+    UserEncoder,
+    build_encoder,
+)
+from briskrl.networks.layers import initialize_as_pytorch, mlp
+from briskrl.networks.normalizers import ObservationNormalizer, RewardNormalizer
+from briskrl.spaces.layout import Layout
+from briskrl.spaces.noise import Noise
+
+NO_VALUES = torch.zeros(0)
+
+
+@dataclass(frozen=True)
+class NetworkOptions:
+    """The arguments of `Agent` that these agents have too."""
+
+    encoder: EncoderSetting = "auto"
+    actor_widths: Sequence[int] = (64, 64)
+    critic_widths: Sequence[int] = (64, 64)
+    activation: str = "relu"
+    layer_norm: bool = False
+    orthogonal_init: bool = False
+    recurrent: str | None = None
+    recurrent_size: int = 64
+    exploration: str = "white"
+    noise_beta: float = 0.5
+    normalize_obs: bool = False
+    normalize_reward: bool = False
+    obs_clip: float | None = None
+    reward_clip: float | None = None
+    normalize_epsilon: float = 0.0
+
+    def build_encoder(self, layout: Layout, is_second: bool = False) -> Encoder | UserEncoder:
+        setting = self.encoder
+        if is_second and isinstance(setting, nn.Module):
+            setting = copy.deepcopy(setting)
+        encoder = build_encoder(layout.observations, setting)
+        if not self.orthogonal_init and isinstance(encoder, Encoder):
+            initialize_as_pytorch(encoder)
+        return encoder
+
+    def build_mlp(
+        self,
+        inputs: int,
+        widths: Sequence[int],
+        outputs: int,
+        gain: float,
+        layer_norm: bool = False,
+    ) -> nn.Sequential:
+        layers = mlp(inputs, widths, outputs, self.activation, gain, self.layer_norm or layer_norm)
+        if not self.orthogonal_init:
+            initialize_as_pytorch(layers)
+        return layers
+
+
+class OffPolicyAgent(Agent):
+    """It is called as an `Agent` is, and has its normalisers, but networks of its own.
+
+    The `values` of its output are the greedy actions' Q-values.
+    """
+
+    def __init__(self, layout: Layout, options: NetworkOptions) -> None:
+        nn.Module.__init__(self)
+        self.layout, self.state_size = layout, 0
+        self.noise_layout = layout.actions.noise
+        size, epsilon = layout.observations.vector_size, options.normalize_epsilon
+        self.obs_normalizer = self.reward_normalizer = None
+        if options.normalize_obs and size:
+            self.obs_normalizer = ObservationNormalizer(size, options.obs_clip, epsilon)
+        if options.normalize_reward:
+            self.reward_normalizer = RewardNormalizer(clip=options.reward_clip, epsilon=epsilon)
+
+    def normalize(self, observations: Observations) -> Observations:
+        """Return what the networks take, and their targets too."""
+        if self.obs_normalizer is None:
+            return observations
+        return {**observations, "vector": self.obs_normalizer(observations["vector"])}
+
+
+def auxiliary_loss(encoder: nn.Module) -> Tensor | float:
+    """Return a user's encoder's own loss for its last forward pass, if it has one."""
+    own = getattr(getattr(encoder, "module", None), "auxiliary_loss", None)
+    return own() if own else 0.0
+
+
+class Actor(nn.Module):
+    def __init__(self, layout: Layout, options: NetworkOptions, outputs: int) -> None:
+        super().__init__()
+        self.encoder = options.build_encoder(layout)
+        self.layers = options.build_mlp(
+            self.encoder.actor_size, options.actor_widths, outputs, 0.01
+        )
+
+    def forward(self, observations: Observations) -> Tensor:
+        outputs: Tensor = self.layers(self.encoder(observations)[0])
+        return outputs.float()
+
+
+class Critics(nn.Module):
+    """Several Q-functions on one encoder. They take actions in [-1, 1]."""
+
+    def __init__(
+        self, layout: Layout, options: NetworkOptions, count: int, layer_norm: bool
+    ) -> None:
+        super().__init__()
+        self.encoder = options.build_encoder(layout, is_second=True)
+        inputs = self.encoder.critic_size + layout.actions.continuous
+        self.members = nn.ModuleList(
+            options.build_mlp(inputs, options.critic_widths, 1, 1.0, layer_norm)
+            for _ in range(count)
+        )
+
+    def forward(
+        self, observations: Observations, actions: Tensor, count: int | None = None
+    ) -> list[Tensor]:
+        """Return each one's values, (batch,); or only the first `count` ones'."""
+        inputs = torch.cat([self.encoder(observations)[1], actions], dim=1)
+        return [member(inputs).float().squeeze(1) for member in list(self.members)[:count]]
+
+
+def squared_errors(
+    values: Sequence[Tensor], targets: Tensor, weights: Tensor | float
+) -> tuple[Tensor, Tensor]:
+    """Return the sum of the critics' mean squared errors, and each sample's mean absolute one."""
+    errors = [each - targets for each in values]
+    loss = reduce(torch.add, [(weights * each.square()).mean() for each in errors])
+    return loss, reduce(torch.add, [each.detach().abs() for each in errors]) / len(errors)
+
+
+def smallest(values: Sequence[Tensor]) -> Tensor:
+    return reduce(torch.minimum, values)
+
+
+class ActorCritic(OffPolicyAgent):
+    """For bounded continuous actions. The actor and the critics have an encoder each.
+
+    Attributes:
+        is_warming_up: 1 while it explores with uniformly random actions.
+    """
+
+    actor: Actor  # type: ignore[assignment]
+    critic: Critics  # type: ignore[assignment]
+    is_warming_up: Tensor
+
+    def __init__(
+        self,
+        layout: Layout,
+        options: NetworkOptions,
+        outputs_per_action: int,
+        critics: int,
+        critic_layer_norm: bool,
+    ) -> None:
+        super().__init__(layout, options)
+        actions = layout.actions
+        if actions.categories:
+            others = "algorithm=ppo"
+            if len(actions.categories) == 1 and not actions.continuous:
+                others = "algorithm=dqn or ppo"
+            raise UserError(
+                f"SAC, TD3 and DDPG need Box actions, and these are {actions.space}. Use {others}."
+            )
+        if not np.isfinite(actions.reach).all():
+            raise UserError(
+                f"SAC, TD3 and DDPG need finite bounds, and {actions.space} lacks some. Give the"
+                " space bounds, or use algorithm=ppo."
+            )
+        beta = options.noise_beta if options.exploration == "colored" else 0
+        self.noise_layout = Noise(normals=actions.continuous, beta=beta)
+        self.actor = Actor(layout, options, outputs_per_action * actions.continuous)
+        self.critic = Critics(layout, options, critics, critic_layer_norm)
+        self.action_bounds, self.spans_bounds = Bounds(actions, "squashed"), True
+        self.register_buffer("is_warming_up", torch.zeros(()))
+
+    @property
+    def encoder(self) -> Encoder | UserEncoder:  # type: ignore[override]
+        return self.actor.encoder
+
+    def to_unit(self, actions: Tensor) -> Tensor:
+        """Map the environment's bounds to [-1, 1]."""
+        return (actions - self.action_bounds.centre) / self.action_bounds.reach
+
+
+def uniform_from(normals: Tensor) -> Tensor:
+    """Turn standard normals into uniforms in [-1, 1]."""
+    return torch.erf(normals / math.sqrt(2))

@@ -1,0 +1,138 @@
+"""Soft actor-critic, with a learned temperature (Haarnoja et al. 2018, arXiv:1812.05905)."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+
+from briskrl.agents import Output
+from briskrl.algorithms.networks import (
+    NO_VALUES,
+    ActorCritic,
+    NetworkOptions,
+    auxiliary_loss,
+    smallest,
+    squared_errors,
+    uniform_from,
+)
+from briskrl.algorithms.off_policy import ActorCriticLearner, OffPolicyParts, Statistics
+from briskrl.networks.bounded import SquashedGaussian
+from briskrl.networks.distributions import HALF_LOG_2_PI
+from briskrl.networks.encoders import Observations
+from briskrl.replay.batches import Transitions
+from briskrl.replay.selection import Arrays
+from briskrl.spaces.layout import Layout
+
+_LOG_STDS = (-20, 2)
+
+
+@dataclass
+class SACSettings:
+    """The keys of the section `sac`."""
+
+    tau: float
+    temperature: float
+    learn_temperature: bool
+    target_entropy: float | None
+    critics: int
+    critic_layer_norm: bool
+
+
+class SACAgent(ActorCritic):
+    """Its policy is the tanh of a Gaussian, whose mean and deviation the actor computes."""
+
+    def __init__(self, layout: Layout, options: NetworkOptions, settings: SACSettings) -> None:
+        super().__init__(layout, options, 2, settings.critics, settings.critic_layer_norm)
+        self.log_temperature = nn.Parameter(
+            torch.tensor(math.log(settings.temperature)), requires_grad=settings.learn_temperature
+        )
+
+    def gaussian(self, observations: Observations) -> tuple[Tensor, Tensor]:
+        mean, log_std = self.actor(observations).chunk(2, dim=1)
+        return mean, log_std.clamp(*_LOG_STDS)
+
+    def sample(self, observations: Observations, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Return actions in [-1, 1] and their log probabilities, both with gradients."""
+        mean, log_std = self.gaussian(observations)
+        points = mean + log_std.exp() * noise
+        log_slopes = 2 * (math.log(2) - points - softplus(-2 * points))  # of tanh
+        log_probs = -0.5 * noise.square() - log_std - HALF_LOG_2_PI - log_slopes
+        return points.tanh(), log_probs.sum(dim=1)
+
+    def forward(
+        self, observations: Observations, state: Tensor, starts: Tensor, with_values: bool = True
+    ) -> Output:
+        observations = self.normalize(observations)
+        mean, log_std = self.gaussian(observations)
+
+        def explore(noise: Tensor) -> Tensor:
+            to_uniform = uniform_from(noise).atanh() - mean
+            return torch.where(self.is_warming_up > 0, to_uniform, log_std.exp() * noise)
+
+        policy = SquashedGaussian(mean, (), log_std, None, explore, self.action_bounds)
+        values = smallest(self.critic(observations, mean.tanh())) if with_values else NO_VALUES
+        return Output(policy, values, state)
+
+
+def critic_loss(
+    agent: SACAgent, target: nn.Module, batch: Transitions
+) -> tuple[Tensor, Statistics]:
+    """Each critic learns the soft Bellman target of the most cautious target critic."""
+    assert batch.noise is not None
+    with torch.no_grad():
+        after = agent.normalize(batch.next_observations)
+        actions, log_probs = agent.sample(after, batch.noise[:, 0])
+        next_values = smallest(target(after, actions)) - agent.log_temperature.exp() * log_probs
+        targets = batch.returns + batch.discounts * next_values
+
+    values = agent.critic(agent.normalize(batch.observations), agent.to_unit(batch.actions))
+    total, errors = squared_errors(values, targets, batch.weights)
+    loss = 0.5 * total
+    statistics = {"critic": loss, "q_value": values[0], "td_error": errors}
+    return loss + auxiliary_loss(agent.critic.encoder), statistics
+
+
+def actor_loss(
+    agent: SACAgent, batch: Transitions, settings: SACSettings
+) -> tuple[Tensor, Statistics]:
+    """The actor seeks value and entropy, and the temperature moves that entropy to its target."""
+    assert batch.noise is not None
+    observations = agent.normalize(batch.observations)
+    actions, log_probs = agent.sample(observations, batch.noise[:, 1])
+    temperature = agent.log_temperature.detach().exp()
+    loss = (temperature * log_probs - smallest(agent.critic(observations, actions))).mean()
+
+    entropy, wanted = -log_probs.detach().mean(), settings.target_entropy
+    excess = entropy - (-actions.shape[1] if wanted is None else wanted)
+    statistics = {"actor": loss, "entropy": entropy, "temperature": temperature}
+    return loss + agent.log_temperature * excess + auxiliary_loss(agent.encoder), statistics
+
+
+class SAC(ActorCriticLearner):
+    checkpoint_key = "sac"
+    agent: SACAgent
+    settings: SACSettings
+
+    def __init__(self, parts: OffPolicyParts, settings: SACSettings) -> None:
+        super().__init__(parts, settings)
+        self.noise_shape = (2, parts.agent.layout.actions.continuous)
+
+    def critic_loss(
+        self, agent: SACAgent, batch: Transitions, settings: SACSettings
+    ) -> tuple[Tensor, Statistics]:
+        return critic_loss(agent, self.target["critic"], batch)
+
+    def actor_loss(
+        self, agent: SACAgent, batch: Transitions, settings: SACSettings
+    ) -> tuple[Tensor, Statistics]:
+        return actor_loss(agent, batch, settings)
+
+    def target_names(self) -> tuple[str, ...]:
+        return ("critic",)
+
+    def learn(self, drawn: Arrays) -> None:
+        self.take(self.critic_step, drawn)
+        self.take(self.actor_step, drawn)
+        self.update_target(self.settings.tau)

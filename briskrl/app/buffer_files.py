@@ -1,0 +1,68 @@
+"""A replay buffer's share in checkpoints: its chunk files, which each rank keeps for itself."""
+
+from collections import deque
+
+from briskrl.errors import UserError, notify
+from briskrl.replay.buffer import ReplayBuffer
+from briskrl.state import State
+from briskrl.storage.chunks import BUFFER, Chunk, ChunkFolder, DamagedChunk
+from briskrl.storage.folder import WITHOUT_BUFFER
+
+_MOST_UNWRITTEN = 2**27  # bytes of chunks in memory, from which a checkpoint is due
+
+
+class BufferFiles:
+    """A chunk is written before a checkpoint lists it, and removed when none does any more.
+
+    Args:
+        keep: how many checkpoints are kept.
+        may_start_empty: whether a run goes on though a chunk is damaged.
+    """
+
+    def __init__(
+        self, buffer: ReplayBuffer, folder: ChunkFolder, keep: int, may_start_empty: bool
+    ) -> None:
+        self._buffer, self._folder, self._keep = buffer, folder, keep
+        self._may_start_empty = may_start_empty
+        # Of the last two states: a signal may come while the second is being taken.
+        self._chunks: deque[list[Chunk]] = deque([[]], maxlen=2)
+        self._listed: dict[int, list[str]] = {}  # by the frames of each checkpoint that is kept
+
+    def state_dict(self) -> State:
+        self._chunks.append(chunks := self._buffer.chunks())
+        names = [chunk.name for chunk in chunks]
+        return self._buffer.state_dict() | {"chunks": names, "earlier": self._listed}
+
+    @property
+    def is_due(self) -> bool:
+        return sum(len(chunk.content or b"") for chunk in self._chunks[-1]) > _MOST_UNWRITTEN
+
+    def write(self, state: State) -> None:
+        by_name = {chunk.name: chunk for chunks in self._chunks for chunk in chunks}
+        for name in state["chunks"]:
+            self._folder.write(by_name[name])
+
+    def remove_unlisted(self, state: State, frames: int) -> None:
+        """Call it once the checkpoint with this state is on disk."""
+        self._note(state, frames)
+        self._folder.remove_all_but({name for names in self._listed.values() for name in names})
+
+    def _note(self, state: State, frames: int) -> None:
+        listed = state["earlier"] | {frames: state["chunks"]}
+        self._listed = {each: listed[each] for each in sorted(listed)[-self._keep :]}
+
+    def load(self, checkpoint: State) -> None:
+        if (state := checkpoint.get(BUFFER)) is None:
+            notify("the checkpoint lists no replay buffer, so that starts empty.", any_rank=True)
+            return
+        self._note(state, checkpoint["frames"])
+        try:
+            for name in state["chunks"] if self._may_start_empty else ():
+                self._folder.verified(name)
+        except DamagedChunk as error:
+            notify(f"{error}. The buffer starts empty.", any_rank=True)
+            return
+        try:
+            self._buffer.load(state, self._folder.read(state["chunks"]))
+        except DamagedChunk as error:
+            raise UserError(f"Cannot continue: {error}. {WITHOUT_BUFFER}") from None

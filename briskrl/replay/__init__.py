@@ -1,0 +1,1 @@
+"""The replay buffer of off-policy learners. `buffer.py` joins the parts."""

@@ -1,0 +1,76 @@
+"""The ring as chunks that never change, so that a checkpoint writes only what is new."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from briskrl.replay.ring import Ring
+from briskrl.state import State
+from briskrl.storage.chunks import Chunk
+
+_LARGEST = 2**23  # bytes. The newest chunk is made again for each snapshot, until it is full
+_FEWEST = 16  # in a full ring, so that little is kept on disk that has left it
+
+
+class _Stretch(NamedTuple):
+    chunk: Chunk
+    ends: np.ndarray  # each environment's position after its last in the chunk
+
+
+class Archive:
+    """A slot before a head never changes. The heads' own slots are in `state_dict`."""
+
+    def __init__(self, ring: Ring) -> None:
+        self._ring, shape = ring, ring.shape
+        self._most = max(1, min(shape.length // _FEWEST, _LARGEST * shape.length // shape.nbytes))
+        self._closed: list[_Stretch] = []
+        self._open: _Stretch | None = None
+        self._ends = ring.heads.copy()  # of what is closed
+
+    def chunks(self) -> list[Chunk]:
+        """Return those that hold the ring as it is now, oldest first."""
+        heads, oldest = self._ring.heads, self._ring.oldest
+        if self._open and self._open.chunk.is_written:
+            self._close(self._open)
+        self._open = None
+        while ((firsts := np.maximum(self._ends, oldest)) < heads).any():
+            stretch = self._stretch(firsts, np.minimum(firsts + self._most, heads))
+            if (stretch.ends == heads).all():
+                self._open = stretch
+                break
+            self._close(stretch)
+        self._closed = [each for each in self._closed if (each.ends > oldest).any()]
+        return [each.chunk for each in (*self._closed, self._open) if each]
+
+    def _close(self, stretch: _Stretch) -> None:
+        self._closed.append(stretch)
+        self._ends = stretch.ends
+
+    def _stretch(self, firsts: np.ndarray, ends: np.ndarray) -> _Stretch:
+        arrays = self._read(*self._ring.between(firsts, ends))
+        return _Stretch(Chunk.of(arrays | {"firsts": firsts, "ends": ends}), ends)
+
+    def _read(self, positions: np.ndarray, envs: np.ndarray) -> dict[str, np.ndarray]:
+        rows = self._ring.rows(positions, envs)
+        return {name: self._ring.get(name, rows) for name in self._ring.shape.columns}
+
+    def state_dict(self) -> State:
+        ring = self._ring
+        newest = self._read(ring.heads, np.arange(len(ring.heads)))
+        return {"heads": ring.heads, "is_cut": ring.is_cut, "newest": newest}
+
+    def load(self, state: State, chunks: Iterable[tuple[Chunk, Mapping[str, np.ndarray]]]) -> None:
+        ring = self._ring
+        ring.heads[:], ring.is_cut[:] = state["heads"], state["is_cut"]
+        oldest, held_from = ring.oldest, ring.heads.copy()
+        for chunk, arrays in chunks:
+            positions, envs = ring.between(arrays["firsts"], arrays["ends"])
+            kept = positions >= oldest[envs]
+            for name in ring.shape.columns:
+                ring.put(name, ring.rows(positions[kept], envs[kept]), arrays[name][kept])
+            held_from = np.minimum(held_from, np.maximum(arrays["firsts"], oldest))
+            self._close(_Stretch(chunk, arrays["ends"]))
+        for name, values in state["newest"].items():
+            ring.put(name, ring.rows(ring.heads, np.arange(len(ring.heads))), values)
+        ring.mark_drawable(held_from, held_from)

@@ -1,0 +1,66 @@
+"""A replay buffer: a ring, a way to select from it, a reader of batches, and perhaps hindsight."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from briskrl.replay.archive import Archive
+from briskrl.replay.batches import SequenceReader, TransitionReader
+from briskrl.replay.hindsight import Hindsight
+from briskrl.replay.ring import Ring
+from briskrl.replay.selection import Arrays, Uniform
+from briskrl.rollouts import RolloutStorage
+from briskrl.state import State
+from briskrl.storage.chunks import Chunk
+
+
+class ReplayBuffer:
+    """`draw` chooses on the host, and `reader` gathers on the ring's device, as a part of the loss.
+
+    Attributes:
+        frames: how many it has been given, in all.
+    """
+
+    def __init__(
+        self,
+        ring: Ring,
+        selection: Uniform,
+        reader: TransitionReader | SequenceReader,
+        hindsight: Hindsight | None = None,
+    ) -> None:
+        self.ring, self.selection, self.reader, self.hindsight = ring, selection, reader, hindsight
+        self.frames = 0
+        self._archive = Archive(ring)
+
+    @property
+    def size(self) -> int:
+        """How many steps can be drawn; or with memory, how many sequences."""
+        return int(np.count_nonzero(self.ring.is_drawable[: self.ring.filled]))
+
+    def add(self, rollouts: RolloutStorage) -> None:
+        self.ring.add(rollouts)
+        self.frames += rollouts.steps * rollouts.num_envs
+
+    def draw(self, count: int, generator: np.random.Generator) -> Arrays:
+        drawn = self.selection.draw(count, generator)
+        if self.hindsight:
+            drawn |= self.hindsight.relabel(drawn["rows"], generator)
+        return drawn
+
+    def example(self, count: int) -> Arrays:
+        """Return arrays like `draw`'s, though the ring is empty."""
+        relabelled = self.hindsight.example(count) if self.hindsight else {}
+        return self.selection.example(count) | relabelled
+
+    def chunks(self) -> list[Chunk]:
+        """With `state_dict`, all that a resume needs."""
+        return self._archive.chunks()
+
+    def state_dict(self) -> State:
+        selection = self.selection.state_dict()
+        return {"frames": self.frames, "selection": selection, **self._archive.state_dict()}
+
+    def load(self, state: State, chunks: Iterable[tuple[Chunk, Mapping[str, np.ndarray]]]) -> None:
+        self.frames = state["frames"]
+        self._archive.load(state, chunks)
+        self.selection.load_state_dict(state["selection"])

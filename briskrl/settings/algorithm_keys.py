@@ -1,0 +1,100 @@
+"""Which keys belong to which algorithms."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from briskrl.errors import UserError
+
+ON_POLICY = ("ppo", "a2c", "impala")
+SECTIONS_OF = {
+    "dqn": ("dqn",),
+    "r2d1": ("dqn", "r2d1"),
+    "sac": ("sac",),
+    "td3": ("td3",),
+    "ddpg": ("td3",),
+}
+_OFF_POLICY, _CONTINUOUS = tuple(SECTIONS_OF), ("sac", "td3", "ddpg")
+
+# A name that ends in a dot stands for a section. The last entry that fits counts.
+_OWNERS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(
+        (
+            *("ppo_epoch", "num_minibatches", "clip_param", "clip_value", "entropy_coef"),
+            *("value_loss_coef", "normalize_advantage", "gae_lambda", "target_kl", "vtrace_rho"),
+            *("vtrace_c", "schedule.entropy_coef", "schedule.clip_param", "schedule.kl_target"),
+            *("shared_layers", "action_distribution", "scale_actions", "log_std_init"),
+            *("state_dependent_std", "gsde_interval", "reset_std"),
+        ),
+        ON_POLICY,
+    ),
+    **dict.fromkeys(("recurrent", "recurrent_size"), (*ON_POLICY, "r2d1")),
+    **dict.fromkeys(
+        (
+            *("critic_hidden_size", "critic_learning_rate", "critic_only_keys"),
+            *("exploration", "noise_beta"),
+        ),
+        (*ON_POLICY, *_CONTINUOUS),
+    ),
+    "replay_buffer.": _OFF_POLICY,
+    "replay_buffer.hindsight": ("dqn", *_CONTINUOUS),
+    "dqn.": ("dqn", "r2d1"),
+    "dqn.atoms": ("dqn",),
+    "dqn.value_range": ("dqn",),
+    "r2d1.": ("r2d1",),
+    "sac.": ("sac",),
+    "td3.": ("td3", "ddpg"),
+}
+# Those that shape a saved agent, beside `build_agent`'s own.
+AGENT_KEYS = (
+    *("algorithm", "dqn_dueling", "dqn_atoms", "dqn_value_range", "r2d1_value_rescaling"),
+    *("sac_critics", "sac_critic_layer_norm", "td3_critics", "td3_critic_layer_norm"),
+    "td3_action_noise",
+)
+
+
+def owners_of(name: str) -> tuple[str, ...] | None:
+    """Return the algorithms that a key, as it is typed, applies to; None for all."""
+    return _OWNERS.get(name) or _OWNERS.get(f"{name.partition('.')[0]}.")
+
+
+def applies(name: str, algorithm: str) -> bool:
+    return algorithm in (owners_of(name) or (algorithm,))
+
+
+def refuse_foreign(names: Iterable[str], algorithm: str) -> None:
+    lines = [
+        f"{name} does not apply to algorithm={algorithm}. It is for {', '.join(owners)}."
+        for name in names
+        if (owners := owners_of(name)) and algorithm not in owners
+    ]
+    if lines:
+        raise UserError("\n".join(lines))
+
+
+def check_off_policy(config: Mapping[str, Any]) -> None:
+    """Refuse settings that an off-policy algorithm cannot serve."""
+    algorithm, bounds = config["algorithm"], config["dqn_value_range"]
+    problems = {
+        "needs recurrent=gru or lstm. Without memory it is algorithm=dqn.": (
+            algorithm == "r2d1" and not config["recurrent"]
+        ),
+        "has no exploration=gsde. Use white or colored.": config["exploration"] == "gsde",
+        "measures no KL divergence, which schedule.learning_rate=adaptive follows.": (
+            config["schedule_learning_rate"] == "adaptive"
+        ),
+    }
+    for problem, is_found in problems.items():
+        if is_found:
+            raise UserError(f"algorithm={algorithm} {problem}")
+    if config["replay_buffer_hindsight"] and config["replay_buffer_n_step"] > 1:
+        raise UserError(
+            "replay_buffer.hindsight needs replay_buffer.n_step=1: the later actions were taken"
+            " for another goal."
+        )
+    if config["dqn_atoms"] and not (bounds and len(bounds) == 2 and bounds[0] < bounds[1]):
+        raise UserError(
+            "dqn.atoms needs dqn.value_range=[low,high], the bounds of the discounted return. For"
+            " a reward of 1 at every step and gamma=0.99, they are [0,100]."
+        )
+    if bounds and not config["dqn_atoms"]:
+        raise UserError("dqn.value_range is for categorical values. Add dqn.atoms=51.")

@@ -1,0 +1,19 @@
+# @package _global_
+# Double DQN, for one Discrete action.
+algorithm: dqn
+rollout_steps: 4
+hidden_size: 128
+minibatch_size: 64
+learning_rate: 5e-4
+max_grad_norm: 10
+replay_buffer:
+  size: 100_000
+  updates_per_frame: 0.25
+num_envs: 1
+activation: relu
+orthogonal_init: false
+normalize_reward: false
+eval_interval: 10_000
+log_interval: 2000
+actors:
+  max_lag: 1e9  # with sampler=async, no step is too old for a replay buffer

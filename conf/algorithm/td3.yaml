@@ -1,0 +1,16 @@
+# @package _global_
+# Twin delayed DDPG, for bounded Box actions.
+algorithm: td3
+rollout_steps: 1
+hidden_size: 256
+minibatch_size: 256
+learning_rate: 1e-3
+max_grad_norm: null
+num_envs: 1
+activation: relu
+orthogonal_init: false
+normalize_reward: false
+eval_interval: 10_000
+log_interval: 2000
+actors:
+  max_lag: 1e9  # with sampler=async, no step is too old for a replay buffer
