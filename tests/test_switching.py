@@ -92,9 +92,11 @@ def test_the_docs_show_the_table_of_names():
 
 def test_their_names_are_refused_with_ours(monkeypatch, capsys):
     with pytest.raises(UserError) as caught:
-        train(total_timesteps=5, clip_range=0.1, n_steps=8, use_sde=True)
+        train(total_timesteps=5, clip_range=0.1, train_freq=8, use_sde=True)
     ours = [line.partition("Here it is ")[2] for line in str(caught.value).splitlines()]
     assert ours == ["num_frames.", "clip_param.", "rollout_steps.", "exploration=gsde."]
+    with pytest.raises(UserError, match=r"Here it is dqn\.target_interval, in gradient steps"):
+        train(algorithm="dqn", target_update_interval=500)
     for words, answer in (("--update-epochs 4", "ppo_epoch"), ("--gae-lambda=1", "gae_lambda=")):
         monkeypatch.setattr(sys, "argv", ["trainer.py", *words.split()])
         with pytest.raises(SystemExit):

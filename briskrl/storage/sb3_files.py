@@ -1,4 +1,4 @@
-"""Read a Stable-Baselines3 PPO model as a checkpoint, running none of its pickles' code."""
+"""Read a Stable-Baselines3 model as a checkpoint, running none of its pickles' code."""
 
 import base64
 import io
@@ -12,15 +12,25 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from briskrl.errors import UserError
+from briskrl.errors import UserError, notify
 from briskrl.networks.layers import ACTIVATIONS
+from briskrl.releases import LATER_KEYS
 from briskrl.spaces.layout import Encoding, Layout
 from briskrl.spaces.tree import Space
 from briskrl.state import State
+from briskrl.storage.sb3_off_policy import AGENT_CLASSES, convert_off_policy
 from briskrl.storage.sb3_weights import CNN, Weights, convert
 
 _NUMPY = {"dtype", "ndarray", "_reconstruct", "_frombuffer", "scalar"}
 _NUMPY_CORE = "core" if np.__version__.startswith("1.") else "_core"
+# By the package that defines a policy class: the algorithm, and its MlpPolicy and CnnPolicy.
+_POLICIES = {
+    "stable_baselines3.common": ("ppo", ("ActorCriticPolicy", "ActorCriticCnnPolicy")),
+    "stable_baselines3.dqn": ("dqn", ("DQNPolicy", "CnnPolicy")),
+    "stable_baselines3.sac": ("sac", ("SACPolicy", "CnnPolicy")),
+    "stable_baselines3.td3": ("td3", ("TD3Policy", "CnnPolicy")),
+}
+_OFF_POLICY = ("replay_buffer_", "dqn_", "sac_", "td3_")
 
 
 class _Inert:
@@ -47,7 +57,7 @@ class _Unpickler(pickle.Unpickler):
         home = module.replace(".core.", "._core.")
         if name in _NUMPY and home in ("numpy", "numpy._core.multiarray", "numpy._core.numeric"):
             return super().find_class(home.replace("_core", _NUMPY_CORE), name)
-        return type(name, (_Inert,), {})
+        return type(name, (_Inert,), {"__module__": module})
 
 
 def _entry(data: dict[str, Any], key: str) -> Any:
@@ -69,27 +79,31 @@ def read_sb3(path: Path, vec_normalize: Path | None) -> State:
     try:
         with zipfile.ZipFile(path) as archive:
             data = json.loads(archive.read("data"))
-            weights = torch.load(io.BytesIO(archive.read("policy.pth")), "cpu", weights_only=True)
-        options = _entry(data, "policy_kwargs")
-        layout = _layout(data, options, has_cnn=f"{CNN}cnn.0.weight" in weights)
-        activation = _activation(options)
-        agent, widths = convert(weights, layout)
-        exploration = _exploration(data, options, agent, layout)
+            algorithm, options = _algorithm(data), _entry(data, "policy_kwargs")
+            weights = _tensors(archive, "policy.pth")
+            variables = _tensors(archive, "pytorch_variables.pth") if algorithm == "sac" else {}
+        has_cnn = any(name.endswith(f"{CNN}cnn.0.weight") for name in weights)
+        layout = _layout(data, options, has_cnn)
+        activation = _activation(options, torch.nn.Tanh if algorithm == "ppo" else torch.nn.ReLU)
+        if algorithm == "ppo":
+            agent, settings = _on_policy(data, options, weights, layout)
+        else:
+            agent, settings = _off_policy(data, weights, variables, layout, algorithm)
+        is_normalized = _is_normalized(data, algorithm, layout)
     except UserError as error:
         raise UserError(f"Cannot load {path}: {error}") from None
     except Exception as error:
         raise UserError(f"{path} is damaged, or is not an SB3 model ({error!r}).") from None
-    if data.get("_last_original_obs") is not None and not vec_normalize:
+    if is_normalized and not vec_normalize and algorithm != "ppo":
+        notify(f"{path} seems to be trained under VecNormalize. If so, give vec_normalize_path.")
+    elif is_normalized and not vec_normalize:
         raise UserError(
             f"{path} was trained under VecNormalize, and would act wrongly without it. Give its"
             " file as vec_normalize_path."
         )
     agent |= _normalizers(vec_normalize, layout) if vec_normalize else {}
-    settings = {
-        **exploration,
+    settings |= {
         "encoder": "nature" if layout.observations.images else "mlp",
-        "hidden_size": widths["actor"],
-        "critic_hidden_size": widths["critic"],
         "activation": activation,
         "normalize_obs": "obs_normalizer.mean" in agent,
         "normalize_reward": "reward_normalizer.mean" in agent,
@@ -98,28 +112,103 @@ def read_sb3(path: Path, vec_normalize: Path | None) -> State:
     }
     if "obs_normalizer.clip" in agent:
         settings["obs_clip"] = agent["obs_normalizer.clip"].item()
+    # Else a run that starts from it would report these as changed, though they are unknown.
+    unread = [key for key in LATER_KEYS if key.startswith(_OFF_POLICY) and key not in settings]
     return _transposed(layout) | {
         "settings": settings,
-        "provenance": {"own_options": []},
+        "provenance": {"own_options": [], "unused": unread},
         "probes": None,
         "is_sb3": True,
         "agent": agent,
-        "agent_class": "Agent",
+        "agent_class": AGENT_CLASSES.get(algorithm, "Agent"),
         "layout": layout.state_dict(),
         "signature": layout.signature(),
         "curriculum": None,
     }
 
 
+def _tensors(archive: zipfile.ZipFile, name: str) -> Weights:
+    tensors: Weights = torch.load(io.BytesIO(archive.read(name)), "cpu", weights_only=True)
+    return tensors
+
+
+def _algorithm(data: dict[str, Any]) -> str:
+    """Return ours for its policy. A2C's policy is PPO's, and DDPG's is TD3's."""
+    policy = _entry(data, "policy_class")
+    kind = getattr(policy, "__name__", None)
+    package = policy.__module__.removesuffix(".policies")
+    algorithm, kinds = _POLICIES.get(package, ("", ()))
+    if kind not in kinds:
+        raise UserError(
+            f"its policy is {f'{kind} of {package}' if kind else 'a class of your own'}, and only"
+            " the MlpPolicy and CnnPolicy of PPO, A2C, DQN, SAC, TD3 and DDPG are read."
+        )
+    if algorithm == "sac" and data.get("use_sde"):
+        raise UserError("it is SAC with gSDE (use_sde=True), which algorithm=sac does not have.")
+    is_ddpg = algorithm == "td3" and (data["policy_delay"], data["target_noise_clip"]) == (1, 0)
+    return "ddpg" if is_ddpg else algorithm
+
+
+def _on_policy(
+    data: dict[str, Any], options: dict[str, Any], weights: Weights, layout: Layout
+) -> tuple[Weights, dict[str, object]]:
+    if layout.observations.images and not options.get("share_features_extractor", True):
+        raise UserError("its actor and its critic have a CNN each, and here they share one.")
+    agent, widths = convert(weights, layout)
+    settings = _exploration(data, options, agent, layout)
+    return agent, settings | {
+        "hidden_size": widths["actor"],
+        "critic_hidden_size": widths["critic"],
+    }
+
+
+def _off_policy(
+    data: dict[str, Any], weights: Weights, variables: Weights, layout: Layout, algorithm: str
+) -> tuple[Weights, dict[str, object]]:
+    agent, settings = convert_off_policy(weights, layout, algorithm)
+    settings |= {"algorithm": algorithm, "orthogonal_init": False}
+    if algorithm == "dqn":
+        agent["epsilon"] = torch.tensor(float(_entry(data, "exploration_rate")))
+        return agent, settings | {"dqn_dueling": False, "dqn_atoms": None}
+    agent |= _bounds(layout)
+    if algorithm == "sac":
+        settings["sac_learn_temperature"] = (logarithm := variables.get("log_ent_coef")) is not None
+        if logarithm is None:  # it is fixed, and may be 0
+            logarithm = variables["ent_coef_tensor"].clamp(min=torch.finfo().tiny).log()
+        agent["log_temperature"] = logarithm.detach().reshape(())
+    else:
+        noise = _entry(data, "action_noise")
+        noise = getattr(noise, "_base_noise", noise)  # of several environments
+        if type(noise).__name__ == "NormalActionNoise":
+            settings["td3_action_noise"] = float(np.mean(noise._sigma))
+    return agent, settings
+
+
+def _bounds(layout: Layout) -> Weights:
+    return {
+        "action_bounds.centre": torch.tensor(layout.actions.centre),
+        "action_bounds.reach": torch.tensor(layout.actions.reach),
+    }
+
+
+def _is_normalized(data: dict[str, Any], algorithm: str, layout: Layout) -> bool:
+    """Whether it shows signs of `VecNormalize`.
+
+    Only an on-policy model is sure to. The others keep an original observation in any case, and
+    their one sign is a last observation that lies outside the space.
+    """
+    space = layout.observation_space
+    if algorithm == "ppo" or data.get("_last_original_obs") is None:
+        return data.get("_last_original_obs") is not None
+    if not isinstance(space, spaces.Box) or (last := _entry(data, "_last_obs")) is None:
+        return False
+    return bool(np.any((last < space.low) | (last > space.high)))
+
+
 def _layout(data: dict[str, Any], options: dict[str, Any], has_cnn: bool) -> Layout:
-    kind = getattr(_entry(data, "policy_class"), "__name__", "a class of your own")
-    if kind not in ("ActorCriticPolicy", "ActorCriticCnnPolicy"):
-        raise UserError(f"its policy is {kind}, and only PPO's MlpPolicy and CnnPolicy are read.")
     extractor = getattr(options.get("features_extractor_class"), "__name__", None)
     if extractor not in (None, "FlattenExtractor", "NatureCNN"):
         raise UserError(f"its features_extractor_class is {extractor}, which is not read.")
-    if has_cnn and not options.get("share_features_extractor", True):
-        raise UserError("its actor and its critic have a CNN each, and here they share one.")
     observations, actions = (_space(_entry(data, f"{k}_space")) for k in ("observation", "action"))
     if observations.dtype == np.uint8 and len(observations.shape or ()) == 3:
         if not has_cnn:
@@ -129,8 +218,8 @@ def _layout(data: dict[str, Any], options: dict[str, Any], has_cnn: bool) -> Lay
     return Layout(observations, actions, Encoding("all" if has_cnn else "none", (), False))
 
 
-def _activation(options: dict[str, Any]) -> str:
-    name = str(getattr(options.get("activation_fn", torch.nn.Tanh), "__name__", "your own"))
+def _activation(options: dict[str, Any], default: type[torch.nn.Module]) -> str:
+    name = str(getattr(options.get("activation_fn", default), "__name__", "your own"))
     if name not in (known := [each.__name__ for each in ACTIVATIONS.values()]):
         raise UserError(f"its activation is {name}, and not one of {', '.join(known)}.")
     return name.lower()
@@ -149,8 +238,7 @@ def _exploration(
     agent["log_std"] = log_std.expand(-1, actions.continuous)  # full_std=False has one column
     if options.get("squash_output"):
         settings["action_distribution"] = "squashed"
-        agent["action_bounds.centre"] = torch.tensor(actions.centre)
-        agent["action_bounds.reach"] = torch.tensor(actions.reach)
+        agent |= _bounds(layout)
     interval = data.get("sde_sample_freq", -1)
     return settings | {"exploration": "gsde", "gsde_interval": interval if interval > 0 else None}
 

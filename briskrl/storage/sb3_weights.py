@@ -28,7 +28,7 @@ def convert(weights: Weights, layout: Layout) -> tuple[Weights, dict[str, list[i
         elif (
             name != "log_std" and (prefix or number not in _HEADS) and not (has_cnn and CNN in name)
         ):
-            raise UserError(f"its {name} is not a part of a plain MlpPolicy or CnnPolicy.")
+            raise not_plain(name)
     for head, role in _HEADS.items():
         for kind in ("weight", "bias"):
             tensor = weights[f"{head}.{kind}"]
@@ -37,21 +37,35 @@ def convert(weights: Weights, layout: Layout) -> tuple[Weights, dict[str, list[i
                 tensor = torch.stack([torch.zeros_like(tensor), tensor], dim=1).flatten(0, 1)
             agent[f"{role}.{2 * len(widths[role])}.{kind}"] = tensor
     if has_cnn:
-        _add_cnn(weights, agent)
+        features = take_cnn(weights, agent)
+        for name in ("actor.0.weight", "critic.0.weight"):
+            agent[name] = widened(agent[name], features)
     return agent, widths
 
 
-def _add_cnn(weights: Weights, agent: Weights) -> None:
-    """Fewer features than ours are padded with units that are always 0."""
-    ours = "encoder.images.image0."
+def not_plain(name: str) -> UserError:
+    return UserError(f"its {name} is not a part of a plain MlpPolicy or CnnPolicy.")
+
+
+def take_cnn(weights: Weights, agent: Weights, theirs: str = "", ours: str = "") -> int:
+    """Give `agent` the CNN of the network with these prefixes, and return how many features it has.
+
+    Fewer features than ours are padded with units that are always 0.
+    """
+    theirs, ours = f"{theirs}{CNN}", f"{ours}encoder.images.image0."
     for name, tensor in weights.items():
-        if name.startswith(f"{CNN}cnn."):
-            agent[name.replace(f"{CNN}cnn.", f"{ours}convolutions.")] = tensor
-    dense = weights[f"{CNN}linear.0.weight"]
+        if name.startswith(f"{theirs}cnn."):
+            agent[name.replace(f"{theirs}cnn.", f"{ours}convolutions.")] = tensor
+    dense = weights[f"{theirs}linear.0.weight"]
     if (lacking := _FEATURES - len(dense)) < 0:
         raise UserError(f"its CNN has {len(dense)} features, and encoder=nature has {_FEATURES}.")
     channels_last = dense.unflatten(1, (_CHANNELS, -1)).transpose(1, 2).flatten(1)
     agent[f"{ours}dense.weight"] = pad(channels_last, (0, 0, 0, lacking))
-    agent[f"{ours}dense.bias"] = pad(weights[f"{CNN}linear.0.bias"], (0, lacking))
-    for name in ("actor.0.weight", "critic.0.weight"):
-        agent[name] = pad(agent[name], (0, lacking))
+    agent[f"{ours}dense.bias"] = pad(weights[f"{theirs}linear.0.bias"], (0, lacking))
+    return len(dense)
+
+
+def widened(weight: torch.Tensor, features: int) -> torch.Tensor:
+    """Let a layer take a padded CNN's features, before any other inputs of its own."""
+    padded = pad(weight[:, :features], (0, _FEATURES - features))
+    return torch.cat([padded, weight[:, features:]], dim=1)
