@@ -15,7 +15,11 @@ _FEWEST = 16  # in a full ring, so that little is kept on disk that has left it
 
 class _Stretch(NamedTuple):
     chunk: Chunk
-    ends: np.ndarray  # each environment's position after its last in the chunk
+    firsts: np.ndarray  # each environment's first position in the chunk
+    ends: np.ndarray  # and the one after its last
+
+    def holds_any_from(self, positions: np.ndarray) -> bool:
+        return bool((self.ends > np.maximum(self.firsts, positions)).any())
 
 
 class Archive:
@@ -40,7 +44,7 @@ class Archive:
                 self._open = stretch
                 break
             self._close(stretch)
-        self._closed = [each for each in self._closed if (each.ends > oldest).any()]
+        self._closed = [each for each in self._closed if each.holds_any_from(oldest)]
         return [each.chunk for each in (*self._closed, self._open) if each]
 
     def _close(self, stretch: _Stretch) -> None:
@@ -49,7 +53,7 @@ class Archive:
 
     def _stretch(self, firsts: np.ndarray, ends: np.ndarray) -> _Stretch:
         arrays = self._read(*self._ring.between(firsts, ends))
-        return _Stretch(Chunk.of(arrays | {"firsts": firsts, "ends": ends}), ends)
+        return _Stretch(Chunk.of(arrays | {"firsts": firsts, "ends": ends}), firsts, ends)
 
     def _read(self, positions: np.ndarray, envs: np.ndarray) -> dict[str, np.ndarray]:
         rows = self._ring.rows(positions, envs)
@@ -63,14 +67,18 @@ class Archive:
     def load(self, state: State, chunks: Iterable[tuple[Chunk, Mapping[str, np.ndarray]]]) -> None:
         ring = self._ring
         ring.heads[:], ring.is_cut[:] = state["heads"], state["is_cut"]
-        oldest, held_from = ring.oldest, ring.heads.copy()
+        oldest, held_from, reached = ring.oldest, ring.oldest, np.zeros_like(ring.heads)
         for chunk, arrays in chunks:
-            positions, envs = ring.between(arrays["firsts"], arrays["ends"])
+            firsts, ends = arrays["firsts"], arrays["ends"]
+            positions, envs = ring.between(firsts, ends)
             kept = positions >= oldest[envs]
             for name in ring.shape.columns:
                 ring.put(name, ring.rows(positions[kept], envs[kept]), arrays[name][kept])
-            held_from = np.minimum(held_from, np.maximum(arrays["firsts"], oldest))
-            self._close(_Stretch(chunk, arrays["ends"]))
+            # An old chunk that is kept for one environment may lie before a gap in another's slots.
+            # A larger ring has room for both sides, but only what follows the gap is whole.
+            held_from = np.where(firsts > reached, np.maximum(firsts, oldest), held_from)
+            reached = ends
+            self._close(_Stretch(chunk, firsts, ends))
         for name, values in state["newest"].items():
             ring.put(name, ring.rows(ring.heads, np.arange(len(ring.heads))), values)
         ring.mark_drawable(held_from, held_from)
