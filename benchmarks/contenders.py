@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import off_policy
 from benchmarks.workloads import WORKLOADS, Workload
 
 
@@ -48,7 +49,8 @@ def briskrl(workload: Workload, watch: Stopwatch, **settings: Any) -> None:
 
     if settings.get("sampler") == "async":
         watch.unmeasured = 4  # its workers have filled their queues during the others' turns
-    train_briskrl(workload, Timing(), **settings)
+    train = off_policy.train_briskrl if workload.is_off_policy else train_briskrl
+    train(workload, Timing(), **settings)
 
 
 def train_briskrl(workload: Workload, callback: object, **settings: Any) -> None:
@@ -109,6 +111,9 @@ def peer(workload: Workload, watch: Stopwatch, name: str, threads: int, vec_env:
             return not self.is_enough
 
     torch.set_num_threads(threads)
+    if workload.is_off_policy:
+        off_policy.train_peer(workload, name, Timing())
+        return
     envs = (DummyVecEnv if vec_env == "dummy" else SubprocVecEnv)(
         [workload.make] * workload.num_envs
     )
@@ -140,6 +145,9 @@ def peer(workload: Workload, watch: Stopwatch, name: str, threads: int, vec_env:
 
 def rltools(workload: Workload, watch: Stopwatch) -> None:
     """It compiles C++ for a minute or two at first, and fails in a process that has torch."""
+    if workload.is_off_policy:
+        off_policy.train_rltools(workload, watch.lap)
+        return
     from rltools import PPO
 
     module = PPO(
@@ -191,7 +199,7 @@ def floor(workload: Workload, watch: Stopwatch) -> None:
 
 
 def _floor(workload: Workload, watch: Stopwatch) -> float:
-    """The bare environment plus the two networks' arithmetic at one core's SGEMM rate."""
+    """The bare environment plus the networks' arithmetic at one core's SGEMM rate."""
     from threadpoolctl import threadpool_limits
 
     square, times = np.random.default_rng(0).random((512, 512), np.float32), []
@@ -206,6 +214,9 @@ def _floor(workload: Workload, watch: Stopwatch) -> float:
     weights = 2 * (inputs * 64 + 64 * 64) + 64 * ((outputs or env.action_space.shape[0]) + 1)
     passes = 1 + 3 * workload.epochs  # to collect; then in each epoch, one forward and two back
     arithmetic = passes * weights / multiply_adds_per_second
+    if workload.is_off_policy:
+        work = off_policy.multiply_adds(workload, inputs, env.action_space.shape[0])
+        arithmetic = work / multiply_adds_per_second
     return 1 / (1 / _bare_steps_per_second(workload, watch.seconds / 2) + arithmetic)
 
 

@@ -31,7 +31,16 @@ class Workload:
     cores: int | None = None  # that every contender is confined to
 
     @property
+    def is_off_policy(self) -> bool:
+        return self.algorithm in ("dqn", "sac")
+
+    @property
     def title(self) -> str:
+        if self.is_off_policy:
+            sizes = f"{self.width}x{self.width}, batch {self.minibatch}"
+            return f"{self.algorithm.upper()}, {self.env}, {sizes}" + ", one core" * (
+                self.cores == 1
+            )
         notes = ", normalised" * self.normalized + f", {self.network}" * (self.network != "mlp")
         notes += ", A2C" * (self.algorithm == "a2c") + f", width {self.width}" * (self.width != 64)
         notes += ", ReLU" * (self.activation == "relu") + ", a further loss" * self.has_own_loss
@@ -156,6 +165,16 @@ WORKLOADS = {
     ),
     "256": Workload("CartPole-v1", 8, 256, 64, 4, width=256, ours=_BACKENDS, peers=("sb3",)),
     "512": Workload("CartPole-v1", 32, 256, 2048, 4, width=512, ours=_BACKENDS, peers=("sb3",)),
+    "dqn": Workload("CartPole-v1", 1, 4, 32, 1, algorithm="dqn", peers=("sb3",)),
+    "sac": Workload(
+        *("Pendulum-v1", 1, 1, 100, 1), algorithm="sac", cores=1, peers=("sb3", "sbx", "rltools")
+    ),
+    "sac-mujoco": Workload(
+        *("HalfCheetah-v5", 1, 1, 256, 1),
+        algorithm="sac",
+        width=256,
+        ours={"briskrl": {}, "briskrl, 1 thread": {"num_threads": 1}},
+    ),
     "pong": Workload(
         "ALE/Pong-v5",
         *(8, 128, 256, 4),

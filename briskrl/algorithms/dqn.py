@@ -188,10 +188,13 @@ class DQN(OffPolicyLearner):
             self.update_target(self.settings.tau)
 
     def explore(self) -> None:
-        settings, epsilon = self.settings, 1.0
-        if self.frames >= self.parts.start:
-            left = max(0, 1 - self.frames / settings.epsilon_frames)
-            epsilon = settings.epsilon_end + left * (settings.epsilon_start - settings.epsilon_end)
+        settings, epsilon = self.settings, self.settings.epsilon_end
+        if self.frames < self.parts.start:
+            epsilon = 1.0
+        elif self.frames < settings.epsilon_frames:
+            epsilon += (1 - self.frames / settings.epsilon_frames) * (
+                settings.epsilon_start - epsilon
+            )
         if epsilon != self._epsilon:
             self.agent.epsilon.fill_(epsilon)
             self._epsilon = epsilon

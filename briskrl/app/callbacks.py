@@ -44,6 +44,8 @@ class Callbacks:
             )
         for event in events:
             method = getattr(callback, event)
+            if getattr(getattr(method, "__func__", None), "__module__", "") == "briskrl.callbacks":
+                continue  # the base class's, which does nothing
             if event in EVENTS:
                 self._listeners[event].append((method, _takes_two(method)))
             elif callable(method) and (hint := did_you_mean(event, EVENTS)):

@@ -10,6 +10,7 @@ Whatever reads forwards stops at a slot that is no step, and so never leaves its
 of frames a slot holds the newest, and an episode's first stack has further slots before it.
 """
 
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -137,6 +138,7 @@ class Ring:
         self.is_drawable = np.zeros(shape.capacity, bool)
         self.filled = 0
         self._source: _Source | None = None
+        self._is_single = shape.num_envs == 1 and not (shape.stride or self._stacked)
 
     # Reading and writing on the host
 
@@ -187,8 +189,7 @@ class Ring:
         if self._source is None or self._source.rollouts is not rollouts:
             self._source = _Source(rollouts, self.device)
         source = self._source.refreshed()
-        if self._goes_straight_on(source):
-            self._append(source)
+        if self._is_single and source.is_shared and self._append(source):
             return
         firsts = self.heads.copy()
         after = source.next_observations()
@@ -200,28 +201,43 @@ class Ring:
                 self._write(source, after, steps, columns)
         self.mark_drawable(np.maximum(firsts, self.oldest - 1))
 
-    def _goes_straight_on(self, source: "_Source") -> bool:
-        """Whether there is one environment, within one episode, and the ring does not wrap."""
-        rollouts, shape = source.rollouts, self.shape
-        if shape.num_envs > 1 or shape.stride or self._stacked or not source.is_shared:
-            return False
-        flags = source.starts.tobytes() + source.terminated.tobytes() + rollouts.void.tobytes()
-        has_room = self.heads.item() % shape.length + rollouts.steps < shape.length
-        return has_room and 1 not in flags and not (self.is_cut.item() or rollouts.is_lagged)
+    def _append(self, source: "_Source") -> bool:
+        """Do with slices what `_write` would, for one environment. Return whether that serves.
 
-    def _append(self, source: "_Source") -> None:
-        """Do with slices what `_write` would. It is paid for on every frame."""
-        arrays, count = self._arrays, source.rollouts.steps
-        first = self.heads.item() % self.shape.length
-        end = first + count
-        for name, values in source.of_steps:
-            arrays[name][first:end] = values
-        for name, values in source.of_next_slots:
-            arrays[name][first + 1 : end + 1] = values
-        self.is_drawable[first:end] = arrays["is_step"][first:end] = True
-        self.is_drawable[end] = arrays["is_step"][end] = False
-        self.heads[0] += count
-        self.filled = max(self.filled, end + 1)
+        It is paid for on every frame, and the general way takes twenty times as long.
+        """
+        rollouts, arrays, head = source.rollouts, self._arrays, self.heads.item()
+        starts, row, count = source.starts.tobytes(), head % self.shape.length, rollouts.steps
+        is_odd = rollouts.is_lagged or 1 in rollouts.void.tobytes()
+        if is_odd or row + 2 * count >= self.shape.length:
+            return False
+        terminated = source.terminated.tobytes()
+        if 1 in terminated and any(map(operator.gt, terminated, starts[1:])):
+            return False  # a callback has set it
+
+        first_row, step, is_step = row, 0, arrays["is_step"]
+        while step < count:  # for each episode
+            if starts[step] or self.is_cut.item():
+                row += 1
+                for name, field in source.observations.items():
+                    arrays[name][row] = field[step, 0]
+                arrays["is_terminal"][row], arrays["starts"][row] = False, True
+            end = starts.find(1, step + 1) if 1 in starts[step + 1 :] else count
+            last = row + end - step
+            for name, values in source.of_steps:
+                arrays[name][row:last] = values[step:end]
+            for name, values in source.of_next_slots:
+                arrays[name][row + 1 : last + 1] = values[step:end]
+            self.is_drawable[row:last] = is_step[row:last] = True
+            self.is_drawable[last] = is_step[last] = False
+            self.is_cut[0] = terminated[end - 1]
+            if starts[end]:
+                for name, final in rollouts.last_observations(end - 1, 0).items():
+                    arrays[name][last] = final
+            step, row = end, last
+        self.heads[0] = head + row - first_row
+        self.filled = max(self.filled, row + 1)
+        return True
 
     def _write(
         self, source: "_Source", after: Mapping[str, Array], steps: slice, columns: np.ndarray
@@ -319,10 +335,11 @@ class _Source:
         }
         if rollouts.states.numel():
             self.by_step["states"] = self._moved(rollouts.states[:-1])
-        # The first column alone, for `Ring._append`, where every flag is false.
+        # The first column alone, for `Ring._append`.
         self.of_steps = [(name, values[:, 0]) for name, values in self.by_step.items()]
         self.of_next_slots = [(name, field[1:, 0]) for name, field in self.observations.items()]
-        self.of_next_slots += [(name, self.terminated[:, 0]) for name in ("is_terminal", "starts")]
+        self.of_next_slots += [("is_terminal", self.terminated[:, 0])]
+        self.of_next_slots += [("starts", np.zeros(rollouts.steps, bool))]
 
     def next_observations(self) -> dict[str, Array]:
         """Return what each action led to: for an episode's last, its true final observation."""

@@ -1,7 +1,7 @@
 """Find values that are not finite, before they reach the weights."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,8 @@ import torch
 from briskrl.envs.contract import EnvFailure
 from briskrl.spaces.observations import ObservationLayout
 from briskrl.spaces.tree import dotted
+
+_FEW_NUMBERS = 256
 
 
 class Fault(NamedTuple):
@@ -35,6 +37,15 @@ def first_non_finite(
             cause = f"{what} is {values[tuple(found[0])].item()}, which is not finite."
             faults.append(Fault(step, column, cause))
     return min(faults, key=lambda fault: fault.step, default=None)
+
+
+def few_numbers_in(arrays: Sequence[torch.Tensor | np.ndarray]) -> list[memoryview]:
+    """Return views of their floats, if those are so few that Python sums them sooner than NumPy."""
+    on_host = [each for each in arrays if isinstance(each, np.ndarray)]
+    floats = [each for each in on_host if each.dtype.kind == "f"]
+    if len(on_host) < len(arrays) or sum(each.size for each in floats) > _FEW_NUMBERS:
+        return []
+    return [each.data.cast("B").cast(each.dtype.char) for each in floats]  # type: ignore[call-overload]
 
 
 def require_finite(layout: ObservationLayout, arrays: Mapping[str, np.ndarray]) -> None:

@@ -63,6 +63,7 @@ class Collector:
         self._copies = [(_rows(unroll.rewards), own.rewards.data.cast("B"))]
         self._first: list[tuple[memoryview, memoryview]] = []
         self._observe = observe
+        self._flags = unroll.starts[1:], unroll.terminated, unroll.truncated
         for name, now in own.observations.items() if observe is None else ():
             (first, *later), source = _rows(unroll.observations[name]), now.data.cast("B")
             self._first.append((first, source))
@@ -76,7 +77,8 @@ class Collector:
         """
         unroll = self.unroll
         unroll.starts[0] = unroll.starts[-1]
-        unroll.starts[1:] = unroll.terminated[:] = unroll.truncated[:] = False
+        for flags in self._flags:
+            flags.fill(False)
         unroll.endings.clear()
         self.step, self.env_seconds = 0, 0.0
         to_cut: dict[int, list[int]] = {}

@@ -9,6 +9,7 @@ from briskrl.sampling.unroll import EpisodeEnd, Unroll
 from briskrl.state import State
 
 Pieces = list[np.ndarray]  # an episode's actions: one (steps, width) from each unroll
+_FEW_FRAMES = 7  # up to which NumPy too adds them up in order
 
 
 class EpisodeTracker:
@@ -47,6 +48,8 @@ class EpisodeTracker:
 
         Return the episodes to report, by the step and the column at which each ended.
         """
+        if unroll.rewards.size <= _FEW_FRAMES and len(unroll.envs) == self._agents == 1:
+            return self._record_few(unroll)
         games, steps = slice(unroll.envs.start, unroll.envs.stop), unroll.steps
         actions = None
         if self._keeps_actions:
@@ -83,6 +86,35 @@ class EpisodeTracker:
                     self._actions[game].append(actions[max(0, first) :, index])
                 else:
                     self._actions[game] = []
+        return episodes
+
+    def _record_few(self, unroll: Unroll) -> dict[tuple[int, int], Episode]:
+        """As `record`, for a few steps of one environment, where NumPy's calls would cost most."""
+        game, rewards = unroll.envs.start, unroll.rewards.ravel().tolist()
+        length, total, pieces = (
+            self.lengths.item(game),
+            self._returns.item(game),
+            self._actions[game],
+        )
+        actions, first, episodes = unroll.actions[:, 0].copy(), 0, {}
+        unroll.void.fill(False)
+        for ending in unroll.endings:
+            end = ending.step + 1
+            length, total = length + end - first, total + sum(rewards[first:end])
+            if ending.is_void:
+                unroll.void[first:end] = True
+            elif not (ending.is_cut or ending.game_goes_on):
+                episode = episodes[ending.step, 0] = self._episode(ending, 0, total, length)
+                if self._keeps_actions:
+                    self._finished[episode] = [*pieces, actions[first:end]], length
+            length, total, pieces, first = 0, 0.0, [], end
+
+        self.lengths[game] = length = length + len(rewards) - first
+        self._returns[game, 0] = total + sum(rewards[first:])
+        self.clocks[game] = self.clocks.item(game) + len(rewards)
+        if self._keeps_actions:
+            pieces.append(actions[first:] if first else actions)
+        self._actions[game] = pieces if length <= self.LONGEST else []
         return episodes
 
     def _episode(self, ending: EpisodeEnd, agent: int, total: float, length: int) -> Episode:

@@ -1,5 +1,7 @@
 """Collect rollouts with all environments stepping together."""
 
+import math
+
 import numpy as np
 
 from briskrl.envs.contract import EnvFailure, Envs
@@ -8,7 +10,7 @@ from briskrl.errors import UserError
 from briskrl.interfaces import Actor
 from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.base import BaseSampler
-from briskrl.sampling.checks import first_non_finite
+from briskrl.sampling.checks import few_numbers_in, first_non_finite
 from briskrl.sampling.collector import Collector, Cuts, cuts_after
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.staging import staging_for
@@ -32,6 +34,9 @@ class LockstepSampler(BaseSampler):
         self._unroll = self._staging.unroll
         observe = self._staging.observer(self._unroll.envs)
         self._collector = Collector(envs, envs.buffers, scheduler, self._unroll, observe)
+        arrays = [self._staging.stored_rewards, *self._unroll.observations.values()]
+        self._few_numbers = few_numbers_in(arrays)
+        self._has_memory = bool(rollouts.states.numel())
         self._cuts: Cuts = {}
         self._steps_done = 0  # of the rollout, by all environments
 
@@ -47,7 +52,7 @@ class LockstepSampler(BaseSampler):
     def collect(self, actor: Actor) -> list[Episode]:
         """Fill the storage, and return the episodes that ended, in order of time and index."""
         rollouts, unroll = self.rollouts, self._unroll
-        if rollouts.states.numel():
+        if self._has_memory:
             rollouts.states[0] = rollouts.states[-1]
         unroll.void = rollouts.void  # which a callback may have replaced
         noise = self._noise_process.draw(unroll.steps)
@@ -77,6 +82,8 @@ class LockstepSampler(BaseSampler):
     def _finish(self, steps: int) -> None:
         """Complete the storage. Raise if a reward or observation of these steps is not finite."""
         self._staging.finish()
+        if self._few_numbers and math.isfinite(sum(map(sum, self._few_numbers))):
+            return
         arrays = {name: field[: steps + 1] for name, field in self._unroll.observations.items()}
         arrays["reward"] = self._staging.stored_rewards[:steps]
         if fault := first_non_finite(self.rollouts.layout.observations, arrays):

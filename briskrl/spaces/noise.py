@@ -32,6 +32,8 @@ class Noise:
 
     def draw(self, generator: np.random.Generator, *shape: int) -> np.ndarray:
         """Draw independent rows."""
+        if self.normals and not self.uniforms:
+            return generator.standard_normal((*shape, self.normals), np.float32)
         uniform = generator.random((*shape, self.uniforms), np.float32)
         if not self.normals:
             return uniform
