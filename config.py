@@ -1,7 +1,7 @@
 """Every setting: its type, default and meaning, and the checks that need no part to be built."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -16,6 +16,7 @@ from briskrl.extras import require
 from briskrl.networks.encoders import check_encoder
 from briskrl.networks.layers import widths
 from briskrl.optimizers import check_optimizer
+from briskrl.releases import LATER_SECTIONS
 from briskrl.settings.algorithm_keys import ON_POLICY, check_off_policy
 from briskrl.settings.layers import nest
 from briskrl.settings.options import option, options_of
@@ -252,7 +253,7 @@ class Config:
 
     # The run's folder and its reports
     log_dir: Path | None = option(None, "The run's folder. If it holds a checkpoint, that run continues. If null, a new folder under outputs/.", free=True)
-    load_path: Path | None = option(None, "A run folder or checkpoint whose agent to start from, with its environment and network settings; or the zip of an SB3 PPO, DQN, SAC or TD3 model.", free=True)
+    load_path: Path | None = option(None, "A run folder or checkpoint whose agent to start from, with its environment and network settings; or the zip of an SB3 PPO, DQN, SAC, TD3 or DDPG model.", free=True)
     vec_normalize_path: Path | None = option(None, "The VecNormalize file that belongs to the SB3 zip at load_path.", free=True)
     load_partial: bool = option(False, "Take the weights at load_path that fit, though the spaces or the network differ, and list the rest.", free=True)
     reset_std: bool = option(False, "After loading load_path, set the deviation back to log_std_init.", free=True)
@@ -281,13 +282,18 @@ DEFAULT_MINIBATCH_SIZE = 64
 store_schema(asdict(Config()))
 
 
-def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Turn `schedule.learning_rate` into `schedule_learning_rate`. Other mappings stay whole."""
+def flatten(settings: Mapping[str, Any], own: Collection[str] = ()) -> dict[str, Any]:
+    """Turn `schedule.learning_rate` into `schedule_learning_rate`. Other mappings stay whole.
+
+    Args:
+        own: the options that a trainer has added.
+    """
+    sections = SECTIONS - LATER_SECTIONS.intersection(own)
     # A section whose lines are all comments reads as null.
-    filled = {k: v for k, v in settings.items() if k not in SECTIONS or v is not None}
+    filled = {k: v for k, v in settings.items() if k not in sections or v is not None}
     flat = {}
     for key, value in nest(filled).items():
-        if key not in SECTIONS:
+        if key not in sections:
             flat[key] = value
         elif isinstance(value, Mapping):
             flat |= {f"{key}_{inner}": item for inner, item in value.items()}

@@ -206,7 +206,9 @@ class RolloutStorage:
         fields = self.gather_next(torch.arange(self.size, device=self.device))
         return {name: field.unflatten(0, (self.steps, -1)) for name, field in fields.items()}
 
-    def last_observations(self, steps: np.ndarray | int, columns: np.ndarray | int) -> dict[str, Array]:
+    def last_observations(
+        self, steps: np.ndarray | int, columns: np.ndarray | int
+    ) -> dict[str, Array]:
         """Return those of the episodes that ended at these places; on the CPU, as NumPy arrays."""
         places = numpy_if_cpu(self._last_places)[steps, columns]
         return {name: numpy_if_cpu(field)[places] for name, field in self._lasts.items()}

@@ -62,7 +62,7 @@ class Learner(ABC):
         """Return any statistics that it has gathered over the round's updates, as `update` does."""
         return {}
 
-    def metrics(self) -> dict[str, float]:
+    def present_metrics(self) -> dict[str, float]:
         """Return numbers that describe its present state, under their full names."""
         return {}
 

@@ -94,9 +94,14 @@ class Policy:
         observation: Any,
         state: np.ndarray | None = None,
         episode_start: ArrayLike | None = None,
+        action_masks: ArrayLike | None = None,
     ) -> float | np.ndarray:
-        """Return the expected discounted return, in the environment's own reward units."""
-        inputs = self._read(observation, state, episode_start, masks=None, acting=False)
+        """Return the expected discounted return, in the environment's own reward units.
+
+        Of an off-policy agent, it is the Q-value of the greedy legal action.
+        """
+        acting = getattr(self.agent, "values_follow_masks", False)
+        inputs = self._read(observation, state, episode_start, action_masks, acting)
         tensors = self._acting.on_device(inputs.fields, inputs.state, inputs.starts)
         values = self.agent(*tensors).values
         if self.agent.reward_normalizer:

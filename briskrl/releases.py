@@ -58,6 +58,9 @@ LATER_KEYS: dict[str, object] = {
     "td3_critic_layer_norm": False,
 }
 
+# Sections that the first release lacked. A trainer with an option of that name does without it.
+LATER_SECTIONS = {"replay_buffer", "dqn", "r2d1", "sac", "td3"}
+
 # What `experiment=atari` has come to set. A run that it started before keeps its own values.
 LATER_IN_ATARI = {
     "atari_protocol",

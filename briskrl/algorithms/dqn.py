@@ -76,6 +76,7 @@ class QNetwork(nn.Module):
 class QAgent(OffPolicyAgent):
     """Acts greedily on its Q-values, and with probability `epsilon` at random."""
 
+    values_follow_masks = True
     epsilon: Tensor
     support: Tensor | None  # the returns to which a categorical network gives probabilities
 
@@ -199,5 +200,5 @@ class DQN(OffPolicyLearner):
             self.agent.epsilon.fill_(epsilon)
             self._epsilon = epsilon
 
-    def metrics(self) -> dict[str, float]:
-        return super().metrics() | {"schedule/epsilon": self.agent.epsilon.item()}
+    def present_metrics(self) -> dict[str, float]:
+        return super().present_metrics() | {"schedule/epsilon": self.agent.epsilon.item()}

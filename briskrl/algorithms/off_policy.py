@@ -203,7 +203,7 @@ class OffPolicyLearner(Learner):
             )
         return statistics
 
-    def metrics(self) -> dict[str, float]:
+    def present_metrics(self) -> dict[str, float]:
         return {
             "replay_buffer/size": self.replay_buffer.size,
             "replay_buffer/updates": self.updates,

@@ -136,7 +136,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     built = {"agent": agent, "encoder": getattr(getattr(agent, "encoder", None), "module", None)}
     built |= {"learner": learner, "ppo": ppo, "loss": getattr(ppo, "loss_function", None)}
     built |= {"optimizer": learner.optimizer, "rollouts": rollouts, "sampler": sampler}
-    built |= {"replay buffer": getattr(learner, "replay_buffer", None)}
+    built |= {"replay buffer": _replay_buffer(learner)}
     built |= {"failure buffer": buffer, "aggregator": aggregator}
     router.used -= dropped_options(agent, router.config)
     _complete_provenance(job, built, envs, callbacks)
@@ -162,9 +162,13 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     )
 
 
-def _buffer_files(job: Job, learner: Learner) -> BufferFiles | None:
+def _replay_buffer(learner: Learner) -> ReplayBuffer | None:
     buffer = getattr(learner, "replay_buffer", None)
-    if not isinstance(buffer, ReplayBuffer):
+    return buffer if isinstance(buffer, ReplayBuffer) else None
+
+
+def _buffer_files(job: Job, learner: Learner) -> BufferFiles | None:
+    if (buffer := _replay_buffer(learner)) is None:
         return None
     folder = ChunkFolder(job.shared_folder, job.process.group.rank)
     may_start_empty = BUFFER in job.config["resume_ignore"]

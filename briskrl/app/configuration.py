@@ -1,12 +1,13 @@
 """From composed settings to a router: the one path of the command line, `main` and `train`."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 
 from briskrl import config as schema
 from briskrl.app.hooks import (
     added_options,
-    claimed_options,
+    claimed_keys,
     is_overridden,
     named_by_overrides,
     settings_of,
@@ -42,14 +43,14 @@ _NEVER_INHERITED = {"seed", "device", "log_dir", "num_envs"}
 
 def schema_of(owner: type) -> dict[str, Option]:
     """Return briskrl's keys, without those that the trainer has as options of its own."""
-    claimed = claimed_options(owner)
+    claimed = claimed_keys(owner)
     return {key: each for key, each in schema.OPTIONS.items() if key not in claimed}
 
 
 def configure(owner: type, composition: Composition) -> Router:
     """Layer the settings, validate them, and route them to the trainer's hooks."""
     settings = _layering(owner).combine(composition)
-    checkpoints, claimed = CheckpointReader(), claimed_options(owner)
+    checkpoints, claimed = CheckpointReader(), claimed_keys(owner)
     own = settings.defaults | settings.chosen
     log_dir = hydra_job.job_folder(own.get("log_dir"))
     if "algorithm" not in settings.given and (
@@ -117,7 +118,7 @@ def _runs_own(
 
     So a default that changes, in `conf/` or in a later release, neither alters nor refuses the run.
     """
-    checkpoint, claimed = checkpoints.find(config["log_dir"], quiet=True), claimed_options(owner)
+    checkpoint, claimed = checkpoints.find(config["log_dir"], quiet=True), claimed_keys(owner)
     settings = saved_settings(checkpoint.state, claimed)
     if config.get("atari_protocol") and not checkpoint.state["provenance"]:
         given = set(given) - LATER_IN_ATARI
@@ -153,18 +154,19 @@ def configure_policy(
     checkpoints = CheckpointReader()
     checkpoint = checkpoints.find_source(chosen)
     keys = {*settings_of(owner, "build_agent"), *AGENT_KEYS} - {"device"}
-    inherited = inherit(checkpoint, keys, chosen, claimed_options(owner))
+    inherited = inherit(checkpoint, keys, chosen, claimed_keys(owner))
     return _route(owner, inherited | chosen, checkpoints, layered.given), checkpoint
 
 
 def _layering(owner: type) -> Layering:
-    return Layering(schema_of(owner), schema.flatten, added_options(owner))
+    added = added_options(owner)
+    return Layering(schema_of(owner), partial(schema.flatten, own=added), added)
 
 
 def _route(
     owner: type, settings: Config, checkpoints: CheckpointReader, given: frozenset[str]
 ) -> Router:
-    claimed = claimed_options(owner)
+    claimed = claimed_keys(owner)
     checked = schema.validate({key: value for key, value in settings.items() if key not in claimed})
     config = {key: value for key, value in checked.items() if key not in claimed}
     config |= {key: settings[key] for key in claimed if key in settings}

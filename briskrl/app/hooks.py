@@ -5,7 +5,7 @@ from inspect import Parameter
 
 from briskrl.config import OPTIONS
 from briskrl.errors import UserError
-from briskrl.releases import LATER_KEYS
+from briskrl.releases import LATER_KEYS, LATER_SECTIONS
 
 _PARTS = ("envs", "device", "agent", "optimizer")
 # Each hook, and what it may name beside the config's keys. In any other hook, such a name is free
@@ -79,10 +79,17 @@ def claimed_options(owner: type) -> dict[str, Parameter]:
         key: each
         for hook in HOOKS
         if is_overridden(owner, hook)
-        for signature in signatures(owner, hook)
+        for signature in signatures(owner, hook)[:-1]
         for key, each in signature.parameters.items()
         if key in LATER_KEYS and each.default is not each.empty
     }
+
+
+def claimed_keys(owner: type) -> set[str]:
+    """Return those, and the keys of any later section whose own name an override has taken."""
+    sections = LATER_SECTIONS & named_by_overrides(owner)
+    hidden = {key for key, each in OPTIONS.items() if each.name.partition(".")[0] in sections}
+    return hidden | claimed_options(owner).keys()
 
 
 def settings_of(owner: type, hook: str) -> dict[str, Parameter]:

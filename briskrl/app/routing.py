@@ -13,7 +13,7 @@ from briskrl.app.hooks import (
     HOOKS,
     NAMED,
     SEAMS,
-    claimed_options,
+    claimed_keys,
     is_users_task,
     signatures,
     versions,
@@ -53,7 +53,7 @@ class Router:
         checkpoints: CheckpointReader | None = None,
         given: frozenset[str] = frozenset(),
     ) -> None:
-        self.owner, self.given, self.claimed = owner, given, claimed_options(owner).keys()
+        self.owner, self.given, self.claimed = owner, given, claimed_keys(owner)
         self.settings: Config = dict(config)
         self.config: Config = {**config, **{key: DEFAULTS[key] for key in self.claimed}}
         self.used: set[str] = set()

@@ -172,7 +172,9 @@ class Training:
             self.unsaved.watch()
         metrics.add(losses | mean_over_ranks(sampling))
         self.schedules.adapt(losses.get("loss/approx_kl"))
-        metrics.current |= run.learner.metrics() | self.curriculum.advance(episodes, metrics.means)
+        metrics.current |= run.learner.present_metrics() | self.curriculum.advance(
+            episodes, metrics.means
+        )
         self.callbacks.fire("on_update", run, losses)
 
     def _losses(

@@ -45,7 +45,7 @@ def few_numbers_in(arrays: Sequence[torch.Tensor | np.ndarray]) -> list[memoryvi
     floats = [each for each in on_host if each.dtype.kind == "f"]
     if len(on_host) < len(arrays) or sum(each.size for each in floats) > _FEW_NUMBERS:
         return []
-    return [each.data.cast("B").cast(each.dtype.char) for each in floats]  # type: ignore[call-overload]
+    return [each.data.cast("B").cast(each.dtype.char) for each in floats]  # type: ignore[arg-type, misc]
 
 
 def require_finite(layout: ObservationLayout, arrays: Mapping[str, np.ndarray]) -> None:

@@ -22,6 +22,7 @@ Weights = Mapping[str, Tensor]
 Labels = list[str]
 Axes = dict[int, Labels]  # of one tensor. Axis 1 is a layer's inputs
 _STATISTICS = ("count", "mean", "variance", "shift", "scale")
+_LAYER = r"(trunk|actor|critic|actor\.layers|network\.layers|critic\.members\.\d+)\.\d+\.weight"
 _BY_VALUE = (
     *("log_std", "action_bounds.centre", "action_bounds.reach"),
     *("action_scale.centre", "action_scale.reach"),
@@ -73,7 +74,7 @@ def _with_our_images(weights: Weights, old: Layout, new: Layout) -> dict[str, Te
     renamed = {}
     for name, tensor in weights.items():
         for part in old.observations.images:
-            if name.startswith(prefix := f"encoder.images.{part.field}."):
+            if (prefix := f"encoder.images.{part.field}.") in name:
                 name = name.replace(prefix, f"encoder.images.{fields.get(part.path, part.path)}.")
                 break
         renamed[name] = tensor
@@ -83,7 +84,8 @@ def _with_our_images(weights: Weights, old: Layout, new: Layout) -> dict[str, Te
 def _with_our_layers(weights: Weights, ours: Weights) -> dict[str, Tensor]:
     """Layers are numbered too, and `layer_norm` or `num_layers` moves those numbers."""
     places: dict[str, str] = {}
-    for role, ndim in product(("trunk", "actor", "critic"), (1, 2)):
+    roles = {found[1] for name in ours if (found := re.fullmatch(_LAYER, name))}
+    for role, ndim in product({"trunk", *roles}, (1, 2)):
         old, new = (
             [
                 name.removesuffix(".weight")
@@ -134,18 +136,33 @@ def _axes(layout: Layout, weights: Weights, frame_stack: int) -> dict[str, Axes]
 
     logits, values = layout.actions.labels()
     axes |= {name: {-1: values} for name in _BY_VALUE}
-    layers = [name for name in weights if re.fullmatch(r"actor\.\d+\.bias", name)]
+    layers = [name for name in weights if re.fullmatch(r"actor(\.layers)?\.\d+\.bias", name)]
     for bias in layers[-1:]:
         seconds = [f"second {label}" for label in values]  # a deviation, or a Beta's other shape
         outputs = (logits + values + seconds)[: len(weights[bias])]
         axes |= {bias: {0: outputs}, bias.removesuffix("bias") + "weight": {0: outputs}}
 
-    if any(name.startswith("encoder.module.") for name in weights):
+    layers = [name for name in weights if re.fullmatch(r"network\.layers\.\d+\.bias", name)]
+    for bias in layers[-1:]:  # a Q-network's, with any dueling value first
+        atoms = len(weights.get("support", [0]))
+        heads = ["value", *logits][-len(weights[bias]) // atoms :]
+        outputs = [f"{head} {atom}" for head in heads for atom in range(atoms)]
+        axes |= {bias: {0: outputs}, bias.removesuffix("bias") + "weight": {0: outputs}}
+
+    if any("encoder.module." in name for name in weights):
         return axes  # the first layers read a user's features
     for role in ("critic", "actor"):
         candidates = f"{role}_memory.cell.weight_ih", "trunk.0.weight", f"{role}.0.weight"
-        for name in [each for each in candidates if each in weights][:1]:
+        off_policy = (
+            "network.memory.cell.weight_ih",
+            "network.layers.0.weight",
+            "actor.layers.0.weight",
+        )
+        for name in [each for each in (*candidates, *off_policy) if each in weights][:1]:
             axes.setdefault(name, {})[1] = _inputs(layout, weights, role == "critic", frame_stack)
+    for name in weights:
+        if re.fullmatch(r"critic\.members\.\d+\.0\.weight", name):
+            axes[name] = {1: _inputs(layout, weights, True, frame_stack) + values}
     return axes
 
 
@@ -156,7 +173,8 @@ def _inputs(layout: Layout, weights: Weights, is_critic: bool, frame_stack: int)
     for part in observations.parts:
         kind = part.field.rstrip("0123456789")
         if kind == "image":
-            size = len(weights.get(f"encoder.images.{part.field}.dense.bias", ()))
+            suffix = f"encoder.images.{part.field}.dense.bias"
+            size = next((len(x) for name, x in weights.items() if name.endswith(suffix)), 0)
             entries = list(map(str, range(size)))
         elif kind == "text":
             entries = list(map(str, range(TEXT_FEATURES)))

@@ -18,6 +18,7 @@ from briskrl.state import State
 
 # These say how a step is computed, which depends on the device, and not what it computes.
 _NOT_SAVED = ("params", "param_names", "fused", "foreach", "capturable")
+_BUILT_IN_AGENTS = ("Agent", "QAgent", "RecurrentQAgent", "SACAgent", "TD3Agent")
 
 
 def describe_agent(agent: Agent) -> State:
@@ -94,9 +95,15 @@ def load_agent(agent: Agent, state: State) -> None:
             f" {agent.layout.signature()}. To take the weights that fit, add load_partial=true."
         )
     if state["agent_class"] != type(agent).__name__:
+        way = way_to_load(state)
+        if state["agent_class"] in _BUILT_IN_AGENTS and type(agent).__name__ in _BUILT_IN_AGENTS:
+            algorithm = state["settings"].get("algorithm", "ppo")
+            way = (
+                f"It was trained with algorithm={algorithm}, so give that, or leave algorithm out."
+            )
         raise Mismatch(
             f"The checkpoint holds a {state['agent_class']}, but this trainer builds a"
-            f" {type(agent).__name__}. {way_to_load(state)}"
+            f" {type(agent).__name__}. {way}"
         )
     theirs = copy.copy(state["agent"])
     follow_action_scale(agent, theirs, state)
