@@ -13,6 +13,8 @@ _REQUIREMENTS = {
     "gym": "gym==0.26.2",
     "envpool": "envpool",
     "video": "imageio-ffmpeg",
+    "minatar": "minatar",
+    "popgym": "popgym",
     "onnx": "onnx onnxruntime onnxscript",
     "tensorboard": "tensorboard",
     "workspace": "wandb-workspaces",

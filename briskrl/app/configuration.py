@@ -85,6 +85,8 @@ def _for_algorithm(owner: type, settings: Settings) -> tuple[Flat, Flat]:
     chosen, options = dict(settings.chosen), schema_of(owner)
     defaults = settings.defaults | {k: chosen.pop(k) for k in settings.of_algorithm & chosen.keys()}
     algorithm = (defaults | chosen).get("algorithm", "ppo")
+    if chosen.get("replay_buffer_hindsight"):  # which cannot have the preset's longer returns
+        defaults.pop("replay_buffer_n_step", None)
     if is_overridden(owner, "build_learner") and algorithm in ON_POLICY:
         return defaults, chosen  # the user's own learner may take any key
     foreign = {

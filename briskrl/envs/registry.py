@@ -20,11 +20,11 @@ from briskrl.imports import import_module, locate
 _FAMILIES = (
     (r"ALE/.*|.*NoFrameskip-v\d", "ale_py", "atari"),
     (r"(MiniGrid|BabyAI)-.*", "minigrid", "minigrid"),
+    (r"MinAtar/.*", "minatar", "minatar"),
+    (r"popgym-.*", "popgym", "popgym"),
 )
 # Packages that are imported, if they are installed, for an id that nothing has registered yet.
 _OTHERS = (
-    (r"MinAtar/.*", "minatar.gym"),
-    (r"popgym-.*", "popgym"),
     (r"dm_control/.*", "shimmy"),
     (r"(Point|Ant)Maze_.*|(Fetch|Hand|Adroit|Franka).*", "gymnasium_robotics"),
     (r"[a-z-]+-v\d+", "highway_env"),
@@ -54,6 +54,8 @@ def resolve_env(env: str | Callable[..., object]) -> Callable[..., object]:
         if re.fullmatch(pattern, name) and name not in gymnasium.registry:
             require(family, extra, name)
             importlib.import_module(family)
+            if family == "minatar":  # the only one that waits to be asked
+                importlib.import_module("minatar.gym").register_envs()
     if not module:
         _import_provider(name)
     old_registry = sys.modules["gym"].envs.registry if "gym" in sys.modules else {}
@@ -66,9 +68,7 @@ def _import_provider(name: str) -> None:
     for pattern, module in _OTHERS:
         is_wanted = re.fullmatch(pattern, name) and name not in gymnasium.registry
         if is_wanted and importlib.util.find_spec(module.partition(".")[0]):
-            provider = importlib.import_module(module)
-            if module == "minatar.gym":  # the only one that waits to be asked
-                provider.register_envs()
+            importlib.import_module(module)
 
 
 def _find_spec(name: str, given: str) -> EnvSpec:

@@ -13,6 +13,10 @@ SECTIONS = {
         *("loss/policy", "loss/value", "loss/entropy", "loss/approx_kl", "loss/clip_fraction"),
         *("loss/explained_variance", "schedule/learning_rate"),
     ),
+    "Off-policy": (
+        *("loss/critic", "loss/actor", "loss/q_value", "loss/td_error", "loss/temperature"),
+        *("schedule/epsilon", "replay_buffer/size"),
+    ),
     "Speed": ("time/fps", "time/collect", "time/update", "async/lag"),
     "Curriculum": ("curriculum/level", "failure_buffer/size", "replay/success"),
 }

@@ -290,7 +290,7 @@ def help_text(
     program: str, options: Iterable[Option], added: Mapping[str, inspect.Parameter]
 ) -> str:
     lines = [
-        f"Train a PPO agent.\n\n  {program} [key=value ...]",
+        f"Train an agent, by PPO unless algorithm says otherwise.\n\n  {program} [key=value ...]",
         f"  {program} -m key=a,b,c    one run for each value",
         f"  {program} --cfg job       print the config; --hydra-help lists Hydra's other flags",
         "\nGroups:",

@@ -3,6 +3,6 @@
 algorithm: dqn
 env: CartPole-v1
 num_frames: 50_000
-learning_rate: 2e-3
+learning_rate: 1e-3
 schedule:
   learning_rate: linear

@@ -41,7 +41,14 @@ def job(tmp_path):
     )
     with closing(RunFolder(tmp_path / "run", keep_checkpoints=2)) as folder:
         yield Job(
-            Router(object, validate({})), {}, folder, process, progress, Reports(progress, {}), {}
+            Router(object, validate({})),
+            {},
+            folder,
+            folder.path,
+            process,
+            progress,
+            Reports(progress, {}),
+            {},
         )
 
 

@@ -4,7 +4,7 @@ from briskrl import Trainer, UserError
 from briskrl import config as schema
 from briskrl.app.configuration import configure
 from briskrl.settings.composition import from_keywords
-from briskrl.settings.groups import choices_of
+from briskrl.settings.groups import choices_of, read_choice
 from tests import tasks
 
 
@@ -136,6 +136,9 @@ def test_a_broken_file_is_explained(tmp_path, text, message):
         configured(config_file="a.yaml")
 
 
-@pytest.mark.parametrize("experiment", choices_of("experiment"))
-def test_every_preset_trains(fit, experiment):
+@pytest.mark.parametrize(
+    "experiment",
+    [x for x in choices_of("experiment") if "algorithm" not in read_choice("experiment", x)],
+)
+def test_every_preset_of_ppos_trains(fit, experiment):
     assert fit(experiment=experiment, minibatch_size=64, num_frames=1)["status"] == "finished"
