@@ -40,10 +40,10 @@ ARMS = {
     "dqn_acrobot": Arm("dqn_acrobot", -76.6),
     "dqn_mountain_car": Arm("dqn_mountain_car", -100.8),
     "dqn_lunar_lander": Arm("dqn_lunar_lander", 154),
-    "sac_pendulum": Arm("sac_pendulum", -157),
-    "td3_pendulum": Arm("td3_pendulum", -152),
-    "r2d1_repeat_previous": Arm("r2d1_repeat_previous", seeds=3),
-    "r2d1_repeat_previous, with dqn": Arm("r2d1_repeat_previous", seeds=3, settings=_NO_MEMORY),
+    "sac_pendulum": Arm("sac_pendulum", -157, episodes=500),
+    "td3_pendulum": Arm("td3_pendulum", -152, episodes=500),
+    "r2d1_position_only": Arm("r2d1_position_only", seeds=3),
+    "r2d1_position_only, with dqn": Arm("r2d1_position_only", seeds=3, settings=_NO_MEMORY),
     "dqn_bit_flipping": Arm("dqn_bit_flipping", seeds=3, metric="eval/success"),
     "dqn_bit_flipping, without hindsight": Arm(
         "dqn_bit_flipping",
@@ -96,10 +96,8 @@ def print_scores(folder: Path) -> None:
         seconds = np.median([each["time/collect"] + each["time/update"] for each in summaries])
         saving = max(each["time/save"] / each["time/seconds"] for each in summaries)
         by_seed = ", ".join(f"{each:.4g}" for each in values)
-        score = cell(values, arm.published)
-        print(
-            f"| {name} | {summaries[0]['frames']:,} | {score} | {by_seed} | {seconds:.0f} | {saving:.1%} |"
-        )
+        cells = name, f"{summaries[0]['frames']:,}", cell(values, arm.published), by_seed
+        print(f"| {' | '.join(cells)} | {seconds:.0f} | {saving:.1%} |")
 
 
 def print_races(folder: Path) -> None:

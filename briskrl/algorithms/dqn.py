@@ -124,14 +124,17 @@ def of_actions(outputs: Tensor, actions: Tensor) -> Tensor:
 
 
 def project(probabilities: Tensor, returns: Tensor, support: Tensor) -> Tensor:
-    """Share each return's probability between its two neighbours (Bellemare et al., equation 7).
+    """Share each return's probability between its two neighbours (Bellemare et al., algorithm 1).
 
     Args:
         probabilities, returns: (batch, atoms).
     """
-    distances = returns.clamp(support[0], support[-1])[:, :, None] - support
-    shares = (1 - distances.abs() / (support[1] - support[0])).clamp(min=0)
-    return (probabilities[:, None, :] @ shares).squeeze(1)
+    last = len(support) - 1
+    places = ((returns - support[0]) * (last / (support[-1] - support[0]))).clamp(0, last)
+    below = places.nan_to_num().floor().clamp(max=last - 1)  # a NaN must reach the loss
+    above = probabilities * (places - below)
+    targets = torch.zeros_like(probabilities).scatter_add(1, below.long(), probabilities - above)
+    return targets.scatter_add(1, below.long() + 1, above)
 
 
 def dqn_loss(

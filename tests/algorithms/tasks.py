@@ -1,4 +1,4 @@
-"""Tiny environments for the off-policy learners. Workers import this, so it must not import torch."""
+"""Tiny environments with known values. Workers import this, so it must not import torch."""
 
 import gymnasium as gym
 import numpy as np

@@ -93,7 +93,7 @@ def test_hindsight_solves_what_plain_replay_does_not(learn):
     assert learn("dqn", **common, replay_buffer=buffer)["eval/success"] < 0.3
 
 
-def test_the_projection_is_the_papers_algorithm():
+def test_the_projection_is_the_papers_equation():
     generator = torch.Generator().manual_seed(0)
     support = torch.linspace(-2, 3, 6)
     chances = torch.rand(20, 6, generator=generator).softmax(dim=1)
@@ -101,10 +101,8 @@ def test_the_projection_is_the_papers_algorithm():
     returns[0] = support
     expected = torch.zeros(20, 6)
     for row, atom in np.ndindex(20, 6):
-        place = float(returns[row, atom].clamp(-2, 3)) + 2
-        below = min(int(place), 4)
-        expected[row, below] += chances[row, atom] * (below + 1 - place)
-        expected[row, below + 1] += chances[row, atom] * (place - below)
+        distances = (returns[row, atom].clamp(-2, 3) - support).abs()
+        expected[row] += chances[row, atom] * (1 - distances).clamp(0, 1)
     torch.testing.assert_close(project(chances, returns, support), expected)
 
 

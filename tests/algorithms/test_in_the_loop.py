@@ -12,7 +12,7 @@ import yaml
 from gymnasium import spaces
 from torch import nn
 
-from briskrl import Callback, Trainer, UserError, load_policy, train
+from briskrl import Trainer, UserError, load_policy, train
 from briskrl.algorithms.sac import SAC
 from briskrl.config import DEFAULTS, OPTIONS
 from briskrl.releases import LATER_KEYS, LATER_SECTIONS
