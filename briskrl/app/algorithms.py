@@ -1,6 +1,7 @@
 """From the config to the parts of an off-policy algorithm."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from briskrl.backends.choose import BackendOptions
 from briskrl.config import DEFAULT_MINIBATCH_SIZE
 from briskrl.distributed import ProcessGroup
 from briskrl.envs.contract import EnvFailure, Envs
-from briskrl.errors import UserError
+from briskrl.errors import UserError, warn
 from briskrl.imports import named_by
 from briskrl.replay.batches import SequenceReader, TransitionReader
 from briskrl.replay.buffer import ReplayBuffer
@@ -39,7 +40,7 @@ _BYTES_FOR_SELECTION = 17  # of each slot: its priority, its episode's end, and 
 
 class Algorithm(NamedTuple):
     agent: Callable[[Layout, NetworkOptions, Any], OffPolicyAgent]
-    learner: Callable[[OffPolicyParts, Any], OffPolicyLearner]
+    learner: type[OffPolicyLearner]
     settings: type
 
 
@@ -105,6 +106,16 @@ def build_off_policy_learner(
     config, algorithm = router.config, OFF_POLICY[router.config["algorithm"]]
     if not isinstance(agent, OffPolicyAgent):
         raise _wrong_agent(router, type(agent))
+    kind = getattr(learner_class, "checkpoint_key", None)
+    if kind in OFF_POLICY and kind != algorithm.learner.checkpoint_key:
+        raise UserError(
+            f"learner_class is a learner for algorithm={kind}, and this is {config['algorithm']}."
+        )
+    if config["replay_buffer_start"] >= (config["num_frames"] or math.inf):
+        warn(
+            f"nothing will be learnt: replay_buffer.start={config['replay_buffer_start']} is not"
+            f" below num_frames={config['num_frames']}."
+        )
     buffer = router.call("build_replay_buffer", envs=envs, device=rollouts.device, agent=agent)
     if not isinstance(buffer, ReplayBuffer):
         raise UserError(
@@ -169,6 +180,7 @@ def replay_buffer(
         )
     goals = _USUAL_GOALS if hindsight is True else hindsight
     relabelling = Hindsight(ring, goals, reward, _goal_function(envs, "compute_terminated"))
+    relabelling.try_functions()
     reader = TransitionReader(ring.slots, gamma, n_step, goal_columns)
     return ReplayBuffer(ring, selection, reader, relabelling)
 

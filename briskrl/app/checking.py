@@ -1,6 +1,7 @@
 """`mode=check`: examine an environment, and say what would go wrong in training."""
 
 import io
+import math
 import re
 import tempfile
 import textwrap
@@ -12,10 +13,11 @@ from pathlib import Path
 import gymnasium
 from gymnasium.utils.env_checker import check_env
 
+from briskrl.algorithms.off_policy import OffPolicyLearner
 from briskrl.app import findings
 from briskrl.app.environments import make_envs, start_curriculum
 from briskrl.app.findings import Finding, Sample
-from briskrl.app.routing import Router
+from briskrl.app.routing import Config, Router
 from briskrl.envs.adapters.old_gym import layers
 from briskrl.envs.contract import EnvFailure, Envs
 from briskrl.envs.given import GivenEnv
@@ -23,6 +25,7 @@ from briskrl.envs.identity import about_normalizers
 from briskrl.envs.pool import Pool
 from briskrl.errors import UserError, counted, forget_notices, quietly, warnings_so_far
 from briskrl.sampling.probing import Behaviour, probe, trace
+from briskrl.settings.algorithm_keys import ON_POLICY
 from briskrl.storage.folder import METRICS, Summary, read_rows
 
 _TRIAL_SECONDS = 0.5  # of stepping, in each rollout of the trial run
@@ -185,7 +188,7 @@ def _about_workers(router: Router, task: object) -> Finding:
 
 
 def _trial_run(router: Router, step_seconds: float, batch: int) -> Finding:
-    """Train for two updates, with the user's settings, but shorter rollouts if steps are slow."""
+    """Train for two rounds, with the user's settings, but shorter rollouts if steps are slow."""
     config = router.config
     count, steps = max(batch, config["num_envs"]), config["rollout_steps"]
     changes: dict[str, object] = {"mode": "train", "log_interval": 1, "stop_at": None}
@@ -197,8 +200,12 @@ def _trial_run(router: Router, step_seconds: float, batch: int) -> Finding:
         steps = affordable
         size = min(config["minibatch_size"] or 64, steps * batch)
         changes |= {"rollout_steps": steps, "minibatch_size": size, "num_minibatches": None}
+    frames = 2 * steps * count
+    if config["algorithm"] not in ON_POLICY:
+        changes |= {"replay_buffer_start": 0, "minibatch_size": config["minibatch_size"]}
+        frames = max(frames, _off_policy_frames(config, count, affordable * count))
     with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
-        router.replace(**changes, num_frames=2 * steps * count, log_dir=Path(folder)).call("run")
+        router.replace(**changes, num_frames=frames, log_dir=Path(folder)).call("run")
         rows = [row for row in read_rows(Path(folder) / METRICS) if "time/update" in row]
     first, last = ({"frames": 0}, rows[0]) if len(rows) == 1 else (rows[0], rows[-1])
     seconds = sum(last[key] - first.get(key, 0) for key in ("time/collect", "time/update"))
@@ -209,6 +216,15 @@ def _trial_run(router: Router, step_seconds: float, batch: int) -> Finding:
         f"a step takes {_duration(step_seconds)}. A short trial run trained at about"
         f" {float(f'{rate:.2g}'):,g} frames a second. In a long one, workers may add to that.",
     )
+
+
+def _off_policy_frames(config: Config, num_envs: int, affordable: int) -> int:
+    """Return two rounds if they are cheap, and in any case enough for two gradient steps."""
+    rate, rounds = config["replay_buffer_updates_per_frame"], 2 * OffPolicyLearner.frames_per_round
+    steps = config["replay_buffer_n_step"] + config["frame_stack"]
+    if config["algorithm"] == "r2d1":
+        steps += config["r2d1_burn_in"] + 2 * config["r2d1_sequence_length"]
+    return math.ceil(max(steps * num_envs + 2 / rate, min(rounds, rounds / rate, 2 * affordable)))
 
 
 def _duration(seconds: float) -> str:

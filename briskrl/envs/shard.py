@@ -304,9 +304,8 @@ class Shard:
 
     def replay(self, actions: Sequence[np.ndarray | None]) -> list[bool]:
         """Reset and repeat each environment's actions. Tell which episodes are still going."""
-        everyone = self._playing
         going = [each is not None and self._replay(row, each) for row, each in enumerate(actions)]
-        self._playing = everyone
+        self._playing = list(range(len(actions)))  # also any that was idle, as after a probe
         return going
 
     def _replay(self, row: int, history: np.ndarray) -> bool:

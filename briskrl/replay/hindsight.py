@@ -62,6 +62,11 @@ class Hindsight:
             "ends": np.zeros(count, bool),
         }
 
+    def try_functions(self) -> None:
+        """Raise now, and not at the first update, if they do not take batches."""
+        goals = np.zeros((self._width + 1, self._width), np.float32)
+        self._ask(self._compute_reward, "compute_reward", goals, goals)
+
     def _find_episodes_ends(self) -> None:
         ring = self._ring
         oldest = ring.oldest
@@ -89,12 +94,18 @@ class Hindsight:
             self._compare_rewards(achieved, goals, rewards)
         chosen = np.flatnonzero(choices < self._share)
         if len(chosen):
+            if self._compute_terminated and len(ended := chosen[ends[chosen]]):
+                # What its own goal does not explain, such as a crash, ends it under any other.
+                own = achieved[ended], goals[ended]
+                ends[ended] = self._ask(self._compute_terminated, "compute_terminated", *own) == 0
             future = ring.get("vector", ring.rows(later[chosen], envs[chosen]))
             goals[chosen] = future[:, self.achieved.columns]
             pair = achieved[chosen], goals[chosen]
             rewards[chosen] = self._ask(self._compute_reward, "compute_reward", *pair)
             if self._compute_terminated:
-                ends[chosen] = self._ask(self._compute_terminated, "compute_terminated", *pair)
+                ends[chosen] |= (
+                    self._ask(self._compute_terminated, "compute_terminated", *pair) != 0
+                )
         return {"goals": goals, "rewards": rewards, "ends": ends}
 
     def _ask(

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from scipy.stats import trim_mean
 from briskrl.errors import UserError, did_you_mean
 from briskrl.fingerprints import BUILT_IN_CODE, fingerprint
 from briskrl.releases import LATER_KEYS
+from briskrl.settings.groups import choices_of, read_choice
 from briskrl.settings.layers import interpolate, leaves
 from briskrl.settings.yaml_files import read_yaml
 from briskrl.state import State
@@ -164,6 +166,18 @@ class Group:
         return np.vstack([xs.mean(axis=-1), interval(ys, statistic)])
 
 
+def _follows_algorithm(key: str, results: list[Result]) -> bool:
+    """Whether an algorithm's preset sets this key, and all runs of each algorithm agree in it."""
+    values = {(each.settings.get("algorithm"), repr(each.settings.get(key))) for each in results}
+    return key in _preset_keys() and len(values) == len(dict(values))
+
+
+@cache
+def _preset_keys() -> set[str]:
+    presets = (read_choice("algorithm", name) for name in choices_of("algorithm"))
+    return {key for preset in presets for key in leaves(preset)} - {"algorithm"}
+
+
 def _method_labels(results: list[Result]) -> dict[Path, str]:
     """Name each run by what tells it from the others: its trainer, its settings, or its code."""
     keys = dict.fromkeys(key for each in results for key in each.settings)
@@ -173,6 +187,8 @@ def _method_labels(results: list[Result]) -> dict[Path, str]:
         if key.partition(".")[0] not in _LABELS
         and len({repr(each.settings.get(key)) for each in results if each.uses(key)}) > 1
     ]
+    if "algorithm" in varied:
+        varied = [key for key in varied if not _follows_algorithm(key, results)]
     has_trainers = len({each.trainer for each in results}) > 1
     alike: dict[str, list[Result]] = {}
     for each in results:

@@ -44,6 +44,8 @@ def warnings_of(rows: Rows, summary: Summary, actions: ActionLayout) -> Iterator
             " harmless once every episode earns the same. Otherwise the observation may lack what"
             " the reward depends on: try frame_stack or recurrent."
         )
+    if (clipped := _recent(rows, "loss/clipped") or 0) > 0.25:
+        yield f"{clipped:.0%} of the targets lie outside dqn.value_range. Widen it."
     if summary["frames"] and not any("train/return" in row for row in rows):
         yield "No episode ever ended in training. If none can, set max_episode_steps."
     if unfinished := summary.get("eval/unfinished"):

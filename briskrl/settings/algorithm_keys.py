@@ -75,7 +75,7 @@ def check_off_policy(config: Mapping[str, Any]) -> None:
     """Refuse settings that an off-policy algorithm cannot serve."""
     algorithm, bounds = config["algorithm"], config["dqn_value_range"]
     problems = {
-        "needs recurrent=gru or lstm. Without memory it is algorithm=dqn.": (
+        "needs recurrent=gru or lstm, also of a load_path. Without memory it is algorithm=dqn.": (
             algorithm == "r2d1" and not config["recurrent"]
         ),
         "has no exploration=gsde. Use white or colored.": config["exploration"] == "gsde",
@@ -91,6 +91,10 @@ def check_off_policy(config: Mapping[str, Any]) -> None:
             "replay_buffer.hindsight needs replay_buffer.n_step=1: the later actions were taken"
             " for another goal."
         )
+    if config["replay_buffer_hindsight"] and config["frame_stack"] > 1:
+        raise UserError("replay_buffer.hindsight needs frame_stack=1, which would stack the goals.")
+    if config["dqn_atoms"] and config["normalize_reward"]:
+        raise UserError("dqn.value_range is in the rewards' own units. Leave normalize_reward out.")
     if config["dqn_atoms"] and not (bounds and len(bounds) == 2 and bounds[0] < bounds[1]):
         raise UserError(
             "dqn.atoms needs dqn.value_range=[low,high], the bounds of the discounted return. For"

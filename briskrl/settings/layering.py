@@ -82,7 +82,7 @@ class Layering:
                 }
         typed = labels | typed
         if path and {"algorithm", "experiment"} & composition.typed.choices.keys():
-            _report_hidden(path, preset=_stack(chosen_presets), file=file, typed=typed)
+            _report_hidden(path, _stack(chosen_presets), file, typed, self.options)
 
         chosen = _stack([*presets, app, file, typed])
         everything = _stack([*defaults, *presets, app, file, typed])
@@ -200,9 +200,13 @@ def _restore_text(value: object, text: object) -> object:
     return text if isinstance(value, bool | int | float) else value
 
 
-def _report_hidden(path: Path, preset: Flat, file: Flat, typed: Flat) -> None:
+def _report_hidden(
+    path: Path, preset: Flat, file: Flat, typed: Flat, options: Mapping[str, Option]
+) -> None:
     hidden = [
-        key for key in (preset.keys() & file.keys()) - typed.keys() if file[key] != preset[key]
+        options[key].name if key in options else key
+        for key in (preset.keys() & file.keys()) - typed.keys()
+        if file[key] != preset[key]
     ]
     if hidden:
         notify(f"{path} wins over the chosen preset in {', '.join(sorted(hidden))}.")

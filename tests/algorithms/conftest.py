@@ -39,7 +39,7 @@ def learn(tmp_path):
     numbers = itertools.count()
 
     def learn(algorithm, trainer=Trainer, **settings):
-        settings = small(algorithm, **{"log_dir": tmp_path / f"run{next(numbers)}"} | settings)
+        settings = small(algorithm, **{"log_dir": tmp_path / f"learnt{next(numbers)}"} | settings)
         return trainer.train(**settings) | {"dir": settings["log_dir"]}
 
     return learn

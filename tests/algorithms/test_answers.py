@@ -93,6 +93,23 @@ def test_hindsight_solves_what_plain_replay_does_not(learn):
     assert learn("dqn", **common, replay_buffer=buffer)["eval/success"] < 0.3
 
 
+def test_a_crash_stays_terminal_in_hindsight(learn):
+    class Crashing(BitFlipping):
+        def step(self, action):
+            observation, reward, *_ = super().step(action)
+            return observation, reward, True, False, {}
+
+        def compute_terminated(self, achieved, desired, info):
+            return False
+
+        def compute_reward(self, achieved, desired, info):
+            return -np.ones(len(achieved))
+
+    own = {"replay_buffer": EVERY_FRAME | {"hindsight": 4}, "env_kwargs": {"bits": 2}}
+    summary = learn("dqn", env=Crashing, num_frames=600, **own, **FAST)
+    assert summary["loss/q_value"] == pytest.approx(-1, abs=0.1)
+
+
 def test_the_projection_is_the_papers_equation():
     generator = torch.Generator().manual_seed(0)
     support = torch.linspace(-2, 3, 6)

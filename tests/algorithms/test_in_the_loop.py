@@ -16,11 +16,19 @@ from briskrl import Trainer, UserError, load_policy, train
 from briskrl.algorithms.sac import SAC
 from briskrl.config import DEFAULTS, OPTIONS
 from briskrl.releases import LATER_KEYS, LATER_SECTIONS
+from briskrl.reporting.comparison import find_results, group_results
 from briskrl.settings.groups import choices_of, read_choice
+from examples.bit_flipping import BitFlipping
 from tests.algorithms.conftest import small
 from tests.algorithms.tasks import Endless
 from tests.helpers import ROOT, Watch, checkpoint_of, rows
 from tests.tasks import Level, Strict
+
+
+class OneGoalAtATime(BitFlipping):
+    def compute_reward(self, achieved, desired, info):
+        return float(np.array_equal(achieved, desired)) - 1
+
 
 QUIET = {"use_wandb": False, "html_report": False}
 
@@ -51,6 +59,9 @@ def test_the_tape_agrees_with_pytorch(learn, algorithm, settings):
         ("r2d1", {"dqn": {"atoms": 51}}, "dqn.atoms does not apply"),
         ("r2d1", {"recurrent": False}, "algorithm=dqn"),
         ("dqn", {"dqn": {"atoms": 51}}, "needs dqn.value_range"),
+        ("dqn", {"dqn": {"atoms": 51}, "normalize_reward": True}, "own units"),
+        ("sac", {"replay_buffer": {"hindsight": 4}, "frame_stack": 2}, "needs frame_stack=1"),
+        ("dqn", {"env": OneGoalAtATime, "replay_buffer": {"hindsight": 4}}, "a batch of goals"),
         ("dqn", {"env": "Pendulum-v1"}, "Use algorithm=sac"),
         ("sac", {"env": "CartPole-v1"}, "Use algorithm=dqn"),
         ("td3", {"env": lambda: Strict(None, spaces.Box(0, np.inf))}, "finite bounds.*=ppo"),
@@ -150,6 +161,33 @@ def test_a_partial_load_keeps_the_policy_when_an_input_is_added(learn, algorithm
     assert load_policy(later["dir"]).value(observation | {"a": np.ones(2)}) == pytest.approx(
         expected, abs=1e-5
     )
+
+
+def test_a_check_takes_gradient_steps(learn):
+    class Faulty(SAC):
+        def learn(self, drawn):
+            raise UserError("it has come to learn")
+
+    class Own(Trainer):
+        @classmethod
+        def build_learner(cls):
+            return super().build_learner(learner_class=Faulty)
+
+    with pytest.raises(UserError, match="learner for algorithm=sac"):
+        learn("td3", Own)
+    with pytest.raises(UserError, match="it has come to learn"):
+        learn("sac", Own, mode="check", replay_buffer={"start": 10**6})
+
+
+def test_runs_are_compared_by_algorithm_and_one_that_never_learns_says_so(
+    learn, fit, tmp_path, capsys
+):
+    learn("dqn", num_frames=60)
+    assert "nothing will be learnt" in capsys.readouterr().err
+    own = {"num_frames": 60, "num_envs": 8, "minibatch_size": None, "rollout_steps": 32}
+    fit(**own, log_dir=tmp_path / "ppo")
+    groups = group_results(find_results([tmp_path]), "train/return")
+    assert sorted(each.label for each in groups) == ["algorithm=dqn", "algorithm=ppo"]
 
 
 def test_export(learn):

@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import subprocess
+from functools import partial
 
 import pytest
 
@@ -24,6 +25,7 @@ from tests.helpers import (
     timeless_rows,
     wait_for,
 )
+from tests.tasks import Counting
 
 WRAPS = {"num_frames": 1200, "save_interval": 200, "log_interval": 200}
 
@@ -51,6 +53,15 @@ def test_a_crashed_run_continues_to_the_same_result(learn, tmp_path, algorithm, 
     learn(algorithm, **stopped)
     assert have_same_weights(whole, tmp_path / "stopped")
     assert timeless_rows(whole) == timeless_rows(tmp_path / "stopped")
+
+
+def test_an_environment_that_was_probed_beside_evaluations_plays_on(learn, fit):
+    passes = {"env": Counting, "eval_interval": 10**6, "eval_episodes": 1, "log_interval": 200}
+    for run in (partial(learn, "dqn"), partial(fit, num_envs=1, rollout_steps=100)):
+        whole, short = (run(**passes, num_frames=frames)["dir"] for frames in (600, 200))
+        run(**passes, num_frames=600, log_dir=short)
+        assert timeless_rows(short)[-1]["train/return"] == 5
+        assert have_same_weights(whole, short)
 
 
 def test_a_run_is_extended_exactly_from_within_a_round_and_by_its_folder_alone(learn):
