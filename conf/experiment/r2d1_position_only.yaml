@@ -5,3 +5,6 @@ env: popgym-PositionOnlyCartPoleEasy-v0
 num_frames: 50_000
 schedule:
   learning_rate: linear
+normalize_reward: true  # a step pays 1/200
+dqn:
+  epsilon_end: 0.15
