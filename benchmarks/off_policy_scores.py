@@ -18,7 +18,7 @@ from benchmarks.scores import cell
 from briskrl import train
 from briskrl.cores import usable_cores
 from briskrl.reporting import pages
-from briskrl.reporting.comparison import STATISTICS, Group, Result
+from briskrl.reporting.comparison import STATISTICS, Result, group_results
 from briskrl.storage.folder import read_summary
 
 
@@ -108,7 +108,7 @@ def print_races(folder: Path) -> None:
         for axes, (task, (goal, names)) in zip(columns, RACES.items(), strict=True):
             for name in (name for name in names if results_of(folder, name)):
                 algorithm, reached = name.partition("_")[0], []
-                group = Group(name, results_of(folder, name), "train/return")
+                (group,) = group_results(results_of(folder, name), "train/return", "folder")
                 colour = f"C{['ppo', 'sac', 'td3', 'dqn'].index(algorithm)}"
                 for axis, key in zip(axes, ("frames", "time/seconds"), strict=True):
                     x, mean, low, high = group.band(key, STATISTICS["mean"])

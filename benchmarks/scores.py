@@ -17,7 +17,7 @@ from briskrl import train
 from briskrl.cores import usable_cores
 from briskrl.reporting import pages
 from briskrl.reporting.aggregators import mean_interval
-from briskrl.reporting.comparison import STATISTICS, Group, Result
+from briskrl.reporting.comparison import STATISTICS, Result, group_results
 from briskrl.settings.groups import read_choice
 from briskrl.storage.folder import read_summary
 
@@ -137,9 +137,8 @@ def report(folder: Path) -> None:
                     greedy,
                 )
                 print(f"| {' | '.join(map(str, cells))} | {seconds:.0f} |")
-                x, mean, low, high = Group(arm, results, "train/return").band(
-                    "frames", STATISTICS["mean"]
-                )
+                (group,) = group_results(results, "train/return", "folder")
+                x, mean, low, high = group.band("frames", STATISTICS["mean"])
                 (lines[arm],) = axis.plot(x, mean, color=f"C{colour}", linewidth=1)
                 axis.fill_between(x, low, high, color=f"C{colour}", alpha=0.2, linewidth=0)
             axis.set_title(task)

@@ -35,6 +35,8 @@ class BufferFiles:
 
     @property
     def is_due(self) -> bool:
+        if self._buffer.ring.shape.nbytes < 4 * _MOST_UNWRITTEN:
+            return False  # no more than the ring's size ever waits, and most need never be written
         return sum(len(chunk.content or b"") for chunk in self._chunks[-1]) > _MOST_UNWRITTEN
 
     def write(self, state: State) -> None:
