@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from matplotlib.ticker import EngFormatter, NullFormatter
 
 from benchmarks.scores import cell
 from briskrl import train
@@ -115,6 +116,8 @@ def print_races(folder: Path) -> None:
                     axis.plot(x, mean, color=colour, linewidth=1, label=algorithm)
                     axis.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
                     axis.set(xscale="log", xlabel=key.removeprefix("time/"))
+                    axis.xaxis.set_major_formatter(EngFormatter(sep=""))
+                    axis.xaxis.set_minor_formatter(NullFormatter())
                     above = x[mean >= goal]
                     reached.append(f"{float(f'{above[0]:.2g}'):,g}" if len(above) else "never")
                 print(f"| {task} | {goal:,} | {algorithm} | {' | '.join(reached)} |")

@@ -128,6 +128,10 @@ _CURRICULUM: dict[str, object] = {
     "failure_buffer": {"size": 1000, "target": 0.5},
     "success_return": 100,
 }
+_IN_BURSTS: dict[str, dict[str, object]] = {
+    "briskrl": {},
+    "briskrl, rollout_steps=50": {"rollout_steps": 50},
+}
 _BOTH = ("dummy", "subproc")
 WORKLOADS = {
     "small": Workload("CartPole-v1", 1, 2048, 64, 10, ours=_BACKENDS),
@@ -165,9 +169,13 @@ WORKLOADS = {
     ),
     "256": Workload("CartPole-v1", 8, 256, 64, 4, width=256, ours=_BACKENDS, peers=("sb3",)),
     "512": Workload("CartPole-v1", 32, 256, 2048, 4, width=512, ours=_BACKENDS, peers=("sb3",)),
-    "dqn": Workload("CartPole-v1", 1, 4, 32, 1, algorithm="dqn", peers=("sb3",)),
+    "dqn": Workload("CartPole-v1", 1, 4, 32, 1, algorithm="dqn", ours=_IN_BURSTS, peers=("sb3",)),
     "sac": Workload(
-        *("Pendulum-v1", 1, 1, 100, 1), algorithm="sac", cores=1, peers=("sb3", "sbx", "rltools")
+        *("Pendulum-v1", 1, 1, 100, 1),
+        algorithm="sac",
+        cores=1,
+        ours=_IN_BURSTS,
+        peers=("sb3", "sbx", "rltools"),
     ),
     "sac-mujoco": Workload(
         *("HalfCheetah-v5", 1, 1, 256, 1),

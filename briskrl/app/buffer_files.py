@@ -8,7 +8,7 @@ from briskrl.state import State
 from briskrl.storage.chunks import BUFFER, Chunk, ChunkFolder, DamagedChunk
 from briskrl.storage.folder import WITHOUT_BUFFER
 
-_MOST_UNWRITTEN = 2**27  # bytes of chunks in memory, from which a checkpoint is due
+_MOST_UNWRITTEN = 2**27  # bytes of new frames, from which a checkpoint is due
 
 
 class BufferFiles:
@@ -27,6 +27,7 @@ class BufferFiles:
         # Of the last two states: a signal may come while the second is being taken.
         self._chunks: deque[list[Chunk]] = deque([[]], maxlen=2)
         self._listed: dict[int, list[str]] = {}  # by the frames of each checkpoint that is kept
+        self._written_frames = 0
 
     def state_dict(self) -> State:
         self._chunks.append(chunks := self._buffer.chunks())
@@ -35,14 +36,16 @@ class BufferFiles:
 
     @property
     def is_due(self) -> bool:
-        if self._buffer.ring.shape.nbytes < 4 * _MOST_UNWRITTEN:
-            return False  # no more than the ring's size ever waits, and most need never be written
-        return sum(len(chunk.content or b"") for chunk in self._chunks[-1]) > _MOST_UNWRITTEN
+        """Snapshots copy what is unwritten. Of a small ring, most need never be written."""
+        shape, unwritten = self._buffer.ring.shape, self._buffer.frames - self._written_frames
+        size = shape.nbytes
+        return size > 4 * _MOST_UNWRITTEN and unwritten * size / shape.capacity > _MOST_UNWRITTEN
 
     def write(self, state: State) -> None:
         by_name = {chunk.name: chunk for chunks in self._chunks for chunk in chunks}
         for name in state["chunks"]:
             self._folder.write(by_name[name])
+        self._written_frames = state["frames"]
 
     def remove_unlisted(self, state: State, frames: int) -> None:
         """Call it once the checkpoint with this state is on disk."""
@@ -66,5 +69,6 @@ class BufferFiles:
             return
         try:
             self._buffer.load(state, self._folder.read(state["chunks"]))
+            self._written_frames = state["frames"]
         except DamagedChunk as error:
             raise UserError(f"Cannot continue: {error}. {WITHOUT_BUFFER}") from None

@@ -119,12 +119,7 @@ def test_saving_writes_what_is_new_and_keeps_about_two_buffers(learn, monkeypatc
 
 def test_a_checkpoint_comes_early_if_much_is_unwritten(learn, monkeypatch):
     monkeypatch.setattr(buffer_files, "_MOST_UNWRITTEN", 1000)
-
-    class Snapshots(Callback):
-        def on_update(self, run):
-            run._checkpointer._next_snapshot = 0
-
-    folder = learn("dqn", num_frames=600, callbacks=[Snapshots()])["dir"]
+    folder = learn("dqn", num_frames=600)["dir"]
     assert (folder / "checkpoint-400.pt").exists()
 
 

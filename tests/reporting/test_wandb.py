@@ -7,8 +7,10 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
+from briskrl import train
 from briskrl.workspace import build
 from tests import tasks
+from tests.algorithms.conftest import small
 from tests.helpers import ROOT, arguments, have_same_weights, rows, run_cli
 from tests.reporting.wandb_files import values, wandb_runs
 
@@ -90,8 +92,9 @@ def test_the_sweep_example_gives_a_command_that_trains_under_the_agents_id(tmp_p
 def test_the_workspace_plots_metrics_that_runs_report_against_frames(fit):
     curriculum = {"kind": "staged", "tasks": [1, 2]}
     run = fit(env=tasks.Level, curriculum=curriculum, eval_interval=512)
+    run |= train(**small("dqn", num_frames=100, backend="torch"))
     sections = {section.name: section.panels for section in build("me", "mine").sections}
-    assert list(sections) == ["Returns", "Losses", "Speed", "Curriculum"]
+    assert list(sections) == ["Returns", "Losses", "Off-policy", "Speed", "Curriculum"]
     assert all(panels[0].x == "frames" and panels[0].y[0] in run for panels in sections.values())
 
 

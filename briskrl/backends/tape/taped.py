@@ -19,7 +19,7 @@ from briskrl.backends.tape.views import Buffer, Changes
 from briskrl.errors import notify
 
 Arrays = Mapping[str, np.ndarray]
-_SHARE_FOR_AUDITS = 0.005  # of a run's time
+_SHARE_FOR_AUDITS = 0.005  # of the time for which the thread computes
 # Of a result's size. It is wide, since rounding may put a unit on either side of a ReLU's kink.
 _TOLERANCE = 0.05
 # A sample on the very edge of a clip, or a sum that cancels, can make one comparison fail.
@@ -112,7 +112,7 @@ class Taped:
             self._relink(moves)
         if self.player and not recording.numbers.follow():
             return False
-        if self.player and time.perf_counter() > self._next_audit:
+        if self.player and time.thread_time() > self._next_audit:
             self._audit()
         return True
 
@@ -139,13 +139,13 @@ class Taped:
         return {name: torch.from_numpy(array[row, ...]) for name, array in self._inputs.items()}
 
     def _record(self) -> None:
-        started, changing = time.perf_counter(), list(self._history.changing.values())
+        started, changing = time.thread_time(), list(self._history.changing.values())
         self._changing = changing
         self.recording = record(self._step, self._roots, self._row(0), changing)
         if self.recording.obstacle and changing:  # the step may not accept a number's stand-in
             self._changing = []
             self.recording = record(self._step, self._roots, self._row(0), [])
-        self._audit_seconds = time.perf_counter() - started
+        self._audit_seconds = time.thread_time() - started
         self._next_audit = started + self._audit_seconds / _SHARE_FOR_AUDITS
         self.play, self.player, self.obstacle = _decline, None, self.recording.obstacle
         if self.obstacle is None:
@@ -215,7 +215,7 @@ class Taped:
     def _audit(self) -> None:
         """Record again, in case the step depends on something that the guards cannot see."""
         again = record(self._step, self._roots, self._row(0), self._changing)
-        self._next_audit = time.perf_counter() + self._audit_seconds / _SHARE_FOR_AUDITS
+        self._next_audit = time.thread_time() + self._audit_seconds / _SHARE_FOR_AUDITS
         if not self.recording.matches(again):
             self._distrust(
                 "it has changed in a way that could not be seen. The last few updates may have"
