@@ -1,5 +1,6 @@
 """Every setting: its type, default and meaning, and the checks that need no part to be built."""
 
+import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, field
@@ -114,6 +115,36 @@ class TD3:
 
 
 @dataclass
+class MultiAgent:
+    policies: Literal["auto", "separate"] | dict[str, object] = option("auto", "Who shares a policy: auto, all agents with equal spaces; separate, nobody; or each policy's name with its agents, where * stands for any text.")
+    central_critic: bool = option(False, "Let the critic see the game's state() too, as in MAPPO.")
+
+
+@dataclass
+class SelfPlay:
+    pool_size: int = option(0, "How many past snapshots of the policy are kept as opponents. If 0, none.", least=0, most=1000)
+    interval: int = option(20_000, "Frames between snapshots. The first is the untrained policy.", least=1)
+    sampling: Literal["uniform", "prioritized"] = option("uniform", "Draw each game's opponent uniformly, or by how often it has lately beaten the policy.")
+    opponent: Factory | Path | None = option(None, "A fixed opponent to train against, beside any pool: random, a saved run, or a function as module:name.")
+    share: float | None = option(None, "The share of games against an opponent. In the others the policy plays every seat. If null, half with a pool, and else all.", above=0, most=1)
+    eval_opponents: list[object] | Auto = option("auto", "Whom evaluation plays from each side, each given as opponent is. With none it is self-play. auto takes opponent, or random if the agents are opposed.", free=True)
+    kl_coef: float = option(0.0, "The weight of the KL divergence from a reference policy. Games of hidden information need it to converge.", least=0)
+    kl_interval: int = option(100_000, "Frames after which the reference becomes a copy of the present policy.", least=1)
+
+
+@dataclass
+class Search:
+    simulations: int = option(50, "Simulations for each move.", least=1, most=1_000_000)
+    exploration: float = option(1.5, "PUCT's weight of the prior, against values between -1 and 1.", above=0)
+    noise_share: float = option(0.25, "The share of the root's prior that is Dirichlet noise, in training.", least=0, most=1)
+    noise_alpha: float = option(1.0, "That noise's parameter. About 10 over the number of legal moves is usual.", above=0)
+    temperature: float = option(1.0, "Moves are drawn in proportion to their visits, to the power of 1 over this.", least=0)
+    temperature_moves: int = option(30, "The moves of a game that are drawn so. Later ones are the most visited.", least=0)
+    bootstrap: float = option(0.0, "The share of the value's target that is the search's own value, and not the game's outcome.", least=0, most=1)
+    resign: bool = option(True, "Give up hopeless games. A tenth are played out, and set the threshold so that under 5% of resignations are wrong.")
+
+
+@dataclass
 class Actors:
     inference: Literal["auto", "workers", "central"] = option("auto", "async: act in the workers, or in the learner's process in dynamic batches. auto takes the workers for a small actor that is wholly on the tape.", free=True)
     min_batch: int = option(1, "central: the environments to wait for before acting.", least=1, free=True)
@@ -137,12 +168,12 @@ class Config:
     # What to do
     mode: Literal["train", "check", "eval", "export"] = option("train", "train; check to examine the environment; eval to play the policy at load_path; export to write it as policy.onnx.", free=True)
     config_file: Path | None = option(None, "A YAML file of settings, over the defaults and under the command line.", free=True)
-    algorithm: Literal["ppo", "a2c", "impala", "dqn", "r2d1", "sac", "td3", "ddpg"] = option("ppo", "ppo, a2c or impala; or off-policy, dqn, r2d1, sac, td3 or ddpg. Each is also a preset of the keys below, in conf/algorithm.")
+    algorithm: Literal["ppo", "a2c", "impala", "dqn", "r2d1", "sac", "td3", "ddpg", "alphazero"] = option("ppo", "ppo, a2c or impala; off-policy, dqn, r2d1, sac, td3 or ddpg; or for board games, alphazero. Each is also a preset of the keys below, in conf/algorithm.")
     seed: int = option(0, "The seed from which every other is derived.", least=0)
     num_frames: int | None = option(100_000, "The budget in environment steps, rounded up to whole updates. If null, until stopped.", least=1, free=True)
 
     # The environment
-    env: Factory = option("CartPole-v1", "A registered id, module:Id-v0 or module:callable. A callable that names rank, seed, evaluating or num_envs is given them. In Python, also an environment or a VecEnv itself.")
+    env: Factory = option("CartPole-v1", "A registered id, module:Id-v0 or module:callable; or a game, as pettingzoo:id or openspiel:name. A callable that names rank, seed, evaluating or num_envs is given them. In Python, also an environment or a VecEnv itself.")
     env_kwargs: dict[str, object] = option({}, "The environment's arguments. A mapping with a _target_ is built into an object.")
     eval_env_kwargs: dict[str, object] = option({}, "The arguments that differ in evaluation.", free=True)
     wrappers: list[object] = option([], "Wrappers, innermost first: import paths, or mappings with a _target_ and arguments.")
@@ -224,6 +255,11 @@ class Config:
     r2d1: R2D1 = field(default_factory=R2D1)
     sac: SAC = field(default_factory=SAC)
     td3: TD3 = field(default_factory=TD3)
+
+    # Games of several agents
+    multi_agent: MultiAgent = field(default_factory=MultiAgent)
+    self_play: SelfPlay = field(default_factory=SelfPlay)
+    search: Search = field(default_factory=Search)
 
     # Where it computes
     backend: Literal["auto", "fused", "torch"] = option("auto", "fused records each step and plays it as a tape; torch never does; auto is fused wherever it can be. The start-up line says which, and why.", free=True)
@@ -350,6 +386,7 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 def inert_keys(config: Mapping[str, Any], layout: Layout) -> set[str]:
     """Return the keys that other settings, or the spaces, leave with no effect."""
+    config = DEFAULTS | dict(config)  # a trainer's own option may have taken a section's place
     has_std = layout.actions.continuous and config["action_distribution"] != "beta"
     normalizes_obs = config["normalize_obs"] and layout.observations.vector_size
     has_effect = {
@@ -366,27 +403,33 @@ def inert_keys(config: Mapping[str, Any], layout: Layout) -> set[str]:
         "replay_buffer_importance": config["replay_buffer_priority"],
         "sac_target_entropy": config["sac_learn_temperature"],
         "td3_target_noise_clip": config["td3_target_noise"],
+        "self_play_interval": config["self_play_pool_size"],
+        "self_play_sampling": config["self_play_pool_size"],
+        "self_play_share": config["self_play_pool_size"] or config["self_play_opponent"],
+        "self_play_kl_interval": config["self_play_kl_coef"],
+        "search_noise_alpha": config["search_noise_share"],
+        "search_temperature": config["search_temperature_moves"],
     }
     return {key for key, effect in has_effect.items() if not effect}
 
 
-def minibatch_size(num_envs: int, config: Mapping[str, Any]) -> int:
-    samples = num_envs * int(config["rollout_steps"])
+def minibatch_size(num_envs: float, config: Mapping[str, Any]) -> int:
+    samples = math.ceil(num_envs * config["rollout_steps"])
     if config["num_minibatches"]:
         return samples // config["num_minibatches"]
     return config["minibatch_size"] or min(samples, DEFAULT_MINIBATCH_SIZE)
 
 
-def check_minibatches(num_envs: int, config: Mapping[str, Any]) -> int:
+def check_minibatches(num_envs: float, config: Mapping[str, Any]) -> int:
     """Refuse settings that do not fit the real number of environments. Return a minibatch's size."""
-    samples = num_envs * int(config["rollout_steps"])
+    samples = math.ceil(num_envs * config["rollout_steps"])
     size, count = config["minibatch_size"], config["num_minibatches"]
     if size and count and size * count != samples:
         raise UserError(f"Give minibatch_size={size} or num_minibatches={count}, not both.")
     for key in ("minibatch_size", "num_minibatches"):
         if (config[key] or 0) > samples:
             raise UserError(
-                f"{key}={config[key]} is more than the {samples} samples of a rollout ({num_envs}"
+                f"{key}={config[key]} is more than the {samples} samples of a rollout ({num_envs:g}"
                 f" environments x {config['rollout_steps']} steps). Lower it, or raise rollout_steps"
                 " or num_envs."
             )
@@ -407,8 +450,10 @@ def _check_sharing(config: Mapping[str, Any]) -> None:
     actor, critic = (widths(size or sizes[0], config["num_layers"])[:count] for size in sizes)
     if len(actor) < count or actor != critic:
         raise UserError(f"shared_layers={count}, but the networks begin {actor} and {critic}.")
-    if count and config["critic_only_keys"]:
-        raise UserError("With critic_only_keys the inputs differ, so shared_layers must be 0.")
+    for key in ("critic_only_keys", "multi_agent_central_critic"):
+        if count and config[key]:
+            name = OPTIONS[key].name
+            raise UserError(f"With {name} the inputs differ, so shared_layers must be 0.")
 
 
 def _check_tasks(config: Mapping[str, Any]) -> None:

@@ -150,6 +150,10 @@ class PPOLearner(Learner):
         super().__init__(agent, optimizer, rollouts)
         self.ppo, self._options = ppo, options
 
+    @property
+    def loss(self) -> Loss:
+        return self.ppo.loss
+
     @cached_property
     def backend(self) -> Backend:
         """Chosen at its first use, since a callback's `on_start` may yet change the agent."""
@@ -158,7 +162,7 @@ class PPOLearner(Learner):
             self.optimizer,
             self.rollouts,
             self._options,
-            loss=self.ppo.loss,
+            loss=self.loss,
             has_own_update=getattr(self.ppo.update, "__func__", None) is not PPO.update,
             settings=self.ppo.settings,
             minibatch_size=self.ppo.minibatch_size,

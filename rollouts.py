@@ -164,6 +164,10 @@ class RolloutStorage:
         # With sampler=async older weights played the steps, and a column may be any environment's.
         self.is_lagged = False
         self.env_ids = np.arange(num_envs)
+        # In a game, a column holds one agent's moves and then void steps, and a frame is a step of
+        # the whole game.
+        self.is_padded = False
+        self.frames = steps * num_envs
 
         # The learner fills these.
         self.values = zeros(steps + 1)
@@ -269,6 +273,9 @@ class RolloutStorage:
             return
         rows = (~self.void).ravel().nonzero()[0]
         generator.shuffle(rows)
+        if self.is_padded:
+            size = int(size)
+            rows = _in_whole_batches(rows, size)
         yield from map(Minibatch, _split(rows, size))
 
     def _sequence_minibatches(
@@ -280,11 +287,30 @@ class RolloutStorage:
         first_steps = np.arange(0, self.steps, length).clip(max=self.steps - length)
         first_rows = (first_steps[:, None] * self.num_envs + np.arange(self.num_envs)).ravel()
         offsets = np.arange(length)[:, None] * self.num_envs
+        if self.is_padded:
+            yield from self._padded_minibatches(offsets, max(1, int(size) // length), generator)
+            return
         for piece in _split(generator.permutation(first_rows), size / length):
             rows = (offsets + piece).ravel()
             void = self.void.ravel()[rows]
             if not void.all():
                 yield Minibatch(rows, len(piece), np.flatnonzero(~void) if void.any() else None)
+
+    def _padded_minibatches(
+        self, offsets: np.ndarray, sequences: int, generator: np.random.Generator
+    ) -> Iterator[Minibatch]:
+        """Cover each column's moves with sequences. Real steps are repeated in place of void."""
+        length = len(offsets)
+        first_rows = [
+            min(step, max(0, moves - length)) * self.num_envs + column
+            for column, moves in enumerate((~self.void).sum(axis=0).tolist())
+            for step in range(0, moves, length)
+        ]
+        shuffled = generator.permutation(np.array(first_rows, np.int64))
+        for piece in _split(_in_whole_batches(shuffled, sequences), sequences):
+            rows = (offsets + piece).ravel()
+            real = generator.permutation(np.flatnonzero(~self.void.ravel()[rows]))
+            yield Minibatch(rows, sequences, np.resize(real, len(rows)))
 
     def batch(self, rows: Tensor, sequences: int, real: Tensor | None) -> Batch:
         """Gather a minibatch. A row is step * num_envs + env."""
@@ -323,6 +349,12 @@ class _NextObservations(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._rollouts.observations)
+
+
+def _in_whole_batches(shuffled: np.ndarray, size: int) -> np.ndarray:
+    """Drop or repeat a few, so that a varying number of them needs no tape for each remainder."""
+    batches = max(1, round(len(shuffled) / size)) if len(shuffled) else 0
+    return np.resize(shuffled, batches * size)
 
 
 def _split(items: np.ndarray, size: float) -> Iterable[np.ndarray]:

@@ -19,7 +19,7 @@ from omegaconf import DictConfig
 from briskrl import config as schema
 from briskrl.agents import Agent, noise_layout_of
 from briskrl.algorithms.off_policy import OffPolicyLearner
-from briskrl.app import algorithms, environments, modes
+from briskrl.app import algorithms, environments, games, modes
 from briskrl.app.building import build_training
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.checking import check
@@ -30,7 +30,6 @@ from briskrl.app.resources import require_room
 from briskrl.app.routing import Router, hook
 from briskrl.app.run import Run
 from briskrl.app.training import Training
-from briskrl.backends.choose import BackendOptions
 from briskrl.backends.contract import Loss, LossSettings
 from briskrl.callbacks import Callback
 from briskrl.curricula.buffer_file import dump_buffer
@@ -43,19 +42,21 @@ from briskrl.envs.pool import Pool
 from briskrl.envs.vectorize import vectorize
 from briskrl.episodes import Episode, SuccessCriterion
 from briskrl.errors import UserError
+from briskrl.games.parts import PolicyEnvs
+from briskrl.games.policy import GamePolicy
+from briskrl.games.search_rollouts import SearchRollouts
 from briskrl.interfaces import Sampler
 from briskrl.learner import Learner
 from briskrl.networks.encoders import EncoderSetting
 from briskrl.networks.layers import widths
 from briskrl.optimizers import OptimizerSetting, make_optimizer, parameter_groups
 from briskrl.policy import Policy
-from briskrl.ppo import PPO, PPOLearner
+from briskrl.ppo import PPO
 from briskrl.replay.buffer import ReplayBuffer
 from briskrl.reporting.aggregators import Aggregator, InfosAggregator
 from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.alternating import AlternatingSampler
 from briskrl.sampling.asynchronous.sampler import ActorSettings, AsyncSampler
-from briskrl.sampling.evaluation import EvaluationSampler
 from briskrl.sampling.lockstep import LockstepSampler
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.worker_side import WorkerSideSampler
@@ -276,9 +277,9 @@ class Trainer:
     def build_rollouts(
         cls, envs: Envs, agent: Agent, device: torch.device, rollout_steps: int
     ) -> RolloutStorage:
-        storage = partial(
-            RolloutStorage, rollout_steps, envs.num_envs, envs.layout, agent.state_size
-        )
+        searches = Router.current().config["algorithm"] == "alphazero"
+        kind = SearchRollouts if searches else RolloutStorage
+        storage = partial(kind, rollout_steps, envs.num_envs, envs.layout, agent.state_size)
         require_room(storage(torch.device("meta")), device)
         return storage(device)
 
@@ -304,10 +305,12 @@ class Trainer:
             raise UserError(
                 "learner_class is for the off-policy algorithms. Give algorithm=... too."
             )
-        schema.check_minibatches(envs.num_envs, router.config)
+        if router.config["algorithm"] == "alphazero":
+            return games.alphazero_learner(agent, optimizer, rollouts, process_group)
+        schema.check_minibatches(envs.moves_per_step, router.config)
         ppo = router.call("build_ppo", envs=envs, device=device, agent=agent, optimizer=optimizer)
         ppo.group = process_group
-        return PPOLearner(ppo, agent, optimizer, rollouts, router.build(BackendOptions))
+        return games.ppo_learner(ppo, agent, optimizer, rollouts)
 
     @classmethod
     @hook
@@ -333,7 +336,7 @@ class Trainer:
         *,
         loss: Loss | None = None,
     ) -> PPO:
-        samples = envs.num_envs * rollout_steps
+        samples = math.ceil(envs.moves_per_step * rollout_steps)
         size = minibatch_size or min(samples, schema.DEFAULT_MINIBATCH_SIZE)
         return PPO(
             agent,
@@ -396,6 +399,8 @@ class Trainer:
         stagger_steps: int,
     ) -> Sampler:
         """Return what steps the environments and fills the rollouts."""
+        if isinstance(envs, PolicyEnvs):
+            return games.game_sampler(envs, scheduler, SuccessCriterion(success_return))
         common = rollouts, scheduler, SuccessCriterion(success_return), stagger_steps
         noise = noise_layout_of(agent)
         if isinstance(envs, Pool):
@@ -467,14 +472,8 @@ class Trainer:
     ) -> dict[str, float]:
         """Play the same episodes as in every other pass, and return the metrics."""
         assert run.suites is not None
-        sampler = EvaluationSampler(
-            run.agent,
-            run.suites.envs,
-            SuccessCriterion(success_return, has_seen_key=run.has_reported_success),
-            max_steps=eval_steps,
-            deterministic=eval_deterministic,
-            copies=run.suites.copies,
-        )
+        criterion = SuccessCriterion(success_return, has_seen_key=run.has_reported_success)
+        sampler = run.suites.sampler(run.agent, criterion, eval_steps, eval_deterministic)
         played = run.suites.play(sampler, eval_suites, seed, eval_episodes, eval_seeds)
         run.eval_episodes |= played
         return run.suites.metrics(played)
@@ -543,7 +542,7 @@ class Trainer:
         return summary
 
     @classmethod
-    def load_policy(cls, path: str | Path, **settings: object) -> Policy:
+    def load_policy(cls, path: str | Path, **settings: object) -> Policy | GamePolicy:
         """Load the policy of a run folder, a checkpoint or an SB3 zip. No environment is made.
 
         Args:

@@ -10,6 +10,7 @@ from briskrl.errors import UserError, warn
 
 Info = dict[str, Any]  # as an environment gives it
 SUCCESS_KEYS = ("success", "is_success")
+OUTCOMES = ("win", "draw", "loss")
 
 
 class EpisodeSpec(NamedTuple):
@@ -37,7 +38,8 @@ class Score(NamedTuple):
 class Episode:
     """A finished episode. `info` holds each key's last value in it.
 
-    For users: `task`, `seed`, `return_`, `length`, `success`, `replayed` and `info`.
+    For users: `task`, `seed`, `return_`, `length`, `success`, `replayed` and `info`; in a game
+    also `agent`, `policy`, `opponent` and `outcome`.
     """
 
     seed: int | None
@@ -51,7 +53,11 @@ class Episode:
     finished: bool = True  # false if evaluation stopped it at `eval_steps`
     score: float = 0.0  # its mean absolute advantage, if a buffer ranks by that
     actions: np.ndarray | None = field(default=None, repr=False)  # if it may be shown
-    agent: int = 0  # whose return this is, in a game of several
+    # In a game, an episode is one agent's part, and its length counts that agent's own moves.
+    agent: str | None = None
+    policy: str | None = None  # if there are several
+    opponent: str | None = None  # if others than the policies took part
+    outcome: str | None = None  # against those: win, draw or loss
 
     def __getitem__(self, name: str) -> Any:
         """Allow `episode["return"]`, which cannot be written as an attribute."""

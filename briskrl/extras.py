@@ -15,6 +15,8 @@ _REQUIREMENTS = {
     "video": "imageio-ffmpeg",
     "minatar": "minatar",
     "popgym": "popgym",
+    "pettingzoo": "pettingzoo pygame-ce mpe2",
+    "openspiel": "open_spiel",
     "onnx": "onnx onnxruntime onnxscript",
     "tensorboard": "tensorboard",
     "workspace": "wandb-workspaces",

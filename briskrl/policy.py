@@ -118,7 +118,7 @@ class Policy:
     ) -> _Inputs:
         if self._transposes and np.shape(observation)[-3:] != self.observation_space.shape:
             observation = np.moveaxis(as_array(observation), -1, -3)
-        batch = self._batch_shape(observation)
+        batch = self.batch_shape(observation)
         count = batch[0] if batch else 1
         fields = self._layout.observations.allocate(count)
         self._layout.observations.write(fields, slice(None) if batch else 0, observation, acting)
@@ -147,7 +147,7 @@ class Policy:
             fields[PREVIOUS_ACTION][:] = previous * ~starts.astype(bool)[:, None]
         return _Inputs(fields, memory, starts.astype(bool), is_batch=bool(batch))
 
-    def _batch_shape(self, observation: Any) -> tuple[int, ...]:
+    def batch_shape(self, observation: Any) -> tuple[int, ...]:
         part = self._layout.observations.parts[0]
         try:
             shape = as_array(pick(observation, part.path)).shape

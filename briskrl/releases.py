@@ -56,10 +56,37 @@ LATER_KEYS: dict[str, object] = {
     "td3_target_noise_clip": 0.5,
     "td3_critics": 2,
     "td3_critic_layer_norm": False,
+    "multi_agent_policies": "auto",
+    "multi_agent_central_critic": False,
+    "self_play_pool_size": 0,
+    "self_play_interval": 20_000,
+    "self_play_sampling": "uniform",
+    "self_play_opponent": None,
+    "self_play_share": None,
+    "self_play_eval_opponents": "auto",
+    "self_play_kl_coef": 0.0,
+    "self_play_kl_interval": 100_000,
+    "search_simulations": 50,
+    "search_exploration": 1.5,
+    "search_noise_share": 0.25,
+    "search_noise_alpha": 1.0,
+    "search_temperature": 1.0,
+    "search_temperature_moves": 30,
+    "search_bootstrap": 0.0,
+    "search_resign": True,
 }
 
 # Sections that the first release lacked. A trainer with an option of that name does without it.
-LATER_SECTIONS = {"replay_buffer", "dqn", "r2d1", "sac", "td3"}
+LATER_SECTIONS = {
+    "replay_buffer",
+    "dqn",
+    "r2d1",
+    "sac",
+    "td3",
+    "multi_agent",
+    "self_play",
+    "search",
+}
 
 # What `experiment=atari` has come to set. A run that it started before keeps its own values.
 LATER_IN_ATARI = {

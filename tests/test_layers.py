@@ -14,6 +14,7 @@ LAYERS = """
     callbacks
     app
     config ppo export algorithms
+    games
     learner policy curricula replay
     backends sampling reporting
     settings acting interfaces
@@ -65,6 +66,7 @@ def test_the_bare_names_are_left_to_users():
 
 def test_what_workers_run_needs_no_torch():
     modules = "envs.worker_main", "sampling.worker_collector", "sampling.asynchronous.worker"
+    modules += "games.search_service", "backends.tape.chunked"
     code = "".join(f"import briskrl.{name}\n" for name in modules)
     subprocess.run(
         [sys.executable, "-c", f"{code}import sys; sys.exit('torch' in sys.modules)"], check=True

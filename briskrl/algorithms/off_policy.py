@@ -158,7 +158,7 @@ class OffPolicyLearner(Learner):
 
     def update(self, rollouts: RolloutStorage) -> dict[str, float]:
         parts, buffer = self.parts, self.replay_buffer
-        added, before = rollouts.steps * rollouts.num_envs, self.frames
+        added, before = rollouts.frames, self.frames
         buffer.add(rollouts)
         self.frames += added * parts.group.size
         # Counted in frames, so that a run which ends within a round can be extended exactly.

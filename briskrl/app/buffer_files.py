@@ -4,6 +4,7 @@ from collections import deque
 
 from briskrl.errors import UserError, notify
 from briskrl.replay.buffer import ReplayBuffer
+from briskrl.replay.examples import ExamplePool
 from briskrl.state import State
 from briskrl.storage.chunks import BUFFER, Chunk, ChunkFolder, DamagedChunk
 from briskrl.storage.folder import WITHOUT_BUFFER
@@ -20,7 +21,11 @@ class BufferFiles:
     """
 
     def __init__(
-        self, buffer: ReplayBuffer, folder: ChunkFolder, keep: int, may_start_empty: bool
+        self,
+        buffer: ReplayBuffer | ExamplePool,
+        folder: ChunkFolder,
+        keep: int,
+        may_start_empty: bool,
     ) -> None:
         self._buffer, self._folder, self._keep = buffer, folder, keep
         self._may_start_empty = may_start_empty
@@ -37,9 +42,9 @@ class BufferFiles:
     @property
     def is_due(self) -> bool:
         """Snapshots copy what is unwritten. Of a small ring, most need never be written."""
-        shape, unwritten = self._buffer.ring.shape, self._buffer.frames - self._written_frames
-        size = shape.nbytes
-        return size > 4 * _MOST_UNWRITTEN and unwritten * size / shape.capacity > _MOST_UNWRITTEN
+        buffer, size = self._buffer, self._buffer.nbytes
+        unwritten = (buffer.frames - self._written_frames) / buffer.capacity * size
+        return size > 4 * _MOST_UNWRITTEN and unwritten > _MOST_UNWRITTEN
 
     def write(self, state: State) -> None:
         by_name = {chunk.name: chunk for chunks in self._chunks for chunk in chunks}

@@ -1,12 +1,13 @@
 """Build a training run from the trainer's hooks, in order."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 
 from briskrl import config as schema
 from briskrl.agents import Agent
-from briskrl.app import provenance, resources
+from briskrl.app import games, provenance, resources
 from briskrl.app.agent_check import check_agent, dropped_options
 from briskrl.app.buffer_files import BufferFiles
 from briskrl.app.callbacks import Callbacks
@@ -15,15 +16,17 @@ from briskrl.app.compatibility import (
     needs_of,
     refuse_incompatible,
     shortfalls_of_envs,
+    shortfalls_of_game,
     shortfalls_of_learner,
 )
 from briskrl.app.environments import (
-    evaluation_suites,
+    encoding,
     make_envs,
     make_eval_envs,
     start_curriculum,
     task_definer,
 )
+from briskrl.app.evaluation import evaluation_suites
 from briskrl.app.evaluators import BackgroundEvaluator, Evaluator
 from briskrl.app.hooks import is_overridden
 from briskrl.app.job import Job
@@ -45,9 +48,12 @@ from briskrl.curricula.replay import LevelBuffer
 from briskrl.curricula.source import TaskSource
 from briskrl.envs.contract import Envs
 from briskrl.errors import UserError, notify
+from briskrl.games.learners import PolicyLearners
+from briskrl.games.parts import PolicyEnvs
 from briskrl.interfaces import Sampler
 from briskrl.learner import Learner
 from briskrl.replay.buffer import ReplayBuffer
+from briskrl.replay.examples import ExamplePool
 from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.settings.algorithm_keys import ON_POLICY
@@ -70,23 +76,27 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         seeded = envs.seeds_each and not envs.seeding_is_costly
 
     # What learns.
-    device = resources.claim_device(job, envs.layout, schema.minibatch_size(envs.num_envs, config))
-    agent = build_agent(router, envs, device)
-    check_agent(agent)
-    parts = {"envs": envs, "device": device, "agent": agent}
-    optimizer = router.call("build_optimizer", **parts)
-    rollouts: RolloutStorage = router.call("build_rollouts", **parts, optimizer=optimizer)
-    learner = router.call(
-        "build_learner", **parts, optimizer=optimizer, rollouts=rollouts, process_group=group
-    )
-    if not isinstance(learner, Learner):
-        raise _wrong_result("build_learner", "a briskrl.Learner", learner)
+    game = games.find_game(router, envs, encoding(router), group.size)
+    views: Mapping[str, Envs | PolicyEnvs] = {"": envs}
+    if game:
+        views = games.policy_envs(router, envs, game)
+    view = next(iter(views.values()))  # a game's first policy stands where the agent would
+    batch_size = schema.minibatch_size(view.moves_per_step, config)
+    device = resources.claim_device(job, view.layout, batch_size)
+    policies = {name: _build_policy(job, each, device) for name, each in views.items()}
+    agent, rollouts, learner = next(iter(policies.values()))
+    if game:
+        game.agents = {name: each.agent for name, each in policies.items()}
+        game.rollouts = {name: each.rollouts for name, each in policies.items()}
+    if len(policies) > 1:
+        learner = _joined({name: each.learner for name, each in policies.items()})
+    parts = {"envs": view, "device": device, "agent": agent}
     schedules = router.build(Schedules, learner)
 
     buffer: LevelBuffer | None = router.call("build_failure_buffer")
     needs = needs_of(config, source.is_active, buffer, group.size)
     shortfalls = shortfalls_of_envs(envs, eval_envs, seeded) | shortfalls_of_learner(learner)
-    refuse_incompatible(needs, shortfalls)
+    refuse_incompatible(needs, shortfalls | shortfalls_of_game(envs))
 
     # What plays.
     scheduler = EpisodeScheduler(config["seed"], group.rank, envs.num_envs, seeded, buffer)
@@ -102,7 +112,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     # What reports and saves.
     aggregator = router.call("build_infos_aggregator")
     metrics = Metrics(infos=aggregator)
-    suites = evaluation_suites(router, eval_envs, source) if eval_envs else None
+    suites = evaluation_suites(router, eval_envs, source, game) if eval_envs else None
     stateful: dict[str, Stateful] = {
         "optimizer": OptimizerState(learner.optimizer, agent),
         learner.checkpoint_key: learner,
@@ -118,7 +128,13 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         agent, envs, suites, seeded, [aggregator, *callbacks.objects], config["sampler"]
     )
     checkpointer = Checkpointer(
-        job, agent, stateful, (learner.checkpoint_key,), unsaved.lines, _buffer_files(job, learner)
+        job,
+        agent,
+        stateful,
+        required=(learner.checkpoint_key,),
+        unsaved=unsaved.lines,
+        buffer=_buffer_files(job, learner),
+        game=game,
     )
     run = Run(
         job,
@@ -129,21 +145,23 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         suites=suites,
         metrics=metrics,
         checkpointer=checkpointer,
+        game=game,
     )
     evaluator_class = BackgroundEvaluator if config["sampler"] == "async" else Evaluator
 
-    ppo = getattr(learner, "ppo", None)
+    first = next(iter(policies.values())).learner
+    ppo = getattr(first, "ppo", None)
     built = {"agent": agent, "encoder": getattr(getattr(agent, "encoder", None), "module", None)}
-    built |= {"learner": learner, "ppo": ppo, "loss": getattr(ppo, "loss_function", None)}
+    built |= {"learner": first, "ppo": ppo, "loss": getattr(ppo, "loss_function", None)}
     built |= {"optimizer": learner.optimizer, "rollouts": rollouts, "sampler": sampler}
     built |= {"replay buffer": _replay_buffer(learner)}
     built |= {"failure buffer": buffer, "aggregator": aggregator}
     router.used -= dropped_options(agent, router.config)
-    _complete_provenance(job, built, envs, callbacks)
+    _complete_provenance(job, built, view, callbacks)
     _load_checkpoint(job, run)
     job.write_config()
     provenance.write_provenance(run.log_dir, job.provenance)
-    open_outputs(job, envs.layout, callbacks, sampler)
+    open_outputs(job, view.layout, callbacks, sampler)
     return Training(
         job=job,
         run=run,
@@ -162,9 +180,41 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     )
 
 
-def _replay_buffer(learner: Learner) -> ReplayBuffer | None:
+class _Policy(NamedTuple):
+    agent: Agent
+    rollouts: RolloutStorage
+    learner: Learner
+
+
+def _build_policy(job: Job, envs: Envs | PolicyEnvs, device: torch.device) -> _Policy:
+    router, group = job.router, job.process.group
+    agent = build_agent(router, envs, device)
+    check_agent(agent)
+    parts = {"envs": envs, "device": device, "agent": agent}
+    optimizer = router.call("build_optimizer", **parts)
+    rollouts: RolloutStorage = router.call("build_rollouts", **parts, optimizer=optimizer)
+    if isinstance(envs, PolicyEnvs):
+        rollouts.is_padded, rollouts.frames = True, rollouts.steps * envs.pool.num_envs
+    learner = router.call(
+        "build_learner", **parts, optimizer=optimizer, rollouts=rollouts, process_group=group
+    )
+    if not isinstance(learner, Learner):
+        raise _wrong_result("build_learner", "a briskrl.Learner", learner)
+    return _Policy(agent, rollouts, learner)
+
+
+def _joined(learners: Mapping[str, Learner]) -> Learner:
+    if any(map(_replay_buffer, learners.values())):
+        raise UserError(
+            f"A run holds one replay buffer, and this game has the policies {', '.join(learners)}."
+            " Use algorithm=ppo, or give every agent the same spaces."
+        )
+    return PolicyLearners(learners)
+
+
+def _replay_buffer(learner: Learner) -> ReplayBuffer | ExamplePool | None:
     buffer = getattr(learner, "replay_buffer", None)
-    return buffer if isinstance(buffer, ReplayBuffer) else None
+    return buffer if isinstance(buffer, ReplayBuffer | ExamplePool) else None
 
 
 def _buffer_files(job: Job, learner: Learner) -> BufferFiles | None:
@@ -188,7 +238,9 @@ def _build_envs(job: Job, source: TaskSource) -> tuple[Envs, Envs | None]:
     # Workers take seconds to start, and hold just `num_envs`. Any other source may have its own.
     has_workers = config["num_workers"] not in (0, "auto")
     is_built_in = not any(is_overridden(owner, h) for h in ("make_vec_envs", "build_learner"))
-    if has_workers and is_built_in and config["algorithm"] in ON_POLICY:
+    # A game has more samples than that, and only a Gymnasium id is sure to be none.
+    is_plain = isinstance(config["env"], str) and ":" not in config["env"]
+    if has_workers and is_built_in and is_plain and config["algorithm"] in ON_POLICY:
         schema.check_minibatches(config["num_envs"], config)
     router, closing = job.router, job.process.resources
     envs = make_envs(router, closing, source.first, evaluating=False)
@@ -201,7 +253,7 @@ def _build_envs(job: Job, source: TaskSource) -> tuple[Envs, Envs | None]:
     return envs, make_eval_envs(router, closing, source, envs)
 
 
-def build_agent(router: Router, envs: Envs | Layout, device: torch.device) -> Agent:
+def build_agent(router: Router, envs: Envs | PolicyEnvs | Layout, device: torch.device) -> Agent:
     agent: Agent = router.call("build_agent", envs=envs, device=device)
     if not (isinstance(agent, torch.nn.Module) and hasattr(agent, "layout")):
         raise UserError(
@@ -215,7 +267,7 @@ def build_agent(router: Router, envs: Envs | Layout, device: torch.device) -> Ag
 
 
 def _complete_provenance(
-    job: Job, parts: Mapping[str, object], envs: Envs, callbacks: Callbacks
+    job: Job, parts: Mapping[str, object], envs: Envs | PolicyEnvs, callbacks: Callbacks
 ) -> None:
     """Add the parts to the record. Refuse to continue another method's run."""
     record, resume = job.provenance, job.folder.resume

@@ -15,8 +15,9 @@ from gymnasium.utils.env_checker import check_env
 
 from briskrl.algorithms.off_policy import OffPolicyLearner
 from briskrl.app import findings
-from briskrl.app.environments import make_envs, start_curriculum
+from briskrl.app.environments import encoding, make_envs, start_curriculum
 from briskrl.app.findings import Finding, Sample
+from briskrl.app.games import find_game
 from briskrl.app.routing import Config, Router
 from briskrl.envs.adapters.old_gym import layers
 from briskrl.envs.contract import EnvFailure, Envs
@@ -24,6 +25,7 @@ from briskrl.envs.given import GivenEnv
 from briskrl.envs.identity import about_normalizers
 from briskrl.envs.pool import Pool
 from briskrl.errors import UserError, counted, forget_notices, quietly, warnings_so_far
+from briskrl.games.lineup import Lineup
 from briskrl.sampling.probing import Behaviour, probe, trace
 from briskrl.settings.algorithm_keys import ON_POLICY
 from briskrl.storage.folder import METRICS, Summary, read_rows
@@ -69,10 +71,13 @@ def _examine(router: Router) -> Iterator[Finding]:
         )
         is_scaled = layout.actions.is_scaled(config["scale_actions"])
         sample = Sample.play(envs, layout.actions.units if is_scaled else 1.0)
-        yield from findings.about_observations(layout, sample, config)
-        yield from (Finding("warning", "values", text) for text in warnings_so_far())
-        yield from findings.about_rewards(sample, config)
-        yield from findings.about_actions(layout, config)
+        if game := find_game(alone, envs, encoding(alone)):
+            yield from _about_game(game.lineup)
+        else:
+            yield from findings.about_observations(layout, sample, config)
+            yield from (Finding("warning", "values", text) for text in warnings_so_far())
+            yield from findings.about_rewards(sample, config)
+            yield from findings.about_actions(layout, config)
         yield from (Finding("warning", "wrappers", text) for text in about_normalizers(identity))
         yield findings.about_episodes(sample)
 
@@ -87,7 +92,7 @@ def _examine(router: Router) -> Iterator[Finding]:
         if second:
             yield _about_instances(behaviour, config["num_envs"])
         yield _about_resuming(envs, second, behaviour, config["seed_episodes"])
-        if isinstance(envs, Pool) and envs.first_env is not None:
+        if isinstance(envs, Pool) and envs.first_env is not None and not game:
             yield from _by_gymnasium(layers(envs.first_env)[-1])
 
     if envs.seeds_each and not isinstance(config["env"], GivenEnv):
@@ -98,6 +103,18 @@ def _examine(router: Router) -> Iterator[Finding]:
         yield Finding("error", "instances", "a process can build only one. Set num_envs=1.")
     else:
         yield Finding("note", "speed", f"a step takes {_duration(sample.step_seconds)}.")
+
+
+def _about_game(lineup: Lineup) -> Iterator[Finding]:
+    traits = lineup.traits
+    turns = "take turns" if traits.record.is_turn_based else "act at once"
+    aims = "are opposed" if traits.is_competitive else "do not seem to be opposed"
+    masks = "with" if traits.offers_masks else "without"
+    count = counted(len(traits.record.agents), "agent")
+    yield Finding("ok", "game", f"{count}, who {turns} and {aims}, {masks} masks.")
+    for name, seats in lineup.policies.items():
+        text = f"{name} plays {', '.join(seats.agents)}: {seats.layout.signature()}."
+        yield Finding("ok", "policy", text)
 
 
 def _cause(error: UserError) -> str:
@@ -201,7 +218,9 @@ def _trial_run(router: Router, step_seconds: float, batch: int) -> Finding:
         size = min(config["minibatch_size"] or 64, steps * batch)
         changes |= {"rollout_steps": steps, "minibatch_size": size, "num_minibatches": None}
     frames = 2 * steps * count
-    if config["algorithm"] not in ON_POLICY:
+    if config["algorithm"] == "alphazero":
+        changes |= {"replay_buffer_start": 0, "minibatch_size": config["minibatch_size"]}
+    elif config["algorithm"] not in ON_POLICY:
         changes |= {"replay_buffer_start": 0, "minibatch_size": config["minibatch_size"]}
         frames = max(frames, _off_policy_frames(config, count, affordable * count))
     with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):

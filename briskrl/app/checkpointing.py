@@ -22,8 +22,9 @@ import torch
 from briskrl.agents import Agent
 from briskrl.app.buffer_files import BufferFiles
 from briskrl.app.job import Job
-from briskrl.app.loading import resume_agent, start_agent_from
+from briskrl.app.loading import resume_agent, start_agent_from, state_for_agents
 from briskrl.errors import UserError, notify
+from briskrl.games.parts import GameParts
 from briskrl.seeding import GlobalGenerators
 from briskrl.state import State, Stateful
 from briskrl.storage.checkpoints import pack, unpack, write_checkpoint
@@ -34,7 +35,7 @@ from briskrl.storage.weights import describe_agent
 
 _SNAPSHOT_SECONDS = 1.0  # the least between two snapshots
 _SNAPSHOT_SHARE = 0.02  # and the most of the run's time that they take
-_SAME_ON_ALL_RANKS = ("agent", "optimizer", "layout", "ranks", "provenance")
+_SAME_ON_ALL_RANKS = ("agent", "optimizer", "layout", "ranks", "provenance", "game", "policies")
 
 
 class Checkpointer:
@@ -48,6 +49,7 @@ class Checkpointer:
         required: the keys without which a checkpoint is another learner's.
         unsaved: names what a checkpoint would lack if it were written now.
         buffer: it is in snapshots and in `checkpoint.pt`, and in no other file.
+        game: its first policy's agent is `agent`. The others' are saved under "policies".
     """
 
     def __init__(
@@ -58,8 +60,10 @@ class Checkpointer:
         required: tuple[str, ...] = (),
         unsaved: Callable[[], Iterable[str]] = tuple,
         buffer: BufferFiles | None = None,
+        game: GameParts | None = None,
     ) -> None:
-        self._buffer = buffer
+        self._buffer, self._game = buffer, game
+        _, *self._others = game.agents.items() if game else [("", agent)]
         self._job, self._agent, self._parts, self._required = job, agent, parts, required
         self.is_resuming = job.folder.resume is not None
         self._has_warned = False
@@ -86,6 +90,9 @@ class Checkpointer:
             **describe_agent(self._agent),
             **{key: part.state_dict() for key, part in self._parts.items()},
         }
+        if self._game:
+            state["game"] = self._game.lineup.state_dict()
+            state["policies"] = {name: describe_agent(agent) for name, agent in self._others}
         return pack(state)
 
     def _state_of_all_ranks(self) -> State:
@@ -142,7 +149,11 @@ class Checkpointer:
             buffer.remove_unlisted(state[BUFFER], state["frames"])
 
     def _with_probes(self, state: State) -> State:
-        return state | {"probes": pack(make_probes(self._agent, unpack(state["agent"])))}
+        def probed(agent: Agent, own: State) -> State:
+            return own | {"probes": pack(make_probes(agent, unpack(own["agent"])))}
+
+        others = {name: probed(agent, state["policies"][name]) for name, agent in self._others}
+        return probed(self._agent, state) | ({"policies": others} if others else {})
 
     def _warn_if_ranks_differ(self, agent: Mapping[str, object]) -> None:
         own = {
@@ -162,10 +173,19 @@ class Checkpointer:
     def load_state_dict(self, state: State) -> None:
         """Continue a checkpoint of this run's own; of any other, take only the agent."""
         state = {"provenance": {}, "probes": None, **state}  # an override may have read it itself
+        saved = [(self._agent, state)]
+        if self._game:
+            saved = [
+                (self._game.agents[name], state_for_agents(state, seats.agents))
+                for name, seats in self._game.lineup.policies.items()
+            ]
+        for agent, own in saved:
+            if self.is_resuming:
+                resume_agent(agent, own, self._job.router, self._job.provenance)
+            else:
+                start_agent_from(agent, own, self._job.router)
         if not self.is_resuming:
-            start_agent_from(self._agent, state, self._job.router)
             return
-        resume_agent(self._agent, state, self._job.router, self._job.provenance)
         if not all(key in state for key in self._required):
             raise UserError(
                 f"{self._job.folder.path} was trained by another learner. Continue it through the"

@@ -20,6 +20,7 @@ class Capability(Enum):
     SEEDED_EPISODES = auto()
     WORKERS = auto()
     TWO_HALVES = auto()
+    ONE_AGENT = auto()
     # Of the learner
     LAG_CORRECTION = auto()
     RANKS = auto()
@@ -67,6 +68,9 @@ def needs_of(
             (config["render"], "render", Capability.SEEDED_EPISODES),
             (buffer is not None, "The failure buffer", Capability.SEEDED_EPISODES),
             (buffer is not None and buffer.needs_scores, "Level replay", Capability.ADVANTAGES),
+            (config["sampler"] != "lockstep", f"sampler={config['sampler']}", Capability.ONE_AGENT),
+            (config["stagger_steps"], "stagger_steps", Capability.ONE_AGENT),
+            (buffer is not None and buffer.needs_scores, "Level replay", Capability.ONE_AGENT),
             (config["sampler"] == "alternating", "sampler=alternating", Capability.TWO_HALVES),
             (is_async, "sampler=async", Capability.WORKERS),
             (is_async, "sampler=async", Capability.LAG_CORRECTION),
@@ -116,6 +120,12 @@ def shortfalls_of_envs(envs: Envs, eval_envs: Envs | None, seeded: bool) -> Shor
             "needs single environments and an even num_workers, of at least 2 and at most num_envs."
         )
     return shortfalls
+
+
+def shortfalls_of_game(envs: Envs) -> Shortfalls:
+    if not envs.identity.is_game:
+        return {}
+    return {Capability.ONE_AGENT: f"is for one agent, and {envs.identity.name} is a game."}
 
 
 def shortfalls_of_learner(learner: Learner) -> Shortfalls:

@@ -19,7 +19,6 @@ from briskrl.settings import hydra_job
 from briskrl.settings.algorithm_keys import (
     AGENT_KEYS,
     ON_POLICY,
-    SECTIONS_OF,
     applies,
     refuse_foreign,
 )
@@ -36,6 +35,7 @@ from briskrl.storage.sources import CheckpointReader
 _ENVIRONMENT_KEYS = (
     *("critic_only_keys", "use_action_masks", "success_return"),
     *("text_length", "observe_previous_action"),
+    *("multi_agent_policies", "multi_agent_central_critic"),
     *("curriculum_kind", "curriculum_tasks", "eval_suites", "eval_deterministic"),
 )
 _NEVER_INHERITED = {"seed", "device", "log_dir", "num_envs"}
@@ -69,7 +69,7 @@ def configure(owner: type, composition: Composition) -> Router:
 
 
 def _saved_algorithm(settings: Config, checkpoints: CheckpointReader) -> str | None:
-    """Return that of the run which is continued or loaded, if it is off-policy."""
+    """Return that of the run which is continued or loaded, unless PPO's learner serves it."""
     if continues_run(settings):
         checkpoint = checkpoints.find(settings["log_dir"], quiet=True)
     elif settings.get("load_path"):
@@ -77,7 +77,7 @@ def _saved_algorithm(settings: Config, checkpoints: CheckpointReader) -> str | N
     else:
         return None
     name = checkpoint.state["settings"].get("algorithm")
-    return name if name in SECTIONS_OF else None
+    return None if name in ON_POLICY else name
 
 
 def _for_algorithm(owner: type, settings: Settings) -> tuple[Flat, Flat]:

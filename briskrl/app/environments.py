@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any
 
-from briskrl.app.evaluation import EvaluationSuites
 from briskrl.app.hooks import is_overridden, parameters, signatures
 from briskrl.app.resources import require_memory
 from briskrl.app.routing import Config, HookCall, Router
+from briskrl.config import DEFAULTS
 from briskrl.curricula.builtin import adaptive, staged
 from briskrl.curricula.source import TaskSource
-from briskrl.curricula.tasks import Task, TaskTable, key_of
+from briskrl.curricula.tasks import Task, key_of
 from briskrl.envs.adapters import adapt
 from briskrl.envs.contract import BuildFailure, EnvFailure, Envs
+from briskrl.envs.games.env import GameOptions
 from briskrl.envs.given import GivenEnv
 from briskrl.envs.make import EnvFactory, env_recipe
 from briskrl.envs.registry import is_registered, resolve_env
@@ -25,10 +27,16 @@ from briskrl.spaces.layout import Encoding
 from briskrl.state import State
 
 _LEAST_BYTES_PER_FRAME = 32
+_SIMULATION_SECONDS = 2e-5  # of a search, in a quick game
 _READ_EPISODES = (
     *("build_infos_aggregator", "initialize_curriculum", "build_failure_buffer", "build_sampler"),
     *("evaluate", "report", "save_checkpoint"),
 )
+
+
+def own_setting(router: Router, key: str) -> Any:
+    """Return its default, where an older trainer has an option of its own by that name."""
+    return DEFAULTS[key] if key in router.claimed else router.config[key]
 
 
 def encoding(router: Router) -> Encoding:
@@ -43,6 +51,8 @@ def encoding(router: Router) -> Encoding:
 
 def vectorization(router: Router, evaluating: bool, **chosen: object) -> Vectorization:
     guess = _guess_worker_side_steps(router.config)
+    if router.config["algorithm"] == "alphazero":
+        chosen["acting_seconds"] = _SIMULATION_SECONDS * router.config["search_simulations"]
     how: Vectorization = router.build(Vectorization, worker_side_steps=guess, **chosen)
     return router.build(how.for_evaluation) if evaluating else how
 
@@ -100,7 +110,13 @@ def task_variant(
     key = key_of([task.env, task.env_kwargs, setting])
     router.used.add("fresh_instances")
     is_fresh = router.config["fresh_instances"]
-    return Variant(build, key, task.options, task.setting, takes_setting, is_fresh)
+    game_options = GameOptions(
+        shows_state=own_setting(router, "multi_agent_central_critic"),
+        max_episode_steps=arguments["max_episode_steps"],
+        success_rule=own_setting(router, "success_rule"),
+        is_borrowed=isinstance(context["env"], GivenEnv),
+    )
+    return Variant(build, key, task.options, task.setting, takes_setting, is_fresh, game_options)
 
 
 def task_definer(router: Router, envs: Envs, evaluating: bool) -> Callable[[int, Task], None]:
@@ -191,11 +207,3 @@ def make_eval_envs(router: Router, closing: ExitStack, source: TaskSource, train
             f" {training.layout.signature()}. One network cannot serve both."
         )
     return envs
-
-
-def evaluation_suites(router: Router, envs: Envs, source: TaskSource) -> EvaluationSuites:
-    """Tell the evaluation's environments of every suite's task, which checks it."""
-    tasks = TaskTable(source.final, task_definer(router, envs, evaluating=True))
-    for suite in router.config["eval_suites"].values():
-        tasks.number(suite)
-    return EvaluationSuites(envs, tasks, source, infos=router.call("build_infos_aggregator"))

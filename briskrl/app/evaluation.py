@@ -4,11 +4,18 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from briskrl.agents import Agent
+from briskrl.app.environments import task_definer
+from briskrl.app.games import evaluation_opponents
+from briskrl.app.routing import Router
 from briskrl.curricula.source import TaskSource
 from briskrl.curricula.tasks import TaskTable
 from briskrl.envs.contract import EnvFailure, Envs, OwnState
-from briskrl.episodes import Episode
+from briskrl.episodes import Episode, SuccessCriterion
 from briskrl.errors import notify, warn
+from briskrl.games.evaluation import GameEvaluation, game_metrics
+from briskrl.games.parts import GameParts
+from briskrl.games.players import Player
 from briskrl.reporting.aggregators import Aggregator, evaluation_metrics
 from briskrl.sampling.evaluation import EvaluationSampler
 from briskrl.sampling.probing import Behaviour, probe
@@ -24,6 +31,8 @@ class EvaluationSuites:
     tasks: TaskTable
     curriculum: TaskSource
     infos: Aggregator
+    game: GameParts | None = None
+    opponents: list[Player] = field(default_factory=list)
     behaviour: Behaviour = field(default_factory=Behaviour)
     disturbs_training: bool = False  # then training's episodes restart after each pass
     _saved: list[OwnState | None] | None = None
@@ -78,9 +87,17 @@ class EvaluationSuites:
     def load_state_dict(self, state: State) -> None:
         self._saved = state["envs"]
 
+    def sampler(
+        self, agent: Agent, criterion: SuccessCriterion, max_steps: int, deterministic: bool
+    ) -> EvaluationSampler | GameEvaluation:
+        how = self.envs, criterion, max_steps, deterministic, self.copies
+        if self.game is None:
+            return EvaluationSampler(agent, *how)
+        return GameEvaluation(self.game.lineup, self.game.agents, self.opponents, *how)
+
     def play(
         self,
-        sampler: EvaluationSampler,
+        sampler: EvaluationSampler | GameEvaluation,
         suites: Mapping[str, object],
         run_seed: int,
         count: int,
@@ -101,4 +118,20 @@ class EvaluationSuites:
         for suite, episodes in played.items():
             prefix = f"eval/{suite}/" if suite else "eval/"
             metrics |= evaluation_metrics(episodes, self.infos, prefix)
+            if self.game:
+                metrics |= game_metrics(episodes, prefix)
+        if self.game and self.game.league:
+            metrics |= {f"eval/{name}": x for name, x in self.game.league.metrics().items()}
         return metrics
+
+
+def evaluation_suites(
+    router: Router, envs: Envs, source: TaskSource, game: GameParts | None
+) -> EvaluationSuites:
+    """Tell the evaluation's environments of every suite's task, which checks it."""
+    tasks = TaskTable(source.final, task_definer(router, envs, evaluating=True))
+    for suite in router.config["eval_suites"].values():
+        tasks.number(suite)
+    opponents = evaluation_opponents(router, game.lineup, envs.num_envs) if game else []
+    infos = router.call("build_infos_aggregator")
+    return EvaluationSuites(envs, tasks, source, infos, game, opponents)

@@ -21,7 +21,7 @@ from briskrl.errors import Interrupted, Mismatch, UserError, forget_notices, not
 from briskrl.releases import LATER_KEYS
 from briskrl.reporting.report import ReportWriter
 from briskrl.settings import hydra_job
-from briskrl.settings.algorithm_keys import applies
+from briskrl.settings.algorithm_keys import applies, is_for_games
 from briskrl.settings.inherit import refuse_changes, saved_settings
 from briskrl.settings.layers import interpolate, merge, nest_by_name
 from briskrl.settings.yaml_files import dump_yaml, plain, read_yaml
@@ -77,6 +77,7 @@ class Job:
         """An unused key of its algorithm stays only at its default, for programs that read it."""
         unused = self.provenance.get("unused", ())
         own = [key for key in unused if applies(OPTIONS[key].name, self.config["algorithm"])]
+        own = [key for key in own if not is_for_games(OPTIONS[key].name)]
         kept = {
             key: value
             for key, value in self.settings.items()

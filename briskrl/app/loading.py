@@ -22,6 +22,23 @@ from briskrl.storage.weights import load_agent, way_to_load
 
 _SAME_POLICY = {"seed", "device", "log_std_init", "orthogonal_init", "gsde_interval", "noise_beta"}
 _SAME_POLICY |= {"reward_clip", "normalize_epsilon", "algorithm"}
+_SAME_POLICY |= {"search_simulations", "search_exploration"}
+
+
+def states_by_policy(state: State) -> dict[str, State]:
+    """Return a game's checkpoint once for each policy, as if that were its only agent."""
+    others = state.get("policies", {})
+    return {name: state | others.get(name, {}) for name in state["game"]["policies"]}
+
+
+def state_for_agents(state: State, agents: list[str]) -> State:
+    """Return it for the policy that played the first of these agents, or for the only policy."""
+    if "game" not in state or len(state["game"]["policies"]) == 1:
+        return state
+    for name, own in states_by_policy(state).items():
+        if agents[0] in state["game"]["policies"][name]:
+            return own
+    raise Mismatch(f"The checkpoint has no policy for {agents[0]}: {state['game']['policies']}.")
 
 
 def resume_agent(agent: Agent, state: State, router: Router, record: State) -> None:

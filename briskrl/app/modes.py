@@ -2,23 +2,29 @@
 
 import csv
 import io
+from collections.abc import Mapping
 from functools import partial
+from urllib.parse import quote
 
-from briskrl.app import resources
+from briskrl.app import games, resources
 from briskrl.app.building import build_agent
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.checkpointing import Checkpointer
 from briskrl.app.compatibility import needs_of, refuse_incompatible, shortfalls_of_envs
-from briskrl.app.environments import evaluation_suites, make_envs, start_curriculum
+from briskrl.app.environments import encoding, make_envs, start_curriculum
+from briskrl.app.evaluation import evaluation_suites
 from briskrl.app.job import Job
-from briskrl.app.loading import list_differences, start_agent_from
+from briskrl.app.loading import list_differences, start_agent_from, states_by_policy
 from briskrl.app.metrics import Metrics
 from briskrl.app.outputs import open_outputs
 from briskrl.app.routing import Router
 from briskrl.app.run import Run
+from briskrl.envs.contract import Envs
 from briskrl.envs.identity import about_normalizers
 from briskrl.errors import notify, warn
 from briskrl.export import export_onnx
+from briskrl.games.parts import PolicyEnvs
+from briskrl.games.policy import GamePolicy
 from briskrl.policy import Policy
 from briskrl.reporting.terminal import TerminalLogger
 from briskrl.seeding import separate_randomness
@@ -52,8 +58,17 @@ def _build_evaluation(job: Job, callbacks: Callbacks) -> Run:
     envs = make_envs(router, job.process.resources, source.final, evaluating=True)
     needs = needs_of(job.config, source.is_active, buffer=None, ranks=1)
     refuse_incompatible(needs, shortfalls_of_envs(envs, envs, seeded=envs.seeds_each))
-    agent = build_agent(router, envs, resources.claim_device(job, envs.layout, envs.num_envs))
-    suites = evaluation_suites(router, envs, source)
+    game = games.find_game(router, envs, encoding(router))
+    views: Mapping[str, Envs | PolicyEnvs] = {"": envs}
+    if game:
+        views = games.policy_envs(router, envs, game)
+    layout = next(iter(views.values())).layout
+    device = resources.claim_device(job, layout, envs.num_envs)
+    agents = {name: build_agent(router, view, device) for name, view in views.items()}
+    agent = next(iter(agents.values()))
+    if game:
+        game.agents = agents
+    suites = evaluation_suites(router, envs, source, game)
     run = Run(
         job,
         agent=agent,
@@ -62,25 +77,30 @@ def _build_evaluation(job: Job, callbacks: Callbacks) -> Run:
         tasks=None,
         suites=suites,
         metrics=Metrics(suites.infos),
-        checkpointer=Checkpointer(job, agent, {"callbacks": callbacks}),
+        checkpointer=Checkpointer(job, agent, {"callbacks": callbacks}, game=game),
+        game=game,
     )
     router.call("load_checkpoint", run=run, path=path)
     list_differences(state, router, envs.identity)
     for line in about_normalizers(envs.identity):
         warn(line)
     job.provenance["environment"] = envs.identity.name
-    open_outputs(job, envs.layout, callbacks, sampler=None)
+    if game:
+        games.announce(game.lineup, suites.opponents)
+    open_outputs(job, layout, callbacks, sampler=None)
     job.reports.loggers.append(TerminalLogger(frames=0, num_frames=None))
     return run
 
 
 def _list_episodes(run: Run) -> None:
     columns = ("seed", "return", "length", "success", "finished")
+    of_game = ("agent", "opponent", "outcome") if run.game else ()
     table = io.StringIO()
     writer = csv.writer(table)
-    writer.writerow([*columns, "suite"])
+    writer.writerow([*columns, "suite", *of_game])
     for suite, episodes in run.eval_episodes.items():
-        writer.writerows([*(episode[column] for column in columns), suite] for episode in episodes)
+        for each in episodes:
+            writer.writerow([*(each[x] for x in columns), suite, *(each[x] for x in of_game)])
     write_atomically(run.log_dir / "episodes.csv", table.getvalue().encode())
     notify(f"each episode is listed in {run.log_dir / 'episodes.csv'}")
 
@@ -89,7 +109,12 @@ def export_saved(router: Router) -> Summary:
     """Write the policy at `load_path` as ONNX: in `log_dir`, or without one beside its file."""
     file, state = router.checkpoints.find_source(router.config)
     path = (router.config["log_dir"] or file.parent) / "policy.onnx"
-    export_onnx(rebuild_policy(router, state), path, _wrappers_of(state))
+    policy = rebuild_policy(router, state)
+    policies = policy.policies if isinstance(policy, GamePolicy) else {"": policy}
+    for name, each in reversed(policies.items()):
+        if len(policies) > 1:
+            path = path.with_name(f"policy_{quote(name, safe='')}.onnx")
+        export_onnx(each, path, _wrappers_of(state))
     return {"status": "finished", "path": str(path), "log_dir": str(path.parent)}
 
 
@@ -106,8 +131,17 @@ def _wrappers_of(state: State) -> list[str]:
     return [stack if name == "FrameStackObservation" and frames > 1 else name for name in built]
 
 
-def rebuild_policy(router: Router, state: State) -> Policy:
-    """Build a checkpoint's agent from its own record of the spaces."""
+def rebuild_policy(router: Router, state: State) -> Policy | GamePolicy:
+    """Build a checkpoint's agents from its own record of the spaces."""
+    if "game" not in state:
+        return _rebuild(router, state)
+    policies = {name: _rebuild(router, own) for name, own in states_by_policy(state).items()}
+    searches = state["settings"]["algorithm"] == "alphazero"
+    search = games.search_settings(router.config) if searches else None
+    return GamePolicy(policies, state["game"], search)
+
+
+def _rebuild(router: Router, state: State) -> Policy:
     device = resources.choose_device(router.config["device"], work=0)
     with separate_randomness(0):
         agent = build_agent(router, Layout.from_state_dict(state["layout"]), device)

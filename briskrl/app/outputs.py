@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from briskrl.app import games
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.environments import task_variant
 from briskrl.app.job import Job
@@ -50,6 +51,8 @@ def announce(job: Job, run: Run) -> None:
     notify(
         f"{envs.num_envs} x {envs.identity.name} in {envs.description}; writing to {run.log_dir}"
     )
+    if run.game:
+        games.announce(run.game.lineup, run.suites.opponents if run.suites else None)
     for line in about_normalizers(envs.identity):
         warn(line)
     if problem := envs.layout.actions.about_precision():

@@ -84,6 +84,9 @@ class Renderer:
             return
         for suite, episodes in run.eval_episodes.items():
             prefix = f"eval-{suite}" if suite else "eval"
+            if episodes and episodes[0].agent:  # a game has an episode for each agent and match
+                episodes = [each for each in episodes if each.agent == episodes[0].agent]
+                episodes = [each for each in episodes if each.opponent == episodes[0].opponent]
             for episode in episodes[: self._count]:
                 self._add(run, episode, True, f"{prefix}-{run.frames}-seed{episode.seed}")
 
@@ -106,9 +109,8 @@ class Renderer:
         self._viewer = self._viewer or ViewerProcess()
         episode, evaluating, video = self._queue[0]
         variant = self._variant(episode.task, evaluating, "rgb_array" if video else "human")
-        self._answer = self._viewer.show(
-            variant, run.envs.layout.actions, episode.seed, episode.actions, video
-        )
+        played = run.envs.layout.actions, episode.seed, episode.actions
+        self._answer = self._viewer.show(variant, *played, video, episode.agent)
 
     def _collect(self, run: Run, wait: bool) -> None:
         while self._answer and self._queue and (wait or self._answer.done()):

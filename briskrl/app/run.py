@@ -16,6 +16,7 @@ from briskrl.curricula.tasks import TaskTable
 from briskrl.envs.contract import Envs
 from briskrl.episodes import Episode
 from briskrl.errors import UserError
+from briskrl.games.parts import GameParts
 from briskrl.learner import Learner
 from briskrl.ppo import PPO, PPOLearner
 from briskrl.rollouts import RolloutStorage
@@ -27,7 +28,7 @@ class Run:
     """A run's parts and counters.
 
     For users: `frames`, `log_dir`, `rank`, `agent`, `optimizer`, `learner`, `envs`, `eval_envs`,
-    `log` and `stop`. The rest serves the built-in hooks.
+    `agents`, `log` and `stop`. The rest serves the built-in hooks.
 
     Args:
         learner, tasks: None with mode=eval.
@@ -44,7 +45,9 @@ class Run:
         suites: EvaluationSuites | None,
         metrics: Metrics,
         checkpointer: Checkpointer,
+        game: GameParts | None = None,
     ) -> None:
+        self.game = game
         self._agent, self.envs, self.tasks, self.suites = agent, envs, tasks, suites
         self.before_agent_use: Callable[[], None] | None = None  # it is called once
         self.eval_envs = suites.envs if suites else None
@@ -80,6 +83,12 @@ class Run:
     @agent.setter
     def agent(self, agent: Agent) -> None:
         self._agent = agent
+
+    @property
+    def agents(self) -> dict[str, Agent]:
+        """In a game, each policy's by its name; `agent` is the first. Otherwise that, under ""."""
+        agent = self.agent
+        return self.game.agents if self.game else {"": agent}
 
     @property
     def learner(self) -> Learner:

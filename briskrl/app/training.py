@@ -23,6 +23,7 @@ from briskrl.curricula.manager import CurriculumManager
 from briskrl.envs.contract import EnvFailure
 from briskrl.episodes import Episode
 from briskrl.errors import Interrupted, UserError, did_you_mean, notify, quietly, warn
+from briskrl.games.warm_up import warm_up_policies
 from briskrl.interfaces import Sampler
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.warm_up import warm_up
@@ -87,7 +88,8 @@ class Training:
         self.callbacks.fire("on_start", run)
         run.ready_agent()
         self.fields.reclaim()
-        job.process.group.broadcast_weights(run.agent)
+        for agent in run.agents.values():
+            job.process.group.broadcast_weights(agent)
         if not run.resumed:
             run.learner.start()
         self.unsaved.start()
@@ -101,7 +103,9 @@ class Training:
 
     def _warm_up(self) -> None:
         normalizer = self.run.agent.obs_normalizer
-        if normalizer and not normalizer.count.any():
+        if game := self.run.game:
+            warm_up_policies(game.lineup, game.agents, self.run.envs, self.scheduler)
+        elif normalizer and not normalizer.count.any():
             spans_bounds = getattr(self.run.agent, "spans_bounds", False)
             warm_up(normalizer, self.run.envs, self.scheduler, spans_bounds)
 
@@ -131,7 +135,7 @@ class Training:
 
     @cached_property
     def _frames_per_rollout(self) -> int:
-        return self.run.rollouts.size * self.job.process.group.size
+        return self.run.rollouts.frames * self.job.process.group.size
 
     def rollouts_in_round(self) -> int:
         """A round lasts until the frames pass a multiple of the learner's period, or the budget."""
@@ -188,7 +192,8 @@ class Training:
         except (AttributeError, TypeError, ValueError):
             raise UserError(f"update must return a dict of numbers, not {statistics!r}.") from None
         is_suspect = not losses or not math.isfinite(sum(losses.values()))
-        if is_suspect and any(each.isnan().any() for each in self.run.agent.parameters()):
+        weights = (each for agent in self.run.agents.values() for each in agent.parameters())
+        if is_suspect and any(each.isnan().any() for each in weights):
             raise UserError("The update has made the weights NaN. The last checkpoint stands.")
         return losses
 

@@ -11,7 +11,8 @@ from briskrl.envs.contract import Envs
 from briskrl.envs.pool import Pool
 from briskrl.envs.vectorize import Vectorization
 from briskrl.errors import notify
-from briskrl.settings.algorithm_keys import applies
+from briskrl.games.parts import PolicyEnvs
+from briskrl.settings.algorithm_keys import ON_POLICY, applies, is_for_games
 from briskrl.settings.yaml_files import plain
 from briskrl.spaces.layout import Layout
 
@@ -25,10 +26,10 @@ _ALWAYS_USED = {"seed", "num_frames", "num_envs", "device", "num_threads", "back
 _ALWAYS_USED |= {"success_return"}
 
 
-def unused_keys(router: Router, envs: Envs) -> list[str]:
+def unused_keys(router: Router, envs: Envs | PolicyEnvs) -> list[str]:
     """Return the keys that have had no effect, once every part of a training run is built."""
     used = router.used | envs.identity.keys_used | _ALWAYS_USED | router.claimed
-    if not isinstance(envs, Pool) and _may_build_elsewhere(router):
+    if not isinstance(envs, Pool | PolicyEnvs) and _may_build_elsewhere(router):
         used |= _built_in_keys(router, "make_env")
     if _encoder_shapes_inputs(envs.layout):
         used.add("encoder")
@@ -47,6 +48,10 @@ def unused_keys(router: Router, envs: Envs) -> list[str]:
         for key, each in schema.OPTIONS.items()
         if not applies(each.name, router.config["algorithm"]) and key not in taken_by_overrides
     }
+    if not envs.identity.is_game:
+        foreign |= {key for key, each in schema.OPTIONS.items() if is_for_games(each.name)}
+    elif router.config["algorithm"] in ON_POLICY:
+        keys.add("self_play_kl_coef")
     unused = keys - used | inert | foreign - router.claimed
     return [key for key in schema.OPTIONS if key in unused]
 

@@ -51,6 +51,7 @@ class Identity(NamedTuple):
     normalizers: tuple[str, ...] = ()  # the wrappers that keep running statistics
     is_stock: bool = False  # every layer is from a library whose episodes follow from their seeds
     offers_state: bool = False  # by `state_dict`
+    is_game: bool = False  # of several agents: see `GameAsEnv`
 
 
 class OwnState(TypedDict):
@@ -201,6 +202,11 @@ class Envs(ABC):
     @property
     def action_space(self) -> Space:
         return self.layout.action_space
+
+    @property
+    def moves_per_step(self) -> float:
+        """How many samples a step gives. Agents that take turns give fewer than `num_envs`."""
+        return self.num_envs
 
     @abstractmethod
     def reset(self, indices: Indices = None) -> None:

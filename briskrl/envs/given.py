@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium
 
 from briskrl.envs.adapters.old_gym import as_gymnasium, layers
+from briskrl.envs.games.contract import is_game
 from briskrl.envs.identity import identify, single_envs
 from briskrl.envs.make import is_batched
 
@@ -30,4 +31,6 @@ class GivenEnv:
         self.arguments = tuple(sorted((getattr(spec, "kwargs", None) or {}).items()))
 
     def __call__(self) -> object:
-        return self._env if self.is_batched else Borrowed(as_gymnasium(self._env))
+        if self.is_batched or is_game(self._env):
+            return self._env
+        return Borrowed(as_gymnasium(self._env))

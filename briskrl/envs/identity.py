@@ -4,11 +4,15 @@ from typing import Any
 
 from briskrl.envs.adapters.old_gym import kinds_of, layers
 from briskrl.envs.contract import Identity
+from briskrl.envs.games.env import GameAsEnv
 
 # These change neither observations nor actions.
 _NEUTRAL = {"PassiveEnvChecker", "OrderEnforcing", "TimeLimit", "RecordEpisodeStatistics"}
 _NEUTRAL |= {"Monitor", "VecMonitor", "LegacyEnv", "Borrowed", "Scorekeeper", "RawRewards"}
+_NEUTRAL |= {"GameAsEnv", "OrderEnforcingWrapper", "AssertOutOfBoundsWrapper"}
+_NEUTRAL |= {"TerminateIllegalWrapper", "ClipOutOfBoundsWrapper", "aec_to_parallel_wrapper"}
 _STOCK = ("gymnasium.", "ale_py.", "minigrid.", "stable_baselines3.", "briskrl.")
+_STOCK_GAMES = ("pettingzoo.classic.", "pettingzoo.utils.", "mpe2.")
 _STATISTICS = {"obs_rms", "ret_rms", "return_rms"}
 
 
@@ -20,6 +24,8 @@ def identify(env: Any) -> Identity:
         found += layers(singles[0])
     spec = getattr(found[-1], "spec", None)
     name = getattr(spec, "id", None) or type(found[-1]).__name__
+    games = [layer for layer in found if isinstance(layer, GameAsEnv)]
+    name = games[0].game.name if games else name
     kinds = [type(layer).__name__ for layer in reversed(found[:-1])]
     is_vector = ("VecEnv", "VectorEnv")
     wrappers = [kind for kind in kinds if kind not in _NEUTRAL and not kind.endswith(is_vector)]
@@ -28,7 +34,8 @@ def identify(env: Any) -> Identity:
         str(name),
         tuple(wrappers),
         normalizers=tuple(type(layer).__name__ for layer in normalizers),
-        is_stock=all(type(layer).__module__.startswith(_STOCK) for layer in found),
+        is_stock=all(type(layer).__module__.startswith(_STOCK + _STOCK_GAMES) for layer in found),
+        is_game=bool(games),
     )
 
 

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import gymnasium
 
 from briskrl.envs.adapters.old_gym import GymEnv, as_gymnasium, layers
 from briskrl.envs.atari import AtariProtocol
+from briskrl.envs.games.contract import is_game
 from briskrl.envs.registry import is_envpool, is_registered, resolve_env
 from briskrl.errors import UserError
 from briskrl.extras import require
@@ -53,6 +55,8 @@ class EnvRecipe:
         if self.atari_preprocessing and is_registered(self.builder):
             keywords.setdefault("frameskip", 1)  # the wrapper skips, and pools the last two frames
         env = self.builder(**keywords)
+        if is_game(env):
+            return self._wrap_game(env)
         if not is_batched(env):
             return self._wrap(as_gymnasium(env), time_limit)
         is_atari = self.atari_preprocessing or self.atari_protocol
@@ -63,6 +67,17 @@ class EnvRecipe:
             )
         return env
 
+    def _wrap_game(self, game: object) -> object:
+        """Any time limit is applied by its `GameAsEnv`."""
+        if self.frame_stack > 1 or self.atari_preprocessing or self.atari_protocol:
+            raise UserError(
+                "frame_stack and the atari keys apply to one agent. For a game, give recurrent=true"
+                " or list PettingZoo wrappers, such as SuperSuit's, in `wrappers`."
+            )
+        for wrapper in self.wrappers:
+            game = _wrapped(game, wrapper)
+        return game
+
     def _wrap(self, env: GymEnv, time_limit: int | None) -> GymEnv:
         if self.atari_preprocessing:
             require("cv2", "atari", "atari_preprocessing")
@@ -72,12 +87,7 @@ class EnvRecipe:
         if self.atari_protocol:
             env = AtariProtocol(env)
         for wrapper in self.wrappers:
-            if isinstance(wrapper, dict):
-                if "_target_" not in wrapper:
-                    raise UserError(f"The entry {wrapper} of wrappers has no _target_.")
-                env = as_gymnasium(instantiate(wrapper, env))
-            else:
-                env = as_gymnasium((locate(wrapper) if isinstance(wrapper, str) else wrapper)(env))
+            env = as_gymnasium(_wrapped(env, wrapper))
         if self.frame_stack > 1:
             size = sum(math.prod(leaf.shape or ()) for _, leaf in leaves(env.observation_space))
             if size * self.frame_stack > _LARGEST_STACK:
@@ -87,6 +97,14 @@ class EnvRecipe:
                 )
             env = gymnasium.wrappers.FrameStackObservation(env, self.frame_stack)
         return env
+
+
+def _wrapped(env: Any, wrapper: WrapperSetting) -> object:
+    if not isinstance(wrapper, dict):
+        return (locate(wrapper) if isinstance(wrapper, str) else wrapper)(env)
+    if "_target_" not in wrapper:
+        raise UserError(f"The entry {wrapper} of wrappers has no _target_.")
+    return instantiate(wrapper, env)
 
 
 def env_recipe(
@@ -114,7 +132,7 @@ def is_batched(env: object) -> bool:
         return True
     # A single environment may well keep the `num_envs` that its constructor was offered.
     is_single = isinstance(env, gymnasium.Env) and not hasattr(env, "single_action_space")
-    return hasattr(env, "num_envs") and not is_single
+    return hasattr(env, "num_envs") and not (is_single or is_game(env))
 
 
 def seeding_is_costly(env: object) -> bool:

@@ -34,7 +34,7 @@ from briskrl.envs.worker import Worker
 from briskrl.episodes import Score
 from briskrl.errors import UserError, counted, notify
 from briskrl.seeding import derive_seed
-from briskrl.spaces.layout import Encoding, Layout
+from briskrl.spaces.layout import Encoding
 from briskrl.state import is_storable
 
 Arguments = tuple[object, ...]
@@ -90,9 +90,7 @@ class Pool(Envs):
             traits = self._call(0, "traits", timed=False)
             self.seeds_each, self.seeding_is_costly = True, traits.seeding_is_costly
             self.identity = traits.identity
-            self.layout = Layout(
-                traits.observation_space, traits.action_space, encoding, traits.offers_masks
-            )
+            self.layout = traits.layout(encoding)
             self._attach()
         except BaseException:
             self.close()

@@ -5,6 +5,7 @@ import importlib.util
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -42,6 +43,12 @@ def resolve_env(env: str | Callable[..., object]) -> Callable[..., object]:
     if module == "envpool":
         require("envpool", "envpool", env)
         return partial(_make_envpool, name)
+    if module == "pettingzoo":
+        require("pettingzoo", "pettingzoo", env)
+        return _find_pettingzoo(name)
+    if module == "openspiel":
+        require("pyspiel", "openspiel", env)
+        return _find_openspiel(name)
     if module == "gym":
         require("gym", "gym", env)
     if module:
@@ -62,6 +69,37 @@ def resolve_env(env: str | Callable[..., object]) -> Callable[..., object]:
     if name in old_registry and (module == "gym" or name not in gymnasium.registry):
         return partial(_make_old, old_registry[name])
     return partial(_make_registered, _find_spec(name, env))
+
+
+def _find_pettingzoo(name: str) -> Callable[..., object]:
+    """Prefer the parallel form, whose agents act in one batch."""
+    pettingzoo = importlib.import_module("pettingzoo")
+    if name.startswith("mpe/"):
+        require("mpe2", "pettingzoo", name)
+        importlib.import_module("mpe2")  # it registers them
+    registries = {"parallel": pettingzoo.parallel_registry, "aec": pettingzoo.aec_registry}
+    for kind in registries:
+        with suppress(pettingzoo.env_registry.exceptions.PettingZooRegistryError):
+            return partial(_make_pettingzoo, kind, pettingzoo.spec(kind, name))
+    hint = did_you_mean(name, [each for registry in registries.values() for each in registry])
+    raise UserError(f"PettingZoo has no {name}.{hint} For your own, write env=module:function.")
+
+
+def _make_pettingzoo(kind: str, spec: object, /, **kwargs: Any) -> object:
+    return importlib.import_module("pettingzoo").make(kind, spec, **kwargs)
+
+
+def _find_openspiel(name: str) -> Callable[..., object]:
+    known, short = importlib.import_module("pyspiel").registered_names(), name.partition("(")[0]
+    if short not in known:
+        raise UserError(f"OpenSpiel has no {short}.{did_you_mean(short, known)}")
+    return partial(_make_openspiel, name)
+
+
+def _make_openspiel(name: str, /, render_mode: str | None = None, **kwargs: Any) -> object:
+    pyspiel = importlib.import_module("pyspiel")
+    parameters = pyspiel.game_parameters_from_string(name) | kwargs
+    return pyspiel.load_game(parameters.pop("name"), parameters)
 
 
 def _import_provider(name: str) -> None:

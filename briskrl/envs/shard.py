@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from briskrl.envs.contract import (
     Identity,
     OwnState,
 )
+from briskrl.envs.games.env import GameAsEnv
 from briskrl.envs.identity import identify
 from briskrl.envs.infos import merger, plain_info, warn_of_late_mask
 from briskrl.envs.make import EnvFactory, seeding_is_costly
@@ -28,7 +29,7 @@ from briskrl.envs.variants import EnvSlot, Variant, constructor_seed
 from briskrl.episodes import Info, Score
 from briskrl.errors import UserError, notify_once
 from briskrl.seeding import derive_seed
-from briskrl.spaces.layout import Layout
+from briskrl.spaces.layout import Encoding, Layout
 from briskrl.spaces.observations import MASK_KEY
 from briskrl.spaces.resolution import watching
 from briskrl.spaces.tree import Space, essence, leaves
@@ -47,6 +48,11 @@ class Traits:
     offers_masks: bool
     seeding_is_costly: bool
     identity: Identity
+
+    def layout(self, encoding: Encoding) -> Layout:
+        if self.identity.is_game:  # the rest applies to each policy's own layout
+            encoding = replace(encoding, critic_only_keys=(), observe_previous_action=False)
+        return Layout(self.observation_space, self.action_space, encoding, self.offers_masks)
 
 
 @contextmanager
@@ -103,6 +109,10 @@ class Shard:
     def first_env(self) -> GymEnv:
         return self._slots[0].env
 
+    @property
+    def envs(self) -> list[GymEnv]:
+        return [slot.env for slot in self._slots]
+
     def traits(self) -> Traits:
         slot = self._slots[0]
         has_choices = any(not isinstance(leaf, Box) for _, leaf in leaves(_spaces(slot.env)[1]))
@@ -124,7 +134,8 @@ class Shard:
         self._write = layout.observations.writer(self._buffers.observations)
         self._write_final = layout.observations.writer(self._buffers.final)
         self._merge_info = merger(layout.encoding)
-        if 0 in self.indices and layout.observations.vector_size:
+        is_game = isinstance(self.first_env, GameAsEnv)
+        if 0 in self.indices and layout.observations.vector_size and not is_game:
             self._write = watching(self._write, layout.observations, self._write_plainly)
         if layout.masked:
             self._buffers.final["mask"][:] = True

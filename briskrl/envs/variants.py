@@ -3,11 +3,13 @@
 import copy
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
 
 from briskrl.envs.adapters.old_gym import GymEnv, as_gymnasium, layers, owner_of, with_info
+from briskrl.envs.games.contract import is_game
+from briskrl.envs.games.env import GameAsEnv, GameOptions
 from briskrl.envs.make import is_batched
 from briskrl.envs.scores import keep_score
 from briskrl.episodes import Info
@@ -35,9 +37,11 @@ class Variant:
     setting: object = None
     built_with_setting: bool = False
     is_fresh: bool = False
+    game_options: GameOptions = field(default_factory=GameOptions)
 
     def __call__(self, rank: int, seed: int) -> object:
-        return self.build(rank=rank, seed=seed)
+        built = self.build(rank=rank, seed=seed)
+        return GameAsEnv(built, self.game_options) if is_game(built) else built
 
 
 def constructor_seed(seed: int, index: int) -> int:

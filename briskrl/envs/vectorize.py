@@ -42,6 +42,7 @@ class Vectorization:
     num_frames: int | None = None
     sampler: str = "lockstep"
     worker_side_steps: int = 0  # that a worker is expected to play by itself
+    acting_seconds: float = 0.0  # that a worker is expected to spend on choosing each action
 
     def for_evaluation(
         self, eval_episodes: int, eval_seeds: list[int] | None, eval_num_envs: int | str = "auto"
@@ -57,6 +58,7 @@ class Vectorization:
             worker_restarts=0,
             sampler="lockstep",
             worker_side_steps=0,
+            acting_seconds=0.0,
         )
 
 
@@ -99,10 +101,7 @@ def _workers_that_pay(
     before = _draws(generators)
     shard = Shard(factory, range(1), seed, env)
     try:
-        traits = shard.traits()
-        spaces = traits.observation_space, traits.action_space
-        layout = Layout(*spaces, encoding, traits.offers_masks)
-        seconds = _seconds_per_step(shard, layout)
+        seconds = how.acting_seconds + _seconds_per_step(shard, shard.traits().layout(encoding))
     finally:
         shard.close()
     if _draws(generators) != before:

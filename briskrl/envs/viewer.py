@@ -18,6 +18,7 @@ import numpy as np
 
 from briskrl.envs.adapters.old_gym import five_values
 from briskrl.envs.contract import EnvFailure
+from briskrl.envs.games.env import GameAsEnv
 from briskrl.envs.shard import blaming, build_env
 from briskrl.envs.variants import EnvSlot, Variant
 from briskrl.errors import UserError
@@ -28,9 +29,18 @@ _LEAST_SIDE = 128  # pixels
 
 
 def show(
-    variant: Variant, layout: ActionLayout, seed: int, actions: np.ndarray, video: Path | None
+    variant: Variant,
+    layout: ActionLayout,
+    seed: int,
+    actions: np.ndarray,
+    video: Path | None,
+    agent: str | None = None,
 ) -> float:
-    """Draw the episode into a video, or if that is None, in a window. Return its return."""
+    """Draw the episode into a video, or if that is None, in a window. Return its return.
+
+    Args:
+        agent: whose return, in a game.
+    """
     if video:
         os.environ.setdefault("MUJOCO_GL", "egl")
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
@@ -45,6 +55,8 @@ def show(
         else:
             for _ in frames:
                 pass
+        if isinstance(slot.env, GameAsEnv) and agent is not None:
+            return slot.env.returns[slot.env.game.agents.index(agent)]
         keeper = slot.scorekeeper
     return (keeper.pop() or keeper.so_far).return_ if keeper else sum(rewards)
 

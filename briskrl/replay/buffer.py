@@ -37,9 +37,17 @@ class ReplayBuffer:
         """How many steps can be drawn; or with memory, how many sequences."""
         return int(np.count_nonzero(self.ring.is_drawable[: self.ring.filled]))
 
+    @property
+    def capacity(self) -> int:
+        return self.ring.shape.capacity
+
+    @property
+    def nbytes(self) -> int:
+        return self.ring.shape.nbytes
+
     def add(self, rollouts: RolloutStorage) -> None:
         self.ring.add(rollouts)
-        self.frames += rollouts.steps * rollouts.num_envs
+        self.frames += rollouts.frames
 
     def draw(self, count: int, generator: np.random.Generator) -> Arrays:
         drawn = self.selection.draw(count, generator)

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 from scipy.special import stdtrit
 
-from briskrl.episodes import Episode
+from briskrl.episodes import OUTCOMES, Episode
 from briskrl.state import State
 
 
@@ -46,7 +46,7 @@ class Means:
 
 
 class EpisodeAggregator(Means):
-    """`return`, `length` and `success`, as means over episodes."""
+    """`return`, `length` and `success`, as means over episodes; and what games add."""
 
     def update(self, episodes: Iterable[Episode]) -> None:
         for episode in episodes:
@@ -54,6 +54,10 @@ class EpisodeAggregator(Means):
             self.add("length", episode.length)
             if episode.success is not None:
                 self.add("success", episode.success)
+            if episode.policy is not None:
+                self.add(f"{episode.policy}/return", episode.return_)
+            for outcome in OUTCOMES if episode.outcome else ():
+                self.add(outcome, episode.outcome == outcome)
 
     def pop(self, prefix: str = "") -> dict[str, float]:
         if "success" in self._totals:  # an environment may give the key only when it is true

@@ -66,6 +66,7 @@ class TerminalLogger:
         shown = [
             key for key in summary if re.fullmatch(r"(train|eval|eval/[^/]+)/(return|success)", key)
         ]
+        shown += [key for key in ("eval/win", "eval/loss") if key in summary]
         shown += [key for key in summary if key.endswith("/unfinished") and summary[key]]
         results = "".join(
             f", {key} {summary[key]:.6g}{self._age(key, summary['frames'])}" for key in shown

@@ -15,7 +15,7 @@ from briskrl.sampling.checks import first_non_finite
 from briskrl.sampling.collector import Cuts
 from briskrl.sampling.episodes import EpisodeTracker
 from briskrl.sampling.scheduler import EpisodeScheduler
-from briskrl.sampling.unroll import EpisodeEnd
+from briskrl.sampling.unroll import EpisodeEnd, Unroll
 from briskrl.seeding import derive_seed
 from briskrl.spaces.noise import Noise, NoiseProcess
 from briskrl.spaces.observations import Fields
@@ -57,6 +57,16 @@ class BaseSampler(ABC):
     @abstractmethod
     def _locate(self, failure: EnvFailure, step: int) -> EnvFailure:
         """Add where in the run an environment failed, at this step of a rollout."""
+
+    def _placed(self, failure: EnvFailure, step: int, unroll: Unroll) -> EnvFailure:
+        """Add the frame, and the seed of the episode that the environment played at that step."""
+        env = failure.envs[0]
+        later = [end.spec for end in unroll.endings if end.env == env and end.step >= step]
+        seed = (later[0] if later else self.scheduler.playing[env]).seed
+        known = f"seed {seed}, " if seed is not None and len(failure.envs) == 1 else ""
+        frame = (self._tracker.clocks[env] + step) * self.envs.num_envs + env
+        failure.where = f" ({known}frame {frame})"
+        return failure
 
     def _position(self) -> tuple[Fields, torch.Tensor]:
         """Return each environment's observation and recurrent state, after its recorded steps."""

@@ -15,8 +15,7 @@ _FEW_FRAMES = 7  # up to which NumPy too adds them up in order
 class EpisodeTracker:
     """Adds up unrolls into episodes.
 
-    Each environment is a game of `num_agents`, which have neighbouring columns in an unroll. A game
-    has one spec, one length and one row of all its agents' actions, and each agent has a return.
+    A game of several agents is one environment, with one row of all its agents' actions.
 
     Args:
         keeps_actions: whether episodes may have to be played again.
@@ -28,13 +27,11 @@ class EpisodeTracker:
 
     LONGEST = 100_000  # steps of one episode whose actions are kept
 
-    def __init__(
-        self, num_games: int, criterion: SuccessCriterion, keeps_actions: bool, num_agents: int = 1
-    ) -> None:
-        self._criterion, self._keeps_actions, self._agents = criterion, keeps_actions, num_agents
+    def __init__(self, num_games: int, criterion: SuccessCriterion, keeps_actions: bool) -> None:
+        self._criterion, self._keeps_actions = criterion, keeps_actions
         self.clocks = np.zeros(num_games, np.int64)
         self.lengths = np.zeros(num_games, np.int64)
-        self._returns = np.zeros((num_games, num_agents))
+        self._returns = np.zeros(num_games)
         self._actions: list[Pieces] = [[] for _ in range(num_games)]
         self._finished: dict[Episode, tuple[Pieces, int]] = {}  # with the number of steps
 
@@ -48,7 +45,7 @@ class EpisodeTracker:
 
         Return the episodes to report, by the step and the column at which each ended.
         """
-        if unroll.rewards.size <= _FEW_FRAMES and len(unroll.envs) == self._agents == 1:
+        if unroll.rewards.size <= _FEW_FRAMES and len(unroll.envs) == 1:
             return self._record_few(unroll)
         games, steps = slice(unroll.envs.start, unroll.envs.stop), unroll.steps
         actions = None
@@ -62,22 +59,20 @@ class EpisodeTracker:
             index = ending.env - unroll.envs.start
             first = firsts.item(index)
             span = slice(max(0, first), ending.step + 1)
-            columns = range(index * self._agents, (index + 1) * self._agents)
             if ending.is_void:
-                unroll.void[span, columns] = True
+                unroll.void[span, index] = True
             elif not (ending.is_cut or ending.game_goes_on):
-                for agent, column in enumerate(columns):
-                    total = self._returns[ending.env, agent] + unroll.rewards[span, column].sum()
-                    episode = self._episode(ending, agent, float(total), span.stop - first)
-                    episodes[ending.step, column] = episode
-                    if actions is not None:
-                        pieces = [*self._actions[ending.env], actions[span, index]]
-                        self._finished[episode] = pieces, span.stop - first
+                total = self._returns[ending.env] + unroll.rewards[span, index].sum()
+                episode = self._episode(ending, float(total), span.stop - first)
+                episodes[ending.step, index] = episode
+                if actions is not None:
+                    pieces = [*self._actions[ending.env], actions[span, index]]
+                    self._finished[episode] = pieces, span.stop - first
             self._returns[ending.env], self._actions[ending.env] = 0, []
             firsts[index] = span.stop
 
-        is_going = np.arange(steps)[:, None] >= firsts.repeat(self._agents)
-        self._returns[games] += unroll.rewards.sum(axis=0, where=is_going).reshape(-1, self._agents)
+        is_going = np.arange(steps)[:, None] >= firsts
+        self._returns[games] += unroll.rewards.sum(axis=0, where=is_going)
         self.lengths[games] = steps - firsts
         self.clocks[games] += steps
         if actions is not None:
@@ -104,20 +99,20 @@ class EpisodeTracker:
             if ending.is_void:
                 unroll.void[first:end] = True
             elif not (ending.is_cut or ending.game_goes_on):
-                episode = episodes[ending.step, 0] = self._episode(ending, 0, total, length)
+                episode = episodes[ending.step, 0] = self._episode(ending, total, length)
                 if self._keeps_actions:
                     self._finished[episode] = [*pieces, actions[first:end]], length
             length, total, pieces, first = 0, 0.0, [], end
 
         self.lengths[game] = length = length + len(rewards) - first
-        self._returns[game, 0] = total + sum(rewards[first:])
+        self._returns[game] = total + sum(rewards[first:])
         self.clocks[game] = self.clocks.item(game) + len(rewards)
         if self._keeps_actions:
             pieces.append(actions[first:] if first else actions)
         self._actions[game] = pieces if length <= self.LONGEST else []
         return episodes
 
-    def _episode(self, ending: EpisodeEnd, agent: int, total: float, length: int) -> Episode:
+    def _episode(self, ending: EpisodeEnd, total: float, length: int) -> Episode:
         if ending.score is not None:
             total, length = ending.score.or_own(total), ending.score.length
         return Episode(
@@ -128,7 +123,6 @@ class EpisodeTracker:
             info=ending.info,
             task_number=ending.spec.task,
             replayed=ending.spec.replayed,
-            agent=agent,
         )
 
     def forget_finished(self) -> None:
@@ -153,7 +147,7 @@ class EpisodeTracker:
             "clock": clock,
             "clocks": self.clocks,
             "began": clock - self.lengths,
-            "returns": self._returns.ravel(),
+            "returns": self._returns,
             "actions": _padded(self.actions_so_far()),
         }
 
@@ -163,7 +157,7 @@ class EpisodeTracker:
         if "clocks" in state:  # the first release had one clock for all
             self.clocks[:] = state["clocks"]
         self.lengths[:] = state["clock"] - state["began"]
-        self._returns[:] = state["returns"].reshape(self._returns.shape)
+        self._returns[:] = state["returns"]
         padded = state["actions"]
         for game, length in enumerate(self.lengths.tolist()):
             is_kept = padded is not None and 0 < length <= len(padded)

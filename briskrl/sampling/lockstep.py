@@ -90,11 +90,4 @@ class LockstepSampler(BaseSampler):
             raise self._locate(EnvFailure([fault.column], fault.cause), fault.step) from None
 
     def _locate(self, failure: EnvFailure, step: int) -> EnvFailure:
-        """Add the frame, and the seed of the episode that the environment played at that step."""
-        env = failure.envs[0]
-        later = [end.spec for end in self._unroll.endings if end.env == env and end.step >= step]
-        seed = (later[0] if later else self.scheduler.playing[env]).seed
-        known = f"seed {seed}, " if seed is not None and len(failure.envs) == 1 else ""
-        frame = (self._tracker.clocks[env] + step) * self.envs.num_envs + env
-        failure.where = f" ({known}frame {frame})"
-        return failure
+        return self._placed(failure, step, self._unroll)

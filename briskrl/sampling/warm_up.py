@@ -1,5 +1,7 @@
 """Give the observation normaliser a start, so that the first rollout is not on raw values."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
@@ -16,7 +18,17 @@ _FEWEST_STEPS = 8
 def warm_up(
     normalizer: ObservationNormalizer, envs: Envs, scheduler: EpisodeScheduler, spans_bounds: bool
 ) -> None:
-    """Play a few random steps. They are not counted as frames, learnt from or reported."""
+    def check(vector: np.ndarray) -> None:
+        require_finite(envs.layout.observations, {"vector": vector})
+
+    seen = random_steps(envs, scheduler, spans_bounds, check)
+    normalizer.merge(torch.from_numpy(seen).to(normalizer.mean.device))
+
+
+def random_steps(
+    envs: Envs, scheduler: EpisodeScheduler, spans_bounds: bool, check: Callable[[np.ndarray], None]
+) -> np.ndarray:
+    """Return the vectors of a few steps, which are no frames, and not learnt from or reported."""
     spread = envs.layout.actions.units if spans_bounds else 1.0
     buffers, layout, seed, rank = envs.buffers, envs.layout, scheduler.run_seed, scheduler.rank
     generator = np.random.default_rng(derive_seed(seed, rank, "warm-up"))
@@ -28,7 +40,7 @@ def warm_up(
         buffers.seeds[:] = UNSEEDED
         for _ in range(max(_FEWEST_STEPS, _FRAMES // envs.num_envs)):
             vector = buffers.observations["vector"].copy()
-            require_finite(layout.observations, {"vector": vector})
+            check(vector)
             mask = buffers.observations.get("mask")
             endings = envs.step(
                 layout.actions.draw_at_random(generator, envs.num_envs, mask, spread)
@@ -39,4 +51,4 @@ def warm_up(
             f" (seed {training_seed(seed, rank, failure.envs[0], 0)}, warming up before frame 0)"
         )
         raise
-    normalizer.merge(torch.from_numpy(np.concatenate(seen)).to(normalizer.mean.device))
+    return np.concatenate(seen)

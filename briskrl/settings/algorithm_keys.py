@@ -14,6 +14,7 @@ SECTIONS_OF = {
     "ddpg": ("td3",),
 }
 _OFF_POLICY, _CONTINUOUS = tuple(SECTIONS_OF), ("sac", "td3", "ddpg")
+_WITHOUT_SEARCH = (*ON_POLICY, *_OFF_POLICY)
 
 # A name that ends in a dot stands for a section. The last entry that fits counts.
 _OWNERS: dict[str, tuple[str, ...]] = {
@@ -43,12 +44,32 @@ _OWNERS: dict[str, tuple[str, ...]] = {
     "r2d1.": ("r2d1",),
     "sac.": ("sac",),
     "td3.": ("td3", "ddpg"),
+    **dict.fromkeys(("shared_layers", "value_loss_coef"), (*ON_POLICY, "alphazero")),
+    **dict.fromkeys(
+        ("critic_hidden_size", "critic_learning_rate"), (*ON_POLICY, *_CONTINUOUS, "alphazero")
+    ),
+    **dict.fromkeys(
+        ("replay_buffer.size", "replay_buffer.start", "replay_buffer.updates_per_frame"),
+        (*_OFF_POLICY, "alphazero"),
+    ),
+    **dict.fromkeys(
+        (
+            *("gamma", "normalize_reward", "reward_clip", "observe_previous_action"),
+            *("use_action_masks", "multi_agent.policies", "self_play.pool_size"),
+            *("self_play.interval", "self_play.sampling", "self_play.opponent", "self_play.share"),
+        ),
+        _WITHOUT_SEARCH,
+    ),
+    "multi_agent.central_critic": (*ON_POLICY, *_CONTINUOUS),
+    "self_play.kl_coef": ON_POLICY,
+    "self_play.kl_interval": ON_POLICY,
+    "search.": ("alphazero",),
 }
 # Those that shape a saved agent, beside `build_agent`'s own.
 AGENT_KEYS = (
     *("algorithm", "dqn_dueling", "dqn_atoms", "dqn_value_range", "r2d1_value_rescaling"),
     *("sac_critics", "sac_critic_layer_norm", "td3_critics", "td3_critic_layer_norm"),
-    "td3_action_noise",
+    *("td3_action_noise", "search_simulations", "search_exploration"),
 )
 
 
@@ -59,6 +80,10 @@ def owners_of(name: str) -> tuple[str, ...] | None:
 
 def applies(name: str, algorithm: str) -> bool:
     return algorithm in (owners_of(name) or (algorithm,))
+
+
+def is_for_games(name: str) -> bool:
+    return name.startswith(("multi_agent.", "self_play.", "search."))
 
 
 def refuse_foreign(names: Iterable[str], algorithm: str) -> None:

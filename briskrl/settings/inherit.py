@@ -1,6 +1,7 @@
 """The settings of an earlier run: those to inherit from it, and those that must not change."""
 
 import copy
+import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import reduce
@@ -124,7 +125,9 @@ def imports_code(key: str, value: object) -> bool:
         return any(imports_code(inner, item) for inner, item in value.items())
     if isinstance(value, list | tuple):
         return any(imports_code(key, item) for item in value)
-    marks = {"env": ":<", "encoder": ":<."}.get(key, "")
+    if key == "env" and re.fullmatch(r"(pettingzoo|openspiel):[\w/-]+", str(value)):
+        return False
+    marks = {"env": ":<", "encoder": ":<.", "self_play_opponent": ":<"}.get(key, "")
     return isinstance(value, str) and any(mark in value for mark in marks)
 
 

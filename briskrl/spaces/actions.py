@@ -9,7 +9,7 @@ from numpy._core.umath import clip  # type: ignore[attr-defined]
 
 from briskrl.errors import UserError
 from briskrl.spaces.noise import Noise
-from briskrl.spaces.tree import Space, assemble, choices, dotted, leaves
+from briskrl.spaces.tree import Space, assemble, choices, dotted, leaves, pick
 
 Decoder = Callable[[np.ndarray], np.ndarray]
 
@@ -106,6 +106,17 @@ class ActionLayout:
             )
             for row in range(len(rows))
         ]
+
+    def encode(self, action: Any) -> np.ndarray:
+        """Return the row that `decode` turns into this action."""
+        heads, values = [np.zeros(0)], [np.zeros(0)]
+        for path, leaf in leaves(self.space):
+            entries = np.ravel(pick(action, path))
+            if found := _choices(leaf):
+                heads.append(entries - found[1])
+            else:
+                values.append(entries)
+        return np.concatenate(heads + values).astype(np.float32)
 
     def decoder(self) -> Callable[[np.ndarray], Sequence[Any] | np.ndarray]:
         """Return the quickest function that equals `decode`."""

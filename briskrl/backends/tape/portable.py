@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from briskrl.backends.tape.program import Player, Program, aligned
+from briskrl.backends.tape.program import Play, Player, Program, aligned
 from briskrl.backends.tape.views import Changes
 from briskrl.interfaces import Act
 
@@ -29,6 +29,10 @@ class PortableTape:
         self._player.refresh(0)
 
     def acting_on(self, arrays: Mapping[str, np.ndarray]) -> Act:
+        play, actions = self.playing_on(arrays), list(arrays["actions"])
+        return lambda step: None if play(step) else actions[step]
+
+    def playing_on(self, arrays: Mapping[str, np.ndarray]) -> Play:
         regions, self._weights = [], []
         for region in self._program.regions:
             if region.port:
@@ -40,5 +44,4 @@ class PortableTape:
                     self._weights.append(region.memory)
             regions.append(region)
         self._player = Player(self._program._replace(regions=regions))
-        play, actions = self._player.play, list(arrays["actions"])
-        return lambda step: None if play(step) else actions[step]
+        return self._player.play

@@ -12,6 +12,10 @@ from briskrl.spaces.tree import Space
 from briskrl.spaces.values import as_flag
 
 GymEnv = gymnasium.Env[Any, Any]
+# The kinds of wrapper, and where each holds what it wraps. The last four are PettingZoo's.
+_INNER = dict.fromkeys(("Wrapper", "LegacyEnv", "GameAsEnv"), "env")
+_INNER |= dict.fromkeys(("BaseWrapper", "BaseParallelWrapper", "parallel_to_aec_wrapper"), "env")
+_INNER |= {"aec_to_parallel_wrapper": "aec_env"}
 
 
 def kinds_of(value: object) -> set[str]:
@@ -126,6 +130,10 @@ def as_gymnasium(env: object) -> GymEnv:
             return LegacyEnv(env)
         wrappers[-1].env = LegacyEnv(innermost)
         return env
+    if callable(getattr(env, "action_space", None)):
+        raise UserError(
+            "A game of several agents takes neither Gymnasium's wrappers nor its pools."
+        )
     lacking = [
         n for n in ("reset", "step", "observation_space", "action_space") if not hasattr(env, n)
     ]
@@ -137,8 +145,10 @@ def as_gymnasium(env: object) -> GymEnv:
 def layers(env: object) -> list[Any]:
     """Return the wrappers from the outside in, then the environment itself."""
     found: list[Any] = [env]
-    while kinds_of(found[-1]) & {"Wrapper", "LegacyEnv"}:
-        found.append(found[-1].env)
+    while names := [_INNER[kind] for kind in kinds_of(found[-1]) & _INNER.keys()]:
+        if (inner := getattr(found[-1], names[0], None)) is None:
+            break
+        found.append(inner)
     return found
 
 

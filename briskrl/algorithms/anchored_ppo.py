@@ -1,0 +1,92 @@
+"""PPO with a KL term to a copy of the policy that is refreshed only now and then.
+
+In a game of hidden information, plain self-play circles the equilibrium. With this term it
+converges (magnetic mirror descent: Sokota et al. 2023, arXiv:2206.05825).
+"""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from briskrl.acting import Acting
+from briskrl.agents import Agent
+from briskrl.backends.choose import BackendOptions
+from briskrl.backends.contract import Loss, LossSettings
+from briskrl.networks.distributions import ActionDistribution, Distribution
+from briskrl.ppo import PPO, PPOLearner
+from briskrl.rollouts import Batch, RolloutStorage
+from briskrl.state import State
+from briskrl.storage.weights import copy_agent
+
+
+def divergences(policy: Distribution, reference: Distribution, batch: Batch) -> Tensor:
+    """Return KL(policy, reference) at each real step: exact for choices, and else an estimate."""
+    is_categorical = type(policy) is ActionDistribution and policy.log_std is None
+    if is_categorical:
+        assert isinstance(policy, ActionDistribution) and isinstance(reference, ActionDistribution)
+        pairs = zip(policy.heads, reference.heads, strict=True)
+        terms = [(ours.exp() * (ours - theirs)).sum(dim=1) for ours, theirs in pairs]
+        return sum(terms[1:], terms[0])[batch.real]
+    ours, theirs = (each.log_prob(batch.actions)[batch.real] for each in (policy, reference))
+    ratio = (ours - batch.log_probs).exp()
+    return ratio * (ours - theirs) - ratio + 1
+
+
+class AnchoredPPOLearner(PPOLearner):
+    """Args:
+    interval: the frames between refreshes of the reference.
+    """
+
+    def __init__(
+        self,
+        ppo: PPO,
+        agent: Agent,
+        optimizer: torch.optim.Optimizer,
+        rollouts: RolloutStorage,
+        options: BackendOptions,
+        kl_coef: float,
+        interval: int,
+    ) -> None:
+        super().__init__(ppo, agent, optimizer, rollouts, options)
+        self.kl_coef, self._interval, self._frames = kl_coef, interval, 0
+
+    @cached_property
+    def reference(self) -> Agent:
+        return copy_agent(self.agent).requires_grad_(False).eval()
+
+    @cached_property
+    def loss(self) -> Loss:
+        return _AnchoredLoss(self.ppo.loss, self.reference, self.kl_coef)
+
+    def update(self, rollouts: RolloutStorage) -> dict[str, float]:
+        statistics = super().update(rollouts)
+        before, self._frames = self._frames, self._frames + rollouts.frames * self.ppo.group.size
+        if self._frames // self._interval > before // self._interval:
+            self.reference.load_state_dict(self.agent.state_dict())
+        return statistics
+
+    def state_dict(self) -> State:
+        own = {"reference": self.reference.state_dict(), "frames": self._frames}
+        return super().state_dict() | own
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self.reference.load_state_dict(state["reference"])
+        self._frames = state["frames"]
+
+
+class _AnchoredLoss:
+    def __init__(self, loss: Loss, reference: Agent, kl_coef: float) -> None:
+        self._loss, self._reference, self._kl_coef = loss, reference, kl_coef
+
+    def __call__(
+        self, agent: Agent, batch: Batch, settings: LossSettings
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        loss, statistics = self._loss(agent, batch, settings)
+        inputs = batch.observations, batch.state, batch.starts
+        policy, _ = Acting(agent).policy(*inputs)
+        with torch.no_grad():
+            reference, _ = Acting(self._reference).policy(*inputs)
+        divergence = divergences(policy, reference, batch).mean()
+        return loss + self._kl_coef * divergence, statistics | {"reference_kl": divergence}

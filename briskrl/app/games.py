@@ -1,0 +1,239 @@
+"""From the config to the parts of a run on a game of several agents."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from briskrl import config as schema
+from briskrl.agents import Agent
+from briskrl.algorithms.alphazero import AlphaZero, AlphaZeroSettings, example_columns
+from briskrl.algorithms.anchored_ppo import AnchoredPPOLearner
+from briskrl.app.environments import own_setting
+from briskrl.app.resources import require_memory
+from briskrl.app.routing import Config, Router
+from briskrl.backends.choose import BackendOptions
+from briskrl.distributed import ProcessGroup
+from briskrl.envs.contract import Envs
+from briskrl.envs.games.search import BYTES_PER_MOVE, SearchSettings
+from briskrl.envs.pool import Pool
+from briskrl.episodes import SuccessCriterion
+from briskrl.errors import UserError, did_you_mean, notify, warn
+from briskrl.games.league import League, LeagueSettings
+from briskrl.games.lineup import Lineup
+from briskrl.games.parts import GameParts, PolicyEnvs
+from briskrl.games.players import FunctionPlayer, NetworkPlayer, Player, RandomPlayer
+from briskrl.games.policy import GamePolicy
+from briskrl.games.sampler import GameSampler
+from briskrl.games.search_rollouts import SearchRollouts
+from briskrl.games.search_sampler import PlaySettings, SearchSampler
+from briskrl.games.searchers import Searchers
+from briskrl.imports import locate
+from briskrl.interfaces import Sampler
+from briskrl.learner import Learner
+from briskrl.ppo import PPO, PPOLearner
+from briskrl.replay.examples import ExamplePool, bytes_per_example
+from briskrl.rollouts import RolloutStorage
+from briskrl.sampling.scheduler import EpisodeScheduler
+from briskrl.seeding import derive_seed, separate_randomness
+from briskrl.settings.algorithm_keys import is_for_games
+from briskrl.settings.yaml_files import plain
+from briskrl.spaces.layout import Encoding
+
+
+def find_game(router: Router, envs: Envs, encoding: Encoding, ranks: int = 1) -> GameParts | None:
+    """Examine the environments if they are a game. If not, refuse the settings that need one."""
+    config = router.config
+    if not envs.identity.is_game:
+        wanted = [
+            f"{each.name}={plain(config[key])}"
+            for key, each in schema.OPTIONS.items()
+            if is_for_games(each.name) and key not in router.claimed
+            if plain(config[key]) != each.default
+        ]
+        if config["algorithm"] == "alphazero":
+            wanted = ["algorithm=alphazero"]
+        if wanted:
+            raise UserError(
+                f"{wanted[0]} needs a game of several agents, and {envs.identity.name} has one."
+                " Give env=pettingzoo:..., env=openspiel:..., or a factory of such a game."
+            )
+        return None
+    if taken := [key for key in router.claimed if is_for_games(schema.OPTIONS[key].name)]:
+        name = schema.OPTIONS[min(taken)].name
+        raise UserError(f"A game needs {name}, and a hook has an option of that name. Rename it.")
+    if not isinstance(envs, Pool):
+        raise UserError("A game is stepped by briskrl's own pool. Leave vec_env out.")
+    with separate_randomness(0):
+        (traits,) = envs.env_method("traits", indices=0)
+        lineup = Lineup.of(traits, config["multi_agent_policies"], encoding)
+        if config["algorithm"] == "alphazero":
+            _check_searchable(lineup)
+            envs.env_method("check_cloning", indices=0)
+    return GameParts(lineup, ranks)
+
+
+def _check_searchable(lineup: Lineup) -> None:
+    if obstacle := lineup.traits.search_obstacle:
+        raise UserError(f"{obstacle} Train it with algorithm=ppo.")
+    if len(lineup.policies) > 1:
+        raise UserError("algorithm=alphazero needs one policy for both players, with equal spaces.")
+
+
+def policy_envs(router: Router, envs: Envs, game: GameParts) -> dict[str, PolicyEnvs]:
+    by_seat = router.config["algorithm"] != "alphazero"
+    return {
+        name: PolicyEnvs(envs, game, name, seats, by_seat)
+        for name, seats in game.lineup.policies.items()
+    }
+
+
+def ppo_learner(
+    ppo: PPO, agent: Agent, optimizer: torch.optim.Optimizer, rollouts: RolloutStorage
+) -> PPOLearner:
+    router = Router.current()
+    parts = ppo, agent, optimizer, rollouts, router.build(BackendOptions)
+    if not (kl_coef := own_setting(router, "self_play_kl_coef")):
+        return PPOLearner(*parts)
+    router.used |= {"self_play_kl_coef", "self_play_kl_interval"}
+    return AnchoredPPOLearner(*parts, kl_coef, router.config["self_play_kl_interval"])
+
+
+def alphazero_learner(
+    agent: Agent, optimizer: torch.optim.Optimizer, rollouts: RolloutStorage, group: ProcessGroup
+) -> Learner:
+    router = Router.current()
+    config, columns = router.config, example_columns(agent.layout)
+    if not isinstance(rollouts, SearchRollouts):
+        raise UserError("For algorithm=alphazero, build_rollouts must return its usual storage.")
+    size, start = config["replay_buffer_size"], config["replay_buffer_start"]
+    require_memory(size * bytes_per_example(columns), "The replay buffer", "replay_buffer.size")
+    if start >= (config["num_frames"] or np.inf):
+        warn(f"nothing will be learnt: replay_buffer.start={start} is not below num_frames.")
+    settings = AlphaZeroSettings(
+        value_loss_coef=config["value_loss_coef"],
+        bootstrap=config["search_bootstrap"],
+        minibatch_size=config["minibatch_size"] or schema.DEFAULT_MINIBATCH_SIZE,
+        start=start,
+        updates_per_frame=config["replay_buffer_updates_per_frame"],
+    )
+    router.used |= {"value_loss_coef", "minibatch_size", "replay_buffer_size"}
+    generator = np.random.default_rng(derive_seed(config["seed"], "minibatches"))
+    pool, options = ExamplePool(columns, size), router.build(BackendOptions)
+    return AlphaZero(agent, optimizer, rollouts, pool, settings, options, group, generator)
+
+
+def search_settings(config: Config, largest_return: float = 1.0) -> SearchSettings:
+    return SearchSettings(
+        config["search_simulations"], config["search_exploration"], largest_return
+    )
+
+
+def game_sampler(
+    envs: PolicyEnvs, scheduler: EpisodeScheduler, criterion: SuccessCriterion
+) -> Sampler:
+    router, pool, game = Router.current(), envs.pool, envs.game
+    config, lineup = router.config, game.lineup
+    uses_tape = config["backend"] != "torch" and not (config["bf16"] or config["compile"])
+    if config["algorithm"] == "alphazero":
+        return _search_sampler(router, pool, game, scheduler, criterion, uses_tape)
+    size, fixed, share = config["self_play_pool_size"], None, config["self_play_share"]
+    if config["self_play_opponent"] is not None:
+        fixed = opponent(router, config["self_play_opponent"], lineup, pool.num_envs, uses_tape)
+    if (size or fixed) and len(lineup.sides) < 2:
+        raise UserError("self_play needs a game of at least two agents.")
+    settings = LeagueSettings(
+        pool_size=size,
+        interval=config["self_play_interval"],
+        sampling=config["self_play_sampling"],
+        share=(0.5 if size else 1.0) if share is None else share,
+    )
+    seed = derive_seed(scheduler.run_seed, scheduler.rank, "league")
+    league = game.league = League(
+        lineup, game.agents, settings, fixed, pool.num_envs, seed, uses_tape
+    )
+    parts = game.agents, game.rollouts, scheduler, criterion, league
+    return GameSampler(pool, lineup, *parts, ranks=game.ranks)
+
+
+def _search_sampler(
+    router: Router,
+    envs: Envs,
+    game: GameParts,
+    scheduler: EpisodeScheduler,
+    criterion: SuccessCriterion,
+    uses_tape: bool,
+) -> Sampler:
+    config, lineup = router.config, game.lineup
+    ((name, seats),) = lineup.policies.items()
+    rollouts, search = game.rollouts[name], search_settings(config, lineup.traits.largest_return)
+    assert isinstance(envs, Pool) and isinstance(rollouts, SearchRollouts)
+    moves = envs.num_envs * (search.simulations + 1) * seats.layout.actions.logits
+    require_memory(moves * BYTES_PER_MOVE, "The search", "num_envs or search.simulations")
+    search = search._replace(noise_share=config["search_noise_share"])
+    settings = PlaySettings(
+        noise_alpha=config["search_noise_alpha"],
+        temperature=config["search_temperature"],
+        temperature_moves=config["search_temperature_moves"],
+        resign=config["search_resign"],
+    )
+    searchers = Searchers(envs, game.agents[name], seats, search, uses_tape)
+    return SearchSampler(envs, lineup, rollouts, scheduler, criterion, searchers, settings)
+
+
+def evaluation_opponents(router: Router, lineup: Lineup, num_games: int) -> list[Player]:
+    config = router.config
+    listed = config["self_play_eval_opponents"]
+    if listed == "auto":
+        has_opponents = config["self_play_pool_size"] or config["algorithm"] == "alphazero"
+        listed = ["random"] if lineup.traits.is_competitive or has_opponents else []
+        if config["self_play_opponent"] is not None:
+            listed = [config["self_play_opponent"]]
+    if listed and len(lineup.sides) < 2:
+        raise UserError("self_play.eval_opponents needs a game of at least two agents.")
+    players = [opponent(router, each, lineup, num_games, uses_tape=False) for each in listed]
+    names = [player.name for player in players]
+    for number, player in enumerate(players):
+        if names.count(player.name) > 1:
+            player.name += f"_{number}"
+    return players
+
+
+def opponent(
+    router: Router, given: object, lineup: Lineup, num_games: int, uses_tape: bool
+) -> Player:
+    """Read "random", a saved run or checkpoint, or a function or its import path."""
+    if given == "random":
+        return RandomPlayer(lineup.record)
+    if isinstance(given, str | Path) and (path := Path(given).expanduser()).exists():
+        given = router.owner.load_policy(path)  # type: ignore[attr-defined]
+        name = path.resolve().parent.name if path.is_file() else path.resolve().name
+    else:
+        given = locate(given) if isinstance(given, str) and ":" in given else given
+        name = getattr(getattr(given, "func", given), "__name__", type(given).__name__).strip("<>")
+    if isinstance(given, GamePolicy):
+        agents = {key: policy.agent for key, policy in given.policies.items()}
+        policies = given.seats_in(lineup.record)
+        player = NetworkPlayer(name, policies, agents, num_games, uses_tape=uses_tape)
+        player.refresh()
+        return player
+    if not callable(given):
+        hint = did_you_mean(given, ["random"]) if isinstance(given, str) else ""
+        raise UserError(
+            f"The opponent {given} is not random, a run on a game that exists, or a function such"
+            f" as my_module:play.{hint}"
+        )
+    return FunctionPlayer(name, given, lineup.record)
+
+
+def announce(lineup: Lineup, opponents: list[Player] | None) -> None:
+    policies = "; ".join(f"{name} plays {_listed(x.agents)}" for name, x in lineup.policies.items())
+    notify(f"{'policies' if len(lineup.policies) > 1 else 'the policy'} {policies}.")
+    if opponents:
+        notify(f"evaluation plays {', '.join(each.name for each in opponents)}, from each side.")
+    elif opponents is not None and len(lineup.sides) > 1:
+        notify("evaluation is self-play. To meet others, set self_play.eval_opponents=[random].")
+
+
+def _listed(agents: list[str]) -> str:
+    return ", ".join(agents) if len(agents) < 6 else f"{agents[0]} and {len(agents) - 1} more"

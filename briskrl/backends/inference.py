@@ -1,0 +1,115 @@
+"""Forward passes that are not a rollout's own: an opponent's, or a search's."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from briskrl.acting import Acting
+from briskrl.agents import Agent, noise_layout_of
+
+if TYPE_CHECKING:
+    from briskrl.backends.tape.chunked import Chunked, PortableChunked
+    from briskrl.backends.tape.taped import Taped
+
+Arrays = dict[str, np.ndarray]
+# It takes an observation's fields, "states", "starts" and "noise".
+Forward = Callable[[Agent, Mapping[str, Tensor]], dict[str, Tensor]]
+
+
+def fields_in(agent: Agent, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: inputs[name] for name in agent.layout.observations.fields}
+
+
+def sampling(agent: Agent, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    policy, state = Acting(agent).policy(
+        fields_in(agent, inputs), inputs["states"], inputs["starts"]
+    )
+    return {"actions": policy.sample(inputs["noise"]), "next_states": state}
+
+
+def greedy(agent: Agent, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    policy, state = Acting(agent).policy(
+        fields_in(agent, inputs), inputs["states"], inputs["starts"]
+    )
+    return {"actions": policy.mode(), "next_states": state}
+
+
+class Inference:
+    """Call `refresh` whenever the agent may have changed.
+
+    Args:
+        most_rows: of one call. Inputs that a call leaves out are 0.
+        batch: the rows that the tape takes at a time. If None, PyTorch does it all.
+    """
+
+    def __init__(self, agent: Agent, forward: Forward, most_rows: int, batch: int | None) -> None:
+        self.agent, self._forward = agent, torch.no_grad()(partial(forward, agent))
+        shape = (-(-most_rows // batch), batch) if batch else (1, most_rows)
+        blanks = agent.layout.example() | {
+            "states": np.zeros(agent.state_size, np.float32),
+            "starts": np.zeros((), bool),
+            "noise": np.zeros(noise_layout_of(agent).width, np.float32),
+        }
+        self._inputs = {name: np.tile(x, (*shape, *[1] * x.ndim)) for name, x in blanks.items()}
+        self._wants_tape = batch is not None and next(agent.parameters()).is_cpu
+        self._tape: Taped | None = None
+        self._chunked: Chunked | None = None
+
+    def refresh(self) -> None:
+        self.agent.eval()
+        if not self._wants_tape:
+            return
+        from briskrl.backends.tape.chunked import Chunked  # a run in PyTorch need not load LLVM
+        from briskrl.backends.tape.taped import History, Taped
+
+        if self._tape is None:
+            batches = len(self._inputs["starts"])
+            self._tape = Taped(
+                self._forward,
+                self.agent,
+                self._inputs,
+                lambda _, shape: np.zeros((batches, *shape), np.float32),
+                History("acting"),
+                hoists=True,
+            )
+        self._tape.prepare()
+        self._chunked = Chunked(self._inputs, self._tape.results) if self._tape.player else None
+
+    def __call__(self, given: Mapping[str, np.ndarray]) -> Arrays:
+        """The results may be views, which the next call overwrites."""
+        if self._tape and self._chunked and (results := self._chunked(self._play, given)):
+            return results
+        count, device = len(next(iter(given.values()))), next(self.agent.parameters()).device
+        blanks = {
+            k: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for k, x in self._inputs.items()
+        }
+        inputs = {name: given.get(name, blank[:count]) for name, blank in blanks.items()}
+        found = self._forward({k: torch.as_tensor(x, device=device) for k, x in inputs.items()})
+        return {name: result.cpu().numpy() for name, result in found.items()}
+
+    def _play(self, batch: int) -> int:
+        assert self._tape is not None
+        return self._tape.play(batch)  # which changes once the tape has been checked
+
+    @property
+    def version(self) -> object:
+        """It changes when the copies so far no longer follow the agent."""
+        return self._tape.player if self._tape else None
+
+    def portable(self) -> "PortableChunked | None":
+        """Return a copy for workers, if the tape is plain data and agrees with PyTorch."""
+        tape = self._tape
+        if tape is None or tape.player is None or not tape.is_plain_data:
+            return None
+        from briskrl.backends.tape.chunked import PortableChunked
+        from briskrl.backends.tape.portable import PortableTape
+
+        if not tape.is_verified:
+            tape.play(0)
+        if not (tape.player and tape.is_verified):
+            return None
+        return PortableChunked(PortableTape(tape.player.program), self._inputs, tape.results)

@@ -1,0 +1,1 @@
+"""Games of several agents, each adapted to one environment that a pool can step."""

@@ -1,0 +1,125 @@
+"""Evaluate on games: in self-play, or from each side against fixed opponents."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+from briskrl.agents import Agent
+from briskrl.envs.contract import IDLE, EnvFailure, Envs
+from briskrl.episodes import Episode, Info, SuccessCriterion
+from briskrl.games.base_sampler import require_finite, rows_after_step
+from briskrl.games.lineup import Lineup
+from briskrl.games.players import NetworkPlayer, Player
+from briskrl.games.table import OURS, Table, episodes_of
+from briskrl.reporting.aggregators import EpisodeAggregator, mean_interval
+from briskrl.seeding import derive_seed, separate_randomness
+from briskrl.spaces.noise import Noise
+
+_THEIRS = 0
+
+
+@dataclass(frozen=True)
+class GameEvaluation:
+    """As `EvaluationSampler`. It returns an episode for each of our agents in each game."""
+
+    lineup: Lineup
+    agents: Mapping[str, Agent]
+    opponents: Sequence[Player]
+    envs: Envs
+    criterion: SuccessCriterion
+    max_steps: int
+    deterministic: bool
+    copies: int | None = None
+
+    def play(self, seeds: Sequence[int], task: int = 0) -> list[Episode]:
+        envs, episodes, copies = self.envs, [], self.copies or self.envs.num_envs
+        ours = NetworkPlayer(
+            "", self.lineup.policies, self.agents, envs.num_envs, deterministic=self.deterministic
+        )
+        ours.refresh()
+        with separate_randomness(derive_seed("evaluation", *seeds)):
+            envs.buffers.tasks[:] = task
+            opponents: Sequence[Player | None] = self.opponents or [None]
+            for opponent in opponents:
+                players: dict[int, Player] = {OURS: ours, _THEIRS: opponent or ours}
+                sides = self.lineup.sides if opponent else [None]
+                games = [(side, seed) for side in sides for seed in seeds]
+                for first in range(0, len(games), copies):
+                    some = games[first : first + copies]
+                    try:
+                        episodes += self._play_together(players, some)
+                    except EnvFailure as failure:
+                        _, seed = some[min(failure.envs[0], len(some) - 1)]
+                        failure.where = f" (evaluation, seed {seed})"
+                        raise
+        return episodes
+
+    def _play_together(
+        self, players: Mapping[int, Player], games: Sequence[tuple[np.ndarray | None, int]]
+    ) -> list[Episode]:
+        envs, record, buffers = self.envs, self.lineup.record, self.envs.buffers
+        table = Table(envs, len(record.agents), max(each.memory_size for each in players.values()))
+        buffers.seeds[:] = IDLE
+        for game, (side, seed) in enumerate(games):
+            table.seat(game, side, OURS if side is None else _THEIRS)
+            buffers.seeds[game] = seed
+        envs.reset()
+        buffers.seeds[:] = IDLE
+        # A generator per game, so that a seed plays the same whatever is played beside it.
+        generators = [np.random.default_rng(derive_seed(seed, "actions")) for _, seed in games]
+
+        def draw(noise: Noise, chosen: np.ndarray) -> np.ndarray:
+            return np.stack([noise.draw(generators[game]) for game in chosen.tolist()])
+
+        is_going = np.arange(envs.num_envs) < len(games)
+        taken: list[np.ndarray] = []
+        ended: dict[int, tuple[Info, int]] = {}  # the results, and the number of steps
+        while is_going.any() and len(taken) < self.max_steps:
+            rows = buffers.observations["vector"]
+            require_finite(record, rows)
+            taken.append(np.zeros_like(buffers.actions))
+            table.play(players, (rows[:, record.acting] != 0) & is_going[:, None], draw, taken[-1])
+            endings = envs.step(taken[-1])
+            rows = rows_after_step(envs, [ending.env for ending in endings])
+            require_finite(record, rows)
+            table.forget(rows[:, record.terminated] + rows[:, record.truncated] != 0)
+            for ending in endings:
+                ended[ending.env], is_going[ending.env] = (ending.info, len(taken)), False
+
+        episodes = []
+        for game, (side, seed) in enumerate(games):
+            results, steps = ended.get(game) or (envs.env_method("results", indices=game)[0], None)
+            actions = np.array([each[game] for each in taken[:steps]])
+            whole = Episode(
+                seed, 0, len(actions), None, results, finished=game in ended, actions=actions
+            )
+            is_ours = (table.seating[game] == OURS).tolist()
+            opponent = None if side is None else players[_THEIRS].name
+            episodes += episodes_of(whole, self.lineup, self.criterion, is_ours, opponent)
+        return episodes
+
+
+def game_metrics(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:
+    """Return the results by side and by opponent, and the interval of the return over games."""
+    groups: dict[str, list[Episode]] = {}
+    games: dict[tuple[object, ...], list[float]] = {}
+    has_several = len({episode.opponent for episode in episodes}) > 1
+    for episode in episodes:
+        side = (episode.policy or episode.agent) if episode.opponent else None
+        games.setdefault((episode.seed, episode.opponent, side), []).append(episode.return_)
+        for name in (side, f"vs_{episode.opponent}" if has_several else None):
+            if name is not None:
+                groups.setdefault(name, []).append(episode)
+    metrics: dict[str, float] = {}
+    for name, group in groups.items():
+        means = EpisodeAggregator()
+        means.update(group)
+        metrics |= {f"{prefix}{name}/{k}": x for k, x in means.pop().items() if "/" not in k}
+    if len(games) > 1:  # the agents of one game are not independent samples
+        low, high = mean_interval([fmean(returns) for returns in games.values()])
+        middle = fmean(episode.return_ for episode in episodes)
+        metrics[f"{prefix}return_low"] = middle - (high - low) / 2
+        metrics[f"{prefix}return_high"] = middle + (high - low) / 2
+    return metrics

@@ -1,0 +1,47 @@
+"""A game's parts, as a run and its hooks see them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from briskrl.agents import Agent
+from briskrl.envs.contract import Envs
+from briskrl.envs.games.seats import Seats
+from briskrl.games.league import League
+from briskrl.games.lineup import Lineup
+from briskrl.rollouts import RolloutStorage
+from briskrl.spaces.tree import Space
+
+
+@dataclass
+class GameParts:
+    """It is filled in as they are built. Agents and rollouts are by the policy's name."""
+
+    lineup: Lineup
+    ranks: int = 1
+    agents: dict[str, Agent] = field(default_factory=dict)
+    rollouts: dict[str, RolloutStorage] = field(default_factory=dict)
+    league: League | None = None
+
+
+class PolicyEnvs:
+    """What the hooks that build one policy's parts get as `envs`. All else is `pool`'s.
+
+    Attributes:
+        policy, agents: the names.
+        num_envs: the columns of its rollouts.
+    """
+
+    def __init__(
+        self, pool: Envs, game: GameParts, policy: str, seats: Seats, by_seat: bool
+    ) -> None:
+        self.pool, self.game = pool, game
+        self.policy, self.agents, self.layout = policy, seats.agents, seats.layout
+        self.num_envs = pool.num_envs * (len(seats.agents) if by_seat else 1)
+        self.moves_per_step: float = self.num_envs
+        if seats.record.is_turn_based and by_seat:
+            self.moves_per_step /= len(seats.record.agents)
+        self.observation_space: Space = seats.layout.observation_space
+        self.action_space: Space = seats.layout.action_space
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("pool"), name)
