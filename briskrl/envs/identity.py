@@ -4,7 +4,6 @@ from typing import Any
 
 from briskrl.envs.adapters.old_gym import kinds_of, layers
 from briskrl.envs.contract import Identity
-from briskrl.envs.games.env import GameAsEnv
 
 # These change neither observations nor actions.
 _NEUTRAL = {"PassiveEnvChecker", "OrderEnforcing", "TimeLimit", "RecordEpisodeStatistics"}
@@ -24,7 +23,7 @@ def identify(env: Any) -> Identity:
         found += layers(singles[0])
     spec = getattr(found[-1], "spec", None)
     name = getattr(spec, "id", None) or type(found[-1]).__name__
-    games = [layer for layer in found if isinstance(layer, GameAsEnv)]
+    games = [layer for layer in found if "GameAsEnv" in kinds_of(layer)]
     name = games[0].game.name if games else name
     kinds = [type(layer).__name__ for layer in reversed(found[:-1])]
     is_vector = ("VecEnv", "VectorEnv")

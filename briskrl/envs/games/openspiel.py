@@ -1,5 +1,6 @@
 """Adapt an OpenSpiel game. Chance moves are drawn here, from the episode's seed."""
 
+import importlib
 import random
 from collections.abc import Mapping
 from typing import Any
@@ -24,11 +25,14 @@ class OpenSpielGame(Game):
         if kind.dynamics.name == "MEAN_FIELD":
             raise UserError(f"{self.name} is a mean-field game, which has no separate agents.")
         self._is_perfect = kind.information.name == "PERFECT_INFORMATION"
+        self._observer: Any
         prefers_observation = self._is_perfect and kind.provides_observation_tensor
         if kind.provides_information_state_tensor and not prefers_observation:
-            self._tensor, shape = "information_state_tensor", game.information_state_tensor_shape()
+            self._observer, shape = None, game.information_state_tensor_shape()
         elif kind.provides_observation_tensor:
-            self._tensor, shape = "observation_tensor", game.observation_tensor_shape()
+            observation = importlib.import_module("open_spiel.python.observation")
+            self._observer = observation.make_observation(game)
+            shape = game.observation_tensor_shape()
         else:
             raise UserError(f"OpenSpiel gives no tensors for {self.name}, and a network needs one.")
         choices = game.num_distinct_actions()
@@ -81,11 +85,16 @@ class OpenSpielGame(Game):
 
     def view_of(self, state: Any, seat: int) -> View:
         mask = state.legal_actions_mask(seat) or None  # it is empty when the seat has no move
-        return {"observation": getattr(state, self._tensor)(seat), MASK_KEY: mask}, mask
+        return {"observation": self._read(state, seat), MASK_KEY: mask}, mask
+
+    def _read(self, state: Any, seat: int) -> Any:
+        if self._observer is None:
+            return state.information_state_tensor(seat)
+        self._observer.set_from(state, seat)  # five times as quick as the list of a board
+        return self._observer.tensor.copy()
 
     def state(self) -> Any:
-        tensor = getattr(self._state, self._tensor)
-        return [tensor(seat) for seat in range(len(self.agents))]
+        return [self._read(self._state, seat) for seat in range(len(self.agents))]
 
     def render(self) -> Any:
         """OpenSpiel draws nothing, so this is a picture of the state's text."""

@@ -121,7 +121,7 @@ class GameRecord:
             row[seat.mask] = 1 if mask is None else self._mask(seat, mask)
 
     def _mask(self, seat: SeatRecord, mask: Any) -> Any:
-        if isinstance(mask, tuple | list) and np.ndim(mask[0]):  # a piece for each head
+        if type(mask) in (tuple, list) and hasattr(mask[0], "__len__"):  # a piece for each head
             mask = np.concatenate([as_array(piece).ravel() for piece in mask])
         try:
             return _flat(mask, seat.actions.logits)
