@@ -13,7 +13,8 @@ LAYERS = """
     trainer compare workspace zoo
     callbacks
     app
-    config ppo export algorithms
+    config export algorithms
+    ppo
     games
     learner policy curricula replay
     backends sampling reporting

@@ -57,7 +57,9 @@ class AnchoredPPOLearner(PPOLearner):
 
     @cached_property
     def loss(self) -> Loss:
-        return _AnchoredLoss(self.ppo.loss, self.reference, self.kl_coef)
+        return _AnchoredLoss(
+            self.ppo.loss, Acting(self.agent), Acting(self.reference), self.kl_coef
+        )
 
     def update(self, rollouts: RolloutStorage) -> dict[str, float]:
         statistics = super().update(rollouts)
@@ -77,16 +79,16 @@ class AnchoredPPOLearner(PPOLearner):
 
 
 class _AnchoredLoss:
-    def __init__(self, loss: Loss, reference: Agent, kl_coef: float) -> None:
-        self._loss, self._reference, self._kl_coef = loss, reference, kl_coef
+    def __init__(self, loss: Loss, own: Acting, reference: Acting, kl_coef: float) -> None:
+        self._loss, self._own, self._reference, self._kl_coef = loss, own, reference, kl_coef
 
     def __call__(
         self, agent: Agent, batch: Batch, settings: LossSettings
     ) -> tuple[Tensor, dict[str, Tensor]]:
         loss, statistics = self._loss(agent, batch, settings)
         inputs = batch.observations, batch.state, batch.starts
-        policy, _ = Acting(agent).policy(*inputs)
+        policy, _ = self._own.policy(*inputs)
         with torch.no_grad():
-            reference, _ = Acting(self._reference).policy(*inputs)
+            reference, _ = self._reference.policy(*inputs)
         divergence = divergences(policy, reference, batch).mean()
         return loss + self._kl_coef * divergence, statistics | {"reference_kl": divergence}

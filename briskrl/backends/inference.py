@@ -10,6 +10,7 @@ from torch import Tensor
 
 from briskrl.acting import Acting
 from briskrl.agents import Agent, noise_layout_of
+from briskrl.networks.distributions import Distribution
 
 if TYPE_CHECKING:
     from briskrl.backends.tape.chunked import Chunked, PortableChunked
@@ -17,24 +18,24 @@ if TYPE_CHECKING:
 
 Arrays = dict[str, np.ndarray]
 # It takes an observation's fields, "states", "starts" and "noise".
-Forward = Callable[[Agent, Mapping[str, Tensor]], dict[str, Tensor]]
+Forward = Callable[[Acting, Mapping[str, Tensor]], dict[str, Tensor]]
 
 
 def fields_in(agent: Agent, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: inputs[name] for name in agent.layout.observations.fields}
 
 
-def sampling(agent: Agent, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    policy, state = Acting(agent).policy(
-        fields_in(agent, inputs), inputs["states"], inputs["starts"]
-    )
+def _policy(acting: Acting, inputs: Mapping[str, Tensor]) -> tuple[Distribution, Tensor]:
+    return acting.policy(fields_in(acting.agent, inputs), inputs["states"], inputs["starts"])
+
+
+def sampling(acting: Acting, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    policy, state = _policy(acting, inputs)
     return {"actions": policy.sample(inputs["noise"]), "next_states": state}
 
 
-def greedy(agent: Agent, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    policy, state = Acting(agent).policy(
-        fields_in(agent, inputs), inputs["states"], inputs["starts"]
-    )
+def greedy(acting: Acting, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    policy, state = _policy(acting, inputs)
     return {"actions": policy.mode(), "next_states": state}
 
 
@@ -47,7 +48,7 @@ class Inference:
     """
 
     def __init__(self, agent: Agent, forward: Forward, most_rows: int, batch: int | None) -> None:
-        self.agent, self._forward = agent, torch.no_grad()(partial(forward, agent))
+        self.agent, self._forward = agent, torch.no_grad()(partial(forward, Acting(agent)))
         shape = (-(-most_rows // batch), batch) if batch else (1, most_rows)
         blanks = agent.layout.example() | {
             "states": np.zeros(agent.state_size, np.float32),

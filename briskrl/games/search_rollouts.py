@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from briskrl.agents import Agent
+from briskrl.acting import Acting
 from briskrl.backends.inference import fields_in
 from briskrl.errors import UserError
 from briskrl.networks.distributions import ActionDistribution, Distribution
@@ -21,7 +21,8 @@ def priors_of(policy: Distribution) -> Tensor:
     return policy.heads[0]
 
 
-def evaluating(agent: Agent, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def evaluating(acting: Acting, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    agent = acting.agent
     policy, values, _ = agent(fields_in(agent, inputs), inputs["states"], inputs["starts"])
     return {"priors": priors_of(policy).exp(), "values": values}
 

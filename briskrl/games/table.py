@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
@@ -81,12 +80,16 @@ def episodes_of(
     """Split a game, whose info is `GameAsEnv.results`, into an episode for each of our agents."""
     outcome = outcome_of(game.info, is_ours) if opponent else None
     return [
-        replace(
-            game,
+        Episode(
+            seed=game.seed,
             return_=result["return"],
             length=result["moves"],
             success=criterion(result["info"], result["return"]) and game.finished,
             info=result["info"],
+            task_number=game.task_number,
+            replayed=game.replayed,
+            finished=game.finished,
+            actions=game.actions,
             agent=lineup.record.agents[int(seat)],
             policy=lineup.policy_of(int(seat)),
             opponent=opponent,

@@ -9,7 +9,7 @@ from briskrl.envs.contract import UNSEEDED, EnvFailure, Envs
 from briskrl.networks.normalizers import ObservationNormalizer
 from briskrl.sampling.checks import require_finite
 from briskrl.sampling.scheduler import EpisodeScheduler
-from briskrl.seeding import derive_seed, training_seed
+from briskrl.seeding import HALF, derive_seed, training_seed
 
 _FRAMES = 256
 _FEWEST_STEPS = 8
@@ -39,6 +39,8 @@ def random_steps(
         envs.reset()
         buffers.seeds[:] = UNSEEDED
         for _ in range(max(_FEWEST_STEPS, _FRAMES // envs.num_envs)):
+            if envs.identity.is_game:  # many take a seed of None to mean a new generator
+                buffers.seeds[:] = generator.integers(HALF, 2 * HALF, envs.num_envs)
             vector = buffers.observations["vector"].copy()
             check(vector)
             mask = buffers.observations.get("mask")

@@ -112,35 +112,27 @@ def unroll_of(games, rewards, actions, ends, **kind):
     return unroll
 
 
-@pytest.mark.parametrize("agents", [1, 3])
 @pytest.mark.parametrize("seed", range(10))
-def test_episodes_add_up_however_the_steps_are_split_and_across_a_resume(seed, agents):
+def test_episodes_add_up_however_the_steps_are_split_and_across_a_resume(seed):
     generator, steps, games = np.random.default_rng(seed), 40, 3
-    rewards, actions = generator.integers(9, size=(2, steps, games * agents))
+    rewards, actions = generator.integers(9, size=(2, steps, games))
     ends = generator.random((steps, games)) < 0.1
     expected = []
     for game in range(games):
-        columns, stops = (
-            range(game * agents, (game + 1) * agents),
-            np.flatnonzero(ends[:, game]) + 1,
-        )
+        stops = np.flatnonzero(ends[:, game]) + 1
         for first, stop in zip([0, *stops], stops, strict=False):
-            taken = actions[first:stop, columns].tolist()
-            for agent, column in enumerate(columns):
-                expected.append((agent, stop - first, rewards[first:stop, column].sum(), taken))
+            taken = actions[first:stop, [game]].tolist()
+            expected.append((stop - first, rewards[first:stop, game].sum(), taken))
 
     def new_tracker():
-        return EpisodeTracker(games, SuccessCriterion(None), keeps_actions=True, num_agents=agents)
+        return EpisodeTracker(games, SuccessCriterion(None), keeps_actions=True)
 
     tracker, found = new_tracker(), []
     for share in (range(2), range(2, 3)):  # at different paces, as asynchronous workers go
-        columns = slice(share.start * agents, share.stop * agents)
         for rows in np.split(np.arange(steps), np.unique(generator.integers(1, steps, 6))):
-            pieces = rewards[rows, columns], actions[rows, columns], ends[rows][:, share]
+            pieces = (each[rows][:, share] for each in (rewards, actions, ends))
             for each in tracker.record(unroll_of(share, *pieces)).values():
-                found.append(
-                    (each.agent, each.length, each.return_, tracker.actions_of(each).tolist())
-                )
+                found.append((each.length, each.return_, tracker.actions_of(each).tolist()))
             if generator.random() < 0.5:
                 state, tracker = tracker.state_dict(), new_tracker()
                 tracker.load_state_dict(state)

@@ -4,6 +4,7 @@ So a game is its seed, its task and its joint actions. Pools, workers, tasks, re
 serve it as they serve any environment.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -130,17 +131,19 @@ class GameAsEnv(gymnasium.Env[np.ndarray, Any]):
         before = row.copy()
         try:
             record.write(row, seat, (view[0], None))
-            is_valid = np.isfinite(row).all()
+            is_valid = math.isfinite(row @ row)
         except UserError:
             is_valid = False
         if not is_valid:
             row[:] = before
 
     def action_masks(self) -> np.ndarray:
-        mask = np.ones(self.record.mask_size, np.float32)
+        if self.record.is_turn_based and self.record.has_one_slot:
+            return np.greater(self._row[self.record.seats[self.game.acting[0]].mask], 0)
+        mask = np.ones(self.record.mask_size, bool)
         for number in self.game.acting:
             seat = self.record.seats[number]
-            mask[seat.mask_columns] = self._row[seat.mask]
+            mask[seat.mask_columns] = self._row[seat.mask] > 0
         return mask
 
     def results(self) -> Info:

@@ -55,6 +55,10 @@ def _step_at_random(game: Game, record: GameRecord, generator: np.random.Generat
         assert view is not None
         record.write(row, number, view)
         has_mask |= view[1] is not None
+        if not (row[seat.mask] >= 0).all():
+            raise UserError(
+                f"{seat.name}'s action mask is {view[1]}. It needs 1 where legal, and 0 elsewhere."
+            )
         drawn = seat.actions.draw_at_random(generator, 1, row[None, seat.mask] != 0)
         actions[number] = seat.actions.decode(drawn)[0]
     game.step(actions)
