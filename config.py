@@ -129,7 +129,7 @@ class SelfPlay:
     share: float | None = option(None, "The share of games against an opponent. In the others the policy plays every seat. If null, half with a pool, and else all.", above=0, most=1)
     eval_opponents: list[object] | Auto = option("auto", "Whom evaluation plays from each side, each given as opponent is. With none it is self-play. auto takes opponent, or random if the agents are opposed.", free=True)
     kl_coef: float = option(0.0, "The weight of the KL divergence from a reference policy. Games of hidden information need it to converge.", least=0)
-    kl_interval: int = option(100_000, "Frames after which the reference becomes a copy of the present policy.", least=1)
+    kl_interval: int = option(100_000, "The reference's weights are a moving average of the policy's, over about so many frames.", least=1)
 
 
 @dataclass

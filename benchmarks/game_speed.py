@@ -112,7 +112,7 @@ def pool(stack: contextlib.ExitStack) -> list[tuple]:
 
 
 def search(stack: contextlib.ExitStack) -> list[tuple]:
-    """Simulations a second with the Connect Four preset's network, from positions of random play."""
+    """Simulations a second with the Connect Four preset's network, from random positions."""
     folder = stack.enter_context(tempfile.TemporaryDirectory())
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         train(experiment="connect_four", num_frames=1, num_workers=0, log_dir=folder, **_QUIET)

@@ -58,6 +58,7 @@ class Episode:
     policy: str | None = None  # if there are several
     opponent: str | None = None  # if others than the policies took part
     outcome: str | None = None  # against those: win, draw or loss
+    weight: float = 1.0  # its share of the game, in a mean of returns or outcomes
 
     def __getitem__(self, name: str) -> Any:
         """Allow `episode["return"]`, which cannot be written as an attribute."""

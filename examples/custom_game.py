@@ -1,8 +1,6 @@
 """A game of your own: a PettingZoo environment, here with the turn-based interface.
 
-python trainer.py env=examples.custom_game:Nim \
-    'self_play.eval_opponents=[random,examples.custom_game:perfect]'
-python trainer.py env=examples.custom_game:Nim algorithm=alphazero num_frames=5000
+python trainer.py env=examples.custom_game:Nim self_play.opponent=examples.custom_game:perfect
 """
 
 import numpy as np

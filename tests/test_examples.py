@@ -41,6 +41,11 @@ def test_the_custom_environment_is_solved():
     assert run_example("custom_env", "num_frames=20_000")["eval/success"] == 1
 
 
+def test_the_custom_game_is_won_where_it_can_be():
+    summary = run_example("custom_game", "num_frames=20_000", "eval_episodes=100")
+    assert summary["eval/win"] > 0.45  # against perfect play, one of the two sides can
+
+
 def test_the_callback_stops_the_run():
     assert run_example("callback")["frames"] < 100_000
     assert checkpoint_of("a")["callbacks"]["StopOnStreak.0"]["streak"] > 0

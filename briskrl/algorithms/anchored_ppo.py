@@ -1,4 +1,4 @@
-"""PPO with a KL term to a copy of the policy that is refreshed only now and then.
+"""PPO with a KL term to a reference policy, whose weights are a slow average of the policy's.
 
 In a game of hidden information, plain self-play circles the equilibrium. With this term it
 converges (magnetic mirror descent: Sokota et al. 2023, arXiv:2206.05825).
@@ -35,7 +35,7 @@ def divergences(policy: Distribution, reference: Distribution, batch: Batch) -> 
 
 class AnchoredPPOLearner(PPOLearner):
     """Args:
-    interval: the frames between refreshes of the reference.
+    interval: about how many frames the reference averages over.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class AnchoredPPOLearner(PPOLearner):
         interval: int,
     ) -> None:
         super().__init__(ppo, agent, optimizer, rollouts, options)
-        self.kl_coef, self._interval, self._frames = kl_coef, interval, 0
+        self.kl_coef, self._interval = kl_coef, interval
 
     @cached_property
     def reference(self) -> Agent:
@@ -63,19 +63,21 @@ class AnchoredPPOLearner(PPOLearner):
 
     def update(self, rollouts: RolloutStorage) -> dict[str, float]:
         statistics = super().update(rollouts)
-        before, self._frames = self._frames, self._frames + rollouts.frames * self.ppo.group.size
-        if self._frames // self._interval > before // self._interval:
-            self.reference.load_state_dict(self.agent.state_dict())
+        share = min(1, rollouts.frames * self.ppo.group.size / self._interval)
+        reference, agent = self.reference, self.agent
+        with torch.no_grad():
+            for slow, present in zip(reference.parameters(), agent.parameters(), strict=True):
+                slow.lerp_(present, share)
+            for copied, present in zip(reference.buffers(), agent.buffers(), strict=True):
+                copied.copy_(present)
         return statistics
 
     def state_dict(self) -> State:
-        own = {"reference": self.reference.state_dict(), "frames": self._frames}
-        return super().state_dict() | own
+        return super().state_dict() | {"reference": self.reference.state_dict()}
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         self.reference.load_state_dict(state["reference"])
-        self._frames = state["frames"]
 
 
 class _AnchoredLoss:

@@ -49,7 +49,7 @@ from briskrl.curricula.source import TaskSource
 from briskrl.envs.contract import Envs
 from briskrl.errors import UserError, notify
 from briskrl.games.learners import PolicyLearners
-from briskrl.games.parts import PolicyEnvs
+from briskrl.games.parts import PolicyEnvs, SavedPolicyEnvs
 from briskrl.interfaces import Sampler
 from briskrl.learner import Learner
 from briskrl.replay.buffer import ReplayBuffer
@@ -253,7 +253,9 @@ def _build_envs(job: Job, source: TaskSource) -> tuple[Envs, Envs | None]:
     return envs, make_eval_envs(router, closing, source, envs)
 
 
-def build_agent(router: Router, envs: Envs | PolicyEnvs | Layout, device: torch.device) -> Agent:
+def build_agent(
+    router: Router, envs: Envs | PolicyEnvs | SavedPolicyEnvs | Layout, device: torch.device
+) -> Agent:
     agent: Agent = router.call("build_agent", envs=envs, device=device)
     if not (isinstance(agent, torch.nn.Module) and hasattr(agent, "layout")):
         raise UserError(

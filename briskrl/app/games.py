@@ -227,6 +227,8 @@ def opponent(
 
 
 def announce(lineup: Lineup, opponents: list[Player] | None) -> None:
+    if lineup.traits.warning:
+        warn(lineup.traits.warning)
     policies = "; ".join(f"{name} plays {_listed(x.agents)}" for name, x in lineup.policies.items())
     notify(f"{'policies' if len(lineup.policies) > 1 else 'the policy'} {policies}.")
     if opponents:

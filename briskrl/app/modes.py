@@ -23,7 +23,7 @@ from briskrl.envs.contract import Envs
 from briskrl.envs.identity import about_normalizers
 from briskrl.errors import notify, warn
 from briskrl.export import export_onnx
-from briskrl.games.parts import PolicyEnvs
+from briskrl.games.parts import PolicyEnvs, SavedPolicyEnvs
 from briskrl.games.policy import GamePolicy
 from briskrl.policy import Policy
 from briskrl.reporting.terminal import TerminalLogger
@@ -135,15 +135,19 @@ def rebuild_policy(router: Router, state: State) -> Policy | GamePolicy:
     """Build a checkpoint's agents from its own record of the spaces."""
     if "game" not in state:
         return _rebuild(router, state)
-    policies = {name: _rebuild(router, own) for name, own in states_by_policy(state).items()}
+    policies = {name: _rebuild(router, own, name) for name, own in states_by_policy(state).items()}
     searches = state["settings"]["algorithm"] == "alphazero"
     search = games.search_settings(router.config) if searches else None
     return GamePolicy(policies, state["game"], search)
 
 
-def _rebuild(router: Router, state: State) -> Policy:
+def _rebuild(router: Router, state: State, name: str | None = None) -> Policy:
+    layout = Layout.from_state_dict(state["layout"])
+    envs = (
+        layout if name is None else SavedPolicyEnvs(layout, name, state["game"]["policies"][name])
+    )
     device = resources.choose_device(router.config["device"], work=0)
     with separate_randomness(0):
-        agent = build_agent(router, Layout.from_state_dict(state["layout"]), device)
+        agent = build_agent(router, envs, device)
     start_agent_from(agent, state, router)
     return Policy(agent, transposes="transposed_signature" in state)

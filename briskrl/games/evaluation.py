@@ -118,8 +118,6 @@ def game_metrics(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:
         means.update(group)
         metrics |= {f"{prefix}{name}/{k}": x for k, x in means.pop().items() if "/" not in k}
     if len(games) > 1:  # the agents of one game are not independent samples
-        low, high = mean_interval([fmean(returns) for returns in games.values()])
-        middle = fmean(episode.return_ for episode in episodes)
-        metrics[f"{prefix}return_low"] = middle - (high - low) / 2
-        metrics[f"{prefix}return_high"] = middle + (high - low) / 2
+        interval = mean_interval([fmean(returns) for returns in games.values()])
+        metrics[f"{prefix}return_low"], metrics[f"{prefix}return_high"] = interval
     return metrics

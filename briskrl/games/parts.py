@@ -9,6 +9,7 @@ from briskrl.envs.games.seats import Seats
 from briskrl.games.league import League
 from briskrl.games.lineup import Lineup
 from briskrl.rollouts import RolloutStorage
+from briskrl.spaces.layout import Layout
 from briskrl.spaces.tree import Space
 
 
@@ -21,6 +22,14 @@ class GameParts:
     agents: dict[str, Agent] = field(default_factory=dict)
     rollouts: dict[str, RolloutStorage] = field(default_factory=dict)
     league: League | None = None
+
+
+class SavedPolicyEnvs:
+    """What `build_agent` gets as `envs` when a policy is loaded, and no game is built."""
+
+    def __init__(self, layout: Layout, policy: str, agents: list[str]) -> None:
+        self.layout, self.policy, self.agents = layout, policy, agents
+        self.observation_space, self.action_space = layout.observation_space, layout.action_space
 
 
 class PolicyEnvs:

@@ -1,5 +1,6 @@
 """Whoever plays a seat without learning from it: at random, by a network, or by a function."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
@@ -155,6 +156,13 @@ class FunctionPlayer:
     def __init__(self, name: str, function: Callable[..., object], record: GameRecord) -> None:
         self.name, self._function, self._record = name, function, record
         self._wanted = named_by(function, dict.fromkeys(("agent", "action_mask", "state")))
+        try:
+            inspect.signature(function).bind(None, **self._wanted)
+        except TypeError as error:
+            raise UserError(
+                f"The opponent {name} must take the observation first, and then any of agent,"
+                f" action_mask and state: {error}."
+            ) from None
 
     def play(self, turn: Turn) -> None:
         for game, number in zip(turn.games.tolist(), turn.seats.tolist(), strict=True):

@@ -79,6 +79,7 @@ def episodes_of(
 ) -> list[Episode]:
     """Split a game, whose info is `GameAsEnv.results`, into an episode for each of our agents."""
     outcome = outcome_of(game.info, is_ours) if opponent else None
+    ours = {int(seat): result for seat, result in game.info.items() if is_ours[int(seat)]}
     return [
         Episode(
             seed=game.seed,
@@ -90,11 +91,11 @@ def episodes_of(
             replayed=game.replayed,
             finished=game.finished,
             actions=game.actions,
-            agent=lineup.record.agents[int(seat)],
-            policy=lineup.policy_of(int(seat)),
+            agent=lineup.record.agents[seat],
+            policy=lineup.policy_of(seat),
             opponent=opponent,
             outcome=outcome,
+            weight=1 / len(ours),
         )
-        for seat, result in game.info.items()
-        if is_ours[int(seat)]
+        for seat, result in ours.items()
     ]

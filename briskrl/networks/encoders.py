@@ -131,8 +131,15 @@ class UserEncoder(nn.Module):
         self.side = side_inputs(layout, beside)
         example = {name: torch.from_numpy(array) for name, array in layout.allocate(2).items()}
         was_training = module.training
-        with torch.no_grad():
-            actor, critic = self.eval()(example)
+        try:
+            with torch.no_grad():
+                actor, critic = self.eval()(example)
+        except KeyError as error:
+            given = [dotted(part.path) for part in self._parts if not part.critic_only]
+            raise UserError(
+                f"The encoder asks for {error}, and is given {', '.join(given)}. It gets neither"
+                " the action mask nor what only the critic sees."
+            ) from error
         self.train(was_training)
         self.actor_size, self.critic_size = actor.shape[1], critic.shape[1]
 

@@ -28,11 +28,11 @@ class Means:
     def __init__(self) -> None:
         self._totals: dict[str, list[float]] = {}  # the sum and the count
 
-    def add(self, key: str, value: float) -> None:
+    def add(self, key: str, value: float, weight: float = 1) -> None:
         if math.isfinite(value):
             total = self._totals.setdefault(key, [0.0, 0])
-            total[0] += value
-            total[1] += 1
+            total[0] += weight * value
+            total[1] += weight
 
     def pop(self, prefix: str = "") -> dict[str, float]:
         totals, self._totals = self._totals, {}
@@ -50,14 +50,14 @@ class EpisodeAggregator(Means):
 
     def update(self, episodes: Iterable[Episode]) -> None:
         for episode in episodes:
-            self.add("return", episode.return_)
+            self.add("return", episode.return_, episode.weight)
             self.add("length", episode.length)
             if episode.success is not None:
                 self.add("success", episode.success)
             if episode.policy is not None:
                 self.add(f"{episode.policy}/return", episode.return_)
             for outcome in OUTCOMES if episode.outcome else ():
-                self.add(outcome, episode.outcome == outcome)
+                self.add(outcome, episode.outcome == outcome, episode.weight)
 
     def pop(self, prefix: str = "") -> dict[str, float]:
         if "success" in self._totals:  # an environment may give the key only when it is true

@@ -9,6 +9,7 @@ import pyspiel
 import pytest
 import torch
 from open_spiel.python.algorithms.exploitability import exploitability
+from pettingzoo.utils.wrappers import MultiEpisodeEnv
 
 from briskrl import Trainer, UserError, load_policy
 from briskrl.games.league import League
@@ -97,8 +98,48 @@ def test_hooks_build_each_policy(fit, policies, expected):
             built[envs.policy] = envs.agents
             return super().build_agent()
 
-    fit(Noting, env=TurnLedger, multi_agent={"policies": policies}, num_frames=1, backend="torch")
+    quick = {"num_frames": 1, "backend": "torch", "ppo_epoch": 1}
+    folder = fit(Noting, env=TurnLedger, multi_agent={"policies": policies}, **quick)["dir"]
     assert built == expected
+    built.clear()
+    Noting.load_policy(folder)
+    assert built == expected
+
+
+def test_a_game_counts_once_however_large_the_side(fit):
+    class Uneven(ParallelLedger):
+        def pay(self, agent):
+            return float(agent == "a_1") - 0.5
+
+        def draw_ends(self):
+            return dict.fromkeys(self.agents, True), dict.fromkeys(self.agents, False)
+
+    teams = {"policies": {"alone": "a_1"}}
+    opponent = {"opponent": "random"}
+    summary = fit(
+        env=Uneven, multi_agent=teams, self_play=opponent, eval_interval=10**6, ppo_epoch=1
+    )
+    assert (summary["eval/win"], summary["eval/return"]) == (0.5, 0)
+    assert summary["train/win"] == pytest.approx(0.5, abs=0.08)
+
+
+def test_no_reward_is_lost_where_a_wrapper_joins_several_rounds(fit):
+    watch = Watch()
+    fit(env=lambda: MultiEpisodeEnv(Nim(1), 3), num_frames=1, callbacks=[watch])
+    assert {(each.agent, each.return_) for each in watch.episodes} == {("first", 3), ("second", -3)}
+
+
+def test_rewards_that_last_does_not_give_are_pointed_out(fit, capsys):
+    class Forgetful(Nim):
+        def step(self, action):
+            super().step(action)
+            self._cumulative_rewards = dict.fromkeys(self.agents, 0)
+
+    fit(env=Nim, num_frames=1, self_play={"share": 0.5})
+    said = capsys.readouterr().err
+    assert "last()" not in said and "nothing uses self_play.share" in said
+    fit(env=Forgetful, num_frames=1)
+    assert "but last() gives 0" in capsys.readouterr().err
 
 
 RESUMED = {
@@ -261,6 +302,7 @@ def test_a_curriculum_reaches_the_game_and_a_video_shows_it(fit, capsys, monkeyp
         ({"env": Signal, "multi_agent": {"policies": {"x": "*"}}}, "their spaces differ"),
         ({"multi_agent": {"central_critic": True}}, r"central critic reads the game's state\(\)"),
         ({"self_play": {"opponent": "randon"}}, "Did you mean random"),
+        ({"self_play": {"opponent": lambda action_mask: 0}}, "take the observation first"),
         ({"frame_stack": 2}, "frame_stack .* apply to one agent"),
         ({"vec_env": "dummy"}, "Leave vec_env out"),
         ({"stagger_steps": 5}, "is for one agent"),

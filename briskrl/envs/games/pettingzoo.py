@@ -1,6 +1,7 @@
 """Adapt PettingZoo's two interfaces: the turn-based one (AEC) and the parallel one."""
 
 import copy
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -52,10 +53,15 @@ class _PettingZooGame(Game):
         return self._seats[key]
 
     def state(self) -> Any:
+        problem = "A central critic reads the game's state()"
         try:
             return self.env.state()
-        except (NotImplementedError, AttributeError) as error:
-            raise UserError(f"A central critic reads the game's state(): {error}") from None
+        except (TypeError, AttributeError):
+            if callable(getattr(layers(self.env)[-1], "state", None)):
+                raise
+            raise UserError(f"{problem}, but `state` is no method of {self.name}.") from None
+        except NotImplementedError as error:
+            raise UserError(f"{problem}: {error}") from None
 
     def render(self) -> Any:
         return self.env.render()
@@ -69,6 +75,7 @@ class TurnBasedGame(_PettingZooGame):
     """The steps with None, by which finished agents leave, are a part of the move before them."""
 
     is_turn_based = True
+    stated: list[float] | None = None  # if it is set, each step's `rewards` are added to it
 
     def reset(self, seed: int | None, options: object) -> None:
         self.env.reset(seed=seed, **({} if options is None else {"options": options}))
@@ -81,7 +88,21 @@ class TurnBasedGame(_PettingZooGame):
         ((seat, action),) = actions.items()
         self.env.step(action)
         self._paid[seat] = 0.0
+        if self.stated is not None:
+            for key, reward in getattr(self.env, "rewards", {}).items():
+                self.stated[self._seat(key)] += _number(reward)
         self._advance()
+
+    def about_rewards(self) -> str | None:
+        """Say so if `stated` is not what `last()` has given."""
+        for name, stated, given in zip(self.agents, self.stated or (), self.returns, strict=False):
+            if not math.isclose(stated, given, rel_tol=1e-4, abs_tol=1e-6):
+                return (
+                    f"in a random game, {name}'s `rewards` add up to {stated:g}, but last() gives"
+                    f" {given:g}, and that is what counts. In step, set the mover's"
+                    " _cumulative_rewards to 0, set every reward, and call _accumulate_rewards()."
+                )
+        return None
 
     def _advance(self) -> None:
         env = self.env
@@ -99,8 +120,8 @@ class TurnBasedGame(_PettingZooGame):
                 break
             self.ended[seat] = terminated, self._last_view(seat, terminated)
             env.step(None)
-            if key not in env.agents:
-                self._paid[seat] = 0.0
+            if key not in env.agents or not (env.terminations[key] or env.truncations[key]):
+                self._paid[seat] = 0.0  # it has left, or a wrapper has begun a further round
         self.acting, self.is_over = [], True
 
     def _pay(self, earned: Mapping[object, Any]) -> None:
@@ -189,9 +210,11 @@ class ParallelGame(_PettingZooGame):
 
     def step(self, actions: Mapping[int, Any]) -> None:
         result = self.env.step({self._keys[seat]: action for seat, action in actions.items()})
-        if not isinstance(result, tuple | list) or len(result) != 5:
+        is_whole = isinstance(result, tuple | list) and len(result) == 5
+        if not (is_whole and all(hasattr(each, "items") for each in result[:4])):
             raise UserError(
-                "step must return observations, rewards, terminations, truncations and infos."
+                "step must return observations, rewards, terminations, truncations and infos, each"
+                " as a dict by agent."
             )
         self._advance(*result)
 

@@ -150,6 +150,8 @@ class GameRecord:
 def _flat(value: Any, size: int) -> Any:
     if type(value) is list and len(value) == size and type(value[0]) in (float, int):
         return value  # as OpenSpiel gives it
+    if isinstance(value, dict):
+        raise ValueError(f"it is a dict of {', '.join(map(str, value))}. Declare a Dict space.")
     flat = (value if type(value) is np.ndarray else as_array(value)).ravel()
     if len(flat) != size or flat.dtype.kind not in "biuf":
         raise ValueError(f"it has {len(flat)} entries of {flat.dtype}, for {size} numbers.")

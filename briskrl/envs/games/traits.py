@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from briskrl.envs.games.contract import Game
+from briskrl.envs.games.pettingzoo import TurnBasedGame
 from briskrl.envs.games.record import GameRecord
 from briskrl.errors import UserError
 
@@ -23,19 +24,25 @@ class GameTraits(NamedTuple):
     is_competitive: bool
     largest_return: float
     search_obstacle: str | None
+    warning: str | None
 
 
 def examine(game: Game, record: GameRecord) -> GameTraits:
     generator, returns, offers_masks = np.random.default_rng(0), list[np.ndarray](), False
-    is_constant = True
+    is_constant, warning = True, None
     while is_constant and len(returns) < (_GAMES if game.is_zero_sum is None else 1):
         game.reset(len(returns), None)
         returns.append(np.array(game.rewards))
+        if isinstance(game, TurnBasedGame):
+            game.stated = list(game.rewards)
         for _ in range(_MOST_STEPS):
             if game.is_over:
                 break
             offers_masks |= _step_at_random(game, record, generator)
             returns[-1] += game.rewards
+        if isinstance(game, TurnBasedGame):
+            warning = warning or (game.about_rewards() if game.is_over else None)
+            game.stated = None
         is_constant = math.isclose(returns[-1].sum(), returns[0].sum(), abs_tol=1e-6)
 
     is_competitive = game.is_zero_sum
@@ -44,7 +51,7 @@ def examine(game: Game, record: GameRecord) -> GameTraits:
         is_duel = game.is_turn_based and len(game.agents) == 2 and not np.any(returns)
         is_competitive = is_constant and (is_duel or bool(np.ptp(returns, axis=1).any()))
     obstacle = _search_obstacle(game, record)
-    return GameTraits(record, offers_masks, is_competitive, game.largest_return, obstacle)
+    return GameTraits(record, offers_masks, is_competitive, game.largest_return, obstacle, warning)
 
 
 def _step_at_random(game: Game, record: GameRecord, generator: np.random.Generator) -> bool:
