@@ -129,6 +129,9 @@ class RolloutStorage:
     Observations are raw, actions are as drawn, and rewards are the environment's own.
     """
 
+    # In games of several agents, a column holds one agent's moves, padded with void steps.
+    num_games: int | None = None
+
     def __init__(
         self, steps: int, num_envs: int, layout: Layout, state_size: int, device: torch.device
     ) -> None:
@@ -164,10 +167,6 @@ class RolloutStorage:
         # With sampler=async older weights played the steps, and a column may be any environment's.
         self.is_lagged = False
         self.env_ids = np.arange(num_envs)
-        # In a game, a column holds one agent's moves and then void steps, and a frame is a step of
-        # the whole game.
-        self.is_padded = False
-        self.frames = steps * num_envs
 
         # The learner fills these.
         self.values = zeros(steps + 1)
@@ -181,6 +180,10 @@ class RolloutStorage:
     @property
     def size(self) -> int:
         return self.steps * self.num_envs
+
+    @property
+    def frames(self) -> int:
+        return self.steps * self.num_games if self.num_games else self.size
 
     def resized(self, steps: int, num_envs: int) -> "RolloutStorage":
         return RolloutStorage(steps, num_envs, self.layout, self.states.shape[-1], self.device)
@@ -273,7 +276,7 @@ class RolloutStorage:
             return
         rows = (~self.void).ravel().nonzero()[0]
         generator.shuffle(rows)
-        if self.is_padded:
+        if self.num_games:
             size = int(size)
             rows = _in_whole_batches(rows, size)
         yield from map(Minibatch, _split(rows, size))
@@ -287,7 +290,7 @@ class RolloutStorage:
         first_steps = np.arange(0, self.steps, length).clip(max=self.steps - length)
         first_rows = (first_steps[:, None] * self.num_envs + np.arange(self.num_envs)).ravel()
         offsets = np.arange(length)[:, None] * self.num_envs
-        if self.is_padded:
+        if self.num_games:
             yield from self._padded_minibatches(offsets, max(1, int(size) // length), generator)
             return
         for piece in _split(generator.permutation(first_rows), size / length):

@@ -301,12 +301,12 @@ class Trainer:
         if router.config["algorithm"] in algorithms.OFF_POLICY:
             parts = envs, agent, optimizer, rollouts, process_group
             return algorithms.build_off_policy_learner(*parts, learner_class)
+        if router.config["algorithm"] == "alphazero":
+            return games.alphazero_learner(agent, optimizer, rollouts, process_group, learner_class)
         if learner_class:
             raise UserError(
                 "learner_class is for the off-policy algorithms. Give algorithm=... too."
             )
-        if router.config["algorithm"] == "alphazero":
-            return games.alphazero_learner(agent, optimizer, rollouts, process_group)
         schema.check_minibatches(envs.moves_per_step, router.config)
         ppo = router.call("build_ppo", envs=envs, device=device, agent=agent, optimizer=optimizer)
         ppo.group = process_group

@@ -77,9 +77,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
 
     # What learns.
     game = games.find_game(router, envs, encoding(router), group.size)
-    views: Mapping[str, Envs | PolicyEnvs] = {"": envs}
-    if game:
-        views = games.policy_envs(router, envs, game)
+    views = games.policy_envs(router, envs, game)
     view = next(iter(views.values()))  # a game's first policy stands where the agent would
     batch_size = schema.minibatch_size(view.moves_per_step, config)
     device = resources.claim_device(job, view.layout, batch_size)
@@ -194,7 +192,7 @@ def _build_policy(job: Job, envs: Envs | PolicyEnvs, device: torch.device) -> _P
     optimizer = router.call("build_optimizer", **parts)
     rollouts: RolloutStorage = router.call("build_rollouts", **parts, optimizer=optimizer)
     if isinstance(envs, PolicyEnvs):
-        rollouts.is_padded, rollouts.frames = True, rollouts.steps * envs.pool.num_envs
+        rollouts.num_games = envs.pool.num_envs
     learner = router.call(
         "build_learner", **parts, optimizer=optimizer, rollouts=rollouts, process_group=group
     )
@@ -238,9 +236,8 @@ def _build_envs(job: Job, source: TaskSource) -> tuple[Envs, Envs | None]:
     # Workers take seconds to start, and hold just `num_envs`. Any other source may have its own.
     has_workers = config["num_workers"] not in (0, "auto")
     is_built_in = not any(is_overridden(owner, h) for h in ("make_vec_envs", "build_learner"))
-    # A game has more samples than that, and only a Gymnasium id is sure to be none.
-    is_plain = isinstance(config["env"], str) and ":" not in config["env"]
-    if has_workers and is_built_in and is_plain and config["algorithm"] in ON_POLICY:
+    is_game = str(config["env"]).startswith(("pettingzoo:", "openspiel:"))  # it has more samples
+    if has_workers and is_built_in and not is_game and config["algorithm"] in ON_POLICY:
         schema.check_minibatches(config["num_envs"], config)
     router, closing = job.router, job.process.resources
     envs = make_envs(router, closing, source.first, evaluating=False)

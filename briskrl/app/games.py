@@ -1,5 +1,6 @@
 """From the config to the parts of a run on a game of several agents."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -76,11 +77,16 @@ def find_game(router: Router, envs: Envs, encoding: Encoding, ranks: int = 1) ->
 def _check_searchable(lineup: Lineup) -> None:
     if obstacle := lineup.traits.search_obstacle:
         raise UserError(f"{obstacle} Train it with algorithm=ppo.")
+    if lineup.record.state.stop > lineup.record.state.start:
+        raise UserError("algorithm=alphazero cannot start from a run with a central critic.")
     if len(lineup.policies) > 1:
         raise UserError("algorithm=alphazero needs one policy for both players, with equal spaces.")
 
 
-def policy_envs(router: Router, envs: Envs, game: GameParts) -> dict[str, PolicyEnvs]:
+def policy_envs(router: Router, envs: Envs, game: GameParts | None) -> dict[str, Envs | PolicyEnvs]:
+    """Return what the hooks get as `envs`, for each policy."""
+    if game is None:
+        return {"": envs}
     by_seat = router.config["algorithm"] != "alphazero"
     return {
         name: PolicyEnvs(envs, game, name, seats, by_seat)
@@ -100,12 +106,18 @@ def ppo_learner(
 
 
 def alphazero_learner(
-    agent: Agent, optimizer: torch.optim.Optimizer, rollouts: RolloutStorage, group: ProcessGroup
+    agent: Agent,
+    optimizer: torch.optim.Optimizer,
+    rollouts: RolloutStorage,
+    group: ProcessGroup,
+    learner_class: Callable[..., Learner] | None,
 ) -> Learner:
     router = Router.current()
     config, columns = router.config, example_columns(agent.layout)
     if not isinstance(rollouts, SearchRollouts):
         raise UserError("For algorithm=alphazero, build_rollouts must return its usual storage.")
+    if agent.state_size or agent.layout.observations.previous_action:
+        raise UserError("A search values positions alone, so its agent can have no memory.")
     size, start = config["replay_buffer_size"], config["replay_buffer_start"]
     require_memory(size * bytes_per_example(columns), "The replay buffer", "replay_buffer.size")
     if start >= (config["num_frames"] or np.inf):
@@ -120,7 +132,9 @@ def alphazero_learner(
     router.used |= {"value_loss_coef", "minibatch_size", "replay_buffer_size"}
     generator = np.random.default_rng(derive_seed(config["seed"], "minibatches"))
     pool, options = ExamplePool(columns, size), router.build(BackendOptions)
-    return AlphaZero(agent, optimizer, rollouts, pool, settings, options, group, generator)
+    return (learner_class or AlphaZero)(
+        agent, optimizer, rollouts, pool, settings, options, group, generator
+    )
 
 
 def search_settings(config: Config, largest_return: float = 1.0) -> SearchSettings:
@@ -207,6 +221,8 @@ def opponent(
         return RandomPlayer(lineup.record)
     if isinstance(given, str | Path) and (path := Path(given).expanduser()).exists():
         given = router.owner.load_policy(path)  # type: ignore[attr-defined]
+        if not isinstance(given, GamePolicy):
+            raise UserError(f"The opponent {path} was not trained on a game of several agents.")
         name = path.resolve().parent.name if path.is_file() else path.resolve().name
     else:
         given = locate(given) if isinstance(given, str) and ":" in given else given

@@ -2,7 +2,6 @@
 
 import csv
 import io
-from collections.abc import Mapping
 from functools import partial
 from urllib.parse import quote
 
@@ -19,11 +18,10 @@ from briskrl.app.metrics import Metrics
 from briskrl.app.outputs import open_outputs
 from briskrl.app.routing import Router
 from briskrl.app.run import Run
-from briskrl.envs.contract import Envs
 from briskrl.envs.identity import about_normalizers
 from briskrl.errors import notify, warn
 from briskrl.export import export_onnx
-from briskrl.games.parts import PolicyEnvs, SavedPolicyEnvs
+from briskrl.games.parts import SavedPolicyEnvs
 from briskrl.games.policy import GamePolicy
 from briskrl.policy import Policy
 from briskrl.reporting.terminal import TerminalLogger
@@ -59,9 +57,7 @@ def _build_evaluation(job: Job, callbacks: Callbacks) -> Run:
     needs = needs_of(job.config, source.is_active, buffer=None, ranks=1)
     refuse_incompatible(needs, shortfalls_of_envs(envs, envs, seeded=envs.seeds_each))
     game = games.find_game(router, envs, encoding(router))
-    views: Mapping[str, Envs | PolicyEnvs] = {"": envs}
-    if game:
-        views = games.policy_envs(router, envs, game)
+    views = games.policy_envs(router, envs, game)
     layout = next(iter(views.values())).layout
     device = resources.claim_device(job, layout, envs.num_envs)
     agents = {name: build_agent(router, view, device) for name, view in views.items()}

@@ -23,6 +23,10 @@ def put(tensor: Tensor, index: int | slice, array: np.ndarray) -> None:
     numpy_if_cpu(tensor)[index] = array if tensor.is_cpu else torch.from_numpy(array).to(tensor)
 
 
+def _row(tensor: Tensor, step: int) -> np.ndarray:
+    return np.asarray(tensor.numpy()[step] if tensor.is_cpu else tensor[step].cpu())
+
+
 def store_finals(rollouts: RolloutStorage, rows: np.ndarray, lasts: Fields) -> None:
     """Store the last observations of the episodes that ended at these rows."""
     rollouts.store_last_observations(rows, lasts)
@@ -80,9 +84,9 @@ class MoveStreams:
         for name, array in inputs.items():
             moves[name][where] = array[columns]
         for name in _OF_ACTOR:
-            moves[name][where] = tensors[name].cpu().numpy()[step, columns]
+            moves[name][where] = _row(tensors[name], step)[columns]
         if self._memory.size:
-            self._memory[columns] = tensors["states"][step + 1].cpu().numpy()[columns]
+            self._memory[columns] = _row(tensors["states"], step + 1)[columns]
         self._counts[columns] += 1
         self._is_open[columns], self._is_fresh[columns] = True, False
         actions: np.ndarray = moves["actions"][where]

@@ -7,7 +7,8 @@ import pettingzoo
 import pyspiel
 import pytest
 
-from briskrl import Callback, UserError, load_policy
+from briskrl import Callback, Trainer, UserError, load_policy
+from briskrl.algorithms.alphazero import AlphaZero
 from briskrl.envs.games.env import GameAsEnv, GameOptions
 from briskrl.envs.games.search import Search, SearchSettings
 from briskrl.games.lineup import Lineup
@@ -138,6 +139,23 @@ def test_a_value_target_is_the_movers_outcome(fit):
 
     search = {"simulations": 3, "resign": False}
     fit(env=Nim, **SEARCH, num_frames=200, search=search, callbacks=[Targets()])
+
+
+def test_a_subclass_changes_the_loss(fit):
+    class Doubled(AlphaZero):
+        def loss(self, agent, batch, settings):
+            loss, statistics = super().loss(agent, batch, settings)
+            return 2 * loss, statistics
+
+    class Own(Trainer):
+        @classmethod
+        def build_learner(cls):
+            return super().build_learner(learner_class=Doubled)
+
+    settings = {"env": Nim, "num_frames": 64, "learning_rate": 0, **SEARCH}
+    settings |= {"search": {"simulations": 2}, "replay_buffer": {"start": 0}}
+    norms = [fit(trainer, **settings)["loss/grad_norm"] for trainer in (Trainer, Own)]
+    assert norms[1] == pytest.approx(2 * norms[0], rel=1e-3)
 
 
 def test_a_network_that_cannot_go_to_the_workers_gets_all_their_leaves(fit):

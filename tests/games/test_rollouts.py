@@ -1,5 +1,8 @@
 """A policy's rollouts hold its agents' own moves, each with all that it was paid."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -68,6 +71,38 @@ def test_each_move_is_learnt_from_once_with_its_own_reward_and_result(fit, game,
         assert {episode.opponent for episode in watch.episodes} == {None, "pool"}
     else:
         assert len(Ledger.moves) - 12 <= len(audit.steps)  # at most one is open in each column
+
+
+def test_an_evaluation_on_the_same_game_drops_only_the_open_moves(fit):
+    audit = Audit()
+    quick = {"minibatch_size": 4, "ppo_epoch": 1, "normalize_obs": False, "rollout_steps": 5}
+    passes = {"eval_num_envs": 0, "eval_interval": 40, "eval_episodes": 1}
+    fit(env=TurnLedger, callbacks=[audit], backend="torch", num_frames=300, **quick, **passes)
+    assert len(audit.steps) > 200
+    assert all(
+        found["reward"] == Ledger.moves[name]["reward"] for name, found in audit.steps.items()
+    )
+
+
+class Mortal(ParallelLedger):
+    """Its first worker dies in the middle of a rollout."""
+
+    calls = 0
+
+    def step(self, actions):
+        self.calls += 1
+        if self.calls == 300 and not Path("died").exists():
+            Path("died").touch()
+            os._exit(1)
+        return super().step(actions)
+
+
+def test_a_restarted_worker_leaves_no_move_without_its_result(fit):
+    audit, passes = Audit(), {"num_workers": 1, "worker_restarts": 1, "normalize_obs": False}
+    fit(env=Mortal, callbacks=[audit], backend="torch", ppo_epoch=1, num_frames=1400, **passes)
+    assert Path("died").exists()
+    for (game, step, seat), found in audit.steps.items():
+        assert found["next"][::2] == (game, seat) and found["next"][1] > step
 
 
 def test_an_agents_episode_has_its_whole_return(fit):
