@@ -16,7 +16,8 @@ from briskrl.spaces.observations import PREVIOUS_ACTION, Fields
 from briskrl.state import State
 
 _OF_ACTOR = ("actions", "log_probs", "values")
-_OF_MOVES = ("states", "starts", *_OF_ACTOR, "rewards", "terminated", "truncated")
+_OF_RESULTS = ("rewards", "terminated", "truncated")
+_OF_MOVES = ("states", "starts", *_OF_ACTOR, *_OF_RESULTS)
 
 
 def put(tensor: Tensor, index: int | slice, array: np.ndarray) -> None:
@@ -118,12 +119,14 @@ class MoveStreams:
         self._is_open[flags] = False
 
     def abandon(self, columns: np.ndarray) -> None:
-        """Their games have been dropped, so what an unfinished move has led to is not known."""
-        for column in columns[~self._is_fresh[columns]].tolist():
-            step = self._counts[column] = self._counts[column] - self._is_open[column]
+        """Their games have been dropped, so what an open move has led to is not known."""
+        for column in columns[self._is_open[columns]].tolist():
+            step = self._counts[column] = int(self._counts[column]) - 1
             if step and not self._moves["starts"][step, column]:
                 self._truncate(step, column)
-            self._moves["rewards"][step, column] = 0
+            for name in _OF_RESULTS:
+                self._moves[name][step, column] = 0
+            self._lasts.pop((step, column), None)
         self._is_open[columns], self._is_fresh[columns] = False, True
 
     def _truncate(self, step: int, column: int) -> None:
@@ -175,7 +178,7 @@ class MoveStreams:
     def _begin_with(
         self, columns: np.ndarray, moves: Fields, lasts: dict[tuple[int, int], Fields]
     ) -> None:
-        for name in ("rewards", "terminated", "truncated"):
+        for name in _OF_RESULTS:
             self._moves[name][:] = 0
         for name, array in moves.items():
             self._moves[name][0, columns] = array
