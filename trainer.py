@@ -18,6 +18,7 @@ from omegaconf import DictConfig
 
 from briskrl import config as schema
 from briskrl.agents import Agent, noise_layout_of
+from briskrl.algorithms.anchored_ppo import AnchoredPPOLearner
 from briskrl.algorithms.off_policy import OffPolicyLearner
 from briskrl.app import algorithms, environments, games, modes
 from briskrl.app.building import build_training
@@ -30,6 +31,7 @@ from briskrl.app.resources import require_room
 from briskrl.app.routing import Router, hook
 from briskrl.app.run import Run
 from briskrl.app.training import Training
+from briskrl.backends.choose import BackendOptions
 from briskrl.backends.contract import Loss, LossSettings
 from briskrl.callbacks import Callback
 from briskrl.curricula.buffer_file import dump_buffer
@@ -51,7 +53,7 @@ from briskrl.networks.encoders import EncoderSetting
 from briskrl.networks.layers import widths
 from briskrl.optimizers import OptimizerSetting, make_optimizer, parameter_groups
 from briskrl.policy import Policy
-from briskrl.ppo import PPO
+from briskrl.ppo import PPO, PPOLearner
 from briskrl.replay.buffer import ReplayBuffer
 from briskrl.reporting.aggregators import Aggregator, InfosAggregator
 from briskrl.rollouts import RolloutStorage
@@ -310,7 +312,10 @@ class Trainer:
         schema.check_minibatches(envs.moves_per_step, router.config)
         ppo = router.call("build_ppo", envs=envs, device=device, agent=agent, optimizer=optimizer)
         ppo.group = process_group
-        return games.ppo_learner(ppo, agent, optimizer, rollouts)
+        options = router.build(BackendOptions)
+        if environments.own_setting(router, "self_play_kl_coef"):
+            return router.build(AnchoredPPOLearner, ppo, agent, optimizer, rollouts, options)
+        return PPOLearner(ppo, agent, optimizer, rollouts, options)
 
     @classmethod
     @hook

@@ -35,7 +35,7 @@ def divergences(policy: Distribution, reference: Distribution, batch: Batch) -> 
 
 class AnchoredPPOLearner(PPOLearner):
     """Args:
-    interval: about how many frames the reference averages over.
+    self_play_kl_interval: about how many frames the reference averages over.
     """
 
     def __init__(
@@ -45,11 +45,11 @@ class AnchoredPPOLearner(PPOLearner):
         optimizer: torch.optim.Optimizer,
         rollouts: RolloutStorage,
         options: BackendOptions,
-        kl_coef: float,
-        interval: int,
+        self_play_kl_coef: float,
+        self_play_kl_interval: int,
     ) -> None:
         super().__init__(ppo, agent, optimizer, rollouts, options)
-        self.kl_coef, self._interval = kl_coef, interval
+        self.kl_coef, self._interval = self_play_kl_coef, self_play_kl_interval
 
     @cached_property
     def reference(self) -> Agent:

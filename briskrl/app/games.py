@@ -9,8 +9,6 @@ import torch
 from briskrl import config as schema
 from briskrl.agents import Agent
 from briskrl.algorithms.alphazero import AlphaZero, AlphaZeroSettings, example_columns
-from briskrl.algorithms.anchored_ppo import AnchoredPPOLearner
-from briskrl.app.environments import own_setting
 from briskrl.app.resources import require_memory
 from briskrl.app.routing import Config, Router
 from briskrl.backends.choose import BackendOptions
@@ -32,7 +30,6 @@ from briskrl.games.searchers import Searchers
 from briskrl.imports import locate
 from briskrl.interfaces import Sampler
 from briskrl.learner import Learner
-from briskrl.ppo import PPO, PPOLearner
 from briskrl.replay.examples import ExamplePool, bytes_per_example
 from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.scheduler import EpisodeScheduler
@@ -92,17 +89,6 @@ def policy_envs(router: Router, envs: Envs, game: GameParts | None) -> dict[str,
         name: PolicyEnvs(envs, game, name, seats, by_seat)
         for name, seats in game.lineup.policies.items()
     }
-
-
-def ppo_learner(
-    ppo: PPO, agent: Agent, optimizer: torch.optim.Optimizer, rollouts: RolloutStorage
-) -> PPOLearner:
-    router = Router.current()
-    parts = ppo, agent, optimizer, rollouts, router.build(BackendOptions)
-    if not (kl_coef := own_setting(router, "self_play_kl_coef")):
-        return PPOLearner(*parts)
-    router.used |= {"self_play_kl_coef", "self_play_kl_interval"}
-    return AnchoredPPOLearner(*parts, kl_coef, router.config["self_play_kl_interval"])
 
 
 def alphazero_learner(
