@@ -68,8 +68,8 @@ class AnchoredPPOLearner(PPOLearner):
         with torch.no_grad():
             for slow, present in zip(reference.parameters(), agent.parameters(), strict=True):
                 slow.lerp_(present, share)
-            for copied, present in zip(reference.buffers(), agent.buffers(), strict=True):
-                copied.copy_(present)
+            for copied, source in zip(reference.buffers(), agent.buffers(), strict=True):
+                copied.copy_(source)
         return statistics
 
     def state_dict(self) -> State:
