@@ -1,6 +1,8 @@
 import gc
 import itertools
+import sys
 
+import absl.logging
 import pytest
 import torch
 
@@ -10,6 +12,9 @@ from tests.helpers import QUICK, ROOT
 
 def pytest_configure():
     torch.set_num_threads(1)  # the tests share the cores, and waiting threads spin
+    # When Hydra configures logging, absl (OpenSpiel's and TensorBoard's) closes the stream that was
+    # stderr at its import, unless it still is. That would be pytest's capture.
+    absl.logging.get_absl_handler().python_handler.setStream(sys.__stderr__)
 
 
 def pytest_collection_finish():

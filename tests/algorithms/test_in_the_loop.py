@@ -123,7 +123,7 @@ def test_an_experiment_lies_over_its_own_algorithm_and_under_another(capsys):
     assert "without its log_std_init, ppo_epoch" in capsys.readouterr().err
 
 
-def test_every_off_policy_experiment_is_sound():
+def test_every_experiment_with_an_algorithm_of_its_own_is_sound():
     from briskrl.app.configuration import configure
     from briskrl.settings.composition import from_keywords
 
@@ -131,7 +131,7 @@ def test_every_off_policy_experiment_is_sound():
     assert names
     for name in names:
         router = configure(Trainer, from_keywords({"experiment": name}))
-        assert name.startswith(router.config["algorithm"])
+        assert router.config["algorithm"] == read_choice("experiment", name)["algorithm"]
 
 
 def test_a_saved_run_is_evaluated_replayed_and_trained_on_with_no_further_settings(learn):
