@@ -18,7 +18,12 @@ from briskrl.networks.encoders import check_encoder
 from briskrl.networks.layers import widths
 from briskrl.optimizers import check_optimizer
 from briskrl.releases import LATER_SECTIONS
-from briskrl.settings.algorithm_keys import ON_POLICY, check_off_policy
+from briskrl.settings.algorithm_keys import (
+    ON_POLICY,
+    REWARD_MODELS,
+    check_cloning,
+    check_off_policy,
+)
 from briskrl.settings.layers import nest
 from briskrl.settings.options import option, options_of
 from briskrl.settings.schema_node import store_schema
@@ -145,6 +150,42 @@ class Search:
 
 
 @dataclass
+class Dataset:
+    path: str | Path | None = option(None, "Demonstrations to learn from, or where mode=record writes: a Minari id or folder, or an .npz file.")
+    replay: bool | Auto = option("auto", "Start the replay buffer with the dataset's episodes. auto does so unless a reward model reads them.")
+
+
+@dataclass
+class BC:
+    held_out: float = option(0.1, "The share of the episodes that is not learnt from, and gives loss/held_out. It stops at about 5,000 steps.", least=0, most=0.9)
+
+
+@dataclass
+class GAIL:
+    inputs: Literal["action", "pairs", "final"] = option("action", "What the discriminator sees: an observation and its action; pairs of an observation and the next; or each episode's final observation, which is paid at the end.")
+    keys: list[str] = option([], "The keys of a Dict observation that it sees, any condition among them. If empty, all.")
+    hidden_size: list[int] = option([64, 64], "The widths of its hidden layers.", least=1, most=65_536)
+    learning_rate: float = option(3e-4, "Its step size, with Adam.", least=0)
+    minibatch_size: int = option(128, "The dataset's samples in a gradient step, beside as many of the policy's.", least=1, most=1_000_000)
+    updates_per_frame: float | None = option(None, "Its gradient steps for each frame. If null, 1/128, or with an off-policy algorithm 1/8.", above=0, most=1000)
+    buffer_size: int | None = option(None, "How many of the policy's latest samples it learns from. If null, 20,000, or as many as fit in 32 MB.", least=1, most=100_000_000)
+    gradient_penalty: float = option(1.0, "The weight of its squared slope between the two kinds of samples.", least=0)
+    spectral_norm: bool = option(False, "Hold each of its layers to a largest singular value of 1.")
+    absorbing: bool = option(True, "Reward a termination by how the dataset's episodes end. If false, longer episodes always earn more.")
+
+
+@dataclass
+class RND:
+    keys: list[str] = option([], "The keys of a Dict observation whose novelty counts. If empty, all.")
+    hidden_size: list[int] = option([64, 64], "The widths of both networks' hidden layers.", least=1, most=65_536)
+    features: int = option(32, "How many outputs the predictor must match.", least=1, most=65_536)
+    learning_rate: float = option(3e-4, "The predictor's step size, with Adam.", least=0)
+    minibatch_size: int = option(128, "Observations in a gradient step.", least=1, most=1_000_000)
+    updates_per_frame: float = option(0.01, "The predictor's gradient steps for each frame.", above=0, most=1000)
+    scale: float = option(0.01, "The usual size of the bonus. It suits a task that pays about 1 for a success.", above=0)
+
+
+@dataclass
 class Actors:
     inference: Literal["auto", "workers", "central"] = option("auto", "async: act in the workers, or in the learner's process in dynamic batches. auto takes the workers for a small actor that is wholly on the tape.", free=True)
     min_batch: int = option(1, "central: the environments to wait for before acting.", least=1, free=True)
@@ -166,9 +207,9 @@ class Wandb:
 @dataclass
 class Config:
     # What to do
-    mode: Literal["train", "check", "eval", "export"] = option("train", "train; check to examine the environment; eval to play the policy at load_path; export to write it as policy.onnx.", free=True)
+    mode: Literal["train", "check", "eval", "record", "export"] = option("train", "train; check to examine the environment; eval to play the policy at load_path; record to write its episodes as a dataset; export to write it as policy.onnx.", free=True)
     config_file: Path | None = option(None, "A YAML file of settings, over the defaults and under the command line.", free=True)
-    algorithm: Literal["ppo", "a2c", "impala", "dqn", "r2d1", "sac", "td3", "ddpg", "alphazero"] = option("ppo", "ppo, a2c or impala; off-policy, dqn, r2d1, sac, td3 or ddpg; or for board games, alphazero. Each is also a preset of the keys below, in conf/algorithm.")
+    algorithm: Literal["ppo", "a2c", "impala", "dqn", "r2d1", "sac", "td3", "ddpg", "alphazero", "bc"] = option("ppo", "ppo, a2c or impala; off-policy, dqn, r2d1, sac, td3 or ddpg; for board games, alphazero; or bc, to clone a dataset. Each is also a preset of the keys below, in conf/algorithm.")
     seed: int = option(0, "The seed from which every other is derived.", least=0)
     num_frames: int | None = option(100_000, "The budget in environment steps, rounded up to whole updates. If null, until stopped.", least=1, free=True)
 
@@ -234,6 +275,7 @@ class Config:
     num_minibatches: int | None = option(None, "Minibatches per epoch, in place of minibatch_size.", least=1)
     learning_rate: float = option(3e-4, "The optimiser's step size. In Python, also a function of the share of num_frames that is left.", least=0)
     critic_learning_rate: float | None = option(None, "The step size of the critic's own layers, if it differs.", least=0)
+    critic_warmup_frames: int = option(0, "The first frames, in which only the critic's own layers learn.", least=0)
     clip_param: float | None = option(0.2, "How far the probability ratio may move from 1. If null, without limit.", above=0)
     clip_value: bool | float | None = option(False, "Clip the value loss too: true for clip_param, or a range of its own.", above=0)
     entropy_coef: float = option(0.0, "The weight of the entropy bonus.")
@@ -260,6 +302,15 @@ class Config:
     multi_agent: MultiAgent = field(default_factory=MultiAgent)
     self_play: SelfPlay = field(default_factory=SelfPlay)
     search: Search = field(default_factory=Search)
+
+    # Demonstrations and learned rewards
+    dataset: Dataset = field(default_factory=Dataset)
+    bc: BC = field(default_factory=BC)
+    reward_model: dict[str, Any] | Factory | None = option(None, "gail, to imitate the dataset; rnd, a bonus for novelty; or the import path of your own RewardModel, or a mapping with a _target_.")
+    reward_model_weight: float = option(1.0, "The weight of its reward in what the learner reads.")
+    env_reward_weight: float | None = option(None, "The weight of the environment's reward beside it. If null, 0 with gail, and else 1.")
+    gail: GAIL = field(default_factory=GAIL)
+    rnd: RND = field(default_factory=RND)
 
     # Where it computes
     backend: Literal["auto", "fused", "torch"] = option("auto", "fused records each step and plays it as a tape; torch never does; auto is fused wherever it can be. The start-up line says which, and why.", free=True)
@@ -349,15 +400,19 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
         raise UserError("curriculum.tasks is given, so add curriculum=staged or adaptive.")
     if config["recurrent"] is True:
         config["recurrent"] = "gru"
-    if config["mode"] in ("eval", "export") and not config["load_path"]:
+    if config["mode"] in ("eval", "record", "export") and not config["load_path"]:
         raise UserError(f"mode={config['mode']} needs load_path: a run's folder or a checkpoint.")
     for key in ("load_partial", "reset_std"):
         if config[key] and not config["load_path"]:
             raise UserError(f"{key}=true needs load_path.")
+    if str(config["reward_model"]).lower() in REWARD_MODELS:
+        config["reward_model"] = config["reward_model"].lower()
     if config["tensorboard"]:
         require("tensorboard", "tensorboard", "tensorboard=true")
     _check_sharing(config)
-    if config["algorithm"] not in ON_POLICY:
+    if config["algorithm"] == "bc":
+        check_cloning(config)
+    elif config["algorithm"] not in ON_POLICY:
         check_off_policy(config)
     if config["success_rule"] == "any" and config["success_return"] is not None:
         raise UserError("success_rule=any is for the infos, but success_return decides.")
@@ -407,6 +462,7 @@ def inert_keys(config: Mapping[str, Any], layout: Layout) -> set[str]:
         "self_play_sampling": config["self_play_pool_size"],
         "self_play_share": config["self_play_pool_size"] or config["self_play_opponent"],
         "self_play_kl_interval": config["self_play_kl_coef"],
+        "gail_absorbing": config["gail_inputs"] != "final",
         "search_noise_alpha": config["search_noise_share"],
         "search_temperature": config["search_temperature_moves"],
     }

@@ -19,8 +19,7 @@ from omegaconf import DictConfig
 from briskrl import config as schema
 from briskrl.agents import Agent, noise_layout_of
 from briskrl.algorithms.anchored_ppo import AnchoredPPOLearner
-from briskrl.algorithms.off_policy import OffPolicyLearner
-from briskrl.app import algorithms, environments, games, modes
+from briskrl.app import algorithms, datasets, environments, games, modes, rewards
 from briskrl.app.building import build_training
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.checking import check
@@ -56,6 +55,7 @@ from briskrl.policy import Policy
 from briskrl.ppo import PPO, PPOLearner
 from briskrl.replay.buffer import ReplayBuffer
 from briskrl.reporting.aggregators import Aggregator, InfosAggregator
+from briskrl.rewards.model import RewardModel
 from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.alternating import AlternatingSampler
 from briskrl.sampling.asynchronous.sampler import ActorSettings, AsyncSampler
@@ -80,7 +80,7 @@ class Trainer:
     @classmethod
     @hook
     def run(cls, mode: str) -> Summary:
-        """Train, check, evaluate or export, and return the summary."""
+        """Train, check, evaluate, record or export, and return the summary."""
         router = Router.current()
         if mode == "export":
             return modes.export_saved(router)
@@ -89,7 +89,7 @@ class Trainer:
         with separate_randomness(derive_seed(router.config["seed"], "callbacks")):
             callbacks = router.build(Callbacks)
         with open_job(router) as job:
-            if mode == "eval":
+            if mode in ("eval", "record"):
                 modes.evaluate_saved(job, callbacks)
             elif job.has_work:
                 with job.recording_failure():
@@ -112,6 +112,7 @@ class Trainer:
             for _ in range(training.rollouts_in_round()):  # for PPO, one
                 with collecting:
                     ended = sampler.collect(learner.actor)
+                    training.add_learned_rewards()
                     learner.prepare(rollouts)
                 training.after_rollout(ended)  # on_episode and on_rollout
                 with updating:
@@ -296,7 +297,7 @@ class Trainer:
         rollouts: RolloutStorage,
         process_group: ProcessGroup,
         *,
-        learner_class: Callable[..., OffPolicyLearner] | None = None,
+        learner_class: Callable[..., Any] | None = None,
     ) -> Learner:
         """Return the algorithm. PPO's learner serves A2C and IMPALA too."""
         router = Router.current()
@@ -305,6 +306,10 @@ class Trainer:
             return algorithms.build_off_policy_learner(*parts, learner_class)
         if router.config["algorithm"] == "alphazero":
             return games.alphazero_learner(agent, optimizer, rollouts, process_group, learner_class)
+        if router.config["algorithm"] == "bc":
+            return datasets.cloning_learner(
+                agent, optimizer, rollouts, process_group, learner_class
+            )
         if learner_class:
             raise UserError(
                 "learner_class is for the off-policy algorithms. Give algorithm=... too."
@@ -393,6 +398,14 @@ class Trainer:
 
     @classmethod
     @hook
+    def build_reward_model(
+        cls, envs: Envs, *, reward_model: rewards.RewardModelSetting
+    ) -> RewardModel | None:
+        """Return what replaces the rewards that the learner reads, or adds to them."""
+        return rewards.reward_model(envs.layout, reward_model)
+
+    @classmethod
+    @hook
     def build_sampler(
         cls,
         envs: Envs,
@@ -406,6 +419,8 @@ class Trainer:
         """Return what steps the environments and fills the rollouts."""
         if isinstance(envs, PolicyEnvs):
             return games.game_sampler(envs, scheduler, SuccessCriterion(success_return))
+        if Router.current().config["algorithm"] == "bc":
+            return datasets.cloning_sampler(rollouts, scheduler.rank)
         common = rollouts, scheduler, SuccessCriterion(success_return), stagger_steps
         noise = noise_layout_of(agent)
         if isinstance(envs, Pool):

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from briskrl.networks.distributions import Distribution
     from briskrl.ppo import ppo_loss
     from briskrl.reporting.aggregators import Aggregator
+    from briskrl.rewards.model import Experience, RewardModel
     from briskrl.rollouts import Batch, RolloutStorage
     from briskrl.spaces.noise import Noise
     from briskrl.spaces.text import tokenize
@@ -26,11 +27,13 @@ __all__ = [
     "Callback",
     "Distribution",
     "Episode",
+    "Experience",
     "Learner",
     "LevelBuffer",
     "LossSettings",
     "Noise",
     "Output",
+    "RewardModel",
     "RolloutStorage",
     "Trainer",
     "UserError",
@@ -45,10 +48,12 @@ _HOMES = {
     "Batch": "rollouts",
     "Distribution": "networks.distributions",
     "Episode": "episodes",
+    "Experience": "rewards.model",
     "LevelBuffer": "curricula.replay",
     "LossSettings": "backends.contract",
     "Noise": "spaces.noise",
     "Output": "agents",
+    "RewardModel": "rewards.model",
     "RolloutStorage": "rollouts",
     "ppo_loss": "ppo",
     "tokenize": "spaces.text",

@@ -1,6 +1,7 @@
 """Errors and notices that are meant for the user."""
 
 import difflib
+import math
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -34,6 +35,18 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+
+
+def require_finite_statistics(
+    statistics: dict[str, float], what: str = "The update", remedy: str = ""
+) -> dict[str, float]:
+    """Return those of some gradient steps, unless they show that one has diverged."""
+    if broken := [name for name, value in statistics.items() if not math.isfinite(value)]:
+        raise UserError(
+            f"{what} is not finite in: {', '.join(broken)}. That step was not applied."
+            f" Try a lower learning_rate{remedy}."
+        )
+    return statistics
 
 
 def counted(number: int, noun: str) -> str:

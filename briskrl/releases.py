@@ -74,6 +74,30 @@ LATER_KEYS: dict[str, object] = {
     "search_temperature_moves": 30,
     "search_bootstrap": 0.0,
     "search_resign": True,
+    "critic_warmup_frames": 0,
+    "dataset_path": None,
+    "dataset_replay": "auto",
+    "bc_held_out": 0.1,
+    "reward_model": None,
+    "reward_model_weight": 1.0,
+    "env_reward_weight": None,
+    "gail_inputs": "action",
+    "gail_keys": [],
+    "gail_hidden_size": [64, 64],
+    "gail_learning_rate": 3e-4,
+    "gail_minibatch_size": 128,
+    "gail_updates_per_frame": None,
+    "gail_buffer_size": None,
+    "gail_gradient_penalty": 1.0,
+    "gail_spectral_norm": False,
+    "gail_absorbing": True,
+    "rnd_keys": [],
+    "rnd_hidden_size": [64, 64],
+    "rnd_features": 32,
+    "rnd_learning_rate": 3e-4,
+    "rnd_minibatch_size": 128,
+    "rnd_updates_per_frame": 0.01,
+    "rnd_scale": 0.01,
 }
 
 # Sections that the first release lacked. A trainer with an option of that name does without it.
@@ -86,6 +110,10 @@ LATER_SECTIONS = {
     "multi_agent",
     "self_play",
     "search",
+    "dataset",
+    "bc",
+    "gail",
+    "rnd",
 }
 
 # What `experiment=atari` has come to set. A run that it started before keeps its own values.

@@ -15,9 +15,9 @@ LAYERS = """
     app
     config export algorithms
     ppo
-    games
+    games rewards
     learner policy curricula replay
-    backends sampling reporting
+    backends sampling reporting datasets
     settings acting interfaces
     storage
     agents

@@ -3,7 +3,6 @@
 The search is in briskrl/envs/games/search.py, and the games are played in briskrl/games/.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +17,7 @@ from briskrl.backends.contract import BackendInfo
 from briskrl.backends.inference import fields_in
 from briskrl.backends.steps import Step, Steps
 from briskrl.distributed import ProcessGroup
-from briskrl.errors import UserError
+from briskrl.errors import require_finite_statistics
 from briskrl.games.search_rollouts import SearchRollouts, priors_of
 from briskrl.interfaces import Actor
 from briskrl.learner import Learner
@@ -107,12 +106,7 @@ class AlphaZero(Learner):
             self._group.all_reduce(step.gradient)
             step.apply()
 
-        statistics = step.pop_statistics()
-        if broken := [name for name, value in statistics.items() if not math.isfinite(value)]:
-            raise UserError(
-                f"The update is not finite in: {', '.join(broken)}. That step was not applied."
-                " Try a lower learning_rate."
-            )
+        statistics = require_finite_statistics(step.pop_statistics())
         if normalizer := self.agent.obs_normalizer:
             normalizer.merge(rollouts.real(rollouts.observations["vector"]), self._group)
         return statistics

@@ -1,6 +1,5 @@
 """What the off-policy learners share: the replay buffer, when to learn, and target networks."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from briskrl.backends.choose import BackendOptions
 from briskrl.backends.contract import BackendInfo
 from briskrl.backends.steps import Step, Steps
 from briskrl.distributed import ProcessGroup
-from briskrl.errors import UserError
+from briskrl.errors import UserError, require_finite_statistics
 from briskrl.interfaces import Actor
 from briskrl.learner import Learner
 from briskrl.replay.batches import Drawn, SequenceReader, TransitionReader, Transitions, on_device
@@ -196,12 +195,8 @@ class OffPolicyLearner(Learner):
             for name, value in step.pop_statistics().items()
         }
         self._steps.expect_changes()
-        if broken := [name for name, value in statistics.items() if not math.isfinite(value)]:
-            raise UserError(
-                f"The update is not finite in: {', '.join(broken)}. That step was not applied."
-                " Try a lower learning_rate, or layer_norm=true normalize_obs=true."
-            )
-        return statistics
+        remedy = ", or layer_norm=true normalize_obs=true"
+        return require_finite_statistics(statistics, remedy=remedy)
 
     def present_metrics(self) -> dict[str, float]:
         return {

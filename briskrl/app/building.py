@@ -7,7 +7,7 @@ import torch
 
 from briskrl import config as schema
 from briskrl.agents import Agent
-from briskrl.app import games, provenance, resources
+from briskrl.app import datasets, games, provenance, resources
 from briskrl.app.agent_check import check_agent, dropped_options
 from briskrl.app.buffer_files import BufferFiles
 from briskrl.app.callbacks import Callbacks
@@ -19,6 +19,7 @@ from briskrl.app.compatibility import (
     shortfalls_of_game,
     shortfalls_of_learner,
 )
+from briskrl.app.critic_warmup import CriticWarmup
 from briskrl.app.environments import (
     encoding,
     make_envs,
@@ -33,6 +34,7 @@ from briskrl.app.job import Job
 from briskrl.app.loading import list_differences
 from briskrl.app.metrics import Metrics
 from briskrl.app.outputs import open_outputs
+from briskrl.app.rewards import learned_rewards
 from briskrl.app.rollout_fields import RolloutFields
 from briskrl.app.routing import Router
 from briskrl.app.run import Run
@@ -54,6 +56,7 @@ from briskrl.interfaces import Sampler
 from briskrl.learner import Learner
 from briskrl.replay.buffer import ReplayBuffer
 from briskrl.replay.examples import ExamplePool
+from briskrl.rewards.learned import LearnedRewards
 from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.settings.algorithm_keys import ON_POLICY
@@ -90,6 +93,9 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         learner = _joined({name: each.learner for name, each in policies.items()})
     parts = {"envs": view, "device": device, "agent": agent}
     schedules = router.build(Schedules, learner)
+    warmup = router.build(CriticWarmup, [each.agent for each in policies.values()])
+    rewards = learned_rewards(router, view, learner, group)
+    _use_dataset(job, learner, rewards)
 
     buffer: LevelBuffer | None = router.call("build_failure_buffer")
     needs = needs_of(config, source.is_active, buffer, group.size)
@@ -120,11 +126,12 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         "callbacks": callbacks,
         **metrics.parts(),
     }
+    if rewards:
+        stateful["reward_model"] = rewards
     if suites and eval_envs is not envs:
         stateful["evaluation"] = suites
-    unsaved = Unsaved(
-        agent, envs, suites, seeded, [aggregator, *callbacks.objects], config["sampler"]
-    )
+    helpers = [aggregator, *callbacks.objects]
+    unsaved = Unsaved(agent, envs, suites, seeded, helpers, config["sampler"], warmup)
     checkpointer = Checkpointer(
         job,
         agent,
@@ -144,6 +151,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         metrics=metrics,
         checkpointer=checkpointer,
         game=game,
+        reward_model=rewards.model if rewards else None,
     )
     evaluator_class = BackgroundEvaluator if config["sampler"] == "async" else Evaluator
 
@@ -152,7 +160,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     built = {"agent": agent, "encoder": getattr(getattr(agent, "encoder", None), "module", None)}
     built |= {"learner": first, "ppo": ppo, "loss": getattr(ppo, "loss_function", None)}
     built |= {"optimizer": learner.optimizer, "rollouts": rollouts, "sampler": sampler}
-    built |= {"replay buffer": _replay_buffer(learner)}
+    built |= {"replay buffer": _replay_buffer(learner), "reward model": run.reward_model}
     built |= {"failure buffer": buffer, "aggregator": aggregator}
     router.used -= dropped_options(agent, router.config)
     _complete_provenance(job, built, view, callbacks)
@@ -175,6 +183,8 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         needs=needs,
         fields=RolloutFields(rollouts),
         unsaved=unsaved,
+        warmup=warmup,
+        rewards=rewards,
     )
 
 
@@ -213,6 +223,26 @@ def _joined(learners: Mapping[str, Learner]) -> Learner:
 def _replay_buffer(learner: Learner) -> ReplayBuffer | ExamplePool | None:
     buffer = getattr(learner, "replay_buffer", None)
     return buffer if isinstance(buffer, ReplayBuffer | ExamplePool) else None
+
+
+def _use_dataset(job: Job, learner: Learner, rewards: LearnedRewards | None) -> None:
+    """Put it in a new run's replay buffer, if it is meant for that. Refuse one that has no use."""
+    router, config, buffer = job.router, job.config, _replay_buffer(learner)
+    is_read, choice = "dataset_path" in router.used, config["dataset_replay"]
+    is_wanted = choice is True or (choice == "auto" and config["dataset_path"] and not is_read)
+    if is_wanted and isinstance(buffer, ReplayBuffer) and not learner.rollouts.num_games:
+        router.used |= {"dataset_path", "dataset_replay"}
+        if not job.folder.resume:
+            needs_rewards = rewards is None or rewards.weights.env != 0
+            is_episodic = rewards is not None and rewards.model.ends_at_time_limit
+            datasets.fill_replay_buffer(router, buffer, needs_rewards, is_episodic)
+    elif config["dataset_path"] and not is_read:
+        raise UserError(
+            "Nothing would read dataset.path. Add algorithm=bc to clone it, reward_model=gail to"
+            " imitate it, or an off-policy algorithm to replay it. All are for one agent."
+        )
+    elif config["dataset_path"] and buffer is not None:
+        router.used.add("dataset_replay")
 
 
 def _buffer_files(job: Job, learner: Learner) -> BufferFiles | None:
@@ -272,6 +302,8 @@ def _complete_provenance(
     record, resume = job.provenance, job.folder.resume
     record |= provenance.describe_parts(parts, envs.identity, unused_keys(job.router, envs))
     record["part_code"] |= provenance.describe_callbacks(callbacks.objects)
+    record |= datasets.describe_dataset(job.router, resume.state["provenance"] if resume else None)
+    job.router.dataset = None  # the parts keep what they need of it
     if resume:
         saved = resume.state["provenance"]
         if "code" not in job.config["resume_ignore"]:

@@ -27,7 +27,7 @@ from briskrl.envs.pool import Pool
 from briskrl.errors import UserError, counted, forget_notices, quietly, warnings_so_far
 from briskrl.games.lineup import Lineup
 from briskrl.sampling.probing import Behaviour, probe, trace
-from briskrl.settings.algorithm_keys import ON_POLICY
+from briskrl.settings.algorithm_keys import OFF_POLICY
 from briskrl.storage.folder import METRICS, Summary, read_rows
 
 _TRIAL_SECONDS = 0.5  # of stepping, in each rollout of the trial run
@@ -222,7 +222,7 @@ def _trial_run(router: Router, step_seconds: float, batch: int) -> Finding:
     frames = 2 * steps * count
     if config["algorithm"] == "alphazero":
         changes |= {"replay_buffer_start": 0, "minibatch_size": config["minibatch_size"]}
-    elif config["algorithm"] not in ON_POLICY:
+    elif config["algorithm"] in OFF_POLICY:
         changes |= {"replay_buffer_start": 0, "minibatch_size": config["minibatch_size"]}
         frames = max(frames, _off_policy_frames(config, count, affordable * count))
     with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):

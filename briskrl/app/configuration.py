@@ -17,6 +17,7 @@ from briskrl.errors import notify
 from briskrl.releases import LATER_IN_ATARI
 from briskrl.settings import hydra_job
 from briskrl.settings.algorithm_keys import (
+    AFTER_CLONING,
     AGENT_KEYS,
     ON_POLICY,
     applies,
@@ -39,6 +40,8 @@ _ENVIRONMENT_KEYS = (
     *("curriculum_kind", "curriculum_tasks", "eval_suites", "eval_deterministic"),
 )
 _NEVER_INHERITED = {"seed", "device", "log_dir", "num_envs"}
+# A text can be recorded only in the process that has turned it into tokens.
+_FOR_RECORDING = {"num_workers": 0}
 
 
 def schema_of(owner: type) -> dict[str, Option]:
@@ -53,11 +56,17 @@ def configure(owner: type, composition: Composition) -> Router:
     checkpoints, claimed = CheckpointReader(), claimed_keys(owner)
     own = settings.defaults | settings.chosen
     log_dir = hydra_job.job_folder(own.get("log_dir"))
-    if "algorithm" not in settings.given and (
-        saved := _saved_algorithm(own | {"log_dir": log_dir}, checkpoints)
-    ):
+    own["log_dir"] = log_dir
+    saved = _saved_algorithm(own, checkpoints)
+    # What starts from a cloned policy is PPO, unless the user says otherwise.
+    is_after_cloning = saved == "bc" and not continues_run(own)
+    if saved and "algorithm" not in settings.given and not is_after_cloning:
         settings = _layering(owner).combine(composition.with_algorithm(saved))
     defaults, chosen = _for_algorithm(owner, settings)
+    if is_after_cloning and own.get("mode", "train") == "train":
+        defaults |= _after_cloning(owner, defaults | chosen, chosen)
+    if own.get("mode") == "record":
+        chosen |= _FOR_RECORDING
     chosen["log_dir"] = log_dir
     keys = {*settings_of(owner, "build_agent"), *AGENT_KEYS} - {"algorithm"}
     if own.get("mode") != "export":
@@ -78,6 +87,20 @@ def _saved_algorithm(settings: Config, checkpoints: CheckpointReader) -> str | N
         return None
     name = checkpoint.state["settings"].get("algorithm")
     return None if name in ON_POLICY else name
+
+
+def _after_cloning(owner: type, settings: Flat, chosen: Flat) -> Flat:
+    """Return the defaults that keep an on-policy learner from destroying a cloned policy."""
+    if settings.get("algorithm", "ppo") not in ON_POLICY:
+        return {}
+    known = schema_of(owner)
+    guards = {k: v for k, v in AFTER_CLONING.items() if k in known and k not in chosen}
+    if settings.get("ppo_epoch") == 1:  # it may be one step, before which there is no divergence
+        guards.pop("target_kl", None)
+    if guards:
+        listed = " ".join(f"{key}={str(value).lower()}" for key, value in guards.items())
+        notify(f"load_path is a cloned policy, so {listed}.")
+    return guards
 
 
 def _for_algorithm(owner: type, settings: Settings) -> tuple[Flat, Flat]:

@@ -22,6 +22,7 @@ HOOKS: dict[str, tuple[str, ...]] = {
     "build_ppo": _PARTS,
     "build_learner": (*_PARTS, "rollouts", "process_group"),
     "build_replay_buffer": ("envs", "device", "agent"),
+    "build_reward_model": ("envs", "device"),
     "build_sampler": ("envs", "device", "agent", "rollouts", "scheduler"),
     "build_infos_aggregator": (),
     "initialize_curriculum": ("curriculum_state",),

@@ -21,7 +21,7 @@ from briskrl.errors import Interrupted, Mismatch, UserError, forget_notices, not
 from briskrl.releases import LATER_KEYS
 from briskrl.reporting.report import ReportWriter
 from briskrl.settings import hydra_job
-from briskrl.settings.algorithm_keys import applies, is_for_games
+from briskrl.settings.algorithm_keys import applies, is_for_games, is_for_imitation
 from briskrl.settings.inherit import refuse_changes, saved_settings
 from briskrl.settings.layers import interpolate, merge, nest_by_name
 from briskrl.settings.yaml_files import dump_yaml, plain, read_yaml
@@ -77,7 +77,8 @@ class Job:
         """An unused key of its algorithm stays only at its default, for programs that read it."""
         unused = self.provenance.get("unused", ())
         own = [key for key in unused if applies(OPTIONS[key].name, self.config["algorithm"])]
-        own = [key for key in own if not is_for_games(OPTIONS[key].name)]
+        for is_of_feature in (is_for_games, is_for_imitation):
+            own = [key for key in own if not is_of_feature(OPTIONS[key].name)]
         kept = {
             key: value
             for key, value in self.settings.items()
@@ -193,7 +194,7 @@ def _folder_for(log_dir: Path | None, mode: str) -> Path:
     if log_dir is None:
         return hydra_job.new_folder()
     is_training_run = checkpoints_in(log_dir) or (log_dir / BEST).exists()
-    return claim_new(log_dir / "eval") if mode == "eval" and is_training_run else log_dir
+    return claim_new(log_dir / mode) if mode != "train" and is_training_run else log_dir
 
 
 def _refuse_another_run(folder: RunFolder, settings: Config, router: Router) -> None:

@@ -1,11 +1,11 @@
-"""What is done with a saved policy: `mode=eval`, `mode=export` and `load_policy`."""
+"""What is done with a saved policy: `mode=eval`, `record` and `export`, and `load_policy`."""
 
 import csv
 import io
 from functools import partial
 from urllib.parse import quote
 
-from briskrl.app import games, resources
+from briskrl.app import datasets, games, resources
 from briskrl.app.building import build_agent
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.checkpointing import Checkpointer
@@ -19,7 +19,7 @@ from briskrl.app.outputs import open_outputs
 from briskrl.app.routing import Router
 from briskrl.app.run import Run
 from briskrl.envs.identity import about_normalizers
-from briskrl.errors import notify, warn
+from briskrl.errors import UserError, notify, warn
 from briskrl.export import export_onnx
 from briskrl.games.parts import SavedPolicyEnvs
 from briskrl.games.policy import GamePolicy
@@ -33,15 +33,25 @@ from briskrl.storage.folder import Summary
 
 
 def evaluate_saved(job: Job, callbacks: Callbacks) -> None:
-    """Play one pass with the policy at `load_path`, and list its episodes in `episodes.csv`."""
+    """Play one pass with the policy at `load_path`, and list its episodes in `episodes.csv`.
+
+    With mode=record, they are written as a dataset too.
+    """
     with job.recording_failure():
+        writer = datasets.dataset_writer(job.router) if job.config["mode"] == "record" else None
         run = _build_evaluation(job, callbacks)
+        if writer and run.game:
+            raise UserError("mode=record is for one agent, and this is a game.")
     on_end = partial(callbacks.fire, "on_end", run)
     with job.recording_failure(on_end):
         callbacks.fire("on_start", run)
         assert run.suites is not None
         run.suites.start(None, may_probe=job.config["eval_num_envs"] == "auto")
-        metrics = job.router.call("evaluate", run=run)
+        if writer:
+            metrics = datasets.record(job.router, run, writer)
+            job.reports.latest["dataset"] = str(writer.path)
+        else:
+            metrics = job.router.call("evaluate", run=run)
         callbacks.fire("on_evaluation", run, metrics)
         job.reports.add_to_summary(metrics)
         job.router.call("report", run=run, frames=0, metrics=metrics)

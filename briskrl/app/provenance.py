@@ -29,7 +29,7 @@ _PACKAGES = (
     *("hydra-core", "omegaconf", "stable-baselines3", "wandb"),
 )
 _MAY_HOLD_CODE = (
-    *("env", "env_kwargs", "wrappers", "encoder", "optimizer"),
+    *("env", "env_kwargs", "wrappers", "encoder", "optimizer", "reward_model"),
     *("schedule_learning_rate", "schedule_entropy_coef", "schedule_clip_param"),
 )
 # Overrides of these watch a run, and do not change what it learns.
@@ -45,7 +45,7 @@ def describe_trainer(router: Router) -> State:
         if overrides := [method for _, method in versions(owner, hook)[:-1]]:
             code[hook] = fingerprint(*overrides, *_own_members(owner))
     for key in _MAY_HOLD_CODE:
-        if found := [each for _, each in _inside(settings[key]) if callable(each)]:
+        if found := [each for _, each in _inside(settings.get(key)) if callable(each)]:
             code[key] = fingerprint(*found)
     added = added_options(owner)
     return {

@@ -56,7 +56,7 @@ class Renderer:
         self._variant, self._count, self._interval = variant, render_episodes, render_interval
         self._sampler, self._progress, self._loggers = sampler, progress, loggers
         self._shows_training = render and mode == "train"
-        self._shows_evaluation = render_eval or (render and mode == "eval")
+        self._shows_evaluation = render_eval or (render and mode != "train")
         self._has_window = has_display()
         if not self._has_window:
             require("imageio_ffmpeg", "video", "Rendering without a display")

@@ -19,6 +19,7 @@ from briskrl.app.hooks import (
     versions,
 )
 from briskrl.config import DEFAULTS
+from briskrl.datasets.dataset import Dataset
 from briskrl.errors import UserError
 from briskrl.imports import named_by
 from briskrl.releases import LATER_KEYS
@@ -43,6 +44,7 @@ class Router:
         config: briskrl's own view of it. A key that the trainer has claimed is at its default.
         settings: as the user has it.
         used: the keys that a hook or a part has taken so far.
+        dataset: the one at `dataset.path`, once a part has read it.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class Router:
         self.settings: Config = dict(config)
         self.config: Config = {**config, **{key: DEFAULTS[key] for key in self.claimed}}
         self.used: set[str] = set()
+        self.dataset: Dataset | None = None
         self._routes = routes or {}
         self.checkpoints = checkpoints or CheckpointReader()
 

@@ -19,6 +19,7 @@ from briskrl.errors import UserError
 from briskrl.games.parts import GameParts
 from briskrl.learner import Learner
 from briskrl.ppo import PPO, PPOLearner
+from briskrl.rewards.model import RewardModel
 from briskrl.rollouts import RolloutStorage
 from briskrl.state import State
 from briskrl.storage.weights import copy_agent
@@ -28,7 +29,7 @@ class Run:
     """A run's parts and counters.
 
     For users: `frames`, `log_dir`, `rank`, `agent`, `optimizer`, `learner`, `envs`, `eval_envs`,
-    `agents`, `log` and `stop`. The rest serves the built-in hooks.
+    `agents`, `reward_model`, `log` and `stop`. The rest serves the built-in hooks.
 
     Args:
         learner, tasks: None with mode=eval.
@@ -46,8 +47,9 @@ class Run:
         metrics: Metrics,
         checkpointer: Checkpointer,
         game: GameParts | None = None,
+        reward_model: RewardModel | None = None,
     ) -> None:
-        self.game = game
+        self.game, self.reward_model = game, reward_model
         self._agent, self.envs, self.tasks, self.suites = agent, envs, tasks, suites
         self.before_agent_use: Callable[[], None] | None = None  # it is called once
         self.eval_envs = suites.envs if suites else None

@@ -10,6 +10,7 @@ from briskrl.app.action_spread import action_spread
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.checkpointing import Checkpointer
 from briskrl.app.compatibility import Need, refuse_incompatible, shortfalls_of_backend
+from briskrl.app.critic_warmup import CriticWarmup
 from briskrl.app.evaluators import Evaluator
 from briskrl.app.job import Job
 from briskrl.app.metrics import Metrics, mean_over_ranks
@@ -25,6 +26,7 @@ from briskrl.episodes import Episode
 from briskrl.errors import Interrupted, UserError, did_you_mean, notify, quietly, warn
 from briskrl.games.warm_up import warm_up_policies
 from briskrl.interfaces import Sampler
+from briskrl.rewards.learned import LearnedRewards
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.warm_up import warm_up
 from briskrl.storage.folder import CHECKPOINT
@@ -48,6 +50,8 @@ class Training:
     needs: list[Need]
     fields: RolloutFields
     unsaved: Unsaved
+    warmup: CriticWarmup
+    rewards: LearnedRewards | None
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -92,6 +96,8 @@ class Training:
             job.process.group.broadcast_weights(agent)
         if not run.resumed:
             run.learner.start()
+            if self.rewards:
+                self.rewards.start()
         self.unsaved.start()
         if run.suites:
             run.suites.start(run.envs, may_probe=job.config["eval_num_envs"] == "auto")
@@ -99,6 +105,8 @@ class Training:
         refuse_incompatible(self.needs, shortfalls_of_backend(run.learner))
         job.reports.latest["backend"] = run.learner.backend_info.name
         announce(job, run)
+        if self.rewards:
+            notify(f"the reward is {self.rewards.describe()}.")
         self.checkpointer.finish_resume()
 
     def _warm_up(self) -> None:
@@ -131,6 +139,7 @@ class Training:
         # A run that ended within a round is extended with that round's values.
         period = self.run.learner.frames_per_round
         self.metrics.current = self.schedules.apply(frames - frames % period if period else frames)
+        self.warmup.apply(frames)
         self.job.progress.begin_round()
 
     @cached_property
@@ -143,6 +152,12 @@ class Training:
         end = (progress.frames // period + 1) * period if period else 0
         frames = min(end, progress.num_frames or end) - progress.frames
         return max(1, math.ceil(frames / self._frames_per_rollout))
+
+    def add_learned_rewards(self) -> None:
+        """If there is a reward model, let it pay for the rollout, and then learn from it."""
+        if self.rewards:
+            with self.run.timer.phase("reward_model"):
+                self.metrics.add(self.rewards.after_collecting())
 
     def after_rollout(self, episodes: list[Episode]) -> None:
         """Count the frames, and show the callbacks the episodes and the rollout."""
@@ -175,7 +190,11 @@ class Training:
         if self.job.progress.is_due(self.job.config["log_interval"]) or run.finished:
             self.unsaved.watch()
         metrics.add(losses | mean_over_ranks(sampling))
-        self.schedules.adapt(losses.get("loss/approx_kl"))
+        if self.rewards:
+            with run.timer.phase("reward_model"):
+                metrics.add(self.rewards.after_round(run.frames))
+        if not self.warmup.frozen:  # a frozen policy has no divergence
+            self.schedules.adapt(losses.get("loss/approx_kl"))
         metrics.current |= run.learner.present_metrics() | self.curriculum.advance(
             episodes, metrics.means
         )

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sized
 
 from torch import nn
 
+from briskrl.app.critic_warmup import CriticWarmup
 from briskrl.app.evaluation import EvaluationSuites
 from briskrl.envs.contract import Envs
 
@@ -22,7 +23,9 @@ class Unsaved:
         seeded: bool,
         helpers: list[object],
         sampler: str,
+        warmup: CriticWarmup,
     ) -> None:
+        self._warmup = warmup
         self._envs, self._suites, self._seeded, self._sampler = envs, suites, seeded, sampler
         self._helpers = [each for each in helpers if not hasattr(each, "state_dict")]
         self._agent, self._learning = agent, self._learning_parameters(agent)
@@ -34,9 +37,9 @@ class Unsaved:
         self._first = list(map(_glance, self._helpers))
         self._learning = self._learning_parameters(self._agent)
 
-    @staticmethod
-    def _learning_parameters(agent: nn.Module) -> set[str]:
-        return {name for name, each in agent.named_parameters() if each.requires_grad}
+    def _learning_parameters(self, agent: nn.Module) -> set[str]:
+        waiting = set(self._warmup.frozen)
+        return {name for name, x in agent.named_parameters() if x.requires_grad or x in waiting}
 
     def watch(self) -> None:
         """An aggregator is emptied at each report, so it must be seen before one."""

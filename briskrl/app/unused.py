@@ -12,14 +12,14 @@ from briskrl.envs.pool import Pool
 from briskrl.envs.vectorize import Vectorization
 from briskrl.errors import notify
 from briskrl.games.parts import PolicyEnvs
-from briskrl.settings.algorithm_keys import ON_POLICY, applies, is_for_games
+from briskrl.settings.algorithm_keys import ON_POLICY, applies, is_for_games, is_for_imitation
 from briskrl.settings.yaml_files import plain
 from briskrl.spaces.layout import Layout
 
 _BUILDERS = (
     *("make_env", "make_vec_envs", "build_agent", "build_optimizer", "build_rollouts"),
     *("build_ppo", "build_sampler", "initialize_curriculum", "build_failure_buffer"),
-    "build_replay_buffer",
+    *("build_replay_buffer", "build_reward_model"),
 )
 # The loop reads these itself.
 _ALWAYS_USED = {"seed", "num_frames", "num_envs", "device", "num_threads", "backend", "sampler"}
@@ -37,6 +37,7 @@ def unused_keys(router: Router, envs: Envs | PolicyEnvs) -> list[str]:
     keys |= {
         each.name for part in (Vectorization, BackendOptions) for each in dataclasses.fields(part)
     }
+    keys |= {key for key, each in schema.OPTIONS.items() if is_for_imitation(each.name)}
     taken_by_overrides = named_by_overrides(router.owner)
     if is_overridden(router.owner, "build_learner"):  # it may build any algorithm's parts
         taken_by_overrides |= router.used

@@ -1,4 +1,4 @@
-"""Forward passes that are not a rollout's own: an opponent's, or a search's."""
+"""Forward passes that are not a rollout's own: an opponent's, a search's or a reward model's."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -39,42 +39,59 @@ def greedy(acting: Acting, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {"actions": policy.mode(), "next_states": state}
 
 
-class Inference:
-    """Call `refresh` whenever the agent may have changed.
+def where_it_runs(tape: "Taped") -> str:
+    return f"in PyTorch, since {tape.obstacle}" if tape.obstacle else f"on the tape: {tape.describe()}"
+
+
+class Batched:
+    """A function of a module, for any number of rows. Call `refresh` when it may have changed.
 
     Args:
-        most_rows: of one call. Inputs that a call leaves out are 0.
+        blanks: one row of each input, which stands in for any that a call leaves out.
+        most_rows: of one call.
         batch: the rows that the tape takes at a time. If None, PyTorch does it all.
+        name: for a message.
     """
 
-    def __init__(self, agent: Agent, forward: Forward, most_rows: int, batch: int | None) -> None:
-        self.agent, self._forward = agent, torch.no_grad()(partial(forward, Acting(agent)))
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        forward: Callable[[Mapping[str, Tensor]], dict[str, Tensor]],
+        blanks: Arrays,
+        most_rows: int,
+        batch: int | None,
+        name: str,
+    ) -> None:
+        self._module, self._forward, self._name = module, torch.no_grad()(forward), name
         shape = (-(-most_rows // batch), batch) if batch else (1, most_rows)
-        blanks = agent.layout.example() | {
-            "states": np.zeros(agent.state_size, np.float32),
-            "starts": np.zeros((), bool),
-            "noise": np.zeros(noise_layout_of(agent).width, np.float32),
-        }
         self._inputs = {name: np.tile(x, (*shape, *[1] * x.ndim)) for name, x in blanks.items()}
-        self._wants_tape = batch is not None and next(agent.parameters()).is_cpu
+        self._wants_tape = batch is not None and self._device.type == "cpu"
         self._tape: Taped | None = None
         self._chunked: Chunked | None = None
 
+    @property
+    def _device(self) -> torch.device:
+        return next(self._module.parameters(), torch.zeros(0)).device
+
+    def describe(self) -> str:
+        assert self._tape is not None
+        return where_it_runs(self._tape)
+
     def refresh(self) -> None:
-        self.agent.eval()
+        self._module.eval()
         if not self._wants_tape:
             return
         from briskrl.backends.tape.chunked import Chunked  # a run in PyTorch need not load LLVM
         from briskrl.backends.tape.taped import History, Taped
 
         if self._tape is None:
-            batches = len(self._inputs["starts"])
+            batches = len(next(iter(self._inputs.values())))
             self._tape = Taped(
                 self._forward,
-                self.agent,
+                self._module,
                 self._inputs,
                 lambda _, shape: np.zeros((batches, *shape), np.float32),
-                History("acting"),
+                History(self._name),
                 hoists=True,
             )
         self._tape.prepare()
@@ -84,7 +101,7 @@ class Inference:
         """The results may be views, which the next call overwrites."""
         if self._tape and self._chunked and (results := self._chunked(self._play, given)):
             return results
-        count, device = len(next(iter(given.values()))), next(self.agent.parameters()).device
+        count, device = len(next(iter(given.values()))), self._device
         blanks = {
             k: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for k, x in self._inputs.items()
         }
@@ -114,3 +131,16 @@ class Inference:
         if not (tape.player and tape.is_verified):
             return None
         return PortableChunked(PortableTape(tape.player.program), self._inputs, tape.results)
+
+
+class Inference(Batched):
+    """An agent's, on an observation's fields, "states", "starts" and "noise"."""
+
+    def __init__(self, agent: Agent, forward: Forward, most_rows: int, batch: int | None) -> None:
+        self.agent = agent
+        blanks = agent.layout.example() | {
+            "states": np.zeros(agent.state_size, np.float32),
+            "starts": np.zeros((), bool),
+            "noise": np.zeros(noise_layout_of(agent).width, np.float32),
+        }
+        super().__init__(agent, partial(forward, Acting(agent)), blanks, most_rows, batch, "acting")

@@ -55,13 +55,17 @@ class ActionEncoder(nn.Module):
             self.register_buffer(name, tensor, persistent=False)
 
     def forward(self, rows: Tensor) -> Tensor:
+        """Take the field of the previous action, whose last column says that there was one."""
+        return self.encode(rows[:, :-1]) * rows[:, -1:]
+
+    def encode(self, rows: Tensor) -> Tensor:
         pieces = []
         if self._first_value:
             pieces.append((rows.index_select(1, self.heads) == self.choices).float())
         if len(self.centre):
-            values = rows[:, self._first_value : -1].clamp(self.low, self.high)
+            values = rows[:, self._first_value :].clamp(self.low, self.high)
             pieces.append((values - self.centre) / self.scale)
-        return torch.cat(pieces, dim=1) * rows[:, -1:]
+        return torch.cat(pieces, dim=1)
 
 
 class SideInputs(nn.Module):

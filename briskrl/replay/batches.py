@@ -11,6 +11,8 @@ from briskrl.replay.ring import Slots
 Drawn = Mapping[str, Tensor]  # "rows", and whatever the buffer's parts and the learner add
 RewardScale = Callable[[Tensor], Tensor] | None
 Observations = dict[str, Tensor]
+# From steps' observations, actions, next observations, terminations and rewards to other rewards.
+Relabel = Callable[[Observations, Tensor, Observations, Tensor, Tensor], Tensor]
 
 
 class Transitions(NamedTuple):
@@ -60,20 +62,26 @@ class TransitionReader(NamedTuple):
     gamma: float
     n_step: int
     goal_columns: slice | None = None
+    relabel: Relabel | None = None
 
     def __call__(self, drawn: Drawn, scale: RewardScale) -> Transitions:
         slots, rows = self.slots, drawn["rows"]
         ahead = slots.after(rows[:, None], torch.arange(self.n_step, device=rows.device))
         rewards = drawn["rewards"][:, None] if "rewards" in drawn else slots.read("rewards", ahead)
         rewards = scale(rewards) if scale else rewards
-        returns, steps = n_step_returns(rewards, slots.read("is_step", ahead), self.gamma)
-        next_rows = slots.after(rows, steps.long())
+        if self.relabel:
+            before, actions, after, ended = _steps_at(slots, ahead)
+            before, after = self._with_goals(before, drawn), self._with_goals(after, drawn)
+            steps = before, actions, after, drawn.get("ends", ended), rewards.flatten()
+            rewards = self.relabel(*steps).view(ahead.shape)
+        returns, counts = n_step_returns(rewards, slots.read("is_step", ahead), self.gamma)
+        next_rows = slots.after(rows, counts.long())
         ends = drawn["ends"] if "ends" in drawn else slots.read("is_terminal", next_rows)
         return Transitions(
             observations=self._with_goals(slots.read_observations(rows), drawn),
             actions=slots.read("actions", rows),
             returns=returns,
-            discounts=_discounts(self.gamma, self.n_step, steps, ends),
+            discounts=_discounts(self.gamma, self.n_step, counts, ends),
             next_observations=self._with_goals(slots.read_observations(next_rows), drawn),
             weights=drawn.get("weights", 1.0),
             noise=drawn.get("noise"),
@@ -93,6 +101,7 @@ class SequenceReader(NamedTuple):
     n_step: int
     burn_in: int
     length: int
+    relabel: Relabel | None = None
 
     def __call__(self, drawn: Drawn, scale: RewardScale) -> Sequences:
         slots, firsts = self.slots, drawn["rows"]
@@ -100,8 +109,12 @@ class SequenceReader(NamedTuple):
         every = slots.after(firsts, offsets[:, None])
         rows = every[self.burn_in : self.burn_in + self.length]
         ahead = slots.after(rows[..., None], offsets[: self.n_step])
-        rewards = slots.read("rewards", ahead)
+        paid = every[self.burn_in : -1]  # each of which is in several returns
+        rewards = slots.read("rewards", paid)
         rewards = scale(rewards) if scale else rewards
+        if self.relabel:
+            rewards = self.relabel(*_steps_at(slots, paid), rewards.flatten()).view(paid.shape)
+        rewards = torch.stack([rewards[k : k + self.length] for k in range(self.n_step)], dim=2)
         returns, steps = n_step_returns(rewards, slots.read("is_step", ahead), self.gamma)
         ends = slots.read("is_terminal", slots.after(rows, steps.long()))
         return Sequences(
@@ -115,6 +128,13 @@ class SequenceReader(NamedTuple):
             next_slots=offsets[: self.length, None] + steps.long(),
             weights=drawn.get("weights", 1.0),
         )
+
+
+def _steps_at(slots: Slots, rows: Tensor) -> tuple[Observations, Tensor, Observations, Tensor]:
+    rows = rows.flatten()
+    next_rows = slots.after(rows, torch.ones_like(rows))
+    before, after = slots.read_observations(rows), slots.read_observations(next_rows)
+    return before, slots.read("actions", rows), after, slots.read("is_terminal", next_rows)
 
 
 def _discounts(gamma: float, n_step: int, steps: Tensor, is_terminal: Tensor) -> Tensor:

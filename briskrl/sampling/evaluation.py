@@ -1,17 +1,26 @@
 """Play a fixed list of episodes, on environments of their own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
 
 from briskrl.acting import Acting
 from briskrl.agents import Agent, noise_layout_of
-from briskrl.envs.contract import IDLE, EnvFailure, Envs
+from briskrl.envs.contract import IDLE, Ending, EnvFailure, Envs
 from briskrl.episodes import Episode, Info, Score, SuccessCriterion
 from briskrl.sampling.checks import require_finite
 from briskrl.seeding import derive_seed, separate_randomness
+
+
+class Observer(Protocol):
+    """Follows the episodes that are played together, in the environments' buffers."""
+
+    def begin(self, seeds: Sequence[int]) -> None: ...
+
+    def step(self, actions: np.ndarray, endings: Sequence[Ending]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -28,9 +37,13 @@ class EvaluationSampler:
     max_steps: int
     deterministic: bool
     copies: int | None = None
+    observer: Observer | None = None
 
     def play(self, seeds: Sequence[int], task: int = 0) -> list[Episode]:
-        episodes, copies = [], self.copies or self.envs.num_envs
+        return [episode for turn in self.play_in_turns(seeds, task) for episode in turn]
+
+    def play_in_turns(self, seeds: Sequence[int], task: int) -> Iterator[list[Episode]]:
+        copies = self.copies or self.envs.num_envs
         with separate_randomness(derive_seed("evaluation", *seeds)), torch.no_grad():
             self.agent.eval()
             self.envs.buffers.tasks[:] = task
@@ -38,12 +51,11 @@ class EvaluationSampler:
             for first in range(0, len(seeds), copies):
                 some = seeds[first : first + copies]
                 try:
-                    episodes += self._play_together(some)
+                    yield self._play_together(some)
                 except EnvFailure as failure:
                     seed = some[min(failure.envs[0], len(some) - 1)]
                     failure.where = f" (evaluation, seed {seed})"
                     raise
-        return episodes
 
     def _play_together(self, seeds: Sequence[int]) -> list[Episode]:
         envs, layout, acting = self.envs, self.envs.layout, Acting(self.agent)
@@ -52,6 +64,8 @@ class EvaluationSampler:
         buffers.seeds[: len(seeds)] = seeds
         envs.reset()
         buffers.seeds[:] = IDLE
+        if self.observer:
+            self.observer.begin(seeds)
         # A generator per episode, so that a seed plays the same whatever is played beside it.
         generators = [np.random.default_rng(derive_seed(seed, "actions")) for seed in seeds]
         needed = noise_layout_of(self.agent)
@@ -84,6 +98,8 @@ class EvaluationSampler:
             taken.append(actions.cpu().numpy().copy())
             endings = envs.step(taken[-1])
             require_finite(layout.observations, {"reward": buffers.rewards[: len(seeds)]})
+            if self.observer:
+                self.observer.step(taken[-1], endings)
             returns += buffers.rewards
             starts[:] = False
             for env, _, info, is_void, score, game_goes_on in endings:

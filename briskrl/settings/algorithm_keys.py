@@ -13,8 +13,8 @@ SECTIONS_OF = {
     "td3": ("td3",),
     "ddpg": ("td3",),
 }
-_OFF_POLICY, _CONTINUOUS = tuple(SECTIONS_OF), ("sac", "td3", "ddpg")
-_WITHOUT_SEARCH = (*ON_POLICY, *_OFF_POLICY)
+OFF_POLICY, _CONTINUOUS = tuple(SECTIONS_OF), ("sac", "td3", "ddpg")
+_WITHOUT_SEARCH = (*ON_POLICY, *OFF_POLICY)
 
 # A name that ends in a dot stands for a section. The last entry that fits counts.
 _OWNERS: dict[str, tuple[str, ...]] = {
@@ -36,7 +36,7 @@ _OWNERS: dict[str, tuple[str, ...]] = {
         ),
         (*ON_POLICY, *_CONTINUOUS),
     ),
-    "replay_buffer.": _OFF_POLICY,
+    "replay_buffer.": OFF_POLICY,
     "replay_buffer.hindsight": ("dqn", *_CONTINUOUS),
     "dqn.": ("dqn", "r2d1"),
     "dqn.atoms": ("dqn",),
@@ -50,7 +50,7 @@ _OWNERS: dict[str, tuple[str, ...]] = {
     ),
     **dict.fromkeys(
         ("replay_buffer.size", "replay_buffer.start", "replay_buffer.updates_per_frame"),
-        (*_OFF_POLICY, "alphazero"),
+        (*OFF_POLICY, "alphazero"),
     ),
     **dict.fromkeys(
         (
@@ -64,7 +64,32 @@ _OWNERS: dict[str, tuple[str, ...]] = {
     "self_play.kl_coef": ON_POLICY,
     "self_play.kl_interval": ON_POLICY,
     "search.": ("alphazero",),
+    "critic_warmup_frames": ON_POLICY,
+    **dict.fromkeys(
+        ("reward_model", "reward_model_weight", "env_reward_weight", "gail.", "rnd."),
+        _WITHOUT_SEARCH,
+    ),
+    "dataset.replay": OFF_POLICY,
+    **dict.fromkeys(
+        ("curriculum.", "failure_buffer.", "stagger_steps", "sampler", "actors."),
+        (*_WITHOUT_SEARCH, "alphazero"),
+    ),
+    "bc.": ("bc",),
 }
+# Cloning builds PPO's agent, so that PPO can go on from it.
+_OWNERS |= {
+    name: (*_OWNERS[name], "bc")
+    for name in (
+        *("shared_layers", "action_distribution", "scale_actions", "log_std_init", "reset_std"),
+        *("state_dependent_std", "exploration", "gsde_interval", "noise_beta", "recurrent"),
+        *("recurrent_size", "critic_hidden_size", "critic_only_keys", "normalize_reward"),
+        *("reward_clip", "observe_previous_action", "use_action_masks", "entropy_coef"),
+        "schedule.entropy_coef",
+    )
+}
+REWARD_MODELS = ("gail", "rnd")
+# The defaults of an on-policy run whose load_path is a cloned policy.
+AFTER_CLONING = {"freeze_normalizer": True, "critic_warmup_frames": 20_000, "target_kl": 0.02}
 # Those that shape a saved agent, beside `build_agent`'s own.
 AGENT_KEYS = (
     *("algorithm", "dqn_dueling", "dqn_atoms", "dqn_value_range", "r2d1_value_rescaling"),
@@ -86,6 +111,11 @@ def is_for_games(name: str) -> bool:
     return name.startswith(("multi_agent.", "self_play.", "search."))
 
 
+def is_for_imitation(name: str) -> bool:
+    """Whether it is a key of datasets or of reward models."""
+    return name.startswith(("dataset.", "reward_model", "env_reward_weight", "gail.", "rnd."))
+
+
 def refuse_foreign(names: Iterable[str], algorithm: str) -> None:
     lines = [
         f"{name} does not apply to algorithm={algorithm}. It is for {', '.join(owners)}."
@@ -94,6 +124,13 @@ def refuse_foreign(names: Iterable[str], algorithm: str) -> None:
     ]
     if lines:
         raise UserError("\n".join(lines))
+
+
+def check_cloning(config: Mapping[str, Any]) -> None:
+    if config["schedule_learning_rate"] == "adaptive":
+        raise UserError("algorithm=bc measures no KL divergence for an adaptive rate to follow.")
+    if config["render"] and config["mode"] == "train":
+        raise UserError("algorithm=bc plays no training episodes to render. Use render_eval=true.")
 
 
 def check_off_policy(config: Mapping[str, Any]) -> None:

@@ -127,7 +127,9 @@ def imports_code(key: str, value: object) -> bool:
         return any(imports_code(key, item) for item in value)
     if key == "env" and re.fullmatch(r"(pettingzoo|openspiel):[\w/-]+", str(value)):
         return False
-    marks = {"env": ":<", "encoder": ":<.", "self_play_opponent": ":<"}.get(key, "")
+    marks = {"env": ":<", "encoder": ":<.", "self_play_opponent": ":<", "reward_model": ":<."}.get(
+        key, ""
+    )
     return isinstance(value, str) and any(mark in value for mark in marks)
 
 

@@ -24,6 +24,7 @@ class ActionLayout:
         centre, reach: the middle of each value's bounds, and half their distance; 0 and infinity
             where it has no two.
         units: the reach where there is one, and else 1.
+        is_whole: which values are rounded, as their Box is one of integers.
         noise: a uniform for each categorical head, and a normal for each value.
     """
 
@@ -44,6 +45,8 @@ class ActionLayout:
         self.bounds = np.concatenate([np.zeros((2, 0)), *ends], axis=1)
         self.centre, self.reach = _span(*self.bounds)
         self.units = np.where(np.isfinite(self.reach) & (self.reach > 0), self.reach, 1)
+        whole = [np.full(box.low.size, box.low.dtype.kind != "f") for box in boxes]
+        self.is_whole = np.concatenate([np.zeros(0, bool), *whole])
         self.continuous = len(self.centre)
         self.logits = sum(self.categories)
         self.width = len(self.categories) + self.continuous
@@ -109,14 +112,18 @@ class ActionLayout:
 
     def encode(self, action: Any) -> np.ndarray:
         """Return the row that `decode` turns into this action."""
-        heads, values = [np.zeros(0)], [np.zeros(0)]
+        return np.asarray(self.encode_batch(action, 1)[0])
+
+    def encode_batch(self, actions: Any, count: int) -> np.ndarray:
+        """Invert `decode_batch`."""
+        heads, values = [np.zeros((count, 0))], [np.zeros((count, 0))]
         for path, leaf in leaves(self.space):
-            entries = np.ravel(pick(action, path))
+            entries = np.reshape(pick(actions, path), (count, -1))
             if found := _choices(leaf):
                 heads.append(entries - found[1])
             else:
                 values.append(entries)
-        return np.concatenate(heads + values).astype(np.float32)
+        return np.hstack(heads + values).astype(np.float32)
 
     def decoder(self) -> Callable[[np.ndarray], Sequence[Any] | np.ndarray]:
         """Return the quickest function that equals `decode`."""

@@ -96,6 +96,11 @@ class _Digits:
             raise UserError(f"{part.name} is {values.squeeze()}, outside {part.space}.")
         return self.positions + numbers[..., self.entries] // self.places % self.sizes
 
+    def values(self, positions: np.ndarray) -> np.ndarray:
+        """Invert the call, for a batch."""
+        owns = self.entries[:, None] == np.arange(len(self.counts))
+        return np.asarray(self.lowest + (positions - self.positions) * self.places @ owns)
+
 
 class ObservationLayout:
     """Where each part of an observation is stored.
@@ -210,20 +215,22 @@ class ObservationLayout:
     ) -> None:
         """Copy one observation into a row of the fields, or a batch into a slice. Not the mask."""
         for part in self.parts:
-            if actor_only and part.critic_only:
-                continue
-            target = fields[part.field][row]
-            batch = target.shape[:1] if isinstance(row, slice) else ()
-            value = part.read(observation, batch)
-            if part.field == "vector":
-                target[..., part.columns] = value.reshape(*batch, -1)
-            elif part.field == "index":
-                target[..., part.columns] = self.digits[part.path](value.reshape(*batch, -1), part)
-            elif part.field == "text":
-                tokens = [tokenize(str(text), self.text_length) for text in value.flat]
-                target[..., part.columns] = tokens if batch else tokens[0]
-            else:
-                target[...] = value
+            if not (actor_only and part.critic_only):
+                self.write_part(fields, row, part, observation)
+
+    def write_part(self, fields: Fields, row: int | slice, part: Part, observation: Any) -> None:
+        target = fields[part.field][row]
+        batch = target.shape[:1] if isinstance(row, slice) else ()
+        value = part.read(observation, batch)
+        if part.field == "vector":
+            target[..., part.columns] = value.reshape(*batch, -1)
+        elif part.field == "index":
+            target[..., part.columns] = self.digits[part.path](value.reshape(*batch, -1), part)
+        elif part.field == "text":
+            tokens = [tokenize(str(text), self.text_length) for text in value.flat]
+            target[..., part.columns] = tokens if batch else tokens[0]
+        else:
+            target[...] = value
 
     def writer(self, fields: Fields) -> Callable[[int, Any], None]:
         """Return the quickest function of (row, observation) that equals `write`."""

@@ -53,6 +53,7 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
         make_batch: from a request's form and its arrays, as tensors. It is recorded too.
         checks_each_batch: if false, only plain numbers and flags may change within an update.
         owns: which parameters it changes, if not all.
+        name: for a message.
     """
 
     def __init__(
@@ -65,10 +66,11 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
         helpers: Helpers,
         checks_each_batch: bool = True,
         owns: Owns | None = None,
+        name: str = "learning",
     ) -> None:
         self._module, self._loss, self._make_batch = module, loss, make_batch
         self._optimizer, self._max_grad_norm = optimizer, max_grad_norm or math.inf
-        self._helpers, self._modes, self._history = helpers, Modes(module), History("learning")
+        self._helpers, self._modes, self._history = helpers, Modes(module), History(name)
         self._checks_each_batch, self._owns = checks_each_batch, owns
         self._forms: dict[Hashable, _Form] = {}  # the least recently used first
         self._prepared: dict[Hashable, _Form] = {}  # in this update

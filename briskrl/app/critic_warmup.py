@@ -1,0 +1,26 @@
+"""Let the critic learn alone at first, so that its errors do not spoil a policy that is good."""
+
+from collections.abc import Iterable
+
+from torch import nn
+
+
+class CriticWarmup:
+    """Freezes all but the critic's own layers. Those that the user has frozen stay so."""
+
+    def __init__(self, agents: Iterable[nn.Module], critic_warmup_frames: int) -> None:
+        self._agents, self._until = list(agents), critic_warmup_frames
+        self.frozen: list[nn.Parameter] = []
+
+    def apply(self, frames: int) -> None:
+        """Call it before the update that starts at `frames`."""
+        if frames < self._until and not self.frozen:
+            self.frozen = [
+                parameter.requires_grad_(False)
+                for agent in self._agents
+                for name, parameter in agent.named_parameters()
+                if parameter.requires_grad and not name.startswith("critic")
+            ]
+        elif frames >= self._until:
+            while self.frozen:
+                self.frozen.pop().requires_grad_()

@@ -1,0 +1,1 @@
+"""Recorded episodes: reading them, writing them, and learning from them in place of play."""

@@ -1,0 +1,50 @@
+"""What each file format gives and takes. Values are nested as their space is."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from briskrl.spaces.tree import Space
+
+Nested = Any
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """One or more episodes, end to end. One of T steps has T + 1 observations and masks.
+
+    Attributes:
+        lengths, terminated: one entry for each episode.
+        has_finals: false if each last observation only repeats the one before it.
+        seed: of a single episode.
+    """
+
+    observations: Nested
+    actions: Nested | None
+    rewards: np.ndarray | None
+    lengths: np.ndarray
+    terminated: np.ndarray
+    masks: np.ndarray | None = None
+    has_finals: bool = True
+    seed: int | None = None
+
+
+class Reader(Protocol):
+    """An open file, of which only the description has been read.
+
+    Attributes:
+        slots: the most observations that it can hold.
+        scratch_bytes: what reading it takes, beside the result.
+    """
+
+    observation_space: Space
+    action_space: Space | None
+    slots: int
+    scratch_bytes: int
+
+    def describe(self) -> str:
+        """Name its spaces, for a message."""
+
+    def read(self) -> Iterator[Episodes]: ...

@@ -1,0 +1,195 @@
+"""Read a dataset for an environment, and refuse one that does not fit it."""
+
+import zipfile
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from gymnasium import spaces
+
+from briskrl.datasets.contract import Episodes, Nested, Reader
+from briskrl.datasets.dataset import Dataset
+from briskrl.datasets.minari_files import MinariReader
+from briskrl.datasets.npz_files import NpzReader
+from briskrl.errors import UserError, notify_once
+from briskrl.spaces.layout import Layout
+from briskrl.spaces.observations import MASK_KEY, PREVIOUS_ACTION, Fields, Part
+from briskrl.spaces.tree import Space, choices, dotted, is_text, leaves, pick
+from briskrl.spaces.values import check_bytes
+
+# What NumPy, HDF5 and Minari raise for a file that is damaged, or of another kind.
+_UNREADABLE = (
+    *(OSError, EOFError, ValueError, LookupError, TypeError, AssertionError, ImportError),
+    *(NotImplementedError, zipfile.BadZipFile, zlib.error),
+)
+
+
+class _Misfit(UserError):
+    pass
+
+
+def is_npz(name: str | Path) -> bool:
+    return Path(name).suffix.lower() == ".npz"
+
+
+def load_dataset(
+    name: str | Path,
+    layout: Layout,
+    parts: Sequence[Part] | None = None,
+    require_room: Callable[[int], None] = lambda size: None,
+) -> Dataset:
+    """Args:
+    parts: of the observation, if only some are needed. The others are left at 0.
+    require_room: it gets the bytes that will be needed, before any are allocated.
+    """
+    try:
+        reader: Reader = (
+            NpzReader(Path(name).expanduser(), layout) if is_npz(name) else MinariReader(name)
+        )
+        wanted = layout.observations.parts if parts is None else parts
+        _check_spaces(reader, layout, wanted)
+        row = sum(each.nbytes for each in layout.example().values()) + 4 * layout.actions.width + 4
+        require_room(reader.slots * row + reader.scratch_bytes)
+        return _read(str(name), reader, layout, wanted, needs_masks=parts is None)
+    except _Misfit as error:
+        raise UserError(
+            f"The dataset {name} does not fit the environment: {error}\nIt has {reader.describe()}."
+            f"\nThe environment has observations {layout.observation_space} and actions"
+            f" {layout.action_space}."
+        ) from None
+    except UserError as error:
+        raise UserError(f"Cannot read the dataset {name}: {error}") from None
+    except _UNREADABLE as error:
+        raise UserError(f"Cannot read the dataset {name}: {error!r}.") from error
+
+
+def _form(space: Space) -> object:
+    """Return what must be equal in two leaves. Observations' bounds and precision may differ."""
+    if is_text(space):
+        return "text"
+    return space.shape, space.dtype == np.uint8, [each.tolist() for each in choices(space) or ()]
+
+
+def _check_spaces(reader: Reader, layout: Layout, parts: Sequence[Part]) -> None:
+    offered = dict(leaves(reader.observation_space))
+    for part in parts:
+        if part.path not in offered:
+            raise _Misfit(f"it lacks the {part.name}.")
+        if _form(offered[part.path]) != _form(part.space):
+            raise _Misfit(f"the {part.name} is of another kind.")
+    if reader.action_space is None:
+        return
+    theirs, ours = dict(leaves(reader.action_space)), dict(leaves(layout.action_space))
+    if {k: _form(x) for k, x in theirs.items()} != {k: _form(x) for k, x in ours.items()}:
+        raise _Misfit("the actions are of another kind.")
+    for path, leaf in ours.items():
+        if isinstance(leaf, spaces.Box):
+            bounds = [getattr(theirs[path], end, np.nan) for end in ("low", "high")]
+            if not np.allclose(bounds, [leaf.low, leaf.high]):
+                raise _Misfit("the actions have other bounds.")
+
+
+def _read(
+    name: str, reader: Reader, layout: Layout, parts: Sequence[Part], needs_masks: bool
+) -> Dataset:
+    fields = layout.observations.allocate(reader.slots)  # untouched zeros take no memory
+    actions = np.zeros((reader.slots, layout.actions.width), np.float32)
+    rewards = np.zeros(reader.slots, np.float32)
+    lengths, terminated, end = [], [], 0
+    for episodes in reader.read():
+        rows = slice(end, end + int((episodes.lengths + 1).sum()))
+        if rows.stop > reader.slots:
+            raise UserError("it has more steps than its metadata says.")
+        own = {key: field[rows] for key, field in fields.items()}
+        steps = np.delete(np.arange(rows.stop - end), np.cumsum(episodes.lengths + 1) - 1)
+        _write_observations(own, episodes.observations, layout, parts)
+        if "mask" in own:
+            own["mask"][:] = True
+        if episodes.actions is not None and len(steps):
+            taken = actions[end + steps] = _encode(episodes.actions, len(steps), layout)
+            if PREVIOUS_ACTION in own:
+                own[PREVIOUS_ACTION][steps + 1] = np.column_stack([taken, np.ones(len(steps))])
+            if "mask" in own and needs_masks:
+                _write_masks(own["mask"], steps, taken, episodes, layout)
+        if episodes.rewards is not None:
+            if np.size(episodes.rewards) != len(steps) or not np.isfinite(episodes.rewards).all():
+                raise UserError("its rewards must be one finite number for each step.")
+            rewards[end + steps] = np.ravel(episodes.rewards)
+        lengths.append(episodes.lengths)
+        terminated.append(episodes.terminated)
+        end = rows.stop
+    if not end:
+        raise UserError("it has no episodes.")
+    return Dataset(
+        name,
+        layout,
+        {key: field[:end] for key, field in fields.items()},
+        None if episodes.actions is None else actions[:end],
+        None if episodes.rewards is None else rewards[:end],
+        np.concatenate(lengths),
+        np.concatenate(terminated),
+        episodes.has_finals,
+    )
+
+
+def _write_observations(
+    fields: Fields, observations: Nested, layout: Layout, parts: Sequence[Part]
+) -> None:
+    for part in parts:
+        if (values := pick(observations, part.path)) is None:
+            raise _Misfit(f"it lacks the {part.name}.")
+        try:
+            if part.space.dtype == np.uint8 and part.field == "vector":
+                check_bytes(np.asarray(values), part.name)
+            with np.errstate(over="ignore"):
+                layout.observations.write_part(fields, slice(None), part, observations)
+        except UserError as error:
+            raise _Misfit(str(error)) from None
+        if not np.isfinite(fields[part.field]).all():
+            raise UserError(f"its {part.name} has a value that is not finite in float32.")
+        if isinstance(part.space, spaces.Box) and part.space.dtype != np.uint8:
+            low, high = float(part.space.low.min()), float(part.space.high.max())
+            if np.max(values) > 2 * high - low or np.min(values) < 2 * low - high:
+                notify_once(f"the dataset's {part.name} goes far beyond its bounds, {part.space}.")
+
+
+def _encode(actions: Nested, count: int, layout: Layout) -> np.ndarray:
+    """Return their rows. A value beyond its bounds is clipped, as the environment got it."""
+    for path, leaf in leaves(layout.action_space):
+        name, values = f"action {dotted(path)}".strip(), pick(actions, path)
+        if values is None or np.size(values) != count * np.prod(leaf.shape or ()):
+            raise _Misfit(
+                f"it lacks the {name}." if values is None else f"the {name}'s shape differs."
+            )
+    rows, heads = layout.actions.encode_batch(actions, count), layout.actions.categories
+    if not np.isfinite(rows).all():
+        raise UserError("an action is not finite.")
+    chosen, values = rows[:, : len(heads)], rows[:, len(heads) :]
+    if ((chosen % 1 != 0) | (chosen < 0) | (chosen >= heads)).any():
+        raise _Misfit("an action is none of the choices.")
+    clipped = values.clip(*layout.actions.bounds)
+    if not np.allclose(values, clipped, atol=1e-6):
+        notify_once("some of the dataset's actions lie beyond the bounds, and are clipped to them.")
+    values[:] = clipped
+    return rows
+
+
+def _write_masks(
+    field: np.ndarray, steps: np.ndarray, taken: np.ndarray, episodes: Episodes, layout: Layout
+) -> None:
+    masks = episodes.masks
+    if masks is None and layout.mask_in_observation:
+        masks = episodes.observations.get(MASK_KEY)
+    if masks is None:
+        notify_once("the dataset has no action masks, so in its steps every action is legal.")
+        return
+    if len(masks) != len(field):
+        raise UserError(f"it has {len(masks):,} action masks for {len(field):,} observations.")
+    # An episode that is over need not have a legal action.
+    rows = np.union1d(steps, np.flatnonzero(np.reshape(masks, (len(field), -1)).any(axis=1)))
+    field[rows] = layout.read_mask(masks[rows], len(rows))
+    heads = layout.actions.categories
+    columns = taken[:, : len(heads)].astype(np.int64) + np.cumsum((0, *heads[:-1]))
+    if not field[steps[:, None], columns].all():
+        raise UserError("one of its actions is illegal by its own mask.")

@@ -1,0 +1,57 @@
+"""Put a dataset's episodes into a replay buffer, as if they had been played."""
+
+import numpy as np
+import torch
+
+from briskrl.datasets.dataset import Dataset
+from briskrl.errors import UserError
+from briskrl.replay.ring import Ring
+from briskrl.rollouts import RolloutStorage
+
+
+def prefill(ring: Ring, dataset: Dataset, ends_at_time_limit: bool = False) -> None:
+    """Give each environment's share of the ring whole episodes. Recurrent states are stored as 0.
+
+    Args:
+        ends_at_time_limit: whether a truncation is stored as a termination.
+    """
+    assert dataset.actions is not None
+    terminated = dataset.terminated | ends_at_time_limit
+    # A time limit bootstraps from the last observation, so without one that step is left out.
+    lengths = dataset.lengths - (0 if dataset.has_finals else ~terminated)
+    episodes, shape = np.flatnonzero(lengths > 0), ring.shape
+    slots = lengths[episodes] + 1 + shape.history
+    owners = (np.cumsum(slots) - slots) * shape.num_envs // max(1, slots.sum())
+    if (most := np.bincount(owners, slots, 1).max() + 1) > shape.length:
+        raise UserError(
+            f"The dataset's {lengths.sum():,} steps do not fit the replay buffer. Raise"
+            f" replay_buffer.size to {int(most) * shape.num_envs:,} or more."
+        )
+    for env in np.unique(owners).tolist():
+        own = episodes[owners == env]
+        pieces = np.cumsum(lengths[own]) // 1024  # a rollout for about so many steps
+        for some in np.split(own, np.flatnonzero(np.diff(pieces)) + 1):
+            rollouts = _as_rollouts(dataset, some, lengths[some], terminated[some], ring)
+            rollouts.env_ids = np.array([env])
+            ring.add(rollouts)
+
+
+def _as_rollouts(
+    dataset: Dataset, episodes: np.ndarray, lengths: np.ndarray, terminated: np.ndarray, ring: Ring
+) -> RolloutStorage:
+    ends, cpu = np.cumsum(lengths), torch.device("cpu")
+    rows = np.arange(ends[-1]) + np.repeat(dataset.firsts[episodes] - (ends - lengths), lengths)
+    rollouts = RolloutStorage(len(rows), 1, dataset.layout, ring.shape.state_size, cpu)
+    for name, field in dataset.observations.items():
+        rollouts.observations[name].numpy()[:-1, 0] = field[rows]
+    for stored, column in (
+        (rollouts.actions, dataset.actions),
+        (rollouts.rewards, dataset.rewards),
+    ):
+        if column is not None:
+            stored.numpy()[:, 0] = column[rows]
+    rollouts.starts.numpy()[np.r_[0, ends]] = True
+    rollouts.terminated.numpy()[ends - 1, 0] = terminated
+    lasts = {name: field[rows[ends - 1] + 1] for name, field in dataset.observations.items()}
+    rollouts.store_last_observations(ends - 1, lasts)
+    return rollouts
