@@ -43,7 +43,8 @@ class Schedules:
     learning_rate: Schedule | Literal["adaptive"] = option("constant", "A factor on learning_rate: constant; linear or cosine, from 1 to 0 over num_frames; a list of [frames, factor], joined by straight lines; in Python, a function of the share of num_frames that is left; or adaptive, to follow kl_target.")
     entropy_coef: Schedule = option("constant", "A factor on entropy_coef, in the same forms but adaptive.")
     clip_param: Schedule = option("constant", "A factor on clip_param, in the same forms but adaptive.")
-    kl_target: float = option(0.01, "adaptive: the rate falls by 1.5 after an update whose KL divergence is over twice this, and rises by 1.5 after one under half.", above=0)
+    actor_ramp: bool = option(False, "Start the actor's rate at a hundredth of its setting, and let it rise to that only while the KL divergence stays near kl_target. It protects a loaded policy that is nearly deterministic.")
+    kl_target: float = option(0.01, "adaptive and actor_ramp: the rate falls by 1.5 after an update whose KL divergence is over twice this, and rises by 1.5 after one under half.", above=0)
 
 
 @dataclass
@@ -425,6 +426,10 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
     follows_evaluation = config["best_metric"].lstrip("-").startswith("eval/")
     if config["stop_at"] is not None and follows_evaluation and config["eval_interval"] is None:
         raise UserError(f"stop_at follows {config['best_metric']}, but eval_interval=null.")
+    if config["schedule_actor_ramp"] and config["schedule_learning_rate"] == "adaptive":
+        raise UserError(
+            "schedule.actor_ramp and an adaptive rate follow one divergence. Choose one."
+        )
     if config["clip_param"] is None and config["schedule_clip_param"] != "constant":
         raise UserError("schedule.clip_param is a factor on clip_param, which is null.")
     _check_tasks(config)

@@ -271,7 +271,11 @@ class Trainer:
         critic_learning_rate: float | None,
         optimizer: OptimizerSetting,
         optimizer_kwargs: dict[str, object],
+        *,
+        schedule_actor_ramp: bool,
     ) -> torch.optim.Optimizer:
+        if schedule_actor_ramp and critic_learning_rate is None:  # the ramp is for the first group
+            critic_learning_rate = learning_rate
         groups = parameter_groups(agent, critic_learning_rate)
         return make_optimizer(optimizer, groups, learning_rate, optimizer_kwargs)
 

@@ -75,6 +75,7 @@ LATER_KEYS: dict[str, object] = {
     "search_bootstrap": 0.0,
     "search_resign": True,
     "critic_warmup_frames": 0,
+    "schedule_actor_ramp": False,
     "dataset_path": None,
     "dataset_replay": "auto",
     "bc_held_out": 0.1,

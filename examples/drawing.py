@@ -32,7 +32,9 @@ def stroke(start, end):
 
 def overlap(first, second):
     """Intersection over union."""
-    return np.minimum(first, second).sum(axis=(-2, -1)) / np.maximum(first, second).sum(axis=(-2, -1))
+    return np.minimum(first, second).sum(axis=(-2, -1)) / np.maximum(first, second).sum(
+        axis=(-2, -1)
+    )
 
 
 class Canvas(gymnasium.Env):
@@ -70,7 +72,9 @@ class Canvas(gymnasium.Env):
 def typeset(digit):
     """Return it in Aileron, the font that comes with Pillow."""
     page = Image.new("L", (200, 200))
-    ImageDraw.Draw(page).text((20, 20), str(digit), 255, ImageFont.load_default(120), stroke_width=3)
+    ImageDraw.Draw(page).text(
+        (20, 20), str(digit), 255, ImageFont.load_default(120), stroke_width=3
+    )
     ink = page.crop(page.getbbox())
     width = min(WIDTH - 2, round(ink.width * (HEIGHT - 2) / ink.height))
     small = Image.new("L", (WIDTH, HEIGHT))

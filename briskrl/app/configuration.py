@@ -95,10 +95,12 @@ def _after_cloning(owner: type, settings: Flat, chosen: Flat) -> Flat:
         return {}
     known = schema_of(owner)
     guards = {k: v for k, v in AFTER_CLONING.items() if k in known and k not in chosen}
-    if settings.get("ppo_epoch") == 1:  # it may be one step, before which there is no divergence
-        guards.pop("target_kl", None)
+    if settings.get("schedule_learning_rate") == "adaptive":
+        guards.pop("schedule_actor_ramp", None)
     if guards:
-        listed = " ".join(f"{key}={str(value).lower()}" for key, value in guards.items())
+        listed = " ".join(
+            f"{known[key].name}={str(value).lower()}" for key, value in guards.items()
+        )
         notify(f"load_path is a cloned policy, so {listed}.")
     return guards
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from torch import nn
+from torch import Tensor, nn
 
 
 class CriticWarmup:
@@ -10,7 +10,7 @@ class CriticWarmup:
 
     def __init__(self, agents: Iterable[nn.Module], critic_warmup_frames: int) -> None:
         self._agents, self._until = list(agents), critic_warmup_frames
-        self.frozen: list[nn.Parameter] = []
+        self.frozen: list[Tensor] = []
 
     def apply(self, frames: int) -> None:
         """Call it before the update that starts at `frames`."""

@@ -54,18 +54,21 @@ def read_dataset(
         def require_room(size: int) -> None:
             require_memory(ranks * size, what, "its number of episodes")
 
-        dataset = load_dataset(name, layout, None if needs_all else parts, require_room)
-        router.dataset, episodes = dataset, len(dataset.lengths)
-        has_returns = dataset.rewards is not None
-        mean = (
-            f", with a mean return of {np.sum(dataset.rewards, dtype=float) / episodes:,.5g}"
-            if has_returns
-            else ""
-        )
-        steps = f"{counted(episodes, 'episode')} of {len(dataset.steps):,} steps in all{mean}"
-        notify(f"the dataset has {steps if len(dataset.steps) else counted(episodes, 'outcome')}.")
+        router.dataset = load_dataset(name, layout, None if needs_all else parts, require_room)
+        notify(f"the dataset has {_contents(router.dataset)}.")
     router.used.add("dataset_path")
     return router.dataset
+
+
+def _contents(dataset: Dataset) -> str:
+    count = len(dataset.lengths)
+    if not len(dataset.steps):
+        return counted(count, "outcome")
+    text = f"{counted(count, 'episode')} of {len(dataset.steps):,} steps in all"
+    text += f", of which {dataset.terminated.sum():,} terminate"
+    if dataset.rewards is None:
+        return text
+    return f"{text}, and a mean return of {dataset.rewards.sum(dtype=np.float64) / count:,.5g}"
 
 
 def describe_dataset(router: Router, saved: State | None) -> State:
@@ -164,11 +167,12 @@ def record(router: Router, run: Run, writer: MinariWriter | NpzWriter) -> dict[s
     count, task = config["eval_episodes"], suites.curriculum.final
     seeds = config["eval_seeds"] or [derive_seed(config["seed"], "record", n) for n in range(count)]
     played: list[Episode] = []
+    copies = 1 if envs.layout.observations.texts else suites.copies
 
     def play() -> Iterator[Episodes]:
         with noting_texts() as texts:
             recorder, criterion = Recorder(envs, texts), SuccessCriterion(config["success_return"])
-            how = config["eval_steps"], config["eval_deterministic"], suites.copies, recorder
+            how = config["eval_steps"], config["eval_deterministic"], copies, recorder
             sampler = EvaluationSampler(run.agent, envs, criterion, *how)
             for episodes in sampler.play_in_turns(seeds, suites.tasks.number(task)):
                 played.extend(episodes)

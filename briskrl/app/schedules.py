@@ -11,6 +11,7 @@ from briskrl.state import State
 
 Schedule = str | list[list[float]] | Callable[[float], float]
 _STEP = 1.5  # by which an adaptive rate moves
+_RAMP_START, _RAMP_FLOOR = 0.01, 1e-4  # shares of the actor's rate
 _REACH = 30  # it stays within this factor of its setting
 
 
@@ -41,6 +42,7 @@ class Schedules:
         schedule_entropy_coef: Schedule,
         schedule_clip_param: Schedule,
         schedule_kl_target: float,
+        schedule_actor_ramp: bool = False,
     ) -> None:
         self._learner, self._budget = learner, num_frames
         self.configured = learner.hyperparameters()
@@ -53,6 +55,7 @@ class Schedules:
         self._is_adaptive, self._has_warned = schedule_learning_rate == "adaptive", False
         self._steered: dict[str, float] = {}
         self._kl_target, self._adapted = schedule_kl_target, 1.0
+        self._ramp = _RAMP_START if schedule_actor_ramp else None
         # Progress runs from this (frames, progress) to 1 at the budget. It moves when the budget
         # does, so that extending a run makes no jump.
         self._anchor = self._latest = (0, 0.0)
@@ -65,7 +68,8 @@ class Schedules:
         self._latest = frames, progress
         metrics = {}
         for name, schedule in self._schedules.items():
-            if schedule != "constant" or name in self._steered:
+            is_ramped = self._ramp and name == "learning_rate"
+            if schedule != "constant" or name in self._steered or is_ramped:
                 value = self._steered.get(name, self.configured[name])
                 if schedule == "adaptive":
                     value *= self._adapted
@@ -73,9 +77,10 @@ class Schedules:
                     value *= factor(schedule, *self._latest)
                 self._learner.set_hyperparameter(name, value)
                 metrics[f"schedule/{name}"] = value
-        return metrics | {
-            "schedule/learning_rate": float(self._learner.optimizer.param_groups[0]["lr"])
-        }
+        actors = self._learner.optimizer.param_groups[0]
+        if self._ramp:
+            actors["lr"] *= self._ramp
+        return metrics | {"schedule/learning_rate": float(actors["lr"])}
 
     def steer(self, values: dict[str, float], frames: int) -> None:
         """Put these values in place of the configured ones."""
@@ -85,25 +90,28 @@ class Schedules:
                 self._steered[name] = value
 
     def adapt(self, divergence: float | None) -> None:
-        """Move an adaptive rate by an update's mean KL divergence."""
-        if not self._is_adaptive:
+        """Move an adaptive rate, or the actor's ramp, by an update's mean KL divergence."""
+        if not (self._is_adaptive or self._ramp):
             return
         if divergence is None:
             if not self._has_warned:
                 notify("the rate cannot adapt after an update that reports no approx_kl.")
             self._has_warned = True
-        elif divergence < self._kl_target / 2:
-            self._adapted = min(self._adapted * _STEP, _REACH)
-        elif divergence > 2 * self._kl_target:
-            self._adapted = max(self._adapted * _STEP**-1, 1 / _REACH)
+            return
+        change = _STEP ** ((divergence < self._kl_target / 2) - (divergence > 2 * self._kl_target))
+        if self._ramp:
+            self._ramp = min(max(self._ramp * change, _RAMP_FLOOR), 1.0)
+        else:
+            self._adapted = min(max(self._adapted * change, 1 / _REACH), _REACH)
 
     def state_dict(self) -> State:
         progress = {"budget": self._budget, "anchor": self._anchor, "latest": self._latest}
-        return progress | {"steered": self._steered, "adapted": self._adapted}
+        return progress | {"steered": self._steered, "adapted": self._adapted, "ramp": self._ramp}
 
     def load_state_dict(self, state: State) -> None:
         self._latest, self._adapted = state["latest"], state["adapted"]
         self._steered = state["steered"]
+        self._ramp = self._ramp and (state.get("ramp") or self._ramp)  # the first release had none
         self._anchor = state["anchor"] if state["budget"] == self._budget else self._latest
         schedule = self._schedules.get("learning_rate", "constant")
         if state["budget"] != self._budget and schedule in ("linear", "cosine"):

@@ -40,7 +40,9 @@ def greedy(acting: Acting, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def where_it_runs(tape: "Taped") -> str:
-    return f"in PyTorch, since {tape.obstacle}" if tape.obstacle else f"on the tape: {tape.describe()}"
+    return (
+        f"in PyTorch, since {tape.obstacle}" if tape.obstacle else f"on the tape: {tape.describe()}"
+    )
 
 
 class Batched:

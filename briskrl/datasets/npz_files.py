@@ -4,6 +4,7 @@ import io
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -139,7 +140,7 @@ class NpzReader:
         )
 
 
-def _header(file: io.BufferedIOBase | zipfile.ZipExtFile) -> tuple[tuple[int, ...], np.dtype]:
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
     formats = np.lib.format
     is_first_version = formats.read_magic(file) == (1, 0)
     read = formats.read_array_header_1_0 if is_first_version else formats.read_array_header_2_0

@@ -31,7 +31,10 @@ def recorded_space(layout: Layout) -> Space:
 
 
 class Recorder:
-    """An `EvaluationSampler`'s observer. It keeps each environment's first episode."""
+    """An `EvaluationSampler`'s observer. It keeps each environment's first episode.
+
+    Texts that differ only in their spaces have the same tokens, so with text one copy must play.
+    """
 
     def __init__(self, envs: Envs, texts: Texts) -> None:
         self._envs, self._texts, self._space = envs, texts, recorded_space(envs.layout)
@@ -43,7 +46,10 @@ class Recorder:
         self._steps: list[list[tuple[np.ndarray, float]]] = [[] for _ in seeds]
 
     def _row(self, fields: Fields, env: int) -> Fields:
-        return {name: field[env].copy() for name, field in fields.items()}
+        row = {name: field[env].copy() for name, field in fields.items()}
+        for part in self._envs.layout.observations.texts:
+            row[part.name] = np.array(self._texts[tuple(row["text"][part.columns].tolist())])
+        return row
 
     def step(self, actions: np.ndarray, endings: Sequence[Ending]) -> None:
         buffers, ended = self._envs.buffers, {each.env: each for each in endings}
@@ -86,7 +92,7 @@ class Recorder:
             masks = fields["mask"].astype(leaf.dtype)
             return np.tile(masks, int(np.prod(shape)) // masks.size).reshape(shape)
         if part.field == "text":
-            return [self._texts[tuple(row)] for row in fields["text"][:, part.columns].tolist()]
+            return fields[part.name].tolist()
         return self._numbers(fields, part).reshape(shape).astype(leaf.dtype)
 
     def _numbers(self, fields: Fields, part: Part) -> np.ndarray:

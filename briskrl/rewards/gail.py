@@ -6,6 +6,8 @@ which is -log(1 - D).
 A terminated episode goes on in an absorbing state (Kostrikov et al. 2019, arXiv:1809.02925), or
 a reward that is always positive would only ever teach survival. That is one state, so its logit
 needs no network: it follows from how often the dataset's episodes and the policy's terminate.
+Its reward is then taken off every step's. That changes no policy's rank, and leaves it worth 0,
+which is what every learner assumes after a termination.
 """
 
 import math
@@ -192,7 +194,7 @@ class GAIL(RewardModel):
         rewards = softplus(logits + self.logit_shift)
         if self._is_final:
             return rewards * experience.terminated
-        return rewards + self.absorbing_reward * experience.terminated
+        return rewards - self.absorbing_reward
 
     def _follow_terminations(self, experience: Experience) -> None:
         """Count `_horizon` absorbing steps for each termination, among the real steps."""
@@ -204,7 +206,7 @@ class GAIL(RewardModel):
         theirs = self._horizon * self._expert_ends
         ratio = (1 + ours) / (1 + theirs)  # of the shares of real steps
         self.logit_shift.fill_(math.log(ratio))
-        self.absorbing_reward.fill_(self._horizon * math.log1p(ratio * theirs / max(ours, 1e-30)))
+        self.absorbing_reward.fill_(math.log1p(ratio * theirs / max(ours, 1e-30)))
 
     # Learning
 

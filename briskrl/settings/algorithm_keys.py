@@ -65,6 +65,7 @@ _OWNERS: dict[str, tuple[str, ...]] = {
     "self_play.kl_interval": ON_POLICY,
     "search.": ("alphazero",),
     "critic_warmup_frames": ON_POLICY,
+    "schedule.actor_ramp": ON_POLICY,
     **dict.fromkeys(
         ("reward_model", "reward_model_weight", "env_reward_weight", "gail.", "rnd."),
         _WITHOUT_SEARCH,
@@ -89,7 +90,11 @@ _OWNERS |= {
 }
 REWARD_MODELS = ("gail", "rnd")
 # The defaults of an on-policy run whose load_path is a cloned policy.
-AFTER_CLONING = {"freeze_normalizer": True, "critic_warmup_frames": 20_000, "target_kl": 0.02}
+AFTER_CLONING = {
+    "freeze_normalizer": True,
+    "critic_warmup_frames": 20_000,
+    "schedule_actor_ramp": True,
+}
 # Those that shape a saved agent, beside `build_agent`'s own.
 AGENT_KEYS = (
     *("algorithm", "dqn_dueling", "dqn_atoms", "dqn_value_range", "r2d1_value_rescaling"),

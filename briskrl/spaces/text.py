@@ -16,7 +16,8 @@ _noted: list[dict[tuple[int, ...], str]] = []
 @contextmanager
 def noting_texts() -> Iterator[dict[tuple[int, ...], str]]:
     """Yield a dict that gains, by its tokens, each text that this process reads in the block."""
-    _noted.append(texts := {})
+    texts: dict[tuple[int, ...], str] = {}
+    _noted.append(texts)
     try:
         yield texts
     finally:
