@@ -496,10 +496,11 @@ def check_minibatches(num_envs: float, config: Mapping[str, Any]) -> int:
             )
     size = minibatch_size(num_envs, config)
     is_one_step = size == samples and config["ppo_epoch"] == 1
-    if is_one_step and (config["target_kl"] or config["schedule_learning_rate"] == "adaptive"):
+    adapts = config["schedule_learning_rate"] == "adaptive" or config.get("schedule_actor_ramp")
+    if is_one_step and (config["target_kl"] or adapts):
         raise UserError(
-            "target_kl and an adaptive rate follow the KL divergence before each step, which is 0"
-            " when an update is one step. Raise ppo_epoch or num_minibatches."
+            "target_kl, an adaptive rate and schedule.actor_ramp follow the KL divergence before each"
+            " step, which is 0 when an update is one step. Raise ppo_epoch or num_minibatches."
         )
     return size
 

@@ -110,13 +110,11 @@ def drawing(folder: Path, seed: int) -> dict[str, float]:
 
 
 def novelty(folder: Path, seed: int) -> dict[str, float]:
-    arms = {"RND": {}, "plain PPO": {"reward_model": None}}
-    return {
-        name: run(folder / f"{name} {seed}", experiment="rnd_key_corridor", seed=seed, **own)[
-            "eval/success"
-        ]
-        for name, own in arms.items()
-    }
+    scores = {}
+    for name, own in (("RND", {}), ("plain PPO", {"reward_model": None})):
+        summary = run(folder / f"{name} {seed}", experiment="rnd_key_corridor", seed=seed, **own)
+        scores |= {f"{name}: {key}": summary[f"eval/{key}"] for key in ("success", "return")}
+    return scores
 
 
 STUDIES = {"gail": gail, "novelty": novelty, "drawing": drawing, "cloning": cloning}

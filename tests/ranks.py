@@ -33,7 +33,8 @@ class Witness(Callback):
             print(episode.seed, episode.return_, episode.task, file=file)
 
     def on_update(self, run):
-        state = b"".join(each.numpy().tobytes() for each in run.agent.state_dict().values())
+        modules = torch.nn.ModuleList(filter(None, [run.agent, run.reward_model]))
+        state = b"".join(each.numpy().tobytes() for each in modules.state_dict().values())
         Path(f"state{run.rank}-{run.frames}").write_bytes(state)
         if self.deadly == str(run.frames):
             if run.rank == 0:

@@ -71,6 +71,7 @@ def needs_of(
             (config["sampler"] != "lockstep", f"sampler={config['sampler']}", Capability.ONE_AGENT),
             (config["stagger_steps"], "stagger_steps", Capability.ONE_AGENT),
             (buffer is not None and buffer.needs_scores, "Level replay", Capability.ONE_AGENT),
+            (config["schedule_actor_ramp"], "schedule.actor_ramp", Capability.ONE_AGENT),
             (config["sampler"] == "alternating", "sampler=alternating", Capability.TWO_HALVES),
             (is_async, "sampler=async", Capability.WORKERS),
             (is_async, "sampler=async", Capability.LAG_CORRECTION),

@@ -95,7 +95,7 @@ def _after_cloning(owner: type, settings: Flat, chosen: Flat) -> Flat:
         return {}
     known = schema_of(owner)
     guards = {k: v for k, v in AFTER_CLONING.items() if k in known and k not in chosen}
-    if settings.get("schedule_learning_rate") == "adaptive":
+    if settings.get("schedule_learning_rate") == "adaptive" or settings.get("ppo_epoch") == 1:
         guards.pop("schedule_actor_ramp", None)
     if guards:
         listed = " ".join(

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
+from briskrl.errors import UserError
+
 
 class CriticWarmup:
     """Freezes all but the critic's own layers. Those that the user has frozen stay so."""
@@ -11,6 +13,12 @@ class CriticWarmup:
     def __init__(self, agents: Iterable[nn.Module], critic_warmup_frames: int) -> None:
         self._agents, self._until = list(agents), critic_warmup_frames
         self.frozen: list[Tensor] = []
+        for agent in self._agents if critic_warmup_frames else ():
+            if not any(name.startswith("critic") for name, _ in agent.named_parameters()):
+                raise UserError(
+                    "critic_warmup_frames trains the parameters whose names start with critic, and"
+                    f" {type(agent).__name__} has none. Set it to 0."
+                )
 
     def apply(self, frames: int) -> None:
         """Call it before the update that starts at `frames`."""

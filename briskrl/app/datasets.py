@@ -49,10 +49,10 @@ def read_dataset(
         raise UserError(f"{reader} needs dataset.path: a Minari id or folder, or an .npz file.")
     if router.dataset is None:
         needs_all = parts is None or router.config["dataset_replay"] is True
-        what, ranks = f"The dataset {name}", ranks_on_this_machine()
+        ranks = ranks_on_this_machine()
 
         def require_room(size: int) -> None:
-            require_memory(ranks * size, what, "its number of episodes")
+            require_memory(ranks * size, "it", "its number of episodes")
 
         router.dataset = load_dataset(name, layout, None if needs_all else parts, require_room)
         notify(f"the dataset has {_contents(router.dataset)}.")

@@ -112,7 +112,8 @@ class NpzReader:
         lengths, has_finals = np.diff(lasts, prepend=-1), True
 
         def with_finals(array: np.ndarray, after: np.ndarray) -> np.ndarray:
-            return np.insert(array.astype(np.result_type(array, after)), lasts + 1, after[lasts], 0)
+            widened = array.astype(np.result_type(array, after), copy=False)
+            return np.insert(widened, lasts + 1, after[lasts], 0)
 
         if rows == steps and not (actions or successors or rewards is not None):
             lengths -= 1  # the rows are observations alone, and the last of each episode is marked

@@ -59,7 +59,7 @@ class Samples(nn.Module):
         super().__init__()
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor, is_saved)
-        self._names, self.capacity = list(tensors), len(tensor)
+        self._names, self.capacity, self._is_saved = list(tensors), len(tensor), is_saved
         self.count = count  # of all that have been added
 
     def __len__(self) -> int:
@@ -81,7 +81,7 @@ class Samples(nn.Module):
         return self.count
 
     def set_extra_state(self, state: int) -> None:
-        self.count = state
+        self.count = state if self._is_saved else self.count
 
 
 class Standardizer(nn.Module):

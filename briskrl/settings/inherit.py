@@ -18,6 +18,9 @@ from briskrl.storage.checkpoints import Checkpoint
 from briskrl.storage.folder import checkpoints_in
 from briskrl.storage.sources import CheckpointReader
 
+# What marks an import path in keys whose names an older trainer, or an environment, may use freely.
+_LATER_IMPORTS = {"self_play_opponent": ":<", "reward_model": ":<."}
+
 
 def continues_run(settings: Mapping[str, Any]) -> bool:
     """Whether they train in a `log_dir` that holds a checkpoint."""
@@ -93,7 +96,8 @@ def inherit(
     for key in keys:
         if key not in saved or (key in given and not isinstance(saved[key], dict)):
             continue
-        if not imports_code(key, saved[key]):
+        marks = "" if key in claimed else _LATER_IMPORTS.get(key, "")
+        if not (imports_code(key, saved[key]) or any(each in str(saved[key]) for each in marks)):
             inherited[key] = saved[key]
         elif config_file.exists() and key in (readable := _flat(read_yaml(config_file))):
             inherited[key] = readable[key]
@@ -127,9 +131,7 @@ def imports_code(key: str, value: object) -> bool:
         return any(imports_code(key, item) for item in value)
     if key == "env" and re.fullmatch(r"(pettingzoo|openspiel):[\w/-]+", str(value)):
         return False
-    marks = {"env": ":<", "encoder": ":<.", "self_play_opponent": ":<", "reward_model": ":<."}.get(
-        key, ""
-    )
+    marks = {"env": ":<", "encoder": ":<."}.get(key, "")
     return isinstance(value, str) and any(mark in value for mark in marks)
 
 

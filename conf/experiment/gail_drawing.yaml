@@ -1,7 +1,7 @@
 # @package _global_
 # Draws digits, from ten pictures of them. Run it in a checkout, which has the examples.
 env: examples.drawing:Canvas
-num_frames: 500_000
+num_frames: 300_000
 dataset:
   path: examples/digits.npz
 reward_model: gail
