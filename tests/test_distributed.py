@@ -76,7 +76,9 @@ def test_after_a_rank_is_killed_the_restart_continues_to_the_same_result():
     settings = {"env": "examples.custom_env:Maze", "num_frames": 2048, "save_interval": 512}
     settings |= {"curriculum": "adaptive", "curriculum.tasks": "[1,2,3]", "log_interval": 256}
     settings |= {"failure_buffer.size": 20, "failure_buffer.priority": "plr"}
+    settings |= {"reward_model": "rnd"}
     torchrun([["--nproc-per-node=2"]], log_dir="whole", **settings)
+    assert Path("state0-2048").read_bytes() == Path("state1-2048").read_bytes()
     Path("kill").write_text("1280")
     torchrun(
         [["--nnodes=2", "--nproc-per-node=1", "--max-restarts=3"]] * 2, log_dir="killed", **settings

@@ -137,7 +137,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         agent,
         stateful,
         required=(learner.checkpoint_key,),
-        unsaved=unsaved.lines,
+        unsaved=lambda: [*unsaved.lines(), *(rewards.unsaved() if rewards else ())],
         buffer=_buffer_files(job, learner),
         game=game,
     )
@@ -236,6 +236,10 @@ def _use_dataset(job: Job, learner: Learner, rewards: LearnedRewards | None) -> 
             needs_rewards = rewards is None or rewards.weights.env != 0
             is_episodic = rewards is not None and rewards.model.ends_at_time_limit
             datasets.fill_replay_buffer(router, buffer, needs_rewards, is_episodic)
+    elif config["dataset_path"] and not is_read and choice is False:
+        raise UserError(
+            "With dataset.replay=false and no reward model, nothing reads dataset.path."
+        )
     elif config["dataset_path"] and not is_read:
         raise UserError(
             "Nothing would read dataset.path. Add algorithm=bc to clone it, reward_model=gail to"

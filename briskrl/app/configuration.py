@@ -13,12 +13,13 @@ from briskrl.app.hooks import (
     settings_of,
 )
 from briskrl.app.routing import Config, Router
-from briskrl.errors import notify
+from briskrl.errors import UserError, notify
 from briskrl.releases import LATER_IN_ATARI
 from briskrl.settings import hydra_job
 from briskrl.settings.algorithm_keys import (
     AFTER_CLONING,
     AGENT_KEYS,
+    OFF_POLICY,
     ON_POLICY,
     applies,
     refuse_foreign,
@@ -65,7 +66,11 @@ def configure(owner: type, composition: Composition) -> Router:
     defaults, chosen = _for_algorithm(owner, settings)
     if is_after_cloning and own.get("mode", "train") == "train":
         defaults |= _after_cloning(owner, defaults | chosen, chosen)
-    if own.get("mode") == "record":
+    is_replay = own.get("config_file") is not None
+    if own.get("mode") in ("eval", "export") and "dataset_path" in schema_of(owner):
+        if chosen.pop("dataset_path", None) and not is_replay:
+            notify("nothing uses dataset.path in this mode. mode=record writes the episodes there.")
+    elif own.get("mode") == "record":
         chosen |= _FOR_RECORDING
     chosen["log_dir"] = log_dir
     keys = {*settings_of(owner, "build_agent"), *AGENT_KEYS} - {"algorithm"}
@@ -91,7 +96,14 @@ def _saved_algorithm(settings: Config, checkpoints: CheckpointReader) -> str | N
 
 def _after_cloning(owner: type, settings: Flat, chosen: Flat) -> Flat:
     """Return the defaults that keep an on-policy learner from destroying a cloned policy."""
-    if settings.get("algorithm", "ppo") not in ON_POLICY:
+    if (algorithm := settings.get("algorithm", "ppo")) in OFF_POLICY and not chosen.get(
+        "load_partial"
+    ):
+        raise UserError(
+            f"A clone is PPO's agent, and cannot start algorithm={algorithm}. Give that the"
+            " dataset.path instead, for its replay buffer."
+        )
+    if algorithm not in ON_POLICY:
         return {}
     known = schema_of(owner)
     guards = {k: v for k, v in AFTER_CLONING.items() if k in known and k not in chosen}

@@ -150,6 +150,8 @@ def fill_replay_buffer(
 
 def dataset_writer(router: Router) -> MinariWriter | NpzWriter:
     name = router.config["dataset_path"] or router.config["log_dir"] / "dataset"
+    if Path(name).suffix.lower() in (".npy", ".pkl", ".pt", ".csv", ".h5", ".hdf5", ".json"):
+        raise UserError(f"dataset.path={name} must be a folder, a Minari id, or end in .npz.")
     is_arrays = is_npz(name)
     writer = NpzWriter(Path(name).expanduser().absolute()) if is_arrays else MinariWriter(name)
     if writer.path.exists():

@@ -100,10 +100,14 @@ def learned_rewards(
         config["reward_model_weight"],
         float(not model.replaces_reward) if of_env is None else of_env,
     )
+    if not (weights.model or weights.env):
+        raise UserError("Both rewards have a weight of 0. For a baseline, add env_reward_weight=1.")
     options, generator = router.build(BackendOptions), np.random.default_rng(seed)
     parts = model.to(rollouts.device), weights, rollouts, options, group, generator
     if not isinstance(buffer := getattr(learner, "replay_buffer", None), ReplayBuffer):
         return LearnedRewards(*parts)
+    if not weights.env:
+        router.used -= {"normalize_reward", "reward_clip"}
     replayed = ReplayedRewards(*parts)
     replayed.read_from(buffer, learner.frames_per_round)
     return replayed

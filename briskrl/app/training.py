@@ -179,6 +179,9 @@ class Training:
         """Take in every rank's episodes and statistics, and move the curriculum on."""
         run, metrics = self.run, self.metrics
         self.curriculum.score(run.rollouts)
+        if self.rewards:
+            with run.timer.phase("reward_model"):
+                metrics.add(self.rewards.after_round(run.frames))
         own = episodes, self._losses(statistics, run.learner.end_round()), self.sampler.metrics
         if self.job.progress.is_due(self.job.config["log_interval"]) or run.finished:
             metrics.add(action_spread(run.agent, run.rollouts))
@@ -190,9 +193,6 @@ class Training:
         if self.job.progress.is_due(self.job.config["log_interval"]) or run.finished:
             self.unsaved.watch()
         metrics.add(losses | mean_over_ranks(sampling))
-        if self.rewards:
-            with run.timer.phase("reward_model"):
-                metrics.add(self.rewards.after_round(run.frames))
         if not self.warmup.frozen:  # a frozen policy has no divergence
             self.schedules.adapt(losses.get("loss/approx_kl"))
         metrics.current |= run.learner.present_metrics() | self.curriculum.advance(

@@ -6,9 +6,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from briskrl.errors import UserError
 from briskrl.spaces.tree import Space
 
 Nested = Any
+
+
+class Misfit(UserError):
+    """A dataset is not of the environment's spaces."""
 
 
 @dataclass(frozen=True)

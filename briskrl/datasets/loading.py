@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from gymnasium import spaces
 
-from briskrl.datasets.contract import Episodes, Nested, Reader
+from briskrl.datasets.contract import Episodes, Misfit, Nested, Reader
 from briskrl.datasets.dataset import Dataset
 from briskrl.datasets.minari_files import MinariReader
 from briskrl.datasets.npz_files import NpzReader
@@ -23,10 +23,7 @@ _UNREADABLE = (
     *(OSError, EOFError, ValueError, LookupError, TypeError, AssertionError, ImportError),
     *(NotImplementedError, zipfile.BadZipFile, zlib.error),
 )
-
-
-class _Misfit(UserError):
-    pass
+_FEWEST_TO_JUDGE = 50  # a short episode's actions, as drawn, may all have been clipped
 
 
 def is_npz(name: str | Path) -> bool:
@@ -52,7 +49,7 @@ def load_dataset(
         row = sum(each.nbytes for each in layout.example().values()) + 4 * layout.actions.width + 4
         require_room(reader.slots * row + reader.scratch_bytes)
         return _read(str(name), reader, layout, wanted, needs_masks=parts is None)
-    except _Misfit as error:
+    except Misfit as error:
         raise UserError(
             f"The dataset {name} does not fit the environment: {error}\nIt has {reader.describe()}."
             f"\nThe environment has observations {layout.observation_space} and actions"
@@ -75,19 +72,19 @@ def _check_spaces(reader: Reader, layout: Layout, parts: Sequence[Part]) -> None
     offered = dict(leaves(reader.observation_space))
     for part in parts:
         if part.path not in offered:
-            raise _Misfit(f"it lacks the {part.name}.")
+            raise Misfit(f"it lacks the {part.name}.")
         if _form(offered[part.path]) != _form(part.space):
-            raise _Misfit(f"the {part.name} is of another kind.")
+            raise Misfit(f"the {part.name} is of another kind.")
     if reader.action_space is None:
         return
     theirs, ours = dict(leaves(reader.action_space)), dict(leaves(layout.action_space))
     if {k: _form(x) for k, x in theirs.items()} != {k: _form(x) for k, x in ours.items()}:
-        raise _Misfit("the actions are of another kind.")
+        raise Misfit("the actions are of another kind.")
     for path, leaf in ours.items():
         if isinstance(leaf, spaces.Box):
             bounds = [getattr(theirs[path], end, np.nan) for end in ("low", "high")]
             if not np.allclose(bounds, [leaf.low, leaf.high]):
-                raise _Misfit("the actions have other bounds.")
+                raise Misfit("the actions have other bounds.")
 
 
 def _read(
@@ -138,14 +135,14 @@ def _write_observations(
 ) -> None:
     for part in parts:
         if (values := pick(observations, part.path)) is None:
-            raise _Misfit(f"it lacks the {part.name}.")
+            raise Misfit(f"it lacks the {part.name}.")
         try:
             if part.space.dtype == np.uint8 and part.field == "vector":
                 check_bytes(np.asarray(values), part.name)
             with np.errstate(over="ignore"):
                 layout.observations.write_part(fields, slice(None), part, observations)
         except UserError as error:
-            raise _Misfit(str(error)) from None
+            raise Misfit(str(error)) from None
         if not np.isfinite(fields[part.field]).all():
             raise UserError(f"its {part.name} has a value that is not finite in float32.")
         if isinstance(part.space, spaces.Box) and part.space.dtype != np.uint8:
@@ -159,17 +156,22 @@ def _encode(actions: Nested, count: int, layout: Layout) -> np.ndarray:
     for path, leaf in leaves(layout.action_space):
         name, values = f"action {dotted(path)}".strip(), pick(actions, path)
         if values is None or np.size(values) != count * np.prod(leaf.shape or ()):
-            raise _Misfit(
+            raise Misfit(
                 f"it lacks the {name}." if values is None else f"the {name}'s shape differs."
             )
     rows, heads = layout.actions.encode_batch(actions, count), layout.actions.categories
     if not np.isfinite(rows).all():
         raise UserError("an action is not finite.")
     chosen, values = rows[:, : len(heads)], rows[:, len(heads) :]
-    if ((chosen % 1 != 0) | (chosen < 0) | (chosen >= heads)).any():
-        raise _Misfit("an action is none of the choices.")
+    if len(wrong := np.argwhere((chosen % 1 != 0) | (chosen < 0) | (chosen >= heads))):
+        raise Misfit(f"the action of step {wrong[0, 0]} is none of the choices.")
     clipped = values.clip(*layout.actions.bounds)
-    if not np.allclose(values, clipped, atol=1e-6):
+    is_beyond = ~np.isclose(values, clipped, atol=1e-6)
+    if is_beyond.size > _FEWEST_TO_JUDGE and is_beyond.all():
+        raise Misfit(
+            f"its actions, from {values.min():g} to {values.max():g}, are all out of bounds."
+        )
+    if is_beyond.any():
         notify_once("some of the dataset's actions lie beyond the bounds, and are clipped to them.")
     values[:] = clipped
     return rows

@@ -8,14 +8,14 @@ from typing import IO
 
 import numpy as np
 
-from briskrl.datasets.contract import Episodes, Nested
+from briskrl.datasets.contract import Episodes, Misfit, Nested
 from briskrl.errors import UserError, notify
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.tree import Path as KeyPath
 from briskrl.spaces.tree import Space, assemble, dotted, leaves, pick
 from briskrl.storage.files import write_atomically, writing
 
-# Each array, with the names under which other tools save it.
+# Each array, with the names under which other tools save it. Each may be singular too.
 _NAMES = {
     "observations": ("obs",),
     "next_observations": ("next_obs",),
@@ -57,7 +57,8 @@ class NpzReader:
         return f"the arrays {', '.join(listed)}"
 
     def _find(self, name: str, path: KeyPath = ()) -> str | None:
-        keys = [_key(each, path) for each in (name, *_NAMES[name])]
+        names = name, *_NAMES[name]
+        keys = [_key(each, path) for each in (*names, *(x.removesuffix("s") for x in names))]
         keys += [dotted(path)] if path and name == "observations" else []
         return next((key for key in keys if key in self._shapes), None)
 
@@ -91,8 +92,17 @@ class NpzReader:
             raise UserError("it has no observations.")
         if self._unread:
             notify(f"of {self._path.name}, these are not read: {', '.join(self._unread)}.")
-        if self._find("terminations") == "dones" and "truncations" not in flags:
+        if self._find("terminations") in ("dones", "done") and "truncations" not in flags:
             notify("dones is read as terminations. If some are time limits, add truncations.")
+
+        for path, leaf in leaves(space):
+            if path in observations and _squeezed(observations[path].shape[1:]) != _squeezed(
+                leaf.shape
+            ):
+                raise Misfit(
+                    f"{_key('observations', path)} must have a row of shape {leaf.shape or ()} for"
+                    " each step, with the episodes end to end."
+                )
 
         rows = _common_length(observations.values(), "observations")
         of_steps = [*actions.values(), *successors.values(), *flags.values()]
@@ -149,13 +159,19 @@ def _header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
     return shape, dtype
 
 
+def _squeezed(shape: tuple[int, ...] | None) -> list[int]:
+    return [size for size in shape or () if size != 1]
+
+
 def _nested(space: Space, arrays: Mapping[KeyPath, np.ndarray]) -> Nested:
     return assemble(space, (arrays.get(path) for path, _ in leaves(space)))
 
 
 def _common_length(arrays: Iterable[np.ndarray], names: str) -> int:
     lengths = set(map(len, arrays))
-    if len(lengths) > 1 or 0 in lengths:
+    if lengths == {0}:
+        raise UserError("it is empty.")
+    if len(lengths) > 1:
         raise UserError(f"its {names} must have one number of rows, and have {sorted(lengths)}.")
     return lengths.pop()
 

@@ -59,7 +59,7 @@ class Samples(nn.Module):
         super().__init__()
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor, is_saved)
-        self._names, self.capacity, self._is_saved = list(tensors), len(tensor), is_saved
+        self._names, self.capacity = tuple(tensors), len(tensor)
         self.count = count  # of all that have been added
 
     def __len__(self) -> int:
@@ -76,12 +76,6 @@ class Samples(nn.Module):
 
     def read(self, rows: Tensor) -> Tensors:
         return {name: self.get_buffer(name).index_select(0, rows) for name in self._names}
-
-    def get_extra_state(self) -> int:
-        return self.count
-
-    def set_extra_state(self, state: int) -> None:
-        self.count = state if self._is_saved else self.count
 
 
 class Standardizer(nn.Module):

@@ -91,6 +91,9 @@ class LearnedRewards:
         mix = f"{self.weights.model:g} x {type(self.model).__name__}"
         return f"{mix} + {self.weights.env:g} x the environment's; {self._backend.describe()}"
 
+    def unsaved(self) -> list[str]:
+        return [f"any change in {type(self.model).__name__}.{x}" for x in self._state.unsaved]
+
     def after_collecting(self) -> dict[str, float]:
         """Return the metrics, as `after_round` does."""
         rollouts = self._rollouts

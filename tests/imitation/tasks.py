@@ -139,11 +139,12 @@ class Formula(RewardModel):
 
 
 class PlainCounts(RewardModel):
-    """As one would first write it: with a dict, and an optimiser that it steps itself."""
+    """As one would first write it: with a dict, a helper, and an optimiser that it steps."""
 
     def __init__(self):
         super().__init__()
         self.counts, self.total, self.line = Counter(), 0, torch.nn.Linear(1, 1)
+        self.moments = gym.wrappers.utils.RunningMeanStd()
         self.own = torch.optim.Adam(self.line.parameters(), 0.1)
 
     def cells(self, experience):
@@ -151,11 +152,12 @@ class PlainCounts(RewardModel):
 
     def forward(self, experience):
         shares = [self.counts[cell] / (1 + self.total) for cell in self.cells(experience)]
-        return self.line(torch.tensor(shares)[:, None])[:, 0]
+        return self.line(torch.tensor(shares)[:, None])[:, 0] + float(self.moments.mean)
 
     def update(self, experience):
         self.counts.update(self.cells(experience))
         self.total += experience.size
+        self.moments.update(experience.actions[:, 0].numpy())
         self.own.zero_grad()
         (self(experience) - self.generator.random()).square().mean().backward()
         self.own.step()

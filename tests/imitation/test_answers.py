@@ -62,10 +62,9 @@ def test_rnd_finds_a_reward_that_ppo_alone_does_not(fit):
 
 def test_both_take_every_kind_of_space(fit):
     own = {"env": Everything, "rollout_steps": 4, "num_frames": 32, "minibatch_size": 16}
-    source = fit(**own, backend="torch")
-    dataset = {"path": "a.npz"}
-    fit(mode="record", load_path=source["dir"], env=Everything, dataset=dataset)
-    small = {"minibatch_size": 4, "updates_per_frame": 0.1}
-    for model, more in (("gail", {"dataset": dataset}), ("rnd", {})):
-        run = fit(**own, reward_model=model, **{model: small}, **more)
+    small, dataset = {"minibatch_size": 4, "updates_per_frame": 0.1}, {"path": "a.npz"}
+    curious = fit(**own, reward_model="rnd", rnd=small)
+    fit(mode="record", load_path=curious["dir"], env=Everything, dataset=dataset, eval_episodes=2)
+    imitating = fit(**own, reward_model="gail", gail=small, dataset=dataset)
+    for run in (curious, imitating):
         assert run["reward_model/grad_norm"] > 0 and run["reward_model/reward"] != 0

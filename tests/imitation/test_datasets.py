@@ -122,7 +122,7 @@ def test_a_recording_that_fails_leaves_no_dataset(fit):
             "next_obs": AFTER[:, 0],
             "acts": np.float32(STEPS["actions"])[:, None],
             "rews": STEPS["rewards"],
-            "terminals": np.float32(ENDS["terminations"]),
+            "terminal": np.float32(ENDS["terminations"]),
         },
     ],
     ids=["as Minari", "with successors", "other names and types"],
@@ -152,6 +152,7 @@ def test_arrays_may_lack_final_observations_or_actions_or_steps():
         ({"actions": [0, 1, 3, 0, 1]}, "none of the choices"),
         ({"actions": [0, 1, 0.5, 0, 1]}, "none of the choices"),
         ({"actions": np.zeros((5, 2))}, "action's shape"),
+        ({"observations": np.zeros((5, 3, 1))}, "episodes end to end"),
         ({"actions": [0, 1]}, r"one number of rows, and have \[2, 5\]"),
         ({"observations": np.zeros((6, 1))}, "needs 5 or 7 observations, not 6"),
         ({"observations": BEFORE + np.nan}, "not finite"),
@@ -164,6 +165,14 @@ def test_bad_arrays_are_refused_with_the_cause(changes, message):
     layout = Layout(LINE.observation_space, LINE.action_space, offers_masks=True)
     with pytest.raises(UserError, match=message):
         read(layout, **{"observations": BEFORE, **STEPS, **ENDS} | changes)
+
+
+def test_actions_are_clipped_unless_all_are_on_another_scale(capsys):
+    layout, seen = Layout(LINE.observation_space, spaces.Box(10, 20, (1,))), np.zeros(99)
+    assert read(layout, obs=seen, acts=np.arange(99)).actions[:99].max() == 20
+    assert "are clipped" in capsys.readouterr().err
+    with pytest.raises(UserError, match="from -1 to 1, are all out of bounds"):
+        read(layout, obs=seen, acts=np.linspace(-1, 1, 99))
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """The seam of reward models, with every kind of learner."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -18,6 +20,7 @@ def formula(before, action, terminated, updates):
     return before + 10 * (before + 1) + 100 * action + 1000 * terminated + updates
 
 
+@pytest.mark.parametrize(("backend", "num_workers"), [("fused", 1), ("torch", 0)])
 def test_ppo_reads_the_mix_and_reports_the_environments_own_return(fit, backend, num_workers):
     paid = []
 
@@ -149,6 +152,20 @@ def test_a_model_from_the_hook_learns_by_its_own_loss(fit, backend):
     assert [row["reward_model/reward"] for row in timeless_rows(run["dir"])] == [0, 1, 1.5, 1.75]
 
 
+def test_what_a_checkpoint_cannot_hold_is_named(fit, capsys):
+    model = Formula()
+    model.dice = random.Random(0)
+    fit(reward_model=model, num_frames=1, backend="torch")
+    assert "would lose: any change in Formula.dice." in capsys.readouterr().err
+
+
+def test_with_replay_a_bad_reward_is_blamed_and_an_idle_normaliser_is_named(learn, capsys):
+    own = {"env_reward_weight": 0, "normalize_reward": True, "backend": "torch"}
+    with pytest.raises(UserError, match="Formula pays a reward that is not finite"):
+        learn("dqn", reward_model=Formula(np.nan), **own)
+    assert "nothing uses normalize_reward" in capsys.readouterr().err
+
+
 def test_what_is_no_sound_model_is_refused(fit):
     class Column(Formula):
         def forward(self, experience):
@@ -169,6 +186,8 @@ def test_what_is_no_sound_model_is_refused(fit):
     ]:
         with pytest.raises(UserError, match=message):
             fit(reward_model=model, backend="torch")
+    with pytest.raises(UserError, match="weight of 0"):
+        fit(reward_model=Formula, reward_model_weight=0, env_reward_weight=0)
     with pytest.raises(UserError, match="no game"):
         fit(reward_model="rnd", env="openspiel:tic_tac_toe", backend="torch")
 
