@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from briskrl.errors import UserError
+from briskrl.errors import UserError, counted
 from briskrl.rollouts import Minibatch
 
 Value = TypeVar("Value")
@@ -86,6 +86,11 @@ class TorchrunGroup(ProcessGroup):
         try:
             yield
         except RuntimeError as error:
+            if "NCCL" in str(error) or "CUDA" in str(error):
+                raise UserError(
+                    f"Rank {self.rank} cannot exchange between GPUs. The last checkpoint stands,"
+                    f" and NCCL_DEBUG=INFO tells more.\n{error}"
+                ) from error
             raise UserError(
                 f"Rank {self.rank} has lost another rank, whose own output says why. The last"
                 " checkpoint stands."
@@ -102,6 +107,19 @@ def _on_host(value: object) -> object:
 
 def ranks_on_this_machine() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def gpu_of_rank(device: str) -> int | None:
+    """Return this rank's own GPU, if it has one. Refuse a `device` that would share one."""
+    ranks, gpus = ranks_on_this_machine(), torch.cuda.device_count()
+    if device == "cpu" or (device == "auto" and ranks > gpus):
+        return None
+    if ranks > gpus or (":" in device and ranks > 1):
+        raise UserError(
+            f"device={device} would put several of this machine's {ranks} ranks on one GPU. Give"
+            f" device=cuda, with at most {counted(gpus, 'rank')}, or device=cpu."
+        )
+    return int(device.partition(":")[2] or os.environ.get("LOCAL_RANK", 0))
 
 
 def _name_attempt(store: distributed.Store, rank: int, size: int) -> str:
@@ -148,10 +166,10 @@ def joining(mode: str, log_dir: Path | None, device: str) -> Iterator[ProcessGro
         return
     if mode != "train" or log_dir is None:
         raise UserError("torchrun needs mode=train and a log_dir, from which a restart continues.")
-    has_gpus = torch.cuda.is_available() and device != "cpu"
-    if has_gpus:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    backend = "cpu:gloo,cuda:nccl" if has_gpus else "gloo"
+    if (gpu := gpu_of_rank(device)) is not None:
+        torch.cuda.set_device(gpu)
+    # NCCL starts only at its first exchange, so a run that stays on the CPU never needs it.
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and device != "cpu" else "gloo"
     try:
         store, rank, size = next(distributed.rendezvous("env://"))
         attempt = distributed.PrefixStore(_name_attempt(store, rank, size), store)

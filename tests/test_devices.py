@@ -7,8 +7,10 @@ from gymnasium import spaces
 
 from briskrl import Callback, UserError, load_policy
 from briskrl.agents import Agent
+from briskrl.app.resources import choose_device
 from briskrl.backends.contract import LossSettings
 from briskrl.backends.pytorch import torch_backend
+from briskrl.distributed import TorchrunGroup, gpu_of_rank
 from briskrl.ppo import ppo_loss
 from briskrl.rollouts import RolloutStorage
 from briskrl.sampling import lockstep
@@ -66,6 +68,32 @@ def test_alternating_halves_collect_what_lockstep_does(fit, monkeypatch, staging
     torch.testing.assert_close(*states, rtol=1e-4, atol=1e-5)
     with pytest.raises(UserError, match="an even num_workers"):
         fit(sampler="alternating")
+
+
+def test_a_rank_gets_a_gpu_of_its_own_or_none(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert [gpu_of_rank(each) for each in ("auto", "cuda", "cpu")] == [1, 1, None]
+    assert choose_device("auto", np.inf).type == "cuda"
+    with pytest.raises(UserError, match="device=cuda:0 would put several"):
+        gpu_of_rank("cuda:0")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
+    assert gpu_of_rank("auto") is None and choose_device("auto", np.inf).type == "cpu"
+    with pytest.raises(UserError, match="at most 2 ranks"):
+        gpu_of_rank("cuda")
+
+
+def test_an_error_of_nccl_is_not_taken_for_a_lost_rank(monkeypatch):
+    def fail(tensor):
+        raise torch.distributed.DistBackendError("NCCL error: Duplicate GPU detected")
+
+    replaced = {"get_rank": lambda: 0, "get_world_size": lambda: 2, "all_reduce": fail}
+    for name, function in replaced.items():
+        monkeypatch.setattr(torch.distributed, name, function)
+    with pytest.raises(UserError, match="Duplicate GPU detected"):
+        TorchrunGroup().all_reduce(torch.zeros(1))
 
 
 def test_bf16_learns(fit):

@@ -10,8 +10,8 @@ from threadpoolctl import threadpool_limits
 
 from briskrl.app.job import Job
 from briskrl.cores import cgroup_folders, usable_cores
-from briskrl.distributed import ranks_on_this_machine
-from briskrl.errors import UserError
+from briskrl.distributed import gpu_of_rank, ranks_on_this_machine
+from briskrl.errors import UserError, notify
 from briskrl.networks.layers import widths
 from briskrl.rollouts import RolloutStorage
 from briskrl.seeding import derive_seed, separate_randomness
@@ -50,9 +50,14 @@ def claim_device(job: Job, layout: Layout, batch_size: int) -> torch.device:
 
 
 def choose_device(device: str, work: float) -> torch.device:
-    if device == "auto":
-        device = "cuda" if work >= _WORK_FOR_CUDA and torch.cuda.is_available() else "cpu"
-    return torch.device(device)
+    if device != "auto":
+        return torch.device(device)
+    if work < _WORK_FOR_CUDA or not torch.cuda.is_available():
+        return torch.device("cpu")
+    if gpu_of_rank(device) is None:
+        notify("this machine has more ranks than GPUs, so device=auto takes the CPU.")
+        return torch.device("cpu")
+    return torch.device("cuda")
 
 
 @contextmanager
