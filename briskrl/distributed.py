@@ -119,7 +119,7 @@ def gpu_of_rank(device: str) -> int | None:
             f"device={device} would put several of this machine's {ranks} ranks on one GPU. Give"
             f" device=cuda, with at most {counted(gpus, 'rank')}, or device=cpu."
         )
-    return int(device.partition(":")[2] or os.environ.get("LOCAL_RANK", 0))
+    return int(device.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
 
 
 def _name_attempt(store: distributed.Store, rank: int, size: int) -> str:

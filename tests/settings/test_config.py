@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from briskrl import Trainer, UserError
@@ -6,6 +7,7 @@ from briskrl.app.configuration import configure
 from briskrl.settings.composition import from_keywords
 from briskrl.settings.groups import choices_of, read_choice
 from tests import tasks
+from tests.helpers import ROOT
 
 
 def configured(**settings):
@@ -141,4 +143,9 @@ def test_a_broken_file_is_explained(tmp_path, text, message):
     [x for x in choices_of("experiment") if "algorithm" not in read_choice("experiment", x)],
 )
 def test_every_preset_of_ppos_trains(fit, experiment):
-    assert fit(experiment=experiment, minibatch_size=64, num_frames=1)["status"] == "finished"
+    np.savez("cheetah.npz", observations=np.zeros((9, 17)), actions=np.zeros((9, 6)))
+    paths = {"gail_drawing": ROOT / "examples/digits.npz", "gail_half_cheetah": "cheetah.npz"}
+    own = {"dataset": {"path": paths[experiment]}} if experiment in paths else {}
+    assert (
+        fit(experiment=experiment, minibatch_size=64, num_frames=1, **own)["status"] == "finished"
+    )
