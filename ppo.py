@@ -7,7 +7,6 @@ Change the loss in `ppo_loss`. It is the only definition: the fused back end rec
 the recording.
 """
 
-import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -20,7 +19,7 @@ from briskrl.agents import Agent
 from briskrl.backends.choose import BackendOptions, choose_backend
 from briskrl.backends.contract import Backend, BackendInfo, Loss, LossSettings
 from briskrl.distributed import ProcessGroup
-from briskrl.errors import UserError
+from briskrl.errors import UserError, require_finite_statistics
 from briskrl.interfaces import Actor
 from briskrl.learner import Learner
 from briskrl.rollouts import Batch, RolloutStorage
@@ -108,12 +107,8 @@ class PPO:
             self.group.all_reduce(backend.gradient)
             backend.apply()
 
-        statistics = backend.statistics()
-        if broken := [name for name, value in statistics.items() if not math.isfinite(value)]:
-            raise UserError(
-                f"The update is not finite in: {', '.join(broken)}. That step was not applied."
-                " Try a lower learning_rate, or normalize_obs=true normalize_reward=true."
-            )
+        remedy = ", or normalize_obs=true normalize_reward=true"
+        statistics = require_finite_statistics(backend.statistics(), remedy=remedy)
         # Only now, so that the rollout was both collected and learnt from with the same inputs.
         if normalizer := self.agent.obs_normalizer:
             normalizer.merge(rollouts.real(rollouts.observations["vector"]), self.group)

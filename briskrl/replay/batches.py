@@ -70,7 +70,7 @@ class TransitionReader(NamedTuple):
         rewards = drawn["rewards"][:, None] if "rewards" in drawn else slots.read("rewards", ahead)
         rewards = scale(rewards) if scale else rewards
         if self.relabel:
-            before, actions, after, ended = _steps_at(slots, ahead)
+            before, actions, after, ended = steps_at(slots, ahead)
             before, after = self._with_goals(before, drawn), self._with_goals(after, drawn)
             steps = before, actions, after, drawn.get("ends", ended), rewards.flatten()
             rewards = self.relabel(*steps).view(ahead.shape)
@@ -113,7 +113,7 @@ class SequenceReader(NamedTuple):
         rewards = slots.read("rewards", paid)
         rewards = scale(rewards) if scale else rewards
         if self.relabel:
-            rewards = self.relabel(*_steps_at(slots, paid), rewards.flatten()).view(paid.shape)
+            rewards = self.relabel(*steps_at(slots, paid), rewards.flatten()).view(paid.shape)
         rewards = torch.stack([rewards[k : k + self.length] for k in range(self.n_step)], dim=2)
         returns, steps = n_step_returns(rewards, slots.read("is_step", ahead), self.gamma)
         ends = slots.read("is_terminal", slots.after(rows, steps.long()))
@@ -130,7 +130,8 @@ class SequenceReader(NamedTuple):
         )
 
 
-def _steps_at(slots: Slots, rows: Tensor) -> tuple[Observations, Tensor, Observations, Tensor]:
+def steps_at(slots: Slots, rows: Tensor) -> tuple[Observations, Tensor, Observations, Tensor]:
+    """Return their observations, actions, next observations and terminations."""
     rows = rows.flatten()
     next_rows = slots.after(rows, torch.ones_like(rows))
     before, after = slots.read_observations(rows), slots.read_observations(next_rows)

@@ -10,6 +10,7 @@ from torch import Tensor
 from briskrl.backends.choose import BackendOptions
 from briskrl.distributed import ProcessGroup
 from briskrl.errors import UserError, require_finite_statistics
+from briskrl.replay.batches import steps_at
 from briskrl.replay.buffer import ReplayBuffer
 from briskrl.rewards.model import Experience, RewardModel, Tensors
 from briskrl.rewards.saving import ModelState
@@ -182,23 +183,12 @@ class ReplayedRewards(LearnedRewards):
         # Not after a part of a round, so that a run which ends there can be extended exactly.
         if frames // self._period == self._frames // self._period:
             return {}
-        ring, slots = self._ring, self._ring.slots
+        ring = self._ring
         firsts = np.maximum(self._seen, ring.oldest + ring.shape.history * (ring.oldest > 0))
-        positions, envs = ring.between(firsts, ring.heads)
+        rows = ring.rows(*ring.between(firsts, ring.heads))
         self._seen[:], self._frames = ring.heads, frames
-        is_step = ring.get("is_step", ring.rows(positions, envs))
-        rows, next_rows = (
-            torch.as_tensor(ring.rows(positions + ahead, envs)[is_step], device=ring.device)
-            for ahead in (0, 1)
-        )
-        experience = _moved(
-            slots.read_observations(rows),
-            slots.read("actions", rows),
-            slots.read_observations(next_rows),
-            slots.read("is_terminal", next_rows),
-            self._as_received,
-            self._rollouts.device,
-        )
+        steps = torch.as_tensor(rows[ring.get("is_step", rows)], device=ring.device)
+        experience = _moved(*steps_at(ring.slots, steps), self._as_received, self._rollouts.device)
         return self._learn(experience, self._rewards(experience))
 
     def state_dict(self) -> State:

@@ -7,12 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from briskrl.errors import UserError, did_you_mean
 from briskrl.networks.encoders import one_hot
 from briskrl.networks.images import ImageEncoder
 from briskrl.networks.layers import mlp
-from briskrl.spaces.observations import ObservationLayout, Part
-from briskrl.spaces.tree import dotted
+from briskrl.spaces.observations import ObservationLayout, Part, match_keys
 
 _WORD_BINS = 256
 _LARGEST_FLAT_IMAGE = 2048  # entries. A larger one goes through convolutions
@@ -20,13 +18,8 @@ _LARGEST_FLAT_IMAGE = 2048  # entries. A larger one goes through convolutions
 
 def chosen_parts(layout: ObservationLayout, keys: Sequence[str], setting: str) -> list[Part]:
     """Return the parts under these dotted keys; with none, all."""
-    names = [dotted(part.path) for part in layout.parts]
-    under = {key: [n for n in names if f"{n}.".startswith(f"{key}.")] for key in keys}
-    for key in (key for key in keys if not under[key]):
-        hint = did_you_mean(key, names)
-        raise UserError(f"{setting} names {key!r}, which the observation lacks.{hint}")
-    chosen = {name for each in under.values() for name in each} or set(names)
-    return [part for part in layout.parts if dotted(part.path) in chosen]
+    chosen = match_keys(keys, [part.path for part in layout.parts], setting)
+    return [part for part in layout.parts if part.path in chosen or not keys]
 
 
 class Inputs:

@@ -132,7 +132,7 @@ class ObservationLayout:
         self.digits: dict[Path, _Digits] = {}
 
         found = [leaf for leaf in leaves(space) if not (mask_size and leaf[0] == (MASK_KEY,))]
-        hidden = _match_keys(critic_only_keys, [path for path, _ in found])
+        hidden = match_keys(critic_only_keys, [path for path, _ in found], "critic_only_keys")
         for path, leaf in found:
             if path not in hidden:
                 self._add(path, leaf, images, critic_only=False)
@@ -262,12 +262,13 @@ def _is_image(space: Space, images: Images) -> bool:
     return space.dtype == np.uint8 and (len(space.shape) > 2 or min(space.shape) >= 16)
 
 
-def _match_keys(keys: Sequence[str], paths: list[Path]) -> set[Path]:
+def match_keys(keys: Sequence[str], paths: list[Path], setting: str) -> set[Path]:
+    """Return the paths under these dotted keys, which are the value of that setting."""
     matched: set[Path] = set()
     for key in keys:
         under = {path for path in paths if f"{dotted(path)}.".startswith(f"{key}.")}
         if not under:
             hint = did_you_mean(str(key), map(dotted, paths))
-            raise UserError(f"critic_only_keys names {key!r}, which the observation lacks.{hint}")
+            raise UserError(f"{setting} names {key!r}, which the observation lacks.{hint}")
         matched |= under
     return matched
