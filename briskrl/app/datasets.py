@@ -1,7 +1,6 @@
 """From the config to a dataset, and to the parts that learn from one or record one."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -113,21 +112,20 @@ def cloning_learner(
     router = Router.current()
     if rollouts.num_games:
         raise UserError("algorithm=bc is for one agent, and this is a game.")
+    settings = {key: router.config[key] for key in ("entropy_coef", "bc_held_out")}
+    router.used |= {"minibatch_size", *settings}
     return router.build(
-        partial(
-            learner_class or BC,
-            agent,
-            optimizer,
-            rollouts,
-            _with_actions(router, rollouts.layout, "algorithm=bc"),
-            router.build(BackendOptions),
-            group,
-            np.random.default_rng(derive_seed(router.config["seed"], "minibatches")),
-        ),
+        learner_class or BC,
+        agent,
+        optimizer,
+        rollouts,
+        _with_actions(router, rollouts.layout, "algorithm=bc"),
+        router.build(BackendOptions),
+        group,
+        np.random.default_rng(derive_seed(router.config["seed"], "minibatches")),
         minibatch_size=check_minibatches(rollouts.num_envs, router.config),
-        entropy_coef=router.config["entropy_coef"],
-        bc_held_out=router.config["bc_held_out"],
         is_fresh=not router.config["load_path"],
+        **settings,
     )
 
 

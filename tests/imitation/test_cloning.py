@@ -65,6 +65,13 @@ def test_held_out_steps_are_never_drawn_and_sequences_follow_their_episodes(clon
     assert torch.cat(drawn).unique().tolist() == learnt.tolist() and len(held) == 10
 
 
+def test_the_keys_that_cloning_uses_are_recorded(clone, balancing, capsys):
+    run = clone(balancing, entropy_coef=0.1, num_frames=1, backend="torch")
+    written = yaml.safe_load((run["dir"] / "config.yaml").read_text())
+    assert (written["entropy_coef"], written["minibatch_size"]) == (0.1, 32)
+    assert "nothing uses" not in capsys.readouterr().err
+
+
 def test_a_clone_with_memory_remembers(clone):
     dataset = demonstrate("a.npz", tasks.Remember(), naming, 40)
     own = {"recurrent": "gru", "recurrent_size": 16, "rollout_steps": 8, "learning_rate": 0.01}
