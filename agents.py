@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from briskrl.errors import UserError
 from briskrl.networks.bounded import ActionScale, Beta, Bounds, SquashedGaussian
 from briskrl.networks.distributions import ActionDistribution, Distribution, gsde
 from briskrl.networks.encoders import Encoder, EncoderSetting, Observations, build_encoder
@@ -106,6 +107,8 @@ class Agent(nn.Module):
             actor_inputs = critic_inputs = recurrent_size
 
         shared = actor_widths[:shared_layers]
+        if shared and actor_inputs != critic_inputs:
+            raise UserError("The critic sees more than the actor, so shared_layers must be 0.")
         self.trunk = hidden_layers(actor_inputs, shared, activation, layer_norm)
         if shared:
             actor_widths, critic_widths = actor_widths[len(shared) :], critic_widths[len(shared) :]

@@ -8,9 +8,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
-
 from briskrl.curricula.tasks import Task, check_task, key_of
+from briskrl.devices import check_device
 from briskrl.envs.given import GivenEnv
 from briskrl.errors import UserError
 from briskrl.extras import require
@@ -225,6 +224,7 @@ class Config:
     atari_protocol: bool = option(False, "Learn from the sign of each reward, end an episode at each lost life, and press FIRE at its start. Whole games' scores are reported.")
     use_action_masks: bool = option(True, "Obey masks from info['action_mask'], an action_mask observation key or an action_masks() method.")
     critic_only_keys: list[str] = option([], "Keys of a Dict observation that the critic sees and the actor does not.")
+    critic_groups: list[str] = option(["critic", "privileged_state"], "The same for a simulator's observation groups, if it has any of these and critic_only_keys is empty.")
     text_length: int = option(32, "How many words and punctuation marks of a text observation the agent sees. If 0, text is left out.", least=0, most=65_536)
     observe_previous_action: bool = option(False, "Give the agent its last action as a further input.")
     seed_episodes: bool | Auto = option("auto", "Seed every episode, which an exact resume needs, or only the first. auto seeds them all unless that is costly or impossible.")
@@ -317,12 +317,12 @@ class Config:
     backend: Literal["auto", "fused", "torch"] = option("auto", "fused records each step and plays it as a tape; torch never does; auto is fused wherever it can be. The start-up line says which, and why.", free=True)
     sampler: Literal["lockstep", "alternating", "async"] = option("lockstep", "lockstep; alternating, where workers step half of the environments while the policy acts for the other half; or async, where each worker steps at its own pace, also during updates.", free=True)
     actors: Actors = field(default_factory=Actors)
-    device: str = option("auto", "cpu, cuda, cuda:1, or auto for CUDA where there is one and the network is large enough to gain.", free=True)
+    device: str = option("auto", "cpu, cuda, cuda:1 or mps. auto takes a simulator's own device; and else CUDA, where there is one and the network is large enough to gain.", free=True)
     num_threads: int | Auto = option("auto", "Threads for the learner. auto is as many usable cores as pay; in PyTorch, all for large networks and one for small ones.", least=1, most=1024, free=True)
     cuda_deterministic: bool = option(False, "Use only deterministic algorithms, so that runs on CUDA repeat bit for bit.", free=True)
     bf16: bool = option(False, "Run the networks' forward passes in bfloat16.", free=True)
     compile: bool = option(False, "Pass the loss through torch.compile.", free=True)
-    cuda_graphs: bool = option(False, "On CUDA, compile the loss and replay it as a CUDA graph.", free=True)
+    cuda_graphs: bool = option(False, "On CUDA, replay acting and each gradient step as CUDA graphs.", free=True)
 
     # Evaluation
     eval_interval: int | None = option(50_000, "Frames between evaluation passes, beside one at the start and one at the end. If null, none at all.", least=1, free=True)
@@ -435,7 +435,7 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
     _check_tasks(config)
     if isinstance(config["env"], GivenEnv):
         _check_given_env(config["env"], config)
-    _check_device(config["device"])
+    check_device(config["device"])
     config["encoder"] = check_encoder(config["encoder"])
     if (config["optimizer"], config["optimizer_kwargs"]) != ("adam", {}):
         check_optimizer(config["optimizer"], config["optimizer_kwargs"])
@@ -557,14 +557,6 @@ def _check_given_env(env: GivenEnv, config: Mapping[str, Any]) -> None:
                 f"env is one object, and {name} needs more to be built. Give what builds it:"
                 " env=lambda: MyEnv()."
             )
-
-
-def _check_device(device: str) -> None:
-    match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", device)
-    if not match:
-        raise UserError(f"device={device} must be auto, cpu, cuda, or cuda:N.")
-    if device.startswith("cuda") and int(match[1] or 0) >= (found := torch.cuda.device_count()):
-        raise UserError(f"device={device}, but PyTorch finds {found} GPUs. Use device=auto.")
 
 
 def _check_schedule(name: str, schedule: Schedule | str, num_frames: int | None) -> None:

@@ -206,11 +206,8 @@ class PPOLearner(Learner):
 
 def explained_variance(rollouts: RolloutStorage) -> dict[str, float]:
     """Return the share of the returns' variance that the critic foresaw, if they vary at all."""
-    real = ~rollouts.void
-    returns = rollouts.returns.cpu().numpy()[real].astype(float)
-    errors = returns - rollouts.values.cpu().numpy()[:-1][real]
+    returns, values = (rollouts.real(each) for each in (rollouts.returns, rollouts.values))
     if len(returns) < 2:
         return {}
-    returns, errors = (each - each.sum() / len(each) for each in (returns, errors))
-    spread = float(returns @ returns)
-    return {"explained_variance": 1 - float(errors @ errors) / spread} if spread else {}
+    spread, unexplained = torch.stack([returns, returns - values]).var(dim=1).tolist()
+    return {"explained_variance": 1 - unexplained / spread} if spread else {}

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from briskrl.devices import generator_from, to_device
 from briskrl.spaces.layout import Layout
 
 Array = Any  # a tensor or a NumPy array
@@ -17,7 +18,7 @@ Moments = tuple[float, float]  # the advantages' mean and deviation over all ran
 class Minibatch(NamedTuple):
     """Which steps of a rollout to learn from."""
 
-    rows: np.ndarray  # step * num_envs + env
+    rows: Array  # step * num_envs + env. A tensor, if they were shuffled on an accelerator
     sequences: int = 0  # with memory, `rows` is (steps, sequences), flattened
     real: np.ndarray | None = None  # the positions in `rows` that count, if some steps are void
     moments: Moments | None = None
@@ -131,6 +132,7 @@ class RolloutStorage:
 
     # In games of several agents, a column holds one agent's moves, padded with void steps.
     num_games: int | None = None
+    shuffles_on_device = False  # a simulator's rollouts are too large to shuffle on the host
 
     def __init__(
         self, steps: int, num_envs: int, layout: Layout, state_size: int, device: torch.device
@@ -193,20 +195,21 @@ class RolloutStorage:
         flat = tensor[: self.steps].flatten(0, 1)
         if not self.void.any():
             return flat
-        return flat[torch.from_numpy(np.flatnonzero(~self.void)).to(self.device)]
+        return flat[to_device(np.flatnonzero(~self.void), self.device)]
 
-    def store_last_observations(self, rows: np.ndarray, fields: Mapping[str, np.ndarray]) -> None:
+    def store_last_observations(self, rows: np.ndarray, fields: Mapping[str, Array]) -> None:
         """Keep the last observations of the episodes that ended at these rows."""
         count = len(rows)
         for name, field in fields.items():
             if count > len(self._lasts[name]):
                 room = min(4 * count, self.size)
                 self._lasts[name] = self._lasts[name].new_zeros(room, *field.shape[1:])
-            numpy_if_cpu(self._lasts[name])[:count] = self._from_host(field)
-        numpy_if_cpu(self._last_places).reshape(-1)[rows] = self._from_host(np.arange(count))
+            numpy_if_cpu(self._lasts[name])[:count] = self._on_device(field)
+        places = numpy_if_cpu(self._last_places).reshape(-1)
+        places[self._on_device(rows)] = self._on_device(np.arange(count))
 
-    def _from_host(self, array: np.ndarray) -> Array:
-        return array if self._last_places.is_cpu else torch.from_numpy(array).to(self.device)
+    def _on_device(self, array: Array) -> Array:
+        return array if self._last_places.is_cpu else to_device(array, self.device)
 
     def next_observations(self) -> dict[str, Tensor]:
         """Return what each action led to, as (steps, envs, ...): never the next episode's first."""
@@ -274,12 +277,19 @@ class RolloutStorage:
         if self.states.shape[-1]:
             yield from self._sequence_minibatches(size, generator)
             return
-        rows = (~self.void).ravel().nonzero()[0]
-        generator.shuffle(rows)
+        if self.shuffles_on_device and not self.void.any():
+            rows = self._permutation(self.size, generator)
+        else:
+            rows = (~self.void).ravel().nonzero()[0]
+            generator.shuffle(rows)
         if self.num_games:
             size = int(size)
             rows = _in_whole_batches(rows, size)
         yield from map(Minibatch, _split(rows, size))
+
+    def _permutation(self, count: int, generator: np.random.Generator) -> Array:
+        on_device = generator_from(generator, self.device)
+        return numpy_if_cpu(torch.randperm(count, generator=on_device, device=self.device))
 
     def _sequence_minibatches(
         self, size: float, generator: np.random.Generator
@@ -292,6 +302,11 @@ class RolloutStorage:
         offsets = np.arange(length)[:, None] * self.num_envs
         if self.num_games:
             yield from self._padded_minibatches(offsets, max(1, int(size) // length), generator)
+            return
+        if self.shuffles_on_device and not self.void.any():
+            shuffled = self._on_device(first_rows)[self._permutation(len(first_rows), generator)]
+            for piece in _split(shuffled, size / length):
+                yield Minibatch((self._on_device(offsets) + piece).ravel(), len(piece))
             return
         for piece in _split(generator.permutation(first_rows), size / length):
             rows = (offsets + piece).ravel()
@@ -360,7 +375,7 @@ def _in_whole_batches(shuffled: np.ndarray, size: int) -> np.ndarray:
     return np.resize(shuffled, batches * size)
 
 
-def _split(items: np.ndarray, size: float) -> Iterable[np.ndarray]:
+def _split(items: Array, size: float) -> Iterable[Array]:
     if size == int(size) and not len(items) % size:
         return items.reshape(-1, int(size))
     count = math.ceil(len(items) / size - 1e-9)

@@ -37,6 +37,7 @@ from briskrl.curricula.buffer_file import dump_buffer
 from briskrl.curricula.builtin import Curriculum, adaptive, staged
 from briskrl.curricula.replay import FailureBuffer, LevelBuffer, LevelReplay
 from briskrl.distributed import ProcessGroup
+from briskrl.envs.adapters.gymnasium_vector import VectorEnvs
 from briskrl.envs.contract import Envs
 from briskrl.envs.make import EnvSetting, WrapperSetting, env_recipe
 from briskrl.envs.pool import Pool
@@ -60,6 +61,7 @@ from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.alternating import AlternatingSampler
 from briskrl.sampling.asynchronous.sampler import ActorSettings, AsyncSampler
 from briskrl.sampling.lockstep import LockstepSampler
+from briskrl.sampling.on_device import DeviceSampler
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.worker_side import WorkerSideSampler
 from briskrl.seeding import derive_seed, separate_randomness
@@ -427,6 +429,8 @@ class Trainer:
             return datasets.cloning_sampler(rollouts, scheduler.rank)
         common = rollouts, scheduler, SuccessCriterion(success_return), stagger_steps
         noise = noise_layout_of(agent)
+        if isinstance(envs, VectorEnvs) and envs.device:
+            return DeviceSampler(envs, *common, noise)
         if isinstance(envs, Pool):
             if sampler == "async":
                 return AsyncSampler(envs, *common, agent, Router.current().build(ActorSettings))

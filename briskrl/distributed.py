@@ -15,8 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
+from briskrl import devices
 from briskrl.errors import UserError, counted
 from briskrl.rollouts import Minibatch
+from briskrl.spaces.values import as_array
 
 Value = TypeVar("Value")
 
@@ -70,8 +72,9 @@ class TorchrunGroup(ProcessGroup):
         return sum(self.gather(float(number))) / self.size
 
     def align(self, minibatches: Iterable[Minibatch], advantages: Tensor) -> Iterator[Minibatch]:
-        listed, values = list(minibatches), advantages.flatten().double().cpu().numpy()
-        samples = (values[m.rows if m.real is None else m.rows[m.real]] for m in listed)
+        listed, values = list(minibatches), advantages.flatten().cpu().double().numpy()
+        rows = (as_array(m.rows if m.real is None else m.rows[m.real]) for m in listed)
+        samples = (values[each] for each in rows)
         sums = self.gather([(len(each), float(each.sum()), float(each @ each)) for each in samples])
         for minibatch, *shares in zip(listed, *sums, strict=False):  # void steps leave some fewer
             count, total, squares = np.sum(shares, axis=0).tolist()
@@ -111,7 +114,7 @@ def ranks_on_this_machine() -> int:
 
 def gpu_of_rank(device: str) -> int | None:
     """Return this rank's own GPU, if it has one. Refuse a `device` that would share one."""
-    ranks, gpus = ranks_on_this_machine(), torch.cuda.device_count()
+    ranks, gpus = ranks_on_this_machine(), devices.count_accelerators()
     if device == "cpu" or (device == "auto" and ranks > gpus):
         return None
     if ranks > gpus or (":" in device and ranks > 1):
@@ -166,10 +169,11 @@ def joining(mode: str, log_dir: Path | None, device: str) -> Iterator[ProcessGro
         return
     if mode != "train" or log_dir is None:
         raise UserError("torchrun needs mode=train and a log_dir, from which a restart continues.")
-    if (gpu := gpu_of_rank(device)) is not None:
-        torch.cuda.set_device(gpu)
-    # NCCL starts only at its first exchange, so a run that stays on the CPU never needs it.
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and device != "cpu" else "gloo"
+    backend = "gloo"
+    if (gpu := gpu_of_rank(device)) is not None and (kind := devices.accelerator()):
+        torch.accelerator.set_device_index(gpu)
+        # NCCL starts only at its first exchange, so a run that stays on the CPU never needs it.
+        backend = f"cpu:gloo,{kind.type}:{distributed.get_default_backend_for_device(kind)}"
     try:
         store, rank, size = next(distributed.rendezvous("env://"))
         attempt = distributed.PrefixStore(_name_attempt(store, rank, size), store)

@@ -54,6 +54,17 @@ class Actor(Protocol):
 
 
 @runtime_checkable
+class DeviceActor(Actor, Protocol):
+    """An actor that may be able to leave its actions on the device. `begin` then takes a tensor."""
+
+    @property
+    def stays_on_device(self) -> bool: ...
+
+    def store_actions(self, step: int, envs: slice | None = None) -> None:
+        """Do what `act` does, without waiting for the result."""
+
+
+@runtime_checkable
 class MobileActor(Actor, Protocol):
     """An actor of which copies may be able to act in workers."""
 

@@ -99,6 +99,7 @@ LATER_KEYS: dict[str, object] = {
     "rnd_minibatch_size": 128,
     "rnd_updates_per_frame": 0.01,
     "rnd_scale": 0.01,
+    "critic_groups": [],
 }
 
 # Sections that the first release lacked. A trainer with an option of that name does without it.

@@ -43,20 +43,19 @@ class GlobalGenerators:
 
     def state_dict(self) -> State:
         state: State = {"python": random.getstate(), "numpy": np.random.get_state()}
-        if torch := sys.modules.get("torch"):
-            state["torch"] = torch.get_rng_state()
-            if torch.cuda.is_initialized():
-                state["cuda"] = torch.cuda.get_rng_state_all()
+        if "torch" in sys.modules:
+            from briskrl.devices import generator_states  # workers have no torch
+
+            state |= generator_states()
         return state
 
     def load_state_dict(self, state: State) -> None:
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])
         if "torch" in state:
-            torch = sys.modules["torch"]
-            torch.set_rng_state(state["torch"])
-            if "cuda" in state and torch.cuda.is_initialized():
-                torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+            from briskrl.devices import restore_generators
+
+            restore_generators(state)
 
 
 @contextmanager

@@ -25,8 +25,8 @@ LAYERS = """
     distributed
     rollouts
     spaces seeding
-    imports extras checkout episodes
-    bare_names cores errors fingerprints releases state
+    imports extras checkout episodes devices
+    bare_names clock cores errors fingerprints releases state
 """
 DEPTH = {name: n for n, line in enumerate(LAYERS.splitlines()) for name in line.split()}
 SOURCES = {ROOT / f"{name}.py": name for name in MODULES} | {

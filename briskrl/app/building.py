@@ -48,6 +48,7 @@ from briskrl.curricula.buffer_file import load_buffer
 from briskrl.curricula.manager import CurriculumManager
 from briskrl.curricula.replay import LevelBuffer
 from briskrl.curricula.source import TaskSource
+from briskrl.devices import can_capture_graphs, move_module
 from briskrl.envs.contract import Envs
 from briskrl.errors import UserError, notify
 from briskrl.games.learners import PolicyLearners
@@ -83,7 +84,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     views = games.policy_envs(router, envs, game)
     view = next(iter(views.values()))  # a game's first policy stands where the agent would
     batch_size = schema.minibatch_size(view.moves_per_step, config)
-    device = resources.claim_device(job, view.layout, batch_size)
+    device = resources.claim_device(job, view.layout, batch_size, envs.device)
     policies = {name: _build_policy(job, each, device) for name, each in views.items()}
     agent, rollouts, learner = next(iter(policies.values()))
     if game:
@@ -163,6 +164,10 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     built |= {"replay buffer": _replay_buffer(learner), "reward model": run.reward_model}
     built |= {"failure buffer": buffer, "aggregator": aggregator}
     router.used -= dropped_options(agent, router.config)
+    if not can_capture_graphs(device):
+        router.used.discard("cuda_graphs")
+    elif config["cuda_graphs"]:
+        router.used.discard("compile")
     _complete_provenance(job, built, view, callbacks)
     _load_checkpoint(job, run)
     job.write_config()
@@ -296,7 +301,8 @@ def build_agent(
         )
     if router.config["freeze_normalizer"] and agent.obs_normalizer is not None:
         agent.obs_normalizer.is_frozen = True
-    return agent.to(device)
+    move_module(agent, device)
+    return agent
 
 
 def _complete_provenance(

@@ -97,7 +97,10 @@ def _examine(router: Router) -> Iterator[Finding]:
 
     if envs.seeds_each and not isinstance(config["env"], GivenEnv):
         yield _about_workers(alone, task)
-    if can_rebuild or _can_build(alone, task):
+    if envs.is_alone and not isinstance(config["env"], GivenEnv):
+        text = f"a step takes {_duration(sample.step_seconds)}. A trial run would need a second."
+        yield Finding("note", "speed", text)
+    elif can_rebuild or _can_build(alone, task):
         yield _trial_run(router, sample.step_seconds, envs.num_envs)
     elif config["num_envs"] > 1:
         yield Finding("error", "instances", "a process can build only one. Set num_envs=1.")

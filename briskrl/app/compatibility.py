@@ -18,6 +18,7 @@ class Capability(Enum):
     SINGLE_ENVS = auto()
     SINGLE_EVAL_ENVS = auto()
     SEEDED_EPISODES = auto()
+    STAGGERING = auto()
     WORKERS = auto()
     TWO_HALVES = auto()
     ONE_AGENT = auto()
@@ -64,7 +65,7 @@ def needs_of(
     else:
         table += [
             (config["seed_episodes"] is True, "seed_episodes=true", Capability.SINGLE_ENVS),
-            (config["stagger_steps"], "stagger_steps", Capability.SINGLE_ENVS),
+            (config["stagger_steps"], "stagger_steps", Capability.STAGGERING),
             (config["render"], "render", Capability.SEEDED_EPISODES),
             (buffer is not None, "The failure buffer", Capability.SEEDED_EPISODES),
             (buffer is not None and buffer.needs_scores, "Level replay", Capability.ADVANTAGES),
@@ -104,6 +105,8 @@ def shortfalls_of_envs(envs: Envs, eval_envs: Envs | None, seeded: bool) -> Shor
     shortfalls = {}
     if not envs.seeds_each:
         shortfalls[Capability.SINGLE_ENVS] = not_single(envs)
+    if not envs.seeds_each and envs.step_counters is None:
+        shortfalls[Capability.STAGGERING] = not_single(envs)
     if eval_envs is not None and not eval_envs.seeds_each:
         shortfalls[Capability.SINGLE_EVAL_ENVS] = not_single(eval_envs)
     if not seeded:

@@ -194,6 +194,8 @@ def make_eval_envs(router: Router, closing: ExitStack, source: TaskSource, train
             remedy = "give env=lambda: MyEnv()" if is_given else "leave eval_num_envs=0 out"
             raise UserError(f"{obstacle} needs more than one object: {remedy}.")
         return training
+    if training.is_alone and not obstacle and config["eval_num_envs"] == "auto":
+        return training
     try:
         envs = make_envs(router, closing, source.final, evaluating=True)
     except EnvFailure as failure:  # it may take its one connection only in `reset`

@@ -8,21 +8,43 @@ from briskrl.app.callbacks import Callbacks
 from briskrl.app.hooks import is_overridden
 from briskrl.app.job import Job
 from briskrl.app.run import Run
-from briskrl.errors import UserError, did_you_mean
+from briskrl.config import DEFAULTS
+from briskrl.errors import UserError, did_you_mean, notify_once, warn
 from briskrl.interfaces import Sampler
 from briskrl.seeding import is_beside_training
 from briskrl.storage.folder import BEST
+
+_STEPS_PER_PASS_STEP = 10
 
 
 class Evaluator:
     def __init__(self, job: Job, run: Run, callbacks: Callbacks, sampler: Sampler) -> None:
         self._job, self._run, self._callbacks, self._sampler = job, run, callbacks, sampler
+        self._not_before = 0  # frames
 
     def _is_due(self) -> bool:
         progress = self._job.progress
         is_first_or_last = progress.frames == 0 or progress.finished
-        is_due = is_first_or_last or progress.is_due(self._job.config["eval_interval"])
+        is_due = progress.is_due(self._job.config["eval_interval"])
+        is_due = is_first_or_last or (is_due and progress.frames >= self._not_before)
         return is_due and self._run.eval_envs is not None
+
+    def _space_passes(self) -> None:
+        """A simulator's step costs the same for 10 episodes as for thousands of frames."""
+        run, interval = self._run, self._job.config["eval_interval"]
+        lengths = [each.length for played in run.eval_episodes.values() for each in played]
+        frames = max(lengths, default=0) * run.envs.num_envs * self._job.process.group.size
+        if interval == DEFAULTS["eval_interval"] and interval < _STEPS_PER_PASS_STEP * frames:
+            self._not_before = run.frames + _STEPS_PER_PASS_STEP * frames
+            notify_once(
+                f"with a simulator, a pass waits until training has taken {_STEPS_PER_PASS_STEP}"
+                " times the steps of the last one. An eval_interval of your own is kept to."
+            )
+        elif run.suites and run.suites.disturbs_training and interval < frames:
+            warn(
+                "each pass restarts training's episodes before they can end. Raise eval_interval"
+                f" well above {frames:,}."
+            )
 
     def evaluate_if_due(self) -> dict[str, float]:
         """Return the metrics of a pass with the present weights, or none."""
@@ -33,6 +55,8 @@ class Evaluator:
             metrics: dict[str, float] = self._job.router.call("evaluate", run=run)
             if run.suites and run.suites.disturbs_training:
                 self._sampler.restart()
+        if run.envs.device:
+            self._space_passes()
         self._check_best_metric(metrics)
         self._callbacks.fire("on_evaluation", run, metrics)
         return metrics

@@ -69,7 +69,7 @@ def _build_evaluation(job: Job, callbacks: Callbacks) -> Run:
     game = games.find_game(router, envs, encoding(router))
     views = games.policy_envs(router, envs, game)
     layout = next(iter(views.values())).layout
-    device = resources.claim_device(job, layout, envs.num_envs)
+    device = resources.claim_device(job, layout, envs.num_envs, envs.device)
     agents = {name: build_agent(router, view, device) for name, view in views.items()}
     agent = next(iter(agents.values()))
     if game:

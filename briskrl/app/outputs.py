@@ -45,6 +45,8 @@ def announce(job: Job, run: Run) -> None:
     envs, backend, group = run.envs, run.learner.backend_info, job.process.group
     if left_out := envs.layout.observations.left_out:
         notify(f"left out of the observation, as it cannot be encoded: {', '.join(left_out)}.")
+    if getattr(envs, "hides_groups", False):
+        notify(f"only the critic sees {', '.join(envs.layout.encoding.critic_only_keys)}.")
     name = "torch, in PyTorch" if backend.name == "torch" else backend.name
     threads = counted(backend.threads, "thread")
     notify(f"backend {name} ({backend.reason}); {run.rollouts.device}, {threads}.")

@@ -8,6 +8,7 @@ from itertools import pairwise
 import torch
 from threadpoolctl import threadpool_limits
 
+from briskrl import devices
 from briskrl.app.job import Job
 from briskrl.cores import cgroup_folders, usable_cores
 from briskrl.distributed import gpu_of_rank, ranks_on_this_machine
@@ -25,11 +26,16 @@ _SCRATCH_BYTES_PER_FRAME = 64
 _SHARE_FOR_REPLAY = 0.6  # of a GPU's free memory
 
 
-def claim_device(job: Job, layout: Layout, batch_size: int) -> torch.device:
+def claim_device(
+    job: Job, layout: Layout, batch_size: int, simulators: torch.device | None = None
+) -> torch.device:
     """Choose the device, and set the threads and the global generators for the rest of the run.
 
     It goes by the network that the config describes. The agent cannot be built first, since its
     starting weights depend on the number of threads.
+
+    Args:
+        simulators: the device that the environments are on, if they are a simulator.
     """
     config, observations = job.router.arguments("build_agent"), layout.observations
     inputs = observations.vector_size + observations.one_hot_size
@@ -42,22 +48,25 @@ def claim_device(job: Job, layout: Layout, batch_size: int) -> torch.device:
         layers += [4 * config["recurrent_size"] * (inputs + config["recurrent_size"])] * 2
     is_large = observations.images or config["encoder"] not in ("auto", "mlp")
     work = float("inf") if is_large else batch_size * max(layers, default=0)
-    device = choose_device(config["device"], work)
+    device = choose_device(config["device"], work, simulators)
     require_memory(sum(layers) * _BYTES_PER_PARAMETER, "The network", "its sizes", device)
     job.process.resources.enter_context(job.router.build(_computing, work=work))
     job.process.resources.enter_context(separate_randomness(derive_seed(config["seed"], "run")))
     return device
 
 
-def choose_device(device: str, work: float) -> torch.device:
+def choose_device(device: str, work: float, simulators: torch.device | None = None) -> torch.device:
     if device != "auto":
         return torch.device(device)
-    if work < _WORK_FOR_CUDA or not torch.cuda.is_available():
-        return torch.device("cpu")
+    if simulators and simulators != devices.CPU:
+        return simulators
+    kind = devices.accelerator()
+    if work < _WORK_FOR_CUDA or kind is None or not devices.has_own_memory(kind):
+        return devices.CPU
     if gpu_of_rank(device) is None:
         notify("this machine has more ranks than GPUs, so device=auto takes the CPU.")
-        return torch.device("cpu")
-    return torch.device("cuda")
+        return devices.CPU
+    return kind
 
 
 @contextmanager
@@ -81,8 +90,8 @@ def _computing(num_threads: int | str, work: float, cuda_deterministic: bool) ->
 
 def require_memory(size: float, what: str, remedy: str, device: torch.device | None = None) -> None:
     """Refuse, before it is allocated, what cannot fit."""
-    if device is not None and device.type == "cuda":
-        capacity: float = torch.cuda.get_device_properties(device).total_memory
+    if device is not None and devices.has_own_memory(device):
+        capacity: float = devices.free_and_total_memory(device)[1]
     else:
         capacity = _host_memory()
     if size > capacity:
@@ -108,12 +117,13 @@ def place_replay_buffer(size: int, host_size: int, device: torch.device) -> torc
     Args:
         host_size: further bytes, which are on the host in any case.
     """
-    if device.type == "cuda" and size < _SHARE_FOR_REPLAY * torch.cuda.mem_get_info(device)[0]:
+    free = devices.free_and_total_memory(device)[0] if devices.has_own_memory(device) else 0
+    if size < _SHARE_FOR_REPLAY * free:
         return device
     ranks = ranks_on_this_machine()
     what = "The replay buffer" if ranks == 1 else f"The replay buffers of {ranks} ranks"
     require_memory(ranks * (size + host_size), what, "replay_buffer.size")
-    return torch.device("cpu")
+    return devices.CPU
 
 
 def _host_memory() -> float:

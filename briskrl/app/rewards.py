@@ -10,6 +10,7 @@ import torch
 from briskrl.app.datasets import read_dataset
 from briskrl.app.routing import Router
 from briskrl.backends.choose import BackendOptions
+from briskrl.devices import move_module
 from briskrl.distributed import ProcessGroup
 from briskrl.envs.contract import Envs
 from briskrl.errors import UserError, did_you_mean
@@ -103,7 +104,8 @@ def learned_rewards(
     if not (weights.model or weights.env):
         raise UserError("Both rewards have a weight of 0. For a baseline, add env_reward_weight=1.")
     options, generator = router.build(BackendOptions), np.random.default_rng(seed)
-    parts = model.to(rollouts.device), weights, rollouts, options, group, generator
+    move_module(model, rollouts.device)
+    parts = model, weights, rollouts, options, group, generator
     if not isinstance(buffer := getattr(learner, "replay_buffer", None), ReplayBuffer):
         return LearnedRewards(*parts)
     if not weights.env:

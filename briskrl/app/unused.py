@@ -42,8 +42,10 @@ def unused_keys(router: Router, envs: Envs | PolicyEnvs) -> list[str]:
     if is_overridden(router.owner, "build_learner"):  # it may build any algorithm's parts
         taken_by_overrides |= router.used
     inert = schema.inert_keys(router.config, envs.layout) - router.claimed
+    if not getattr(envs, "hides_groups", False):
+        inert |= {"critic_groups"} - router.claimed
     if is_overridden(router.owner, "build_agent"):  # it may give them an effect of its own
-        inert &= {"text_length"}
+        inert &= {"text_length", "critic_groups"}
     foreign = {
         key
         for key, each in schema.OPTIONS.items()

@@ -8,6 +8,7 @@ from briskrl.agents import Agent
 from briskrl.backends.contract import Backend, Loss, LossSettings
 from briskrl.backends.pytorch import torch_backend
 from briskrl.cores import usable_cores
+from briskrl.devices import can_capture_graphs
 from briskrl.rollouts import RolloutStorage
 
 
@@ -36,6 +37,11 @@ def choose_backend(
     minibatch_size: float,
 ) -> Backend:
     """Return the fused back end, or PyTorch's with the reason why the tape cannot serve."""
+    if uses_graphs(options, rollouts):
+        from briskrl.backends.graphs.backend import graphed_backend
+
+        steps = loss, settings, minibatch_size, optimizer, options.max_grad_norm
+        return graphed_backend(agent, rollouts, *steps, options.bf16)
     obstacle = obstacle_to_tape(agent, optimizer, rollouts, options)
     if obstacle is None:
         from briskrl.backends.fused import fused_backend  # a run in PyTorch need not load LLVM
@@ -62,9 +68,12 @@ def choose_backend(
         options.max_grad_norm,
         bf16=options.bf16,
         compiled=options.compile,
-        cuda_graphs=options.cuda_graphs,
         reason=obstacle,
     )
+
+
+def uses_graphs(options: BackendOptions, rollouts: RolloutStorage) -> bool:
+    return options.cuda_graphs and can_capture_graphs(rollouts.device)
 
 
 def obstacle_to_tape(

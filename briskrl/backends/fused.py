@@ -1,36 +1,19 @@
 """PPO's back end on the tape."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
 import torch
 
 from briskrl.agents import Agent
 from briskrl.backends.contract import Backend, BackendInfo, Loss, LossSettings
+from briskrl.backends.requests import first_request, request_for, requested_batch
 from briskrl.backends.tape import optimizers
 from briskrl.backends.tape.helpers import Helpers
-from briskrl.backends.tape.recording import Tensors
-from briskrl.backends.tape.step import Request, TapeGradientStep
+from briskrl.backends.tape.step import TapeGradientStep
 from briskrl.backends.tape.taped import Taped
 from briskrl.backends.tape_actor import TapeActor, TapeCritic
-from briskrl.rollouts import Batch, Minibatch, RolloutStorage
-
-
-def _request(minibatch: Minibatch) -> Request:
-    rows, sequences, real, moments = minibatch
-    arrays = {"rows": rows}
-    if real is not None:
-        arrays["real"] = real
-    if moments is not None:
-        arrays["moments"] = np.array(moments, np.float32)
-    return (sequences, len(rows), real is None or (len(real),), moments is None), arrays
-
-
-def _batch(rollouts: RolloutStorage, form: Hashable, tensors: Tensors) -> Batch:
-    assert isinstance(form, tuple)
-    batch = rollouts.batch(tensors["rows"], form[0], tensors.get("real"))
-    return batch._replace(moments=tuple(tensors["moments"]) if "moments" in tensors else None)
+from briskrl.rollouts import RolloutStorage
 
 
 def fused_backend(
@@ -50,13 +33,18 @@ def fused_backend(
     if actor.tape.obstacle:
         return actor.tape.obstacle
     step = TapeGradientStep(
-        agent, loss, partial(_batch, rollouts), optimizer, max_grad_norm, helpers, has_own_update
+        agent,
+        loss,
+        partial(requested_batch, rollouts),
+        optimizer,
+        max_grad_norm,
+        helpers,
+        has_own_update,
     )
-    first = next(RolloutStorage.minibatches(rollouts, minibatch_size, np.random.default_rng(0)))
-    first = first._replace(rows=first.rows % rollouts.num_envs)
-    info = describe(actor.tape, [step.tape_for(_request(first), settings)], optimizer)
+    first = first_request(rollouts, minibatch_size)
+    info = describe(actor.tape, [step.tape_for(first, settings)], optimizer)
     return Backend(
-        info, actor, TapeCritic(agent, rollouts, helpers, actor.defers_critic), step, _request
+        info, actor, TapeCritic(agent, rollouts, helpers, actor.defers_critic), step, request_for
     )
 
 

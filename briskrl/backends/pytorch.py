@@ -4,8 +4,9 @@ import torch
 
 from briskrl.agents import Agent
 from briskrl.backends.contract import Backend, BackendInfo, Loss
-from briskrl.backends.torch_actor import TorchActor, TorchCritic, can_defer_critic, to_device
+from briskrl.backends.torch_actor import TorchActor, TorchCritic, can_defer_critic
 from briskrl.backends.torch_step import TorchGradientStep
+from briskrl.devices import to_device
 from briskrl.rollouts import Batch, Minibatch, RolloutStorage
 
 
@@ -18,7 +19,6 @@ def torch_backend(
     *,
     bf16: bool = False,
     compiled: bool = False,
-    cuda_graphs: bool = False,
     reason: str = "as asked",
 ) -> Backend:
     def gather(minibatch: Minibatch) -> Batch:
@@ -31,6 +31,6 @@ def torch_backend(
         BackendInfo("torch", reason, torch.get_num_threads()),
         TorchActor(agent, rollouts, bf16, defers_critic),
         TorchCritic(agent, rollouts, bf16, defers_critic),
-        TorchGradientStep(agent, loss, optimizer, max_grad_norm, bf16, compiled, cuda_graphs),
+        TorchGradientStep(agent, loss, optimizer, max_grad_norm, bf16, compiled),
         gather,
     )

@@ -9,21 +9,24 @@ import torch
 from torch import Tensor, nn
 
 from briskrl.agents import Agent
-from briskrl.backends.choose import BackendOptions, obstacle_to_tape, threads_for_tape
+from briskrl.backends.choose import BackendOptions, obstacle_to_tape, threads_for_tape, uses_graphs
 from briskrl.backends.contract import BackendInfo
 from briskrl.backends.gradients import Owns
+from briskrl.backends.requests import Request
 from briskrl.backends.tape.modes import Modes
-from briskrl.backends.torch_actor import TorchActor, to_device
+from briskrl.backends.torch_actor import TorchActor
 from briskrl.backends.torch_step import TorchGradientStep
+from briskrl.devices import to_device
 from briskrl.interfaces import Actor, GradientStep
 from briskrl.rollouts import RolloutStorage
 
 if TYPE_CHECKING:
+    from briskrl.backends.graphs.actor import GraphedActor
+    from briskrl.backends.graphs.step import GraphedGradientStep
     from briskrl.backends.tape.taped import Taped
     from briskrl.backends.tape_actor import TapeActor
 
 Arrays = Mapping[str, np.ndarray]
-Request = tuple[Hashable, Arrays]
 Step = GradientStep[Request, Any]
 Loss = Callable[[Any, Any, Any], tuple[Tensor, dict[str, Tensor]]]
 MakeBatch = Callable[[Mapping[str, Tensor]], object]
@@ -44,9 +47,14 @@ class Steps:
         self.modes = Modes(agent)
         self._obstacle = obstacle_to_tape(agent, optimizer, rollouts, options)
         self._tape_actor = None if self._obstacle else self._record_actor(rollouts)
-        self.actor: Actor = self._tape_actor or TorchActor(
-            agent, rollouts, options.bf16, defers_critic=not agent.state_size
-        )
+        self._graphed_actor: GraphedActor | None = None
+        acting = agent, rollouts, options.bf16, not agent.state_size
+        if uses_graphs(options, rollouts):
+            from briskrl.backends.graphs import actor
+
+            self._graphed_actor = actor.GraphedActor(*acting)
+        self.actor: Actor = self._tape_actor or self._graphed_actor or TorchActor(*acting)
+        self._graphed_steps: list[GraphedGradientStep] = []
         self._tapes: list[Taped] = []
         self._average: Callable[[float], None] | None = None
         self._averaged: list[int] | None = None  # the addresses that it was made for
@@ -76,6 +84,14 @@ class Steps:
         example: such arrays, on which the step is recorded.
         """
         agent, optimizer, options = self._agent, self._optimizer, self._options
+        if self._graphed_actor:
+            from briskrl.backends.graphs.step import GraphedGradientStep
+
+            how = optimizer, options.max_grad_norm, options.bf16, owns, device
+            graphed = GraphedGradientStep(agent, loss, partial(_of_any_form, make_batch), *how)
+            graphed.capture_ahead(((), example), settings)
+            self._graphed_steps.append(graphed)
+            return graphed
         if self._tape_actor is None:
             return _TorchStep(agent, loss, optimizer, options, owns, make_batch, device)
         from briskrl.backends.tape.step import TapeGradientStep
@@ -128,6 +144,10 @@ class Steps:
             self._tape_actor.expect_changes()
 
     def info(self) -> BackendInfo:
+        if self._graphed_actor:
+            from briskrl.backends.graphs import backend
+
+            return backend.describe(self._graphed_actor, self._graphed_steps)
         if self._tape_actor is None:
             return BackendInfo("torch", str(self._obstacle), torch.get_num_threads())
         from briskrl.backends.fused import describe
@@ -146,7 +166,7 @@ class _TorchStep(TorchGradientStep[Agent, Any, Any]):
         make_batch: MakeBatch,
         device: torch.device,
     ) -> None:
-        how = options.max_grad_norm, options.bf16, options.compile, options.cuda_graphs
+        how = options.max_grad_norm, options.bf16, options.compile
         super().__init__(agent, loss, optimizer, *how, owns=owns)
         self._make_batch, self._batch_device = make_batch, device
 

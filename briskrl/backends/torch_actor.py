@@ -8,6 +8,7 @@ from torch import Tensor
 
 from briskrl.agents import Agent, Output
 from briskrl.backends.contract import FinalObservations
+from briskrl.devices import staging_buffer, to_device
 from briskrl.imports import named_by
 from briskrl.rollouts import RolloutStorage
 
@@ -18,14 +19,6 @@ def can_defer_critic(agent: Agent) -> bool:
     """Whether the critic shares no work with the actor, and so can wait for large batches."""
     shares_work = agent.state_size or any(True for _ in agent.encoder.parameters())
     return not shares_work and bool(named_by(agent.forward, {"with_values": False}))
-
-
-def to_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """Copy from the host without waiting for the device."""
-    tensor = torch.as_tensor(array)
-    if device.type == "cuda" and tensor.is_cpu:
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
 
 
 def precision(device: torch.device, bf16: bool) -> AbstractContextManager[object]:
@@ -64,28 +57,39 @@ class _OnRollouts:
 
 
 class TorchActor(_OnRollouts):
-    """See `Actor`. On CUDA it waits for the device once a step, for the actions."""
+    """See `DeviceActor`. `act` waits for the device, for the actions."""
 
     _pinned: Tensor | None = None
 
-    def begin(self, noise: np.ndarray) -> None:
+    @property
+    def stays_on_device(self) -> bool:
+        """A subclass's own `act` must not be passed over."""
+        return type(self).act is TorchActor.act
+
+    def begin(self, noise: np.ndarray | Tensor) -> None:
         self._noise = to_device(noise, self._rollouts.device)
-        if self._noise.is_cuda and self._pinned is None:
-            self._pinned = torch.zeros(self._rollouts.actions.shape[1:], pin_memory=True)
+        if not self._noise.is_cpu and self._pinned is None:
+            room = torch.zeros(self._rollouts.actions.shape[1:])
+            self._pinned = staging_buffer(room, self._noise.device)
         self._agent.eval()
 
-    def act(self, step: int, envs: slice | None = None) -> np.ndarray | None:
+    def store_actions(self, step: int, envs: slice | None = None) -> None:
         rollouts = self._rollouts
         now, after = (step, step + 1) if envs is None else ((step, envs), (step + 1, envs))
         if self._defers_critic:
             with torch.inference_mode():
                 policy = self._forward(step, envs, with_values=False).policy
-                actions = rollouts.actions[now] = policy.sample(self._noise[now])
+                rollouts.actions[now] = policy.sample(self._noise[now])
         else:
             with torch.no_grad():
                 policy, rollouts.values[now], rollouts.states[after] = self._forward(step, envs)
                 actions = rollouts.actions[now] = policy.sample(self._noise[now])
                 rollouts.log_probs[now] = policy.log_prob(actions)
+
+    def act(self, step: int, envs: slice | None = None) -> np.ndarray | None:
+        self.store_actions(step, envs)
+        rollouts = self._rollouts
+        actions = rollouts.actions[step if envs is None else (step, envs)]
         if self._pinned is not None:
             actions = self._pinned[: len(actions)].copy_(actions)
         result = actions.numpy()

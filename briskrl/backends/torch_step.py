@@ -3,6 +3,7 @@
 import importlib
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Generic, TypeVar
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from briskrl.backends.gradients import FlatGradient, Owns, as_tensors, parameters_of, step_only
 from briskrl.backends.torch_actor import precision
+from briskrl.devices import widest_float
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 BatchType = TypeVar("BatchType")
@@ -17,13 +19,12 @@ SettingsType = TypeVar("SettingsType")
 
 
 class TorchGradientStep(Generic[Module, BatchType, SettingsType]):
-    """See `GradientStep`. On CUDA, only `pop_statistics` waits for the device.
+    """See `GradientStep`. On an accelerator, only `pop_statistics` waits for the device.
 
     Args:
         loss: returns the loss and its statistics, from the module, a batch and the settings.
         bf16: whether the loss runs under autocast.
         compiled: whether the loss goes through `torch.compile`.
-        cuda_graphs: whether, on CUDA, the compiled loss and its backward pass replay as graphs.
         owns: which parameters it changes, if not all.
     """
 
@@ -35,17 +36,20 @@ class TorchGradientStep(Generic[Module, BatchType, SettingsType]):
         max_grad_norm: float | None = None,
         bf16: bool = False,
         compiled: bool = False,
-        cuda_graphs: bool = False,
+        *,
         owns: Owns | None = None,
     ) -> None:
         self._module, self._optimizer, self._owns = module, optimizer, owns
         self._max_grad_norm = max_grad_norm or math.inf
         self._device = next(module.parameters()).device
         self._precision = precision(self._device, bf16)
-        self._has_graphs = cuda_graphs and self._device.type == "cuda"
         self._loss = loss
-        if compiled or self._has_graphs:
-            self._loss = torch.compile(loss, mode="reduce-overhead" if self._has_graphs else None)
+        self._timing: Callable[[], AbstractContextManager[None]] = nullcontext
+        if compiled:
+            from briskrl.backends.compiled import CompiledLoss  # the compiler is slow to import
+
+            self._loss = CompiledLoss(loss, self._device)
+            self._timing = self._loss.off_the_clock
         if optimizer:
             # Its first step would import this, for 2 seconds of the run's clock.
             importlib.import_module("torch._dynamo")
@@ -54,7 +58,7 @@ class TorchGradientStep(Generic[Module, BatchType, SettingsType]):
         self._history: list[dict[str, Tensor]] = []
         self._norms: list[Tensor] = []
 
-    def backward(self, batch: BatchType, settings: SettingsType) -> None:
+    def _follow_parameters(self) -> None:
         if not self._history:
             self._module.train()
             parameters = parameters_of(self._module, self._optimizer, self._owns)
@@ -62,35 +66,38 @@ class TorchGradientStep(Generic[Module, BatchType, SettingsType]):
                 self._flat = FlatGradient(parameters)
                 self.gradient = self._flat.tensor
         self._flat.attach()
-        if self._has_graphs:
-            torch.compiler.cudagraph_mark_step_begin()
-        with self._precision:
-            loss, statistics = self._loss(self._module, batch, settings)
-        self._flat.fill(loss, is_partial=self._owns is not None)
+
+    def backward(self, batch: BatchType, settings: SettingsType) -> None:
+        self._follow_parameters()
+        with self._timing():
+            with self._precision:
+                loss, statistics = self._loss(self._module, batch, settings)
+            self._flat.fill(loss, is_partial=self._owns is not None)
         self._last_loss = loss.detach()
-        statistics = as_tensors(statistics, loss)
-        if self._has_graphs:  # the next replay overwrites its outputs
-            statistics = {name: value.clone() for name, value in statistics.items()}
-        self._history.append(statistics)
+        self._history.append(as_tensors(statistics, loss))
 
     def latest(self, name: str) -> Tensor | None:
         return self._history[-1].get(name)
 
     def apply(self) -> None:
-        assert self._optimizer is not None
         self._flat.adopt()
+        self._norms.append(self._clip_and_step(self._last_loss))
+
+    def _clip_and_step(self, loss: Tensor) -> Tensor:
+        """Return the gradient's norm."""
+        assert self._optimizer is not None
         # The second term makes the norm NaN if the loss is not finite.
-        norm = torch.linalg.vector_norm(self.gradient) + 0 * self._last_loss
-        self._norms.append(norm)
+        norm = torch.linalg.vector_norm(self.gradient) + 0 * loss
         if self._device.type == "cpu":
             if not math.isfinite(size := norm.item()):
-                return
+                return norm
             if size + 1e-6 > self._max_grad_norm:
                 self.gradient *= self._max_grad_norm / (size + 1e-6)
         else:  # to ask would be to wait for the device: a gradient that is not finite becomes 0
             self.gradient *= (self._max_grad_norm / (norm + 1e-6)).clamp(max=1)
             self.gradient.masked_fill_(~norm.isfinite(), 0)
         step_only(self._optimizer, self._flat.parameters)
+        return norm
 
     def pop_statistics(self) -> dict[str, float]:
         history, norms, self._history, self._norms = self._history, self._norms, [], []
@@ -101,5 +108,6 @@ class TorchGradientStep(Generic[Module, BatchType, SettingsType]):
         series = {name: [each[name] for each in history if name in each] for name in names}
         if norms:
             series["grad_norm"] = norms
-        means = torch.stack([torch.stack(values).double().mean() for values in series.values()])
+        wide = widest_float(self._device)
+        means = torch.stack([torch.stack(values).to(wide).mean() for values in series.values()])
         return dict(zip(series, means.tolist(), strict=True))

@@ -22,6 +22,8 @@ from briskrl.spaces.tree import Space
 from briskrl.state import State
 
 if TYPE_CHECKING:
+    import torch
+
     from briskrl.envs.variants import Variant
 
 UNSEEDED = -1  # in `Buffers.seeds`: reset, and let the environment's generator run on
@@ -183,6 +185,8 @@ class Envs(ABC):
         can_alternate: whether the two halves of them have workers of their own.
         description: how they run, for the start-up line.
         identity: which environment they are.
+        device: that of a simulator whose tensors `DeviceSampler` can take as they are.
+        is_alone: whether it would be unsafe to build a second beside it.
     """
 
     num_envs: int
@@ -194,6 +198,8 @@ class Envs(ABC):
     can_alternate = False
     description: str
     identity = Identity()
+    device: "torch.device | None" = None
+    is_alone = False
 
     @property
     def observation_space(self) -> Space:
@@ -207,6 +213,11 @@ class Envs(ABC):
     def moves_per_step(self) -> float:
         """How many samples a step gives. Agents that take turns give fewer than `num_envs`."""
         return self.num_envs
+
+    @property
+    def step_counters(self) -> "torch.Tensor | None":
+        """A simulator's counts of each episode's steps, if it ends episodes by those."""
+        return None
 
     @abstractmethod
     def reset(self, indices: Indices = None) -> None:

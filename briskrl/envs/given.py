@@ -4,14 +4,18 @@ from typing import Any
 
 import gymnasium
 
-from briskrl.envs.adapters.old_gym import as_gymnasium, layers
+from briskrl.envs.adapters.old_gym import as_gymnasium, layers, owner_of
 from briskrl.envs.games.contract import is_game
-from briskrl.envs.identity import identify, single_envs
+from briskrl.envs.identity import identify, is_rsl_rl, single_envs
 from briskrl.envs.make import is_batched
 
 
 def is_env_object(value: object) -> bool:
-    return not isinstance(value, type) and hasattr(value, "step") and hasattr(value, "reset")
+    return (
+        not isinstance(value, type)
+        and hasattr(value, "step")
+        and (hasattr(value, "reset") or is_rsl_rl(value))
+    )
 
 
 class Borrowed(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -24,7 +28,7 @@ class GivenEnv:
 
     def __init__(self, env: Any) -> None:
         self._env, self.is_batched = env, is_batched(env)
-        self.num_envs = int(env.num_envs) if self.is_batched else 1
+        self.num_envs = int(owner_of(env, "num_envs").num_envs) if self.is_batched else 1
         self.name, self.wrappers, *_ = identify(env)
         # It is a part of the digest by which a run knows its environment again.
         spec = getattr(layers((single_envs(env) or [env])[0])[-1], "spec", None)

@@ -2,8 +2,11 @@
 
 from typing import Any
 
-from briskrl.envs.adapters.old_gym import kinds_of, layers
+import gymnasium
+
+from briskrl.envs.adapters.old_gym import kinds_of, layers, owner_of
 from briskrl.envs.contract import Identity
+from briskrl.spaces.values import is_tensor
 
 # These change neither observations nor actions.
 _NEUTRAL = {"PassiveEnvChecker", "OrderEnforcing", "TimeLimit", "RecordEpisodeStatistics"}
@@ -12,7 +15,30 @@ _NEUTRAL |= {"GameAsEnv", "OrderEnforcingWrapper", "AssertOutOfBoundsWrapper"}
 _NEUTRAL |= {"TerminateIllegalWrapper", "ClipOutOfBoundsWrapper", "aec_to_parallel_wrapper"}
 _STOCK = ("gymnasium.", "ale_py.", "minigrid.", "stable_baselines3.", "briskrl.")
 _STOCK_GAMES = ("pettingzoo.classic.", "pettingzoo.utils.", "mpe2.")
+_FACADES = {"SimulatorFacade", "RslRlFacade"}
 _STATISTICS = {"obs_rms", "ret_rms", "return_rms"}
+
+
+def is_rsl_rl(env: object) -> bool:
+    return all(hasattr(env, name) for name in ("get_observations", "num_actions", "num_envs"))
+
+
+def is_simulator(env: object) -> bool:
+    """Whether it is a batch inside wrappers that are meant for one, or may not reset by itself."""
+    if any(owner_of(env, name) is None for name in ("num_envs", "single_action_space")):
+        return False
+    if counts_steps(env) and not hasattr(env, "get_wrapper_attr"):
+        return True
+    if len(found := layers(env)) == 1:
+        return isinstance(env, gymnasium.Env)
+    single = owner_of(env, "single_observation_space").single_observation_space
+    is_unbatched = any(layer.observation_space == single for layer in found[:-1])
+    return owner_of(env, "num_envs").num_envs > 1 or not is_unbatched
+
+
+def counts_steps(env: object) -> bool:
+    """Whether it has ManiSkill's counter, by which a reset can be seen."""
+    return is_tensor(getattr(getattr(env, "unwrapped", env), "elapsed_steps", None))
 
 
 def identify(env: Any) -> Identity:
@@ -40,7 +66,7 @@ def identify(env: Any) -> Identity:
 
 def vector_layers(env: object) -> list[Any]:
     """Return a vector environment's wrappers from the outside in, and then itself."""
-    found: list[Any] = [env]
+    found: list[Any] = [vars(env)["env"] if kinds_of(env) & _FACADES else env]
     while kinds_of(found[-1]) & {"VecEnvWrapper", "VectorWrapper"}:
         own = vars(found[-1])
         if (inner := own.get("venv", own.get("env"))) is None:

@@ -10,6 +10,7 @@ import gymnasium
 from briskrl.envs.adapters.old_gym import GymEnv, as_gymnasium, layers
 from briskrl.envs.atari import AtariProtocol
 from briskrl.envs.games.contract import is_game
+from briskrl.envs.identity import is_rsl_rl, is_simulator
 from briskrl.envs.registry import is_envpool, is_registered, resolve_env
 from briskrl.errors import UserError
 from briskrl.extras import require
@@ -128,7 +129,7 @@ def env_recipe(
 
 def is_batched(env: object) -> bool:
     """Whether this is a vector environment of any kind, rather than a single one."""
-    if hasattr(env, "all_env_ids"):  # EnvPool
+    if hasattr(env, "all_env_ids") or is_rsl_rl(env) or is_simulator(env):  # the first is EnvPool
         return True
     # A single environment may well keep the `num_envs` that its constructor was offered.
     is_single = isinstance(env, gymnasium.Env) and not hasattr(env, "single_action_space")

@@ -140,7 +140,7 @@ class GamePolicy:
                 raise UserError("This policy has a memory, which a state lacks. Use `predict`.")
             found = policy.distribution(inputs)
             assert isinstance(found, Categorical)
-            chances = found.probs.double().cpu().numpy()
+            chances = found.probs.cpu().double().numpy()
         legal = state.legal_actions(seat)
         return dict(zip(legal, (chances[legal] / chances[legal].sum()).tolist(), strict=True))
 

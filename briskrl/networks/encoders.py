@@ -1,12 +1,14 @@
 """Encoders turn an observation's fields into the actor's features and the critic's."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from briskrl.devices import to_device
 from briskrl.errors import UserError, did_you_mean
 from briskrl.imports import instantiate, locate, named_by
 from briskrl.networks.images import IMAGE_ENCODERS, FlatImage, ImageEncoder, channels_first
@@ -129,7 +131,11 @@ class UserEncoder(nn.Module):
         beside = [part for part in layout.texts if part.critic_only or not reads_text]
         self._parts = [part for part in layout.parts if part not in beside]
         self.side = side_inputs(layout, beside)
-        example = {name: torch.from_numpy(array) for name, array in layout.allocate(2).items()}
+        # The user may have put the module on its device already.
+        device = next(chain(module.parameters(), module.buffers()), torch.zeros(0)).device
+        if self.side:
+            self.side.to(device)
+        example = {name: to_device(array, device) for name, array in layout.allocate(2).items()}
         was_training = module.training
         try:
             with torch.no_grad():

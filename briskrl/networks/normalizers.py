@@ -25,9 +25,13 @@ class RunningMoments(nn.Module):
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
 
+    @property
+    def _least_variance(self) -> float:
+        return max(_LEAST_VARIANCE, torch.finfo(self.variance.dtype).tiny)
+
     def merge(self, samples: Tensor, group: ProcessGroup | None = None) -> None:
         """Take in samples. In a group, take in every rank's, in order of rank."""
-        own = len(samples), *_moments(samples)
+        own = len(samples), *_moments(samples, self.mean.dtype)
         shares = group.gather(own) if group else [own]
         for count, mean, variance in shares:
             if count:
@@ -42,18 +46,18 @@ class RunningMoments(nn.Module):
         )
 
 
-def _moments(samples: Tensor) -> tuple[Tensor, Tensor]:
+def _moments(samples: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     if samples.numel() <= _ENTRIES_AT_ONCE:
-        samples = samples.double()
+        samples = samples.to(dtype)
         mean = samples.mean(dim=0)
         return mean, (samples - mean).square().mean(dim=0)
     pieces = samples.split(max(1, _ENTRIES_AT_ONCE // 16 // samples[0].numel()))
-    mean, variance = samples.new_zeros(2, *samples.shape[1:], dtype=torch.float64)
+    mean, variance = samples.new_zeros(2, *samples.shape[1:], dtype=dtype)
     for piece in pieces:
-        mean += piece.double().sum(dim=0)
+        mean += piece.to(dtype).sum(dim=0)
     mean /= len(samples)
     for piece in pieces:
-        variance += (piece.double() - mean).square().sum(dim=0) / len(samples)
+        variance += (piece.to(dtype) - mean).square().sum(dim=0) / len(samples)
     return mean, variance
 
 
@@ -93,7 +97,7 @@ class ObservationNormalizer(RunningMoments):
         if self._epsilon:
             self.scale.copy_((self.variance + self._epsilon).rsqrt())
         else:
-            floor = (_ROUNDING * self.mean).square().clamp(min=_LEAST_VARIANCE)
+            floor = (_ROUNDING * self.mean).square().clamp(min=self._least_variance)
             is_zero = (self.variance == 0) & (self.mean == 0)  # so far, and in unknown units
             self.scale.copy_(torch.where(is_zero, 1, self.variance.maximum(floor).rsqrt()))
 
@@ -111,14 +115,14 @@ class RewardNormalizer(RunningMoments):
 
     def __init__(self, *shape: int, clip: float | None = CLIP, epsilon: float = _EPSILON) -> None:
         super().__init__(*shape)
-        self._clip, self._epsilon = clip, epsilon or _LEAST_VARIANCE
+        self._clip, self._epsilon = clip, epsilon
 
     @property
     def unit(self) -> Tensor:
         """The reward that the critic sees as 1."""
         # The floor is for returns that never vary, where every reward would be huge.
         variance = torch.maximum(self.variance, (self.mean / CLIP).square())
-        return (variance + self._epsilon).sqrt().float()
+        return (variance + (self._epsilon or self._least_variance)).sqrt().float()
 
     def forward(self, rewards: Tensor) -> Tensor:
         scaled = rewards / self.unit

@@ -30,7 +30,7 @@ class NormalizerFeed:
                 vectors = np.concatenate([vectors, hindsight.as_goals(vectors)])
             normalizer.merge(torch.from_numpy(vectors).to(normalizer.mean.device), self._group)
         if scale := agent.reward_normalizer:
-            scale.merge(self._discounted(rows, envs).to(scale.mean.device), self._group)
+            scale.merge(self._discounted(rows, envs).to(scale.mean), self._group)
         self._seen[:] = ring.heads
 
     def _discounted(self, rows: np.ndarray, envs: np.ndarray) -> torch.Tensor:

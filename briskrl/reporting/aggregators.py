@@ -2,13 +2,13 @@
 
 import math
 import statistics
-import time
 from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 import numpy as np
 from scipy.special import stdtrit
 
+from briskrl import clock
 from briskrl.episodes import OUTCOMES, Episode
 from briskrl.state import State
 
@@ -129,10 +129,10 @@ class Timer:
 
     @property
     def seconds(self) -> float:
-        return self._earlier + (0 if self._started is None else time.perf_counter() - self._started)
+        return self._earlier + (0 if self._started is None else clock.now() - self._started)
 
     def start(self) -> None:
-        self._started = time.perf_counter()
+        self._started = clock.now()
 
     def add(self, phase: str, seconds: float) -> None:
         if self._started is not None:
@@ -163,8 +163,8 @@ class _Phase:
         self._timer, self._name = timer, name
 
     def __enter__(self) -> None:
-        self._started = time.perf_counter()
+        self._started = clock.now()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
-            self._timer.add(self._name, time.perf_counter() - self._started)
+            self._timer.add(self._name, clock.now() - self._started)

@@ -98,7 +98,7 @@ class RND(RewardModel):
 
     @torch.no_grad()
     def _follow_errors(self, observations: Tensors, frames: int) -> None:
-        errors, fading = self.errors(observations).double(), math.exp(-frames / _MEMORY)
+        errors, fading = self.errors(observations).cpu().double(), math.exp(-frames / _MEMORY)
         fresh = 1.0, errors.mean().item(), errors.square().mean().item()
         self._sums = [fading * old + frames * x for old, x in zip(self._sums, fresh, strict=True)]
         count, total, squares = self._sums

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from briskrl.devices import staging_buffer
 from briskrl.rollouts import RolloutStorage, numpy_if_cpu
 from briskrl.sampling.collector import Observe
 from briskrl.sampling.unroll import Unroll
@@ -55,8 +56,8 @@ class DeviceStaging(Staging):
         stored = [*(rollouts.observations[name] for name in self._observations), rollouts.starts]
         targets = [tensor[:, columns] for tensor in stored]
         sizes = [-(-target[0].nbytes // 16) * 16 for target in targets]
-        host = torch.zeros(sum(sizes), dtype=torch.uint8, pin_memory=rollouts.device.type == "cuda")
-        device = torch.zeros_like(host, device=rollouts.device)
+        host = staging_buffer(torch.zeros(sum(sizes), dtype=torch.uint8), rollouts.device)
+        device = torch.zeros(sum(sizes), dtype=torch.uint8, device=rollouts.device)
 
         def unpack(packed: torch.Tensor) -> list[torch.Tensor]:
             pieces = zip(packed.split(sizes), targets, strict=True)

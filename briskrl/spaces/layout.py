@@ -26,6 +26,7 @@ class Encoding:
     observe_previous_action: bool = False
     success_rule: str = "last"
     keeps_large_infos: bool = True
+    critic_groups: Sequence[str] = ()
 
 
 class Layout:

@@ -29,7 +29,8 @@ _CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max"}
 class Numbers:
     """The changing numbers of one recording, and all that it has computed from them."""
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
+    def __init__(self, entries: Sequence[Entry], device: torch.device) -> None:
+        self._device = device
         self.entries = [each for each in entries if is_number(each.now())]
         self._given = [each.now() for each in self.entries]
         self.values: list[Any] = list(self._given)
@@ -67,7 +68,7 @@ class Numbers:
         position = self.derive(float, number).position
         self.cells[position] = np.array(self.values[position], np.float32)
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            self.tensors.append(torch.from_numpy(self.cells[position]))
+            self.tensors.append(torch.from_numpy(self.cells[position]).to(self._device))
         return self.tensors[-1]
 
     def follow(self) -> bool:
@@ -87,6 +88,9 @@ class Numbers:
             return False
         for position, cell in self.cells.items():
             cell[...] = values[position]
+        if self._device.type != "cpu":  # there, a tensor is its cell
+            for tensor, cell in zip(self.tensors, self.cells.values(), strict=True):
+                tensor.fill_(cell.item())
         self._given = now
         return True
 

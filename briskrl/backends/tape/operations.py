@@ -19,6 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from briskrl.backends.tape.obstacles import Obstacle, is_library, module_of, users_line
+from briskrl.devices import CPU, generator_states, restore_generators
+from briskrl.state import State
 
 aten = torch.ops.aten
 _VALUE_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
@@ -82,18 +84,20 @@ def _is_validation() -> bool:
 
 
 def storage_bytes(storage: torch.UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8).set_(storage)
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 class Operations(TorchDispatchMode):
     """Attributes:
+    device: of every tensor.
     outside: the storages that were there before the step, by number.
     constants: the contents of those that the step made from Python's or NumPy's numbers.
     backups: what outside storages held before the step wrote to them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device = CPU) -> None:
         super().__init__()
+        self.device = device
         self.calls: list[Call] = []
         self.lines: list[str | None] = []
         self.dtypes: list[torch.dtype] = []
@@ -101,7 +105,7 @@ class Operations(TorchDispatchMode):
         self.outside: dict[int, torch.UntypedStorage] = {}
         self.constants: dict[int, bytes] = {}
         self.backups: dict[int, Tensor] = {}
-        self.generator_state: Tensor | None = None
+        self.generator_state: State | None = None
         self._numbers: dict[StorageWeakRef, int] = {}
 
     @classmethod
@@ -114,11 +118,12 @@ class Operations(TorchDispatchMode):
     def refer(self, tensor: Tensor, is_new: bool = False) -> Ref:
         if (
             type(tensor) not in (Tensor, torch.nn.Parameter)
-            or not tensor.is_cpu
+            or tensor.device != self.device
             or tensor.layout != torch.strided
             or tensor.is_complex()
         ):
-            raise Obstacle("uses a tensor that is not a plain, real one on the CPU")
+            where = "the CPU" if self.device == CPU else "the device"
+            raise Obstacle(f"uses a tensor that is not a plain, real one on {where}")
         storage = tensor.untyped_storage()
         number = self._numbers.setdefault(StorageWeakRef(storage), len(self.sizes))
         if number == len(self.sizes):
@@ -153,7 +158,9 @@ class Operations(TorchDispatchMode):
     def _perform(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         if op is aten.lift_fresh.default and self.number_of(args[0]) is None:
             number = self.refer(args[0], is_new=True).storage
-            self.constants[number] = bytes(storage_bytes(args[0].untyped_storage()).clone().numpy())
+            self.constants[number] = bytes(
+                storage_bytes(args[0].untyped_storage()).cpu().clone().numpy()
+            )
         given = self._encode(args), {name: self._encode(each) for name, each in kwargs.items()}
         if op.is_view:
             result = op(*args, **kwargs)
@@ -186,7 +193,7 @@ class Operations(TorchDispatchMode):
             if ref.storage in self.outside and ref.storage not in self.backups:
                 self.backups[ref.storage] = storage_bytes(self.outside[ref.storage]).clone()
         if is_random(op) and self.generator_state is None:
-            self.generator_state = torch.get_rng_state()
+            self.generator_state = generator_states()
         known = len(self.sizes)
         result = op(*args, **kwargs)
         if "out" in kwargs and self._encode(kwargs["out"]) != given[1]["out"]:
@@ -216,14 +223,14 @@ class Operations(TorchDispatchMode):
         for number, backup in self.backups.items():
             storage_bytes(self.outside[number]).copy_(backup)
         if self.generator_state is not None:
-            torch.set_rng_state(self.generator_state)
+            restore_generators(self.generator_state)
 
     def back_up_again(self) -> None:
         """Have `undo` lead back to the present, from a further run of the same operations."""
         for number, backup in self.backups.items():
             backup.copy_(storage_bytes(self.outside[number]))
         if self.generator_state is not None:
-            self.generator_state = torch.get_rng_state()
+            self.generator_state = generator_states()
 
 
 def _indexes_by_number(op: OpOverload, args: Sequence[Any]) -> bool:

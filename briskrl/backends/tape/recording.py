@@ -14,6 +14,7 @@ from briskrl.backends.tape.observer import Observer
 from briskrl.backends.tape.obstacles import Obstacle, line_of
 from briskrl.backends.tape.operations import Operations, PlainForms, Ref, attention_in_parts
 from briskrl.backends.tape.reach import ABSENT, Entry, Reach
+from briskrl.devices import CPU
 
 Tensors = Mapping[str, Tensor]
 Step = Callable[[Tensors], Tensors]
@@ -63,8 +64,9 @@ def _record_once(
     step: Step, roots: object, inputs: Tensors, changing: Sequence[Entry]
 ) -> Recording:
     """Undo all that the step does, but for the tensors that it keeps."""
-    reach, operations = Reach(), Operations()
-    recording, observer = Recording(operations, Numbers(changing)), Observer(reach)
+    device = next((each.device for each in inputs.values()), CPU)
+    reach, operations = Reach(), Operations(device)
+    recording, observer = Recording(operations, Numbers(changing, device)), Observer(reach)
     inputs = {name: tensor.clone() for name, tensor in inputs.items()}
     recording.inputs = {name: operations.refer(each, is_new=True) for name, each in inputs.items()}
     with recording.numbers.traced():

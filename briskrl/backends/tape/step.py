@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from typing import Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -19,6 +19,7 @@ from briskrl.backends.gradients import (
     parameters_of,
     step_only,
 )
+from briskrl.backends.requests import Request
 from briskrl.backends.tape import optimizers
 from briskrl.backends.tape.helpers import Helpers
 from briskrl.backends.tape.modes import Modes
@@ -33,10 +34,6 @@ SettingsType = TypeVar("SettingsType")
 _LINE = 16  # floats in a cache line
 _MOST_TAPES, _MOST_BYTES = 64, 2**28  # that are kept, for batches of various shapes
 _REPORT = "loss and statistics"
-
-
-# What a batch is made from: its form, and arrays. Those of one form have the same names and shapes.
-Request = tuple[Hashable, Mapping[str, np.ndarray]]
 
 
 class _Form(NamedTuple):
@@ -126,7 +123,7 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
             numbers = [
                 x.float().mean() for x in (value.detach(), *as_tensors(statistics, value).values())
             ]
-            return {_REPORT: torch.stack(numbers), **_gradients_of(value, flat, is_partial)}
+            return {_REPORT: torch.stack(numbers), **gradients_of(value, flat, is_partial)}
 
         def array_for(name: str, shape: tuple[int, ...]) -> np.ndarray:
             if name != _REPORT:
@@ -270,7 +267,7 @@ def _leaves(loss: Tensor) -> Iterator[Tensor]:
                 yield node.variable
 
 
-def _gradients_of(loss: Tensor, flat: FlatGradient, is_partial: bool) -> dict[str, Tensor]:
+def gradients_of(loss: Tensor, flat: FlatGradient, is_partial: bool) -> dict[str, Tensor]:
     """Return what `loss.backward()` would leave in the parameters, by their positions."""
     learning = {str(n): each for n, each in enumerate(flat.parameters) if each.requires_grad}
     known = set(learning.values())

@@ -19,11 +19,15 @@ from briskrl.backends.tape.views import Buffer, Changes
 from briskrl.errors import notify
 
 Arrays = Mapping[str, np.ndarray]
-_SHARE_FOR_AUDITS = 0.005  # of the time for which the thread computes
+SHARE_FOR_AUDITS = 0.005  # of the time for which the thread computes
 # Of a result's size. It is wide, since rounding may put a unit on either side of a ReLU's kink.
 _TOLERANCE = 0.05
 # A sample on the very edge of a clip, or a sum that cancels, can make one comparison fail.
 _MOST_MISMATCHES = 3
+UNSEEN_CHANGE = (
+    "it has changed in a way that could not be seen. The last few updates may have missed that"
+    " change"
+)
 
 
 def _decline(step: int) -> int:
@@ -146,7 +150,7 @@ class Taped:
             self._changing = []
             self.recording = record(self._step, self._roots, self._row(0), [])
         self._audit_seconds = time.thread_time() - started
-        self._next_audit = started + self._audit_seconds / _SHARE_FOR_AUDITS
+        self._next_audit = started + self._audit_seconds / SHARE_FOR_AUDITS
         self.play, self.player, self.obstacle = _decline, None, self.recording.obstacle
         if self.obstacle is None:
             try:
@@ -215,12 +219,9 @@ class Taped:
     def _audit(self) -> None:
         """Record again, in case the step depends on something that the guards cannot see."""
         again = record(self._step, self._roots, self._row(0), self._changing)
-        self._next_audit = time.thread_time() + self._audit_seconds / _SHARE_FOR_AUDITS
+        self._next_audit = time.thread_time() + self._audit_seconds / SHARE_FOR_AUDITS
         if not self.recording.matches(again):
-            self._distrust(
-                "it has changed in a way that could not be seen. The last few updates may have"
-                " missed that change"
-            )
+            self._distrust(UNSEEN_CHANGE)
 
     def _distrust(self, reason: str) -> None:
         self._history.distrust = reason

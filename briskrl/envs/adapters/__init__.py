@@ -5,6 +5,7 @@ from briskrl.envs.adapters.gymnasium_vector import VectorEnvs
 from briskrl.envs.adapters.old_gym import kinds_of
 from briskrl.envs.adapters.sb3 import Sb3Envs
 from briskrl.envs.contract import Envs
+from briskrl.envs.identity import is_rsl_rl, is_simulator
 from briskrl.errors import UserError
 from briskrl.spaces.layout import Encoding
 
@@ -13,6 +14,14 @@ def adapt(env: object, encoding: Encoding, seed: int) -> Envs:
     """Return any supported kind of vector environment as `Envs`."""
     if isinstance(env, Envs):
         return env
+    if is_rsl_rl(env):  # these two import torch, which a worker never needs
+        from briskrl.envs.adapters.rsl_rl import RslRlFacade
+
+        return VectorEnvs(RslRlFacade(env), encoding, seed)
+    if "VecEnv" not in kinds_of(env) and is_simulator(env):
+        from briskrl.envs.adapters.simulator import SimulatorFacade
+
+        return VectorEnvs(SimulatorFacade(env), encoding, seed)
     if not hasattr(env, "num_envs") or not hasattr(env, "step"):
         raise UserError(f"make_vec_envs must return a vector environment, not {env!r}.")
     if hasattr(env, "all_env_ids"):

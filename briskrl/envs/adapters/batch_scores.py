@@ -94,6 +94,10 @@ class BatchScores:
         self._totals, self._steps = np.zeros(env.num_envs), np.zeros(env.num_envs, np.int64)
         self._is_counting = False
 
+    @property
+    def reads_only_infos(self) -> bool:
+        return not self._keepers and self._read_rewards is None
+
     def restart(self) -> None:
         self._totals[:] = self._steps[:] = 0
         for keeper in filter(None, self._keepers):

@@ -1,7 +1,7 @@
 """What the adapters of vector environments share."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 
 from briskrl.envs.adapters.batch_scores import BatchScores
 from briskrl.envs.contract import Buffers, Ending, EnvFailure, Envs, Indices
-from briskrl.envs.identity import identify, single_envs
+from briskrl.envs.identity import identify, single_envs, vector_layers
 from briskrl.episodes import Score
 from briskrl.errors import warn
 from briskrl.seeding import derive_seed
@@ -32,16 +32,19 @@ class BatchedEnvs(Envs):
 
     def __init__(self, env: Any, encoding: Encoding, seed: int) -> None:
         self.env, self.num_envs = env, int(env.num_envs)
-        self.description, self.identity = type(env).__name__, identify(env)
+        self.description, self.identity = type(vector_layers(env)[0]).__name__, identify(env)
         self._scores = BatchScores(env, self._monitors_game)
         self._has_begun, self._unsaved = False, dict[str, None]()
-        with self._blaming("in reset"):
+        with self.blaming("in reset"):
             offers_masks = self._probe(derive_seed(seed, "probe"))
-        self.layout = Layout(*self._spaces(), encoding, offers_masks)
+        self.layout = self._lay_out(encoding, offers_masks)
         self.buffers = Buffers.allocate(self.layout, self.num_envs)
         if self.layout.masked:
             self.buffers.final["mask"][:] = True
         self._resolution = Resolution(self.layout.observations)
+
+    def _lay_out(self, encoding: Encoding, offers_masks: bool) -> Layout:
+        return Layout(*self._spaces(), encoding, offers_masks)
 
     @abstractmethod
     def _probe(self, seed: int) -> bool:
@@ -61,7 +64,7 @@ class BatchedEnvs(Envs):
         """Tell whether that environment, in another process, has a monitor that has seen steps."""
 
     @contextmanager
-    def _blaming(self, doing: str) -> Iterator[None]:
+    def blaming(self, doing: str) -> Iterator[None]:
         try:
             yield
         except (Exception, SystemExit) as error:
@@ -69,7 +72,7 @@ class BatchedEnvs(Envs):
 
     def reset(self, indices: Indices = None) -> None:
         seed = int(self.buffers.seeds[0])
-        with self._blaming("in reset"):
+        with self.blaming("in reset"):
             self._reset(seed if seed >= 0 else None)
         self.buffers.forget_actions(EVERY_ROW)
         self._scores.restart()
@@ -124,7 +127,7 @@ class BatchedEnvs(Envs):
     def step(self, actions: np.ndarray) -> list[Ending]:
         if self.layout.encoding.observe_previous_action:
             self.buffers.note_actions(actions, EVERY_ROW)
-        with self._blaming("in step"):
+        with self.blaming("in step"):
             endings = self._step(self.layout.actions.decode_batch(actions))
             endings = [self._scores.complete(ending) for ending in endings]
         if self.layout.masked and not self.layout.mask_in_observation:
@@ -139,7 +142,7 @@ class BatchedEnvs(Envs):
 
 
 def map_nested(value: object, function: Callable[..., object]) -> Any:
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):  # a TensorDict too
         return {key: map_nested(item, function) for key, item in value.items()}
     if isinstance(value, tuple):
         return tuple(map_nested(item, function) for item in value)

@@ -11,7 +11,7 @@ from briskrl.spaces.observations import MASK_KEY
 
 
 class EnvPoolEnvs(VectorEnvs):
-    def _reset_source(self, seed: int | None) -> Any:
+    def reset_source(self, seed: int | None) -> Any:
         return self.env.reset()
 
     def rewind(self) -> None:

@@ -1,21 +1,29 @@
 """Adapt Gymnasium's vector environments, and those that follow their interface."""
 
 import sys
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
 
 from briskrl.envs.adapters.batched import BatchedEnvs, map_nested
 from briskrl.envs.adapters.old_gym import convert_space
+from briskrl.envs.adapters.reset_watch import ResetWatch
 from briskrl.envs.contract import Ending, Indices, may_change
+from briskrl.envs.identity import vector_layers
 from briskrl.envs.infos import plain_info, warn_of_late_mask
 from briskrl.episodes import SUCCESS_KEYS, Info
-from briskrl.errors import UserError, notify
+from briskrl.errors import UserError, notify_once
+from briskrl.spaces.layout import Encoding, Layout
 from briskrl.spaces.observations import MASK_KEY
 from briskrl.spaces.tree import Space
 from briskrl.spaces.values import as_array, is_tensor
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+NO_FINAL = 'the environment gives no info["final_obs"]: using the observation before it.'
 _MONITOR_KEYS = {"episode", "_episode"}  # a vector wrapper adds them beside `final_info`
 
 
@@ -24,7 +32,7 @@ class VectorEnvs(BatchedEnvs):
 
     def _probe(self, seed: int) -> bool:
         env = self.env
-        observations, info = self._reset_source(seed)
+        observations, info = self.reset_source(seed)
         devices: list[Any] = []
         map_nested(
             observations, lambda array: devices.append(array.device) if is_tensor(array) else None
@@ -34,7 +42,9 @@ class VectorEnvs(BatchedEnvs):
         mode = getattr(getattr(env, "unwrapped", env), "autoreset_mode", None)
         mode = mode or getattr(env, "metadata", {}).get("autoreset_mode")
         self._mode = str(getattr(mode, "value", mode)).replace("_", "").lower()
-        self._warned = False
+        self.reset_watch = ResetWatch(self.num_envs)
+        self.reset_watch.is_satisfied = self._mode != "none" or not self.has_reset(None)
+        self.is_alone = getattr(env, "is_alone", False)
         self._mask_method = getattr(env, "action_masks", None)
         inner = getattr(env, "unwrapped", env)
         if hasattr(inner, "call") and all(inner.call("has_wrapper_attr", "action_masks")):
@@ -43,14 +53,35 @@ class VectorEnvs(BatchedEnvs):
         self._is_monitored = is_elsewhere and all(inner.call("has_wrapper_attr", "episode_lengths"))
         if is_elsewhere:
             self._look_inside(lambda x: any(inner.call("has_wrapper_attr", x)), self._is_monitored)
+        if not is_elsewhere and self._scores.reads_only_infos and self._mode != "disabled":
+            self.device = self._device
         return MASK_KEY in info or self._mask_method is not None
+
+    def _lay_out(self, encoding: Encoding, offers_masks: bool) -> Layout:
+        space, _ = self._spaces()
+        is_grouped = self._device is not None and isinstance(space, gymnasium.spaces.Dict)
+        groups = list(getattr(space, "spaces", ())) if is_grouped else []
+        hidden = [name for name in encoding.critic_groups if name in groups]
+        if encoding.critic_only_keys or len(hidden) == len(groups):
+            hidden = []
+        keys = encoding.critic_only_keys or hidden
+        layout = super()._lay_out(replace(encoding, critic_only_keys=keys), offers_masks)
+        self.hides_groups = bool(hidden)
+        if layout.observations.texts:
+            self.device = None
+        return layout
+
+    @property
+    def step_counters(self) -> "Tensor | None":
+        counters = getattr(getattr(self.env, "unwrapped", self.env), "episode_length_buf", None)
+        return counters if self.device else None
 
     def _monitors_game(self, index: int) -> bool:
         return self._is_monitored and bool(np.any(self.get_attr("episode_lengths", index)))
 
     # What a subclass may know better.
 
-    def _reset_source(self, seed: int | None) -> Any:
+    def reset_source(self, seed: int | None) -> Any:
         return self.env.reset(seed=seed)
 
     def _raw_rewards(self, info: Info) -> np.ndarray | None:
@@ -67,9 +98,10 @@ class VectorEnvs(BatchedEnvs):
         )
 
     def _reset(self, seed: int | None) -> None:
-        result = self._reset_source(seed)
+        result = self.reset_source(seed)
         self._infos = _LastValues(self.num_envs, self.layout.encoding.success_rule == "any")
         self._filling = np.zeros(self.num_envs, bool)
+        self.reset_watch.restart()
         observations, info = _to_host(result)
         self._observe(observations, info, np.ones(self.num_envs, bool))
 
@@ -85,17 +117,17 @@ class VectorEnvs(BatchedEnvs):
         ended, going_on = (terminated | truncated) & ~filled, self._games_going_on(info, truncated)
         self._scores.add_step(~filled, self._raw_rewards(info))
         self._filling = np.zeros(self.num_envs, bool)
-        if not isinstance(info, dict):
-            raise UserError("its infos are not a dict of arrays. Leave DictInfoToList out.")
-        warn_of_late_mask(self.layout, info)
+        self.checked(info)
         has_final_info = isinstance(info.get("final_info"), dict)
         self._infos.update(info, ~filled & ~(ended & has_final_info))
         if has_final_info:
             self._infos.update({key: info[key] for key in _MONITOR_KEYS & info.keys()}, ended)
             self._infos.update(info["final_info"], ended)
 
-        final = info.get("final_obs", info.get("final_observation"))
-        if not ended.any() or self._has_reset(final):
+        final = final_in(info)
+        self.reset_watch.is_satisfied |= final is not None
+        self.reset_watch.see(ended)
+        if not ended.any() or self.has_reset(final):
             self._keep_final(final, ended, terminated)
             self._observe(observations, info, np.ones(self.num_envs, bool))
         else:
@@ -117,18 +149,29 @@ class VectorEnvs(BatchedEnvs):
             for index in np.flatnonzero(ended | filled).tolist()
         ]
 
-    def _has_reset(self, final: Any) -> bool:
+    def checked(self, info: object) -> Info:
+        if not isinstance(info, dict):
+            raise UserError("its infos are not a dict of arrays. Leave DictInfoToList out.")
+        warn_of_late_mask(self.layout, info)
+        return info
+
+    def masks_in(self, observations: Any, info: Info) -> Any:
+        if self.layout.mask_in_observation:
+            return observations[MASK_KEY]
+        return self._mask_method() if self._mask_method else info[MASK_KEY]
+
+    def has_reset(self, final: Any) -> bool:
         """Whether the environments that have just ended show their next episode already."""
         if self._mode in ("samestep", "nextstep", "disabled"):
             return self._mode == "samestep"
-        is_gymnasium = isinstance(self.env, gymnasium.vector.VectorEnv)  # its default is next-step
+        # Gymnasium's default is next-step.
+        is_gymnasium = isinstance(vector_layers(self.env)[0], gymnasium.vector.VectorEnv)
         return final is not None or not is_gymnasium
 
     def _keep_final(self, final: Any, rows: np.ndarray, terminated: np.ndarray) -> None:
         """Fill `buffers.final`, from `final` or else from the observations now in the buffers."""
-        if final is None and (rows & ~terminated).any() and not self._warned:
-            self._warned = True
-            notify('the environment gives no info["final_obs"]: using the observation before it.')
+        if final is None and (rows & ~terminated).any():
+            notify_once(NO_FINAL)
         for index in np.flatnonzero(rows).tolist():
             if final is not None:
                 observation = map_nested(final, lambda array, i=index: array[i])
@@ -159,10 +202,7 @@ class VectorEnvs(BatchedEnvs):
         self._write(observations)
         if not self.layout.masked:
             return
-        if self.layout.mask_in_observation:
-            masks = observations[MASK_KEY]
-        else:
-            masks = _to_host(self._mask_method()) if self._mask_method else info[MASK_KEY]
+        masks = _to_host(self.masks_in(observations, info))
         for index in np.flatnonzero(acting):
             self.buffers.observations["mask"][index] = self.layout.read_mask(masks[index])
 
@@ -235,6 +275,10 @@ class _LastValues:
             if present[index]:
                 found[key], present[index] = last[index], False
         return plain_info(found)
+
+
+def final_in(info: Info) -> Any:
+    return info.get("final_obs", info.get("final_observation"))
 
 
 def _to_host(value: object) -> Any:

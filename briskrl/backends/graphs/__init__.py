@@ -1,0 +1,1 @@
+"""Replay the steps that the tape records as CUDA graphs."""

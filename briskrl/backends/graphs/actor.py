@@ -1,0 +1,70 @@
+"""Act by a CUDA graph."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from briskrl.agents import Agent, noise_layout_of
+from briskrl.backends.graphs.graphed import Graphed
+from briskrl.backends.tape.recording import Tensors
+from briskrl.backends.tape.taped import History
+from briskrl.backends.torch_actor import TorchActor, precision
+from briskrl.rollouts import RolloutStorage
+
+
+@torch.no_grad()
+def _act(
+    agent: Agent, stored: Tensors, fields: Tensors, bf16: bool, defers_critic: bool, inputs: Tensors
+) -> Tensors:
+    """The step's number is a tensor, so that one graph serves them all."""
+    step = inputs["step"]
+
+    def read(tensor: Tensor) -> Tensor:
+        return tensor.index_select(0, step)[0]
+
+    observations = {name: read(field) for name, field in fields.items()}
+    options = {"with_values": False} if defers_critic else {}
+    with precision(step.device, bf16):
+        policy, values, state = agent(
+            observations, read(stored["states"]), read(stored["starts"]), **options
+        )
+    results = {"actions": policy.sample(read(stored["noise"]))}
+    if not defers_critic:
+        log_probs = policy.log_prob(results["actions"])
+        results |= {"log_probs": log_probs, "values": values, "next_states": state}
+    for name, result in results.items():
+        if result.numel():
+            stored[name].index_copy_(0, step, result[None].float())
+    return {}
+
+
+class GraphedActor(TorchActor):
+    """One replay acts for all environments. Some of them alone are acted for in PyTorch."""
+
+    def __init__(
+        self, agent: Agent, rollouts: RolloutStorage, bf16: bool, defers_critic: bool
+    ) -> None:
+        super().__init__(agent, rollouts, bf16, defers_critic)
+        for name, example in rollouts.layout.example().items():
+            rollouts.observations[name][0] = torch.from_numpy(example)
+        width = noise_layout_of(agent).width
+        self._fixed_noise = rollouts.rewards.new_zeros(rollouts.steps, rollouts.num_envs, width)
+        names = "states", "starts", "actions", "log_probs", "values"
+        stored = {name: getattr(rollouts, name) for name in names}
+        stored |= {"noise": self._fixed_noise, "next_states": rollouts.states[1:]}
+        agent.eval()
+        self._step = torch.zeros(1, dtype=torch.int64, device=rollouts.device)
+        act = partial(_act, agent, stored, dict(rollouts.observations), bf16, defers_critic)
+        self.graph = Graphed(act, agent, {"step": self._step}, History("acting"))
+
+    def begin(self, noise: np.ndarray | Tensor) -> None:
+        super().begin(noise)
+        self._fixed_noise.copy_(self._noise)
+        self.graph.prepare()
+
+    def store_actions(self, step: int, envs: slice | None = None) -> None:
+        self._step.fill_(step)
+        if envs is not None or self.graph.play() is None:
+            super().store_actions(step, envs)

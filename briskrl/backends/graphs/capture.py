@@ -1,0 +1,48 @@
+"""Capture a function's kernels as a CUDA graph."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Generic, TypeVar
+
+import torch
+
+from briskrl.devices import functions_of
+
+Result = TypeVar("Result")
+
+
+@cache
+def _stream_for(device: torch.device) -> torch.Stream:
+    stream: torch.Stream = functions_of(device).Stream(device)
+    return stream
+
+
+@contextmanager
+def warming_up(device: torch.device) -> Iterator[None]:
+    """Run a block on the stream that captures, whose libraries must have made their workspaces."""
+    cuda, stream = functions_of(device), _stream_for(device)
+    stream.wait_stream(cuda.current_stream(device))
+    try:
+        with cuda.stream(stream):
+            yield
+    finally:
+        cuda.current_stream(device).wait_stream(stream)
+
+
+class Graph(Generic[Result]):
+    """Capturing computes nothing. Each `replay` does, into the tensors of `result`."""
+
+    def __init__(self, function: Callable[[], Result], device: torch.device) -> None:
+        cuda = functions_of(device)
+        self._graph = cuda.CUDAGraph()
+        # Evaluation and central inference may be using the device from other threads.
+        capturing = cuda.graph(
+            self._graph, stream=_stream_for(device), capture_error_mode="thread_local"
+        )
+        with cuda.device(device), capturing:
+            self.result = function()
+
+    def replay(self) -> Result:
+        self._graph.replay()
+        return self.result

@@ -1,0 +1,140 @@
+"""A PyTorch function on fixed shapes, as a CUDA graph that stays true to it.
+
+The function is recorded as for a tape, whose guards then tell of any change in Python state. What
+is captured is the recording's operations, so no code of the user's runs inside a capture.
+"""
+
+import time
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from briskrl.backends.graphs.capture import Graph, warming_up
+from briskrl.backends.tape.operations import Ref
+from briskrl.backends.tape.reach import Entry
+from briskrl.backends.tape.recording import Recording, Step, Tensors, record
+from briskrl.backends.tape.taped import SHARE_FOR_AUDITS, UNSEEN_CHANGE, History
+
+Storages = dict[int, torch.UntypedStorage]
+
+
+class Graphed:
+    """Args:
+        roots: the objects through which the step reaches any state, other than globals.
+        inputs: whose contents the caller sets before each `play`.
+
+    Attributes:
+        obstacle: why there is no graph.
+    """
+
+    def __init__(self, step: Step, roots: object, inputs: Tensors, history: History) -> None:
+        self._step, self._roots, self.inputs, self._history = step, roots, inputs, history
+        self._device = next(iter(inputs.values())).device
+        self._graph: Graph[Tensors] | None = None
+        self._recording: Recording
+        self.obstacle: str | None = None
+        self._build()
+
+    def play(self) -> Tensors | None:
+        """Return the results, which the next call overwrites; or None, for PyTorch to do it."""
+        return self._graph.replay() if self._graph else None
+
+    def prepare(self) -> None:
+        """Follow any change in Python state. Call it whenever there may have been one."""
+        recording, history = self._recording, self._history
+        if not recording.guards.hold() or (self._graph and not recording.numbers.follow()):
+            history.changing |= {each.place: each for each in recording.guards.changed_numbers()}
+            had_graph = self._graph is not None
+            self._build()
+            if self.obstacle and had_graph:
+                history.tell(self.obstacle)
+        elif self._graph and time.monotonic() > self._next_audit:
+            again = self._record(recording.numbers.entries)
+            if not recording.matches(again):
+                history.distrust = UNSEEN_CHANGE
+                history.tell(UNSEEN_CHANGE)
+        if history.distrust:
+            self._graph, self.obstacle = None, history.distrust
+
+    def _record(self, changing: list[Entry]) -> Recording:
+        started = time.monotonic()
+        with torch.autograd.set_multithreading_enabled(False):  # or its Python would go unseen
+            recording = record(self._step, self._roots, self.inputs, changing)
+        self._next_audit = started + (time.monotonic() - started) / SHARE_FOR_AUDITS
+        return recording
+
+    def _build(self) -> None:
+        self._graph = None
+        recording = self._record(list(self._history.changing.values()))
+        if recording.obstacle and self._history.changing:  # it may not accept a number's stand-in
+            recording = self._record([])
+        self._recording, self.obstacle = recording, recording.obstacle
+        if self.obstacle:
+            return
+        constants = {
+            number: torch.tensor(list(contents), dtype=torch.uint8, device=self._device)
+            for number, contents in recording.operations.constants.items()
+        }
+        perform = partial(_perform, recording, self.inputs, constants)
+        try:
+            with warming_up(self._device):
+                try:
+                    perform()
+                finally:
+                    recording.operations.undo()
+            self._graph, self._constants = Graph(perform, self._device), constants
+        except RuntimeError as error:
+            self.obstacle = f"capturing it raised {str(error).splitlines()[0]!r}"
+
+
+@torch.no_grad()
+def _perform(recording: Recording, inputs: Tensors, constants: dict[int, Tensor]) -> Tensors:
+    """Issue the recorded operations again. Each storage is freed after its last use."""
+    calls = recording.operations.calls
+    storages = dict(recording.operations.outside)
+    storages |= {ref.storage: inputs[k].untyped_storage() for k, ref in recording.inputs.items()}
+    storages |= {number: each.clone().untyped_storage() for number, each in constants.items()}
+    last_uses = {
+        ref.storage: position
+        for position, call in enumerate(calls)
+        for ref in _refs([call.args, list(call.kwargs.values()), call.results])
+    }
+    results = [*recording.outputs.values(), *(ref for _, ref in recording.kept)]
+    expiring: list[list[int]] = [[] for _ in calls]
+    for number in last_uses.keys() - {ref.storage for ref in results}:
+        expiring[last_uses[number]].append(number)
+
+    for call, expired in zip(calls, expiring, strict=True):
+        named = {name: _resolve(each, storages) for name, each in call.kwargs.items()}
+        returned = call.op(*_resolve(call.args, storages), **named)
+        tensors = returned if isinstance(returned, list | tuple) else [returned]
+        for ref, tensor in zip(call.results, tensors, strict=False):
+            if ref is not None:
+                if _strides(tensor.stride(), ref) != _strides(ref.strides, ref):
+                    raise RuntimeError(f"{call.op} laid its result out anew")
+                storages[ref.storage] = tensor.untyped_storage()
+        for number in expired:
+            del storages[number]
+    for entry, ref in recording.kept:
+        entry.set(_resolve(ref, storages))
+    return {name: _resolve(ref, storages) for name, ref in recording.outputs.items()}
+
+
+def _strides(strides: tuple[int, ...], ref: Ref) -> list[int]:
+    return [stride for stride, size in zip(strides, ref.shape, strict=True) if size > 1]
+
+
+def _refs(value: object) -> list[Ref]:
+    if isinstance(value, Ref):
+        return [value]
+    return [ref for each in value for ref in _refs(each)] if isinstance(value, list) else []
+
+
+def _resolve(value: Any, storages: Storages) -> Any:
+    if isinstance(value, Ref):
+        storage = storages[value.storage]
+        blank = torch.empty(0, dtype=value.dtype, device=storage.device)
+        return blank.set_(storage, value.offset, value.shape, value.strides)
+    return [_resolve(each, storages) for each in value] if isinstance(value, list) else value
