@@ -4,7 +4,7 @@ PINS ?= constraints.txt
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint $(PINS) --editable
 
-.PHONY: train test test-oldest test-newest lint benchmark
+.PHONY: train test test-oldest test-newest lint benchmark gpu-check
 
 train: $(VENV)/has-core
 	$(BIN)/python trainer.py $(ARGS)
@@ -26,6 +26,10 @@ lint: $(VENV)/has-lint
 
 benchmark: $(VENV)/has-benchmark
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# It installs nothing, so that it needs no network. It uses .venv if that is there.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -21,11 +21,6 @@ def pytest_collection_finish():
     gc.freeze()  # the imported libraries hold no garbage, and searching them is slow
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("no GPU")
-
-
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     """Work in an empty folder, with wandb offline, and with `tests.tasks` importable anywhere."""

@@ -10,6 +10,13 @@ from tests.devices import simulated
 from tests.imitation.conftest import balancing, clone  # noqa: F401
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "device" in item.fixturenames and item.path.parent.name == "devices":
+            item.add_marker("cuda")
+
+
 @pytest.fixture
 def device():
     """Name this machine's accelerator, or failing that the simulated one."""
