@@ -38,7 +38,7 @@ def ppo_loss(
     advantages = batch.advantages
     if settings.normalize_advantage and len(advantages) > 1:
         mean, deviation = batch.moments or (advantages.mean(), advantages.std())
-        advantages = (advantages - mean) / (deviation + 1e-8)
+        advantages = (advantages - mean) / (deviation + settings.advantage_epsilon)
 
     ratio = log_ratio.exp()
     clipped_ratio = ratio.clamp(1 - settings.clip_param, 1 + settings.clip_param)

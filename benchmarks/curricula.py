@@ -26,26 +26,33 @@ STUDIES = {
             "train/return": "training return",
         },
     },
-    "rare_cases": {
+    "skewed_taxi": {
         "settings": {
-            "env": "examples.rare_cases:make",
-            "success_return": 200,
-            "num_frames": 100_000,
-            "eval_interval": 20_000,
-            "eval_episodes": 32,
-            "eval_suites": {"hard": {"env_kwargs": {"share": 1}}},
-            "eval_env_kwargs": {"share": 0},
+            "env": "examples.skewed_taxi:SkewedTaxi",
+            "eval_env_kwargs": {"skew": 0},
+            "num_frames": 50_000,
+            "ppo_epoch": 4,
+            "minibatch_size": 256,
+            "learning_rate": 3e-3,
+            "entropy_coef": 0.03,
+            "log_interval": 2000,
+            "eval_interval": 10_000,
+            "eval_episodes": 300,
+            "eval_num_envs": 100,
         },
         "arms": {
             "no buffer": {},
             "failure buffer": {"failure_buffer": {"size": 200}},
             "plr": {"failure_buffer": {"size": 200, "priority": "plr"}},
+            "plr, temperature 1": {
+                "failure_buffer": {"size": 200, "priority": "plr", "temperature": 1}
+            },
         },
-        "seeds": (1, 2, 3, 4, 5),
-        "results": ("eval/success", "eval/hard/success"),
+        "seeds": range(1, 11),
+        "results": ("eval/success",),
         "curves": {
-            "eval/success": "held-out success, usual",
-            "eval/hard/success": "held-out success, hard",
+            "train/success": "success on fresh, skewed starts",
+            "eval/success": "success on uniform starts",
         },
     },
 }
@@ -66,7 +73,9 @@ def main() -> None:
             settings = {**study["settings"], **changes, "seed": seed}
             settings |= {"num_workers": 0, "num_threads": 1}
             with contextlib.redirect_stdout(sys.stderr):
-                summaries.append(train(**settings, use_wandb=False, log_dir=folder))
+                summaries.append(
+                    train(**settings, use_wandb=False, html_report=False, log_dir=folder)
+                )
             for axis, (key, title) in zip(axes, study["curves"].items(), strict=True):
                 points = [
                     (row["frames"], row[key])

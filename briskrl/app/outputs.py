@@ -62,4 +62,5 @@ def announce(job: Job, run: Run) -> None:
     if group.size > 1:
         notify(f"that is on each of {group.size} ranks.")
     if group.rank == 0:
-        job.reports.loggers.append(TerminalLogger(run.frames, job.config["num_frames"]))
+        budget, best_metric = job.config["num_frames"], job.config["best_metric"]
+        job.reports.loggers.append(TerminalLogger(run.frames, budget, best_metric))

@@ -21,6 +21,7 @@ class LossSettings:
     entropy_coef: float
     value_loss_coef: float
     normalize_advantage: bool
+    advantage_epsilon: float = 1e-8
 
     @property
     def value_limit(self) -> float | None:

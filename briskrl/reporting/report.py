@@ -8,6 +8,7 @@ from briskrl.errors import notify, warnings_so_far
 from briskrl.reporting import pages
 from briskrl.reporting.curves import Point, draw_curves
 from briskrl.reporting.diagnostics import Rows, warnings_of
+from briskrl.reporting.setback import setback_in
 from briskrl.settings.layers import leaves
 from briskrl.spaces.actions import ActionLayout
 from briskrl.state import State
@@ -43,6 +44,8 @@ class ReportWriter:
         made_by |= {f"git {key}": value for key, value in (record["git"] or {}).items()}
         causes = [each[0].upper() + each[1:] for each in warnings_so_far()]
         warnings = [*causes, *warnings_of(rows, summary, self._actions)]
+        if setback := setback_in(summary, str(settings["best_metric"])):
+            warnings.insert(0, setback)
         if (error := self._folder / ERROR).exists():
             warnings.insert(0, error.read_text(errors="replace").strip())
         numbers = [(k, f"{v:.6g}") for k, v in sorted(summary.items()) if not isinstance(v, str)]

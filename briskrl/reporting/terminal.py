@@ -8,14 +8,15 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from briskrl.reporting.setback import setback_in
 from briskrl.storage.folder import Row, Summary
 
 _SECONDS_BETWEEN_LINES = 5
 
 
 class TerminalLogger:
-    def __init__(self, frames: int, num_frames: int | None) -> None:
-        self._total = num_frames
+    def __init__(self, frames: int, num_frames: int | None, best_metric: str = "") -> None:
+        self._total, self._best_metric = num_frames, best_metric
         self._latest: Row = {}
         self._evaluated_at: int | None = None  # in this process
         self._printed = -float("inf")
@@ -71,4 +72,6 @@ class TerminalLogger:
         results = "".join(
             f", {key} {summary[key]:.6g}{self._age(key, summary['frames'])}" for key in shown
         )
+        if setback := setback_in(summary, self._best_metric):
+            results += f". {setback}"
         print(f"{summary['status']} at {summary['frames']:,} frames{results}", flush=True)
