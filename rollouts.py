@@ -1,27 +1,15 @@
 """Storage for one rollout, the targets computed from it, and its minibatches."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from briskrl.devices import generator_from, to_device
+from briskrl.devices import to_device
+from briskrl.minibatches import Array, Minibatch, Moments, Shuffle
 from briskrl.spaces.layout import Layout
-
-Array = Any  # a tensor or a NumPy array
-Moments = tuple[float, float]  # the advantages' mean and deviation over all ranks' minibatches
-
-
-class Minibatch(NamedTuple):
-    """Which steps of a rollout to learn from."""
-
-    rows: Array  # step * num_envs + env. A tensor, if they were shuffled on an accelerator
-    sequences: int = 0  # with memory, `rows` is (steps, sequences), flattened
-    real: np.ndarray | None = None  # the positions in `rows` that count, if some steps are void
-    moments: Moments | None = None
 
 
 class Batch(NamedTuple):
@@ -274,61 +262,9 @@ class RolloutStorage:
 
     def minibatches(self, size: float, generator: np.random.Generator) -> Iterator[Minibatch]:
         """Split the rollout at random into minibatches of `size` steps, which may be a fraction."""
-        if self.states.shape[-1]:
-            yield from self._sequence_minibatches(size, generator)
-            return
-        if self.shuffles_on_device and not self.void.any():
-            rows = self._permutation(self.size, generator)
-        else:
-            rows = (~self.void).ravel().nonzero()[0]
-            generator.shuffle(rows)
-        if self.num_games:
-            size = int(size)
-            rows = _in_whole_batches(rows, size)
-        yield from map(Minibatch, _split(rows, size))
-
-    def _permutation(self, count: int, generator: np.random.Generator) -> Array:
-        on_device = generator_from(generator, self.device)
-        return numpy_if_cpu(torch.randperm(count, generator=on_device, device=self.device))
-
-    def _sequence_minibatches(
-        self, size: float, generator: np.random.Generator
-    ) -> Iterator[Minibatch]:
-        """Keep steps in order, in the longest sequences that fit a minibatch."""
-        length = math.ceil(self.steps / math.ceil(self.steps / int(size)))
-        # If the length does not divide the rollout, the last sequence starts early and overlaps.
-        first_steps = np.arange(0, self.steps, length).clip(max=self.steps - length)
-        first_rows = (first_steps[:, None] * self.num_envs + np.arange(self.num_envs)).ravel()
-        offsets = np.arange(length)[:, None] * self.num_envs
-        if self.num_games:
-            yield from self._padded_minibatches(offsets, max(1, int(size) // length), generator)
-            return
-        if self.shuffles_on_device and not self.void.any():
-            shuffled = self._on_device(first_rows)[self._permutation(len(first_rows), generator)]
-            for piece in _split(shuffled, size / length):
-                yield Minibatch((self._on_device(offsets) + piece).ravel(), len(piece))
-            return
-        for piece in _split(generator.permutation(first_rows), size / length):
-            rows = (offsets + piece).ravel()
-            void = self.void.ravel()[rows]
-            if not void.all():
-                yield Minibatch(rows, len(piece), np.flatnonzero(~void) if void.any() else None)
-
-    def _padded_minibatches(
-        self, offsets: np.ndarray, sequences: int, generator: np.random.Generator
-    ) -> Iterator[Minibatch]:
-        """Cover each column's moves with sequences. Real steps are repeated in place of void."""
-        length = len(offsets)
-        first_rows = [
-            min(step, max(0, moves - length)) * self.num_envs + column
-            for column, moves in enumerate((~self.void).sum(axis=0).tolist())
-            for step in range(0, moves, length)
-        ]
-        shuffled = generator.permutation(np.array(first_rows, np.int64))
-        for piece in _split(_in_whole_batches(shuffled, sequences), sequences):
-            rows = (offsets + piece).ravel()
-            real = generator.permutation(np.flatnonzero(~self.void.ravel()[rows]))
-            yield Minibatch(rows, sequences, np.resize(real, len(rows)))
+        device = self.device if self.shuffles_on_device else None
+        shuffle = Shuffle(self.void, generator, bool(self.num_games), device)
+        return shuffle.of_sequences(size) if self.states.shape[-1] else shuffle.of_steps(size)
 
     def batch(self, rows: Tensor, sequences: int, real: Tensor | None) -> Batch:
         """Gather a minibatch. A row is step * num_envs + env."""
@@ -367,16 +303,3 @@ class _NextObservations(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._rollouts.observations)
-
-
-def _in_whole_batches(shuffled: np.ndarray, size: int) -> np.ndarray:
-    """Drop or repeat a few, so that a varying number of them needs no tape for each remainder."""
-    batches = max(1, round(len(shuffled) / size)) if len(shuffled) else 0
-    return np.resize(shuffled, batches * size)
-
-
-def _split(items: Array, size: float) -> Iterable[Array]:
-    if size == int(size) and not len(items) % size:
-        return items.reshape(-1, int(size))
-    count = math.ceil(len(items) / size - 1e-9)
-    return (items[round(number * size) : round((number + 1) * size)] for number in range(count))

@@ -1,5 +1,6 @@
 """The base class of every algorithm. examples/reinforce.py adds one."""
 
+import math
 from abc import ABC, abstractmethod
 from functools import cached_property
 
@@ -12,6 +13,12 @@ from briskrl.backends.torch_actor import TorchActor
 from briskrl.interfaces import Actor
 from briskrl.rollouts import RolloutStorage
 from briskrl.state import State
+
+
+def split_owed(steps: float) -> tuple[int, float]:
+    """Return the whole gradient steps that are due at a rate per frame, and the rest."""
+    whole = math.floor(steps + 1e-9)
+    return whole, steps - whole
 
 
 class Learner(ABC):

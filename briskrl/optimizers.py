@@ -68,6 +68,10 @@ def make_optimizer(
     elif isinstance(optimizer, str) and not (kind := _BY_NAME.get(optimizer.lower())):
         hint = did_you_mean(optimizer, _BY_NAME)
         raise UserError(f"optimizer={optimizer} is not in torch.optim, nor an import path.{hint}")
+    if kind is torch.optim.LBFGS:
+        raise UserError(
+            f"optimizer={optimizer} needs a closure, and a step computes its loss once."
+        )
     defaults: dict[str, object] = {}
     if kind in (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop):
         defaults["eps"] = _EPSILON

@@ -24,7 +24,7 @@ LAYERS = """
     networks envs optimizers
     distributed
     rollouts
-    spaces seeding
+    spaces seeding minibatches
     imports extras checkout episodes devices
     bare_names clock cores errors fingerprints releases state
 """

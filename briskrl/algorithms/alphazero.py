@@ -20,7 +20,7 @@ from briskrl.distributed import ProcessGroup
 from briskrl.errors import require_finite_statistics
 from briskrl.games.search_rollouts import SearchRollouts, priors_of
 from briskrl.interfaces import Actor
-from briskrl.learner import Learner
+from briskrl.learner import Learner, split_owed
 from briskrl.replay.examples import Arrays, Columns, ExamplePool
 from briskrl.spaces.layout import Layout
 from briskrl.state import State
@@ -99,8 +99,9 @@ class AlphaZero(Learner):
         self.frames += rollouts.frames * self._group.size
         if self.frames > settings.start and not self._group.any(not pool.size):
             self._owed += rollouts.frames * settings.updates_per_frame
-        while self._owed > 1 - 1e-9:
-            self._owed, self.updates = self._owed - 1, self.updates + 1
+        due, self._owed = split_owed(self._owed)
+        for _ in range(due):
+            self.updates += 1
             self._steps.modes.set(True)
             step.backward(((), pool.draw(settings.minibatch_size, self._generator)), settings)
             self._group.all_reduce(step.gradient)

@@ -18,7 +18,7 @@ from briskrl.backends.steps import Step, Steps
 from briskrl.distributed import ProcessGroup
 from briskrl.errors import UserError, require_finite_statistics
 from briskrl.interfaces import Actor
-from briskrl.learner import Learner
+from briskrl.learner import Learner, split_owed
 from briskrl.replay.batches import Drawn, SequenceReader, TransitionReader, Transitions, on_device
 from briskrl.replay.buffer import ReplayBuffer
 from briskrl.replay.selection import Arrays
@@ -166,8 +166,8 @@ class OffPolicyLearner(Learner):
         if (beyond_start := buffer.frames - parts.start / parts.group.size) > 0:
             self._has_begun = self._has_begun or not parts.group.any(not buffer.size)
             self._owed += self._has_begun * min(added, beyond_start) * parts.updates_per_frame
-        while self._owed > 1 - 1e-9:
-            self._owed -= 1
+        due, self._owed = split_owed(self._owed)
+        for _ in range(due):
             self._learn_from_batch()
         self.explore()
         return {}

@@ -22,6 +22,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 from briskrl.datasets.dataset import Dataset
 from briskrl.errors import UserError
+from briskrl.learner import split_owed
 from briskrl.networks.side_inputs import ActionEncoder
 from briskrl.optimizers import make_optimizer
 from briskrl.rewards.model import Experience, RewardModel, Tensors
@@ -214,8 +215,8 @@ class GAIL(RewardModel):
         if len(self.recent):
             self._owed += experience.size * settings.updates_per_frame
         generator, size, device = self.generator, settings.minibatch_size, self.logit_shift.device
-        while self._owed > 1 - 1e-9:
-            self._owed -= 1
+        due, self._owed = split_owed(self._owed)
+        for _ in range(due):
             drawn = {
                 "expert": generator.integers(len(self.expert), size=size),
                 "recent": generator.integers(len(self.recent), size=size),

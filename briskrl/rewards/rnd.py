@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from briskrl.learner import split_owed
 from briskrl.networks.normalizers import ObservationNormalizer
 from briskrl.optimizers import make_optimizer
 from briskrl.rewards.model import Experience, RewardModel, Tensors
@@ -90,8 +91,8 @@ class RND(RewardModel):
             assert isinstance(normalizer, ObservationNormalizer)
             normalizer.merge(each.flatten(1))
         self._owed += experience.size * self.settings.updates_per_frame
-        while self._owed > 1 - 1e-9:
-            self._owed -= 1
+        due, self._owed = split_owed(self._owed)
+        for _ in range(due):
             self.learn(draw(self.settings.minibatch_size))
         if is_first:  # until now the inputs were not whitened
             self._follow_errors(draw(_MEASURED), experience.size)

@@ -36,6 +36,7 @@ class Graph(Generic[Result]):
     def __init__(self, function: Callable[[], Result], device: torch.device) -> None:
         cuda = functions_of(device)
         self._graph = cuda.CUDAGraph()
+        self._function = function  # it keeps alive the tensors that the graph reads
         # Evaluation and central inference may be using the device from other threads.
         capturing = cuda.graph(
             self._graph, stream=_stream_for(device), capture_error_mode="thread_local"

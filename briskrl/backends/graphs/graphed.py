@@ -84,7 +84,7 @@ class Graphed:
                     perform()
                 finally:
                     recording.operations.undo()
-            self._graph, self._constants = Graph(perform, self._device), constants
+            self._graph = Graph(perform, self._device)
         except RuntimeError as error:
             self.obstacle = f"capturing it raised {str(error).splitlines()[0]!r}"
 
