@@ -106,7 +106,10 @@ def shortfalls_of_envs(envs: Envs, eval_envs: Envs | None, seeded: bool) -> Shor
     if not envs.seeds_each:
         shortfalls[Capability.SINGLE_ENVS] = not_single(envs)
     if not envs.seeds_each and envs.step_counters is None:
-        shortfalls[Capability.STAGGERING] = not_single(envs)
+        shortfalls[Capability.STAGGERING] = (
+            "needs single environments, or a simulator that ends episodes by its"
+            f" episode_length_buf. {envs.description} is neither, so set stagger_steps=0."
+        )
     if eval_envs is not None and not eval_envs.seeds_each:
         shortfalls[Capability.SINGLE_EVAL_ENVS] = not_single(eval_envs)
     if not seeded:

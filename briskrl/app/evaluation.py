@@ -68,6 +68,11 @@ class EvaluationSuites:
                 "resetting one environment disturbs another, as if all drove one world. If they do,"
                 " this run is wrong: set num_envs=1."
             )
+        elif self.envs is training and self.envs.device:
+            notify(
+                "each evaluation pass resets training's own simulator. If its resets drive a"
+                " curriculum, such as terrain levels, set eval_interval=null."
+            )
         elif self.envs is training:
             notify("evaluation uses the same object, so each pass drops the episodes in progress.")
         elif self.disturbs_training:

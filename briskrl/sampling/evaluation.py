@@ -73,6 +73,11 @@ class EvaluationSampler:
         state, starts = torch.zeros(count, self.agent.state_size), np.zeros(count, bool)
         returns = np.zeros(count)
         ended: dict[int, Episode] = {}
+        # A simulator may hand out its terrains or tasks by index, so its whole batch is sampled.
+        rows = list(range(len(seeds)))
+        if envs.device and not self.observer:
+            rows = [(2 * row + 1) * count // (2 * len(seeds)) for row in rows]
+        scored = set(rows)
         taken: list[np.ndarray] = []
 
         def episode_of(env: int, info: Info, finished: bool, score: Score | None) -> Episode:
@@ -93,20 +98,19 @@ class EvaluationSampler:
         while len(ended) < len(seeds) and len(taken) < self.max_steps:
             require_finite(layout.observations, buffers.observations)
             if noise is not None:
-                noise[: len(seeds)] = [needed.draw(each) for each in generators]
+                noise[rows] = [needed.draw(each) for each in generators]
             actions, _, state = acting.decide(buffers.observations, state, starts, noise)
             taken.append(actions.cpu().numpy().copy())
             endings = envs.step(taken[-1])
-            require_finite(layout.observations, {"reward": buffers.rewards[: len(seeds)]})
+            require_finite(layout.observations, {"reward": buffers.rewards[: rows[-1] + 1]})
             if self.observer:
                 self.observer.step(taken[-1], endings)
             returns += buffers.rewards
             starts[:] = False
             for env, _, info, is_void, score, game_goes_on in endings:
                 starts[env] = True
-                if env < len(seeds) and env not in ended and not (is_void or game_goes_on):
+                if env in scored and env not in ended and not (is_void or game_goes_on):
                     ended[env] = episode_of(env, info, True, score)
         return [
-            ended.get(env) or episode_of(env, {}, False, envs.score_so_far(env))
-            for env in range(len(seeds))
+            ended.get(env) or episode_of(env, {}, False, envs.score_so_far(env)) for env in rows
         ]

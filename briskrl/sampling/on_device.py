@@ -126,7 +126,7 @@ class DeviceSampler:
         rollouts, envs, layout = self.rollouts, self.envs, self._layout
         actions = layout.decode(rollouts.actions[step])
         started = perf_counter()
-        observations, *outcome, info = envs.env.step(actions)
+        observations, *outcome, info = envs.step_source(actions)
         self.env_seconds += perf_counter() - started
         rewards, terminated, truncated = (self._one_each(each) for each in outcome)
         infos.add(envs.checked(info))

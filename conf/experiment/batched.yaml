@@ -3,9 +3,9 @@
 env: examples.batched_env:Pucks
 num_envs: 4096
 rollout_steps: 24
-stagger_steps: 50
 num_frames: 2_000_000
 ppo_epoch: 5
 num_minibatches: 4
 learning_rate: 3e-3
 activation: elu
+eval_episodes: 256

@@ -18,7 +18,7 @@ EVERYTHING_GRAPHED = "acting as CUDA graphs; learning as CUDA graphs)"
 
 
 class Halving(Callback):
-    """Its loss has a weight that it halves, and later it freezes a layer."""
+    """Its loss has a weight that it halves, and later it freezes a layer and hooks another."""
 
     weight = 1.0
 
@@ -29,6 +29,11 @@ class Halving(Callback):
     def on_update(self, run):
         self.weight /= 2
         run.agent.critic[0].requires_grad_(run.frames < 64)
+        if run.frames == 96:
+            run.agent.actor[0].weight.register_post_accumulate_grad_hook(self.reverse)
+
+    def reverse(self, parameter):
+        parameter.grad.neg_()
 
 
 class Counting:

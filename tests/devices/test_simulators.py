@@ -1,5 +1,7 @@
 """Batched simulators, as their libraries build them, train without leaving their device."""
 
+from types import SimpleNamespace
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -68,7 +70,7 @@ def test_episodes_are_what_the_simulator_plays(fit, device, name):
             assert finals == pytest.approx(Policy(run.agent).value(last), abs=1e-4)
 
     check, settings = Check(), {"normalize_reward": False, "eval_interval": 10**6}
-    run = fit(env=lambda: build(device), callbacks=[check], eval_episodes=4, **SIX | settings)
+    run = fit(env=lambda: build(device), callbacks=[check], eval_episodes=6, **SIX | settings)
     assert {(each.length, each.return_) for each in check.episodes} == {(2, 2), (3, 3)}
     assert len(check.episodes) == (27 if name == "next step" else 39)
     assert run["eval/return"] == run["eval/length"] == 2.5
@@ -77,7 +79,7 @@ def test_episodes_are_what_the_simulator_plays(fit, device, name):
         assert all(each.success == (each.length == 2) for each in check.episodes)
         assert all(each.info["elapsed_steps"] == each.length for each in check.episodes)
     if name == "Isaac Lab":
-        assert run["train/info/log/Metrics/height"] == 2.5
+        assert run["train/info/log/Metrics/height"] == run["eval/info/log/Metrics/height"] == 2.5
         assert run["train/info/log/Episode_Termination/time_out"] == 7
 
 
@@ -331,3 +333,45 @@ def test_an_actor_of_the_users_own_is_asked(fit, device):
     swap = Swap()
     fit(env=lambda: Plain(6, device), callbacks=[swap], **SIX)
     assert (swap.rollouts.actions == 0.25).all()
+
+
+def test_evaluation_samples_the_whole_batch_from_the_start_of_its_episodes(fit):
+    class Terrains(simulators.VecEnv):
+        def advance(self, actions):
+            _, truncated = super().advance(actions)
+            return truncated & False, truncated
+
+        def pay(self):
+            return (torch.arange(self.num_envs) // 10).float()
+
+    settings = SIX | {"eval_interval": 10**6, "eval_episodes": 4, "num_frames": 1}
+    run = fit(env=lambda: Terrains(40), stagger_steps=3, backend="torch", **settings)
+    passes = [row["eval/return"] for row in rows(run["dir"]) if "eval/return" in row]
+    assert passes == [3 * 1.5] * 2
+
+
+def test_a_finite_horizon_is_not_bootstrapped(fit):
+    def finite():
+        env = isaac()
+        env.unwrapped.cfg = SimpleNamespace(is_finite_horizon=True)
+        return env
+
+    watch = Watch()
+    fit(env=finite, callbacks=[watch], backend="torch", **SIX)
+    assert 3 in {each.length for each in watch.episodes} and not watch.run.rollouts.truncated.any()
+
+
+def test_nested_groups_plain_numbers_and_a_network_inside(fit):
+    class Nested(simulators.VecEnv):
+        def groups(self):
+            assert not (self.counts.any() and torch.is_grad_enabled())
+            return {"policy": {"joints": self.seen(), "camera": {"depth": self.seen()}}}
+
+    class Endless(Plain):
+        def step(self, actions):
+            observations, _, terminated, truncated, info = super().step(actions)
+            return observations, 2.0, terminated | truncated, False, info
+
+    settings = SIX | {"backend": "torch", "eval_interval": 10**6, "eval_episodes": 6}
+    assert fit(env=lambda: Nested(6), **settings)["eval/return"] == 2.5
+    assert fit(env=lambda: Endless(6), **settings)["eval/return"] == 5

@@ -1,5 +1,6 @@
 """Capture a function's kernels as a CUDA graph."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -41,8 +42,14 @@ class Graph(Generic[Result]):
         capturing = cuda.graph(
             self._graph, stream=_stream_for(device), capture_error_mode="thread_local"
         )
-        with cuda.device(device), capturing:
-            self.result = function()
+        collects = gc.isenabled()
+        gc.disable()  # freeing another graph, such as a simulator's, would spoil the capture
+        try:
+            with cuda.device(device), capturing:
+                self.result = function()
+        finally:
+            if collects:
+                gc.enable()
 
     def replay(self) -> Result:
         self._graph.replay()

@@ -183,8 +183,8 @@ class Reach:
             raise _Unwatchable(f"uses a {type(value).__name__}", "which changes at each call")
         if isinstance(value, torch.Tensor):
             self.tensors.append(value)
-            self._add(Entry(value, "_backward_hooks", value._backward_hooks, is_item=False))
-            self._add(Entry(value, "requires_grad", value.requires_grad, is_item=False))
+            for name in ("_backward_hooks", "_post_accumulate_grad_hooks", "requires_grad"):
+                self._add(Entry(value, name, getattr(value, name), is_item=False))
         elif isinstance(value, np.ndarray):
             if value.nbytes > _LARGEST_ARRAY or value.dtype == object:
                 raise Obstacle("reads a NumPy array that is too large to watch. A tensor would do")

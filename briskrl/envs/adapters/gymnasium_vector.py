@@ -1,19 +1,21 @@
 """Adapt Gymnasium's vector environments, and those that follow their interface."""
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
 
+from briskrl.envs.adapters.batch_infos import LastValues
 from briskrl.envs.adapters.batched import BatchedEnvs, map_nested
 from briskrl.envs.adapters.old_gym import convert_space
 from briskrl.envs.adapters.reset_watch import ResetWatch
 from briskrl.envs.contract import Ending, Indices, may_change
 from briskrl.envs.identity import vector_layers
-from briskrl.envs.infos import plain_info, warn_of_late_mask
-from briskrl.episodes import SUCCESS_KEYS, Info
+from briskrl.envs.infos import warn_of_late_mask
+from briskrl.episodes import Info
 from briskrl.errors import UserError, notify_once
 from briskrl.spaces.layout import Encoding, Layout
 from briskrl.spaces.observations import MASK_KEY
@@ -82,7 +84,14 @@ class VectorEnvs(BatchedEnvs):
     # What a subclass may know better.
 
     def reset_source(self, seed: int | None) -> Any:
-        return self.env.reset(seed=seed)
+        with _without_gradients():
+            return self.env.reset(seed=seed)
+
+    def step_source(self, actions: object) -> Any:
+        if self._device is None:
+            return self.env.step(actions)
+        with _without_gradients():
+            return self.env.step(actions)
 
     def _raw_rewards(self, info: Info) -> np.ndarray | None:
         return None
@@ -99,7 +108,9 @@ class VectorEnvs(BatchedEnvs):
 
     def _reset(self, seed: int | None) -> None:
         result = self.reset_source(seed)
-        self._infos = _LastValues(self.num_envs, self.layout.encoding.success_rule == "any")
+        self._infos = LastValues(
+            self.num_envs, self.layout.encoding.success_rule == "any", bool(self.device)
+        )
         self._filling = np.zeros(self.num_envs, bool)
         self.reset_watch.restart()
         observations, info = _to_host(result)
@@ -109,10 +120,9 @@ class VectorEnvs(BatchedEnvs):
         if self._device is not None:
             torch = sys.modules["torch"]
             actions = map_nested(actions, lambda array: torch.as_tensor(array, device=self._device))
-        observations, rewards, terminated, truncated, info = _to_host(self.env.step(actions))
-        self.buffers.rewards[:] = np.reshape(rewards, self.num_envs)
-        terminated = np.reshape(terminated, self.num_envs).astype(bool)
-        truncated = np.reshape(truncated, self.num_envs).astype(bool)
+        observations, *outcome, info = _to_host(self.step_source(actions))
+        self.buffers.rewards[:], terminated, truncated = map(self._one_each, outcome)
+        terminated, truncated = terminated.astype(bool), truncated.astype(bool)
         filled = self._filling
         ended, going_on = (terminated | truncated) & ~filled, self._games_going_on(info, truncated)
         self._scores.add_step(~filled, self._raw_rewards(info))
@@ -148,6 +158,9 @@ class VectorEnvs(BatchedEnvs):
             )
             for index in np.flatnonzero(ended | filled).tolist()
         ]
+
+    def _one_each(self, value: Any) -> np.ndarray:
+        return np.reshape(value, self.num_envs) if np.ndim(value) else np.full(self.num_envs, value)
 
     def checked(self, info: object) -> Info:
         if not isinstance(info, dict):
@@ -240,41 +253,9 @@ class VectorEnvs(BatchedEnvs):
             raise UserError(f"{self.description} can address only all of its environments at once.")
 
 
-class _LastValues:
-    """Each environment's last value of each key, from Gymnasium's batched infos."""
-
-    def __init__(self, count: int, keeps_success: bool = False) -> None:
-        self._count, self._keeps_success = count, keeps_success
-        self._values: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-        self._nested: dict[str, _LastValues] = {}
-
-    def update(self, info: Info, rows: np.ndarray) -> None:
-        for key, values in info.items():
-            if not isinstance(key, str) or key.startswith(("_", "final_")) or key == "players":
-                continue
-            if isinstance(values, dict):
-                if key not in self._nested:
-                    self._nested[key] = _LastValues(self._count)
-                self._nested[key].update(values, rows & info.get(f"_{key}", True))
-            elif isinstance(values, np.ndarray) and values.shape in self._shapes:
-                if key not in self._values:
-                    self._values[key] = np.empty(self._count, object), np.zeros(self._count, bool)
-                last, present = self._values[key]
-                fresh = rows & info.get(f"_{key}", True)
-                if self._keeps_success and key in SUCCESS_KEYS:
-                    fresh &= ~(present & last.astype(bool))
-                last[fresh], present[fresh] = values.ravel()[fresh], True
-
-    @property
-    def _shapes(self) -> tuple[tuple[int, ...], ...]:
-        return (self._count,), (self._count, 1)
-
-    def pop(self, index: int) -> Info:
-        found = {key: inner for key, each in self._nested.items() if (inner := each.pop(index))}
-        for key, (last, present) in self._values.items():
-            if present[index]:
-                found[key], present[index] = last[index], False
-        return plain_info(found)
+def _without_gradients() -> AbstractContextManager[object]:
+    """A simulator with a network inside would otherwise grow one graph through all of its steps."""
+    return sys.modules["torch"].no_grad() if "torch" in sys.modules else nullcontext()
 
 
 def final_in(info: Info) -> Any:

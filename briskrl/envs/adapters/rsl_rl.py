@@ -7,12 +7,14 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
+from briskrl.envs.adapters.batched import map_nested
 from briskrl.envs.adapters.simulator import Step
 from briskrl.episodes import Info
 from briskrl.errors import UserError
 
-Groups = dict[str, Tensor]
+Groups = dict[str, Any]  # tensors, or further groups
 
 
 class RslRlFacade:
@@ -25,9 +27,13 @@ class RslRlFacade:
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
         self._has_stepped = False
         groups = self._observe()
-        self._device = next(iter(groups.values())).device
-        self.single_observation_space = spaces.Dict({k: _space_of(x) for k, x in groups.items()})
-        self.single_action_space = spaces.Box(-np.inf, np.inf, (env.num_actions,))
+        self._device = tree_leaves(groups)[0].device
+        self.single_observation_space = _space_of(groups)
+        unbounded = spaces.Box(-np.inf, np.inf, (env.num_actions,))
+        own = getattr(self.unwrapped, "single_action_space", None)
+        self.single_action_space = (
+            own if getattr(own, "shape", ()) == unbounded.shape else unbounded
+        )
 
     def _observe(self) -> Groups:
         found = self.env.get_observations()
@@ -41,7 +47,7 @@ class RslRlFacade:
             torch.manual_seed(seed)
         if hasattr(self.env, "reset"):
             self.env.reset()
-        elif self._has_stepped:
+        elif self._has_stepped or self.env.episode_length_buf.any():
             return self._time_out(), {}
         return self._observe(), {}
 
@@ -79,12 +85,14 @@ class RslRlFacade:
 def _groups(observations: Any, extras: Info) -> Groups:
     """Take a TensorDict; or before version 3, the policy's tensor, with the critic's beside it."""
     if not isinstance(observations, Tensor):
-        return dict(observations.items())
+        return dict(map_nested(observations, lambda tensor: tensor))
     critic = extras.get("observations", {}).get("critic")
     return {"policy": observations} | ({} if critic is None else {"critic": critic})
 
 
-def _space_of(group: Tensor) -> spaces.Box:
+def _space_of(group: Any) -> spaces.Box | spaces.Dict:
+    if not isinstance(group, Tensor):
+        return spaces.Dict({name: _space_of(each) for name, each in group.items()})
     if group.dtype == torch.uint8:
         return spaces.Box(0, 255, tuple(group.shape[1:]), np.uint8)
     return spaces.Box(-np.inf, np.inf, tuple(group.shape[1:]))

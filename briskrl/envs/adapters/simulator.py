@@ -36,6 +36,8 @@ class SimulatorFacade:
                 "Gymnasium's TimeLimit counts one episode for the whole batch. Leave"
                 " max_episode_steps out, and let the simulator truncate each of its own."
             )
+        isaacs_config = getattr(self.unwrapped, "cfg", None)
+        self._has_finite_horizon = getattr(isaacs_config, "is_finite_horizon", False)
         # ManiSkill's tasks never reset by themselves, whatever their shared metadata says.
         self._may_need_resets = counts_steps(env)
         if self._may_need_resets:
@@ -46,6 +48,9 @@ class SimulatorFacade:
 
     def step(self, actions: object) -> Step:
         result: Step = self.env.step(actions)
+        if self._has_finite_horizon:  # the time limit is a part of the task
+            observations, rewards, terminated, truncated, info = result
+            result = observations, rewards, terminated | truncated, truncated, info
         return self._with_resets(*result) if self._may_need_resets else result
 
     def _with_resets(
