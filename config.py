@@ -282,6 +282,7 @@ class Config:
     entropy_coef: float = option(0.0, "The weight of the entropy bonus.")
     value_loss_coef: float = option(0.5, "The weight of the value's mean squared error.", least=0)
     normalize_advantage: bool = option(True, "Centre and scale the advantages of each minibatch.")
+    advantage_epsilon: float | Auto = option("auto", "Added to the standard deviation that advantages are divided by, so that the critic's noise is not magnified once a task is solved. auto is 0.1 with normalize_reward, and otherwise SB3's 1e-8.", above=0)
     max_grad_norm: float | None = option(0.5, "Scale the gradient down to this norm. If null, never.", above=0)
     gamma: float = option(0.99, "The discount.", least=0, most=1)
     gae_lambda: float = option(0.95, "GAE's trade between bias (0) and variance (1).", least=0, most=1)
@@ -457,6 +458,7 @@ def inert_keys(config: Mapping[str, Any], layout: Layout) -> set[str]:
         "text_length": any(is_text(leaf) for _, leaf in leaves(layout.observation_space)),
         "log_std_init": has_std,
         "reset_std": has_std,
+        "advantage_epsilon": config["normalize_advantage"],
         "gsde_interval": config["exploration"] == "gsde",
         "noise_beta": config["exploration"] == "colored",
         "freeze_normalizer": normalizes_obs,

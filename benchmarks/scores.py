@@ -48,6 +48,7 @@ RAW = {"normalize_obs": False, "normalize_reward": False}
 CLEANRL = {"clip_value": True, "value_loss_coef": 0.25, "schedule": {"learning_rate": "linear"}}
 CLEANRL_MUJOCO = {"num_envs": 1, "rollout_steps": 2048, "num_minibatches": 32, "num_frames": 1e6}
 CLEANRL_MUJOCO |= {"obs_clip": 10, "reward_clip": 10, "normalize_epsilon": 1e-8}
+CLEANRL_MUJOCO |= {"advantage_epsilon": 1e-8}
 CLEANRL_DISCRETE = {"num_envs": 4, "rollout_steps": 128, "num_minibatches": 4, "ppo_epoch": 4}
 CLEANRL_DISCRETE |= {"learning_rate": 2.5e-4, "entropy_coef": 0.01, "num_frames": 5e5, **RAW}
 DEFAULTS_BUDGET = 100_000

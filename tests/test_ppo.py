@@ -171,3 +171,25 @@ def test_the_normalisers_hold_the_moments_of_all_that_was_seen(fit):
     square = (start.count * (start.variance + start.mean**2) + samples.square().sum(0)) / count
     torch.testing.assert_close((end.count, end.mean, end.variance), (count, mean, square - mean**2))
     assert seen.agent.reward_normalizer.unit.item() == pytest.approx(np.std(seen.returns), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "epsilon"),
+    [({}, 0.1), ({"normalize_reward": False}, 1e-8), ({"advantage_epsilon": 0.5}, 0.5)],
+)
+def test_advantages_that_are_only_noise_are_not_magnified(fit, settings, epsilon):
+    watch = Watch()
+    fit(num_frames=1, backend="torch", callbacks=[watch], **settings)
+    run = watch.run
+    batch = run.rollouts.batch(torch.arange(2), 0, None)
+
+    def push(size):
+        """The policy loss's slope in an old log probability, at a ratio of 1."""
+        policy = run.agent(batch.observations, batch.state, batch.starts).policy
+        old = policy.log_prob(batch.actions).detach().requires_grad_()
+        own = batch._replace(log_probs=old, advantages=torch.tensor([size, -size]))
+        loss = ppo_loss(run.agent, own, run.ppo.settings)[1]["policy"]
+        return torch.autograd.grad(loss, old)[0][0].item()
+
+    for size in (1e-3, 10.0):
+        assert push(size) == pytest.approx(size / (size * math.sqrt(2) + epsilon) / 2, rel=1e-4)

@@ -1,0 +1,75 @@
+"""Do the defaults keep what they have learnt? `python -m benchmarks.keeping FOLDER`.
+
+Each task is given only its budget, and is evaluated ten times. A run has kept its result if the
+last evaluation is within 10% of the best. Runs that have finished are not made again.
+"""
+
+import argparse
+import contextlib
+import io
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import fmean
+
+import yaml
+
+from briskrl import train
+from briskrl.cores import usable_cores
+from briskrl.reporting.setback import setback_in
+from briskrl.storage.folder import Summary
+
+# By name: the frames, and any further settings. Short episodes get more of them in a pass.
+MANY = {"eval_episodes": 128, "eval_num_envs": 32}
+TASKS: dict[str, tuple[int, dict]] = {
+    "CartPole-v1": (300_000, {}),
+    "CartPole-v1, async": (200_000, {"sampler": "async", "num_workers": 1}),
+    "Acrobot-v1": (100_000, {}),
+    "MountainCar-v0": (150_000, {}),
+    "Pendulum-v1": (200_000, {}),
+    "FrozenLake-v1": (100_000, MANY),
+    "Taxi-v4": (150_000, {}),
+    "MiniGrid-Empty-Random-5x5-v0": (40_000, {}),
+    "InvertedPendulum-v5": (150_000, {"eval_episodes": 16}),
+    "InvertedDoublePendulum-v5": (200_000, {"eval_episodes": 16}),
+    "Reacher-v5": (150_000, {}),
+    "LunarLander-v3": (300_000, {}),
+    "Hopper-v5": (300_000, {"eval_episodes": 16}),
+}
+
+
+def learn(folder: Path, task: str, seed: int, changes: dict) -> Summary:
+    frames, own = TASKS[task]
+    settings = {"use_wandb": False, "html_report": False, "num_workers": 0, "num_threads": 1}
+    settings |= {"eval_interval": frames // 10, "eval_episodes": 32, "eval_num_envs": 32}
+    settings |= {"env": task.partition(",")[0], "num_frames": frames, "log_interval": 2000}
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        return train(**settings | own | changes, seed=seed, log_dir=folder / task / str(seed))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--tasks", nargs="*", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--seeds", nargs="*", type=int, default=range(1, 6))
+    parser.add_argument("--jobs", type=int, default=usable_cores())
+    parser.add_argument("--set", type=yaml.safe_load, default={}, help="such as '{gamma: 0.9}'")
+    options = parser.parse_args()
+    print("| task | frames | kept | last | best |\n|---|--:|--:|--:|--:|")
+    total = 0
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        jobs = {
+            task: [pool.submit(learn, options.folder, task, n, options.set) for n in options.seeds]
+            for task in options.tasks
+        }
+        for task, own in jobs.items():
+            runs = [job.result() for job in own]
+            total += (kept := sum(not setback_in(each, "eval/return") for each in runs))
+            last, best = (fmean(each[key] for each in runs) for key in ("eval/return", "best"))
+            cells = f"{TASKS[task][0]:,} | {kept} of {len(runs)} | {last:.4g} | {best:.4g}"
+            print(f"| {task} | {cells} |", flush=True)
+    print(f"\n{total} of {len(jobs) * len(options.seeds)} runs kept their result.")
+
+
+if __name__ == "__main__":
+    main()
