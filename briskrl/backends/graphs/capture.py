@@ -1,5 +1,6 @@
 """Capture a function's kernels as a CUDA graph."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -36,12 +37,19 @@ class Graph(Generic[Result]):
     def __init__(self, function: Callable[[], Result], device: torch.device) -> None:
         cuda = functions_of(device)
         self._graph = cuda.CUDAGraph()
+        self._function = function  # it keeps alive the tensors that the graph reads
         # Evaluation and central inference may be using the device from other threads.
         capturing = cuda.graph(
             self._graph, stream=_stream_for(device), capture_error_mode="thread_local"
         )
-        with cuda.device(device), capturing:
-            self.result = function()
+        collects = gc.isenabled()
+        gc.disable()  # freeing another graph, such as a simulator's, would spoil the capture
+        try:
+            with cuda.device(device), capturing:
+                self.result = function()
+        finally:
+            if collects:
+                gc.enable()
 
     def replay(self) -> Result:
         self._graph.replay()
