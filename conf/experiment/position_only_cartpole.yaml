@@ -1,0 +1,16 @@
+# @package _global_
+# POPGym's hardest CartPole without velocities, whose best return is 1. Needs the popgym extra.
+env: popgym-PositionOnlyCartPoleHard-v0
+num_frames: 200_000
+recurrent: lstm
+hidden_size: [64]
+rollout_steps: 64
+minibatch_size: 256
+normalize_advantage: false  # once no episode fails, it would blow up the critic's noise
+gamma: 0.995
+gae_lambda: 0.9
+learning_rate: 2e-3
+target_kl: 0.01
+schedule:
+  learning_rate: linear
+  clip_param: linear
