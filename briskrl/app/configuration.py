@@ -126,10 +126,11 @@ def _for_algorithm(owner: type, settings: Settings) -> tuple[Flat, Flat]:
         defaults.pop("replay_buffer_n_step", None)
     if is_overridden(owner, "build_learner") and algorithm in ON_POLICY:
         return defaults, chosen  # the user's own learner may take any key
+    named = named_by_overrides(owner)
     foreign = {
         key: each
         for key, each in options.items()
-        if not applies(each.name, algorithm) and key not in named_by_overrides(owner)
+        if not applies(each.name, algorithm) and key not in named
     }
     # A run's config.yaml gives every key, and says nothing by those that are at their defaults.
     is_replay = chosen.get("config_file") is not None

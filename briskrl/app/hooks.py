@@ -64,6 +64,10 @@ def signatures(owner: type, hook: str) -> list[inspect.Signature]:
     return [inspect.signature(method.__get__(None, owner)) for _, method in versions(owner, hook)]
 
 
+def _overriding(owner: type, hook: str) -> list[inspect.Signature]:
+    return signatures(owner, hook)[:-1] if is_overridden(owner, hook) else []
+
+
 def parameters(owner: type, hook: str) -> dict[str, Parameter]:
     """Return the parameters that a hook names, across the class's bases."""
     named: dict[str, Parameter] = {}
@@ -79,8 +83,7 @@ def claimed_options(owner: type) -> dict[str, Parameter]:
     return {
         key: each
         for hook in HOOKS
-        if is_overridden(owner, hook)
-        for signature in signatures(owner, hook)[:-1]
+        for signature in _overriding(owner, hook)
         for key, each in signature.parameters.items()
         if key in LATER_KEYS and each.default is not each.empty
     }
@@ -114,6 +117,4 @@ def is_overridden(owner: type, hook: str) -> bool:
 
 
 def named_by_overrides(owner: type) -> set[str]:
-    return {
-        name for hook in HOOKS for each in signatures(owner, hook)[:-1] for name in each.parameters
-    }
+    return {name for hook in HOOKS for each in _overriding(owner, hook) for name in each.parameters}

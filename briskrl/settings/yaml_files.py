@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import yaml
 from omegaconf import OmegaConf
+from omegaconf._utils import get_omega_conf_dumper
 from omegaconf.errors import OmegaConfBaseException
 
 from briskrl.errors import UserError
@@ -117,4 +118,6 @@ def escape(value: object) -> Any:
 
 def dump_yaml(settings: dict[str, Any]) -> str:
     """Write plain settings so that they read back the same."""
-    return OmegaConf.to_yaml(escape(settings))
+    # This is OmegaConf.to_yaml, without the config that it spends most of its time building.
+    dumper = get_omega_conf_dumper()
+    return yaml.dump(escape(plain(settings)), Dumper=dumper, allow_unicode=True, sort_keys=False)
