@@ -1,12 +1,16 @@
 import gc
 import itertools
+import subprocess
 import sys
+from types import SimpleNamespace
 
 import absl.logging
 import pytest
 import torch
 
 from briskrl import Trainer
+from briskrl.envs import worker
+from tests.forks import WORKERS
 from tests.helpers import QUICK, ROOT
 
 
@@ -19,6 +23,7 @@ def pytest_configure():
 
 def pytest_collection_finish():
     gc.freeze()  # the imported libraries hold no garbage, and searching them is slow
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):
@@ -37,6 +42,14 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     # Not in /dev/shm, which a test in another process may be watching for leaks.
     monkeypatch.setenv("JOBLIB_TEMP_FOLDER", str(tmp_path.parent))
+
+
+@pytest.fixture(autouse=True)
+def _forked_workers(_isolated, monkeypatch):
+    """Fork the environments' workers. Those of a trainer in another process start anew."""
+    WORKERS.start()
+    forking = SimpleNamespace(**vars(subprocess) | {"Popen": WORKERS.popen})
+    monkeypatch.setattr(worker, "subprocess", forking)
 
 
 @pytest.fixture(params=["fused", "torch"])

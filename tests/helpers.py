@@ -10,6 +10,7 @@ import torch
 
 from briskrl import Callback
 from briskrl.storage.checkpoints import read_checkpoint
+from tests.forks import TRAINERS
 
 ROOT = Path(__file__).parent.parent
 QUICK = {
@@ -39,6 +40,22 @@ def command(*args, script=ROOT / "trainer.py"):
 def run_cli(*args, script=ROOT / "trainer.py", **options):
     options = {"capture_output": True, "text": True, "timeout": 180} | options
     return subprocess.run(command(*args, script=script), check=False, **options)
+
+
+def start_forked(*args, script=ROOT / "trainer.py", **options):
+    """Start a command in a process that has imported torch and briskrl already."""
+    return TRAINERS.popen(command(*args, script=script), **options)
+
+
+def run_forked(*args, **options):
+    """As `run_cli`, and seconds sooner, where the test is not about the start of the process."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with start_forked(*args, **pipes | options) as process:
+        try:
+            output, errors = process.communicate(timeout=180)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
 
 
 def wait_for(condition, seconds=90):

@@ -1,7 +1,6 @@
 """Data-parallel training under the real torchrun, on loopback."""
 
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,7 +10,15 @@ import torch
 from briskrl import UserError, load_policy
 from briskrl.ppo import ppo_loss
 from briskrl.rollouts import Batch
-from tests.helpers import ROOT, arguments, have_same_weights, rows, summary_of, timeless_rows
+from tests.helpers import (
+    ROOT,
+    arguments,
+    have_same_weights,
+    rows,
+    start_forked,
+    summary_of,
+    timeless_rows,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +36,7 @@ def torchrun(launches, **settings):
         *arguments(callbacks="[{_target_:tests.ranks.Witness}]", **settings),
     )
     agents = [
-        subprocess.Popen([sys.executable, "-m", "torch.distributed.run", *meeting, *each, *words])
+        start_forked("torch.distributed.run", *meeting, *each, *words, script="-m")
         for each in launches
     ]
     try:

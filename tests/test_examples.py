@@ -2,8 +2,6 @@
 
 import ast
 import shlex
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -24,6 +22,7 @@ from tests.helpers import (
     CrashAt,
     checkpoint_of,
     have_same_weights,
+    run_forked,
     summary_of,
     timeless_rows,
 )
@@ -33,7 +32,8 @@ def run_example(name, *more):
     docstring = ast.get_docstring(ast.parse((ROOT / "examples" / f"{name}.py").read_text()))
     _, *words = shlex.split(docstring.splitlines()[-1])
     words = [str(ROOT / word) if word == "trainer.py" else word for word in words]
-    subprocess.run([sys.executable, *words, "use_wandb=false", "log_dir=a", *more], check=True)
+    done = run_forked(*words[1:], "use_wandb=false", "log_dir=a", *more, script=words[0])
+    assert done.returncode == 0, done.stderr
     return summary_of("a")
 
 

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from briskrl import Callback, load_policy, train
 from briskrl.policy import Policy
 from tests import tasks
-from tests.helpers import Watch, run_cli, summary_of
+from tests.helpers import Watch, run_forked, summary_of
 
 CRITIC = {"num_frames": 12_800, "ppo_epoch": 4, "learning_rate": 1e-2, "hidden_size": 16}
 CRITIC |= {"schedule": {"learning_rate": "linear"}, "normalize_reward": False}
@@ -49,7 +49,7 @@ def test_values_are_in_the_environments_units_with_normalised_rewards(fit, backe
 
 def test_the_normaliser_goes_with_the_policy_to_a_new_process(fit, backend, tmp_path):
     run = fit(env="tests.tasks:NameIt", backend=backend, num_frames=2048, learning_rate=3e-3)
-    done = run_cli("mode=eval", f"load_path={run['dir']}", "eval_episodes=20", "log_dir=out")
+    done = run_forked("mode=eval", f"load_path={run['dir']}", "eval_episodes=20", "log_dir=out")
     assert done.returncode == 0, done.stderr
     assert summary_of("out")["eval/return"] == 1
     assert len((tmp_path / "out/episodes.csv").read_text().splitlines()) == 21

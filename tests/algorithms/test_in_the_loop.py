@@ -1,7 +1,7 @@
 """The off-policy learners share the trainer's settings, hooks, samplers and modes."""
 
 import json
-import subprocess
+import os
 import sys
 
 import gymnasium as gym
@@ -21,7 +21,7 @@ from briskrl.settings.groups import choices_of, read_choice
 from examples.bit_flipping import BitFlipping
 from tests.algorithms.conftest import small
 from tests.algorithms.tasks import Endless
-from tests.helpers import ROOT, Watch, checkpoint_of, rows
+from tests.helpers import ROOT, Watch, checkpoint_of, rows, run_forked
 from tests.tasks import Level, Strict
 
 
@@ -276,7 +276,8 @@ def test_the_asynchronous_sampler_holds_the_updates_per_frame(learn, algorithm, 
     assert load_policy(summary["dir"]).value(np.zeros(1)) == pytest.approx(2, abs=0.1)
 
 
-def test_under_torchrun_each_rank_has_its_own_buffer(tmp_path):
+def test_under_torchrun_each_rank_has_its_own_buffer(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     settings = small("sac", save_interval=200, log_dir=str(tmp_path / "run"))
     (tmp_path / "run.yaml").write_text(json.dumps(settings))
     script = tmp_path / "twice.py"
@@ -286,15 +287,9 @@ def test_under_torchrun_each_rank_has_its_own_buffer(tmp_path):
     )
 
     def run(frames):
-        launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-        words = [
-            "env",
-            f"FRAMES={frames}",
-            sys.executable,
-            *launcher,
-            "--rdzv-endpoint=127.0.0.1:0",
-        ]
-        done = subprocess.run([*words, script], capture_output=True, text=True, timeout=180)
+        meeting = "--rdzv-backend=c10d", "--local-addr=127.0.0.1", "--rdzv-endpoint=127.0.0.1:0"
+        words = "torch.distributed.run", "--nproc-per-node=2", *meeting, script
+        done = run_forked(*words, script="-m", env=os.environ | {"FRAMES": str(frames)})
         assert done.returncode == 0 and "ranks differ" not in done.stderr, done.stderr
         return checkpoint_of(tmp_path / "run")
 

@@ -3,7 +3,6 @@
 import json
 import shutil
 import signal
-import subprocess
 from functools import partial
 
 import pytest
@@ -20,8 +19,8 @@ from tests.helpers import (
     Crash,
     CrashAt,
     checkpoint_of,
-    command,
     have_same_weights,
+    start_forked,
     timeless_rows,
     wait_for,
 )
@@ -92,7 +91,7 @@ def test_sigkill_and_the_same_command_give_the_same_weights(learn, tmp_path):
     settings = {"num_frames": 12_000, "save_interval": 200}
     (tmp_path / "run.yaml").write_text(json.dumps(small("dqn", **settings)))
     folder = tmp_path / "killed"
-    with subprocess.Popen(command("config_file=run.yaml", f"log_dir={folder}")) as process:
+    with start_forked("config_file=run.yaml", f"log_dir={folder}") as process:
         wait_for(lambda: any(folder.glob("checkpoint-????.pt")))
         process.kill()
     assert 0 < checkpoint_of(folder)["frames"] < 12_000

@@ -11,13 +11,14 @@ import pytest
 
 from briskrl import Callback, UserError
 from tests import tasks
+from tests.forks import TRAINERS
 from tests.helpers import (
     Watch,
     arguments,
     checkpoint_of,
-    command,
     have_same_weights,
     rows,
+    start_forked,
     summary_of,
     timeless_rows,
     wait_for,
@@ -27,7 +28,7 @@ from tests.helpers import (
 @contextmanager
 def started(*args):
     """Run the trainer as a process group of its own, and check that all of it ends."""
-    process = subprocess.Popen(command(*args), stderr=subprocess.PIPE, text=True, process_group=0)
+    process = start_forked(*args, stderr=subprocess.PIPE, text=True, process_group=0)
 
     def survivors():
         found = []
@@ -67,7 +68,7 @@ def test_a_signal_saves_and_prints_the_command_that_continues(fit, tmp_path, num
     assert (summary_of(folder)["status"], summary_of(folder)["frames"]) == ("interrupted", frames)
 
     again = [*shlex.split(errors.splitlines()[-1]), f"num_frames={frames + 512}", "num_workers=0"]
-    subprocess.run(again, check=True)
+    assert TRAINERS.popen(again).wait(180) == 0
     whole = fit(**settings | {"num_frames": frames + 512, "num_workers": 0})["dir"]
     assert have_same_weights(folder, whole)
     assert timeless_rows(folder) == timeless_rows(whole)

@@ -17,7 +17,7 @@ from briskrl.fingerprints import fingerprint
 from briskrl.networks import layers
 from briskrl.reporting.comparison import STATISTICS, find_results, group_results
 from tests import tasks
-from tests.helpers import arguments, checkpoint_of, run_cli, summary_of
+from tests.helpers import arguments, checkpoint_of, run_forked, summary_of
 
 
 class Gelu(Trainer):
@@ -61,7 +61,7 @@ def test_the_record_names_the_trainer_the_parts_the_versions_and_the_commit(tmp_
         subprocess.run([*git, *words], check=True, capture_output=True)
     commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
     script.write_text(script.read_text() + "\n")
-    assert run_cli(*arguments(log_dir="a", num_frames=1), script=script).returncode == 0
+    assert run_forked(*arguments(log_dir="a", num_frames=1), script=script).returncode == 0
     record = record_of("a")
     assert record == checkpoint_of("a")["provenance"]
     assert (record["trainer"], record["hooks"]) == ("Mine", ["build_agent"])

@@ -1,7 +1,6 @@
 """A run that is stopped and continued equals one that never stopped."""
 
 import random
-import subprocess
 import time
 from collections import deque
 
@@ -19,10 +18,10 @@ from tests.helpers import (
     Watch,
     arguments,
     checkpoint_of,
-    command,
     have_same_weights,
     rows,
-    run_cli,
+    run_forked,
+    start_forked,
     summary_of,
     timeless_rows,
     wait_for,
@@ -63,7 +62,7 @@ def test_real_kills_at_random_moments_change_nothing(fit, tmp_path):
     settings |= {"eval_interval": 20_000, "eval_episodes": 2}
     generator, metrics = random.Random(0), tmp_path / "a/metrics.jsonl"
     for lines in (4, 12, 20):
-        process = subprocess.Popen(command(*arguments(log_dir="a", **settings)))
+        process = start_forked(*arguments(log_dir="a", **settings))
         try:
             wait_for(lambda n=lines: metrics.exists() and metrics.read_text().count("\n") > n)
             time.sleep(generator.uniform(0, 0.05))
@@ -233,7 +232,7 @@ def test_a_checkpoint_in_log_dir_wins_over_load_path(fit, tmp_path):
 def test_two_processes_cannot_write_to_one_folder(fit, tmp_path):
     class Second(Callback):
         def on_start(self, run):
-            self.done = run_cli(*arguments(log_dir=run.log_dir))
+            self.done = run_forked(*arguments(log_dir=run.log_dir))
 
     second = Second()
     assert fit(callbacks=[second])["status"] == "finished"

@@ -6,7 +6,7 @@ from stable_baselines3.common.monitor import Monitor
 from briskrl import Trainer, UserError
 from tests import tasks
 from tests.envs import quirks
-from tests.helpers import QUICK, Watch, have_same_weights, rows, run_cli
+from tests.helpers import QUICK, Watch, have_same_weights, rows, run_forked
 
 
 def test_evaluation_takes_each_day_once_where_a_seed_does_not_decide(fit, num_workers, capsys):
@@ -77,7 +77,7 @@ def findings(fit, **settings):
 
 
 def test_check_finds_nothing_wrong_with_cartpole_and_leaves_no_folder(tmp_path):
-    done = run_cli("mode=check")
+    done = run_forked("mode=check")
     assert done.returncode == 0 and "It trains, with 0 warnings." in done.stdout
     assert "exact" in done.stdout and "frames a second" in done.stdout
     assert not list(tmp_path.iterdir())

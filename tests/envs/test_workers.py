@@ -7,9 +7,9 @@ import pytest
 
 from briskrl import Callback, UserError
 from briskrl.cores import cgroup_quotas, usable_cores
-from briskrl.envs import vectorize
+from briskrl.envs import vectorize, worker
 from tests import tasks
-from tests.helpers import Watch, arguments, command, have_same_weights, timeless_rows, wait_for
+from tests.helpers import Watch, arguments, have_same_weights, start_forked, timeless_rows, wait_for
 
 needs_two_cores = pytest.mark.skipif(usable_cores() < 2, reason="one core")
 
@@ -31,7 +31,8 @@ def test_the_number_of_workers_never_changes_the_result(fit, backend, env, monke
         assert timeless_rows(alone["dir"]) == timeless_rows(shared["dir"])
 
 
-def test_workers_step_several_environments_each_without_torch(fit):
+def test_workers_step_several_environments_each_without_torch(fit, monkeypatch):
+    monkeypatch.setattr(worker, "subprocess", subprocess)  # new processes, and not forked ones
     processes = Processes()
     fit(env=tasks.Whereabouts, num_workers=2, pin_workers=True, callbacks=[processes])
     ids, has_torch, cores = zip(*processes.found, strict=True)
@@ -93,7 +94,7 @@ def test_staggered_episodes_end_at_different_steps(fit, num_workers):
 def test_workers_end_with_a_killed_parent_and_leave_no_shared_memory(tmp_path):
     before = set(os.listdir("/dev/shm"))
     settings = arguments(env="tests.tasks:Faulty", num_workers=2, num_frames=None)
-    parent = subprocess.Popen(command(*settings, "env_kwargs.fault=hang", "env_kwargs.marker=hung"))
+    parent = start_forked(*settings, "env_kwargs.fault=hang", "env_kwargs.marker=hung")
     try:
         wait_for((tmp_path / "hung").exists)
         workers = psutil.Process(parent.pid).children()

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from briskrl import load_policy, train
+from tests.forks import TRAINERS
 from tests.helpers import ROOT, Watch, checkpoint_of, rows, timeless_rows
 from tests.released.witness import Witness, answers
 
@@ -94,7 +95,7 @@ def test_two_ranks_continue_each_from_its_own_state(backend, monkeypatch):
     meeting = "--nproc-per-node=2", "--rdzv-backend=c10d", "--local-addr=127.0.0.1", endpoint
     words = f"config_file={folder / 'config.yaml'}", f"log_dir={folder}", f"backend={backend}"
     command = [sys.executable, "-m", "torch.distributed.run", *meeting, ROOT / "trainer.py", *words]
-    agent = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    agent = TRAINERS.popen(command, stderr=subprocess.PIPE, text=True)
     try:
         _, messages = agent.communicate(timeout=180)
     finally:

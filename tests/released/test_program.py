@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import arguments, rows, run_cli, summary_of
+from tests.helpers import arguments, rows, run_forked, summary_of
 from tests.released import program
 from tests.released.witness import answers
 
@@ -37,7 +37,7 @@ def test_a_released_program_trains_continues_evaluates_and_loads(monkeypatch, ca
     settings = {"log_dir": "a", "num_workers": 1, "bonus": 0.5, "width": 3, "learning_rate": 0.1}
     settings |= {"eval_interval": 256, "log_interval": 256}
     settings |= {"callbacks": "[{_target_:tests.released.program.Tally}]"}
-    done = run_cli(*arguments(num_frames=256, **settings), script=program.__file__)
+    done = run_forked(*arguments(num_frames=256, **settings), script=program.__file__)
     assert done.returncode == 0, done.stderr
     assert "train finished" in done.stdout and "in 1 worker" in done.stderr
 

@@ -11,7 +11,7 @@ from briskrl import train
 from briskrl.workspace import build
 from tests import tasks
 from tests.algorithms.conftest import small
-from tests.helpers import ROOT, arguments, have_same_weights, rows, run_cli
+from tests.helpers import ROOT, arguments, have_same_weights, rows, run_cli, run_forked
 from tests.reporting.wandb_files import values, wandb_runs
 
 
@@ -44,7 +44,7 @@ def test_without_a_login_it_is_offline_and_never_prompts(tmp_path):
 
 
 def test_a_continued_run_keeps_its_id(fit, tmp_path):
-    run_cli(*arguments(use_wandb=True, log_dir="a"))
+    run_forked(*arguments(use_wandb=True, log_dir="a"))
     fit(use_wandb=True, log_dir=tmp_path / "a", num_frames=1024)
     first, second = wandb_runs(tmp_path / "a")
     assert first["run"].run_id == second["run"].run_id
@@ -82,7 +82,7 @@ def test_the_sweep_example_gives_a_command_that_trains_under_the_agents_id(tmp_p
     }
     words = create_sweep_command_args({"args": chosen})[sweep["command"][-1].strip("${}")]
     agent = os.environ | {"WANDB_SWEEP_ID": "s1", "WANDB_RUN_ID": "r1"}
-    done = run_cli(*words, "log_dir=a", script=ROOT / sweep["program"], env=agent)
+    done = run_forked(*words, "log_dir=a", script=ROOT / sweep["program"], env=agent)
     assert done.returncode == 0, done.stderr
     (logged,) = wandb_runs(tmp_path / "a")
     assert (logged["run"].run_id, logged["run"].sweep_id) == ("r1", "s1")

@@ -10,11 +10,19 @@ import pytest
 from briskrl import Trainer
 from briskrl import config as schema
 from briskrl.settings.yaml_files import read_yaml
-from tests.helpers import arguments, command, have_same_weights, run_cli, summary_of
+from tests.helpers import (
+    arguments,
+    command,
+    have_same_weights,
+    run_cli,
+    run_forked,
+    start_forked,
+    summary_of,
+)
 
 
 def test_help_gives_each_key_with_its_meaning():
-    text = " ".join(run_cli("--help").stdout.split())
+    text = " ".join(run_forked("--help").stdout.split())
     for option in schema.OPTIONS.values():
         assert f" {option.name}=" in text
         assert option.help.replace("- ", "-") in text.replace("- ", "-")
@@ -44,7 +52,7 @@ def test_a_mistake_is_a_few_plain_lines(mistake, message, monkeypatch, capsys):
 
 def test_a_constructor_that_exits_is_a_failure(num_workers):
     settings = {"env": "tests.tasks:Faulty", "num_workers": num_workers, "log_dir": "a"}
-    done = run_cli(*arguments(**settings), "env_kwargs.fault=exit in constructor")
+    done = run_forked(*arguments(**settings), "env_kwargs.fault=exit in constructor")
     assert done.returncode == 1
     assert "Environment 0: it called exit() while being built" in done.stderr
     assert "tasks.py" in done.stderr
@@ -56,7 +64,7 @@ def test_a_users_environment_file_and_settings_as_typed(tmp_path):
     (tmp_path / "mine.yaml").write_text("gamma: 0.5\nseed: 7\nenv_kwargs: {length: 2}\n")
     typed = ["env=my_envs:Maze", "+env_kwargs.length=9", "config_file=mine.yaml", "seed=0"]
     typed += ["log_dir=~/runs/é, (1)", "name=1.10", "group=false", "log_interval=1e3", "cuda=false"]
-    done = run_cli(*arguments(), *typed, env={**os.environ, "HOME": str(tmp_path)})
+    done = run_forked(*arguments(), *typed, env={**os.environ, "HOME": str(tmp_path)})
     assert done.returncode == 0, done.stderr
     saved = read_yaml(tmp_path / "runs/é, (1)/config.yaml")
     assert [saved[key] for key in ("gamma", "seed", "name", "group")] == [0.5, 0, "1.10", "false"]
@@ -67,7 +75,7 @@ def test_a_users_environment_file_and_settings_as_typed(tmp_path):
 
 def test_runs_that_start_together_get_a_folder_each_and_print_plain_lines(tmp_path):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    processes = [subprocess.Popen(command(*arguments()), **pipes) for _ in range(2)]
+    processes = [start_forked(*arguments(), **pipes) for _ in range(2)]
     outputs = [process.communicate()[0] for process in processes]
     assert len(list(tmp_path.glob("outputs/*/*/checkpoint.pt"))) == 2
     assert "\x1b" not in outputs[0]
@@ -88,7 +96,7 @@ def test_a_terminal_gets_a_progress_bar():
 
 
 def test_a_sweeps_jobs_equal_runs_made_alone_and_one_failure_stops_no_other(fit, tmp_path):
-    done = run_cli("-m", *arguments(log_dir="sweep"), "env=Nothing-v0,CartPole-v1", "seed=1,2")
+    done = run_forked("-m", *arguments(log_dir="sweep"), "env=Nothing-v0,CartPole-v1", "seed=1,2")
     assert done.returncode == 1
     assert "Traceback" not in done.stderr
     assert "Nothing-v0" in (tmp_path / "sweep/env=Nothing-v0,seed=2/error.txt").read_text()
@@ -103,7 +111,7 @@ def test_main_runs_in_a_users_own_hydra_app(tmp_path):
         "import hydra\nfrom briskrl import Trainer\n"
         "@hydra.main('.', 'mine', version_base='1.3')\ndef app(cfg): Trainer.main(cfg)\napp()\n"
     )
-    done = run_cli("seed=3", "hydra.run.dir=out", script="app.py")
+    done = run_forked("seed=3", "hydra.run.dir=out", script="app.py")
     assert done.returncode == 0, done.stderr
     assert (summary_of("out")["frames"], read_yaml(tmp_path / "out/config.yaml")["seed"]) == (64, 3)
 

@@ -13,7 +13,7 @@ from briskrl.config import DEFAULTS
 from briskrl.releases import LATER_KEYS
 from briskrl.settings.yaml_files import read_yaml
 from tests import tasks
-from tests.helpers import QUICK, ROOT, arguments, checkpoint_of, run_cli
+from tests.helpers import QUICK, ROOT, arguments, checkpoint_of, run_forked
 
 
 def settings_in(folder):
@@ -33,7 +33,7 @@ def test_a_part_of_a_config_may_refer_to_the_rest():
 def test_the_example_project_sweeps_its_own_group_with_our_presets():
     quick = arguments(num_frames=1, minibatch_size=64)
     words = ["-m", "net=small,large", "experiment=acrobot", "pole.length=0.3", "log_dir=runs"]
-    done = run_cli(*words, *quick, script=ROOT / "examples/project/train.py")
+    done = run_forked(*words, *quick, script=ROOT / "examples/project/train.py")
     assert done.returncode == 0, done.stderr
     large, small = map(settings_in, ["runs/net=large", "runs/net=small"])
     assert (small["width"], small["layer_norm"], small["pole_length"]) == (32, False, 0.3)

@@ -10,10 +10,10 @@ from briskrl import Callback
 from briskrl.cores import usable_cores
 from tests.helpers import (
     arguments,
-    command,
     have_same_weights,
     rows,
-    run_cli,
+    run_forked,
+    start_forked,
     summary_of,
     wait_for,
 )
@@ -31,7 +31,7 @@ CENSUS = f"[{{_target_:{__name__}.Census}}]"
 
 def test_parallel_jobs_share_the_cores_and_equal_runs_made_alone(fit, tmp_path):
     words = arguments(seed="0,1,2,-1", use_wandb=True, log_dir="sweep", callbacks=CENSUS)
-    done = run_cli("sweep=joblib", "hydra.launcher.n_jobs=2", *words)
+    done = run_forked("sweep=joblib", "hydra.launcher.n_jobs=2", *words)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert "must be at least 0" in (tmp_path / "sweep/seed=-1/error.txt").read_text()
     records = []
@@ -48,7 +48,7 @@ def test_parallel_jobs_share_the_cores_and_equal_runs_made_alone(fit, tmp_path):
 def test_a_job_that_submitit_requeues_continues_its_run(fit, tmp_path):
     settings = {"num_frames": 40_000, "log_interval": 1000}
     words = arguments(callbacks=CENSUS, **settings)
-    process = subprocess.Popen(command("sweep=submitit_local", "hydra.sweep.dir=sweep", *words))
+    process = start_forked("sweep=submitit_local", "hydra.sweep.dir=sweep", *words)
     try:
         metrics = tmp_path / "sweep/0/metrics.jsonl"
         wait_for(lambda: metrics.exists() and "\n" in metrics.read_text())
@@ -63,28 +63,30 @@ def test_a_job_that_submitit_requeues_continues_its_run(fit, tmp_path):
 
 def test_optuna_finds_the_job_with_the_best_metric_and_a_repeat_trains_nothing(tmp_path):
     words = "sweep=optuna", "hydra.sweeper.n_trials=3", "best_metric=-train/return"
-    assert run_cli(*words, *arguments(log_dir="search")).returncode == 0
+    assert run_forked(*words, *arguments(log_dir="search")).returncode == 0
     returns = [
         summary_of(path.parent)["train/return"] for path in tmp_path.glob("*/*/summary.json")
     ]
     best = yaml.safe_load((tmp_path / "search/optimization_results.yaml").read_text())
     assert len(returns) == 3 and best["best_value"] == -min(returns)
-    assert run_cli(*words, *arguments(log_dir="search")).stderr.count("finished at 512") == 3
+    assert run_forked(*words, *arguments(log_dir="search")).stderr.count("finished at 512") == 3
 
 
 def test_the_slurm_preset_composes():
-    done = run_cli("sweep=slurm", "--cfg", "hydra", "--package", "hydra.launcher")
+    done = run_forked("sweep=slurm", "--cfg", "hydra", "--package", "hydra.launcher")
     launcher = yaml.safe_load(done.stdout)
     assert launcher["_target_"].endswith("SlurmLauncher") and launcher["max_num_timeout"] > 0
 
 
 def test_ctrl_c_saves_every_running_job_of_a_parallel_sweep_and_starts_no_other(tmp_path):
     words = arguments(seed="0,1,2", num_frames=None, log_interval=1000, hidden_size=8)
-    process = subprocess.Popen(
-        command("sweep=joblib", "hydra.launcher.n_jobs=2", *words),
+    process = start_forked(
+        "sweep=joblib",
+        "hydra.launcher.n_jobs=2",
+        *words,
         stderr=subprocess.PIPE,
         text=True,
-        start_new_session=True,
+        process_group=0,
     )
     try:
         wait_for(lambda: sum(bool(each.read_text()) for each in tmp_path.rglob("*.jsonl")) == 2)

@@ -1,6 +1,5 @@
 import errno
 import os
-import resource
 import shutil
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import torch
 
 from briskrl import Callback, UserError, load_policy, train
 from briskrl.storage.checkpoints import pack, read_checkpoint, unpack
-from tests.helpers import arguments, checkpoint_of, have_same_weights, rows, run_cli, summary_of
+from tests.helpers import arguments, checkpoint_of, have_same_weights, rows, run_forked, summary_of
 
 FIXTURE = Path(__file__).parent / "format_1"
 VALUE = -2.7284
@@ -79,8 +78,12 @@ def test_a_full_disk_leaves_the_last_checkpoint(fit, tmp_path, monkeypatch):
 
 def test_a_write_that_the_system_cuts_short_is_a_plain_error(fit):
     folder = fit()["dir"]
-    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))  # noqa: E731
-    done = run_cli(*arguments(log_dir=folder, num_frames=1024, backend="torch"), preexec_fn=limit)
+    Path("limited.py").write_text(
+        "import resource\nfrom briskrl import Trainer\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))\nTrainer.cli()\n"
+    )
+    words = arguments(log_dir=folder, num_frames=1024, backend="torch")
+    done = run_forked(*words, script="limited.py")
     assert done.returncode == 1
     assert "Cannot write" in done.stderr and "Traceback" not in done.stderr
     assert (checkpoint_of(folder)["frames"], summary_of(folder)["status"]) == (512, "failed")
