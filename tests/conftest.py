@@ -62,6 +62,12 @@ def num_workers(request):
     return request.param
 
 
+@pytest.fixture(params=[("fused", 2), ("torch", 0)], ids=["fused with workers", "torch without"])
+def pairing(request):
+    """Each back end and each place of the environments once, as settings."""
+    return dict(zip(("backend", "num_workers"), request.param, strict=True))
+
+
 @pytest.fixture
 def fit(tmp_path):
     """Train with small settings in a new folder. The summary gains that folder, as "dir"."""

@@ -26,7 +26,12 @@ def test_normalisation_and_clipping_are_inside(fit):
 
 @pytest.mark.parametrize("recurrent", ["gru", "lstm"])
 def test_an_episode_with_masks_and_memory_plays_the_same(fit, recurrent):
-    run = fit(env=tasks.Masked, env_kwargs={"by": "key", "choices": 30}, recurrent=recurrent)
+    run = fit(
+        env=tasks.Masked,
+        env_kwargs={"by": "key", "choices": 30},
+        recurrent=recurrent,
+        rollout_steps=8,
+    )
     session, policy = exported(run["dir"])
     env, state = tasks.Masked("key", 30), None
     ours = np.ones((1, policy.agent.state_size), np.float32)

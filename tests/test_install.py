@@ -8,6 +8,7 @@ import venv
 
 import pytest
 
+from briskrl.backends.tape.native.library import cache_folders
 from tests.helpers import ROOT, arguments, summary_of
 
 EXAMPLES = [f"custom_{part}" for part in ("agent", "distribution", "loss", "buffer", "aggregator")]
@@ -49,11 +50,21 @@ class MyTrainer(Trainer):
 
 MyTrainer.cli()
 """
+# Runs the scripts in one process, since each further one would import torch again.
+IN_TURN = """
+import os, runpy, sys
+
+scripts, *settings = sys.argv[1:]
+for script in scripts.split(","):
+    sys.argv, sys.path[0] = [script, *settings, f"log_dir=runs/{script}"], os.path.dirname(script)
+    runpy.run_path(script, run_name="__main__")
+"""
 
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
+    monkeypatch.setenv("BRISKRL_CACHE_DIR", str(cache_folders()[0]))  # to compile no kernels again
     files = {"config.py": "REWARD = 1", "ppo.py": "REWARD = 10", "agents/mine.py": "LENGTH = 3"}
     files |= {"conf/__init__.py": "", "conf/settings.py": "REWARD = 100"}
     files |= {"rollouts/old/metrics.jsonl": ""}  # no code, so it takes no name
@@ -64,7 +75,7 @@ def project(tmp_path, monkeypatch):
 
 
 def assert_trains(*command):
-    settings = arguments(log_dir="run", backend="torch", num_workers=1, num_frames=1)
+    settings = arguments(log_dir="run", num_workers=1, num_frames=1)
     subprocess.run(
         [*command, "experiment=acrobot", "env=my_env:Mine", "minibatch_size=64", *settings],
         check=True,
@@ -105,10 +116,10 @@ def test_from_a_wheel(project, tmp_path_factory):
     assert_trains(programs / "python", "script.py")
     shutil.copytree(ROOT / "examples/project", "project")
     scripts = [shutil.copy(ROOT / f"examples/{name}.py", ".") for name in EXAMPLES]
-    for script in (*scripts, "project/train.py"):
-        settings = arguments(log_dir=f"runs/{script}", num_frames=1, backend="torch")
-        preset = ["experiment=pendulum", "minibatch_size=64"]
-        subprocess.run([programs / "python", script, *preset, *settings], check=True)
+    scripts.append("project/train.py")
+    settings = arguments(experiment="pendulum", minibatch_size=64, num_frames=1)
+    subprocess.run([programs / "python", "-c", IN_TURN, ",".join(scripts), *settings], check=True)
+    for script in scripts:
         assert summary_of(f"runs/{script}")["status"] == "finished"
 
 

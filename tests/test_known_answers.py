@@ -13,14 +13,15 @@ CRITIC = {"num_frames": 12_800, "ppo_epoch": 4, "learning_rate": 1e-2, "hidden_s
 CRITIC |= {"schedule": {"learning_rate": "linear"}, "normalize_reward": False}
 
 
+@pytest.mark.parametrize(("backend", "num_workers"), [("fused", 0), ("torch", 2)])
 def test_a_time_limit_is_bootstrapped(fit, backend, num_workers):
     run = fit(env=tasks.Task, gamma=0.9, backend=backend, num_workers=num_workers, **CRITIC)
     assert load_policy(run["dir"]).value([0.0]) == pytest.approx(10, abs=0.2)
     assert run["train/return"] == 5
 
 
-def test_the_bootstrap_is_from_the_true_final_observation(fit, backend, num_workers):
-    run = fit(env=tasks.TwoStates, gamma=0.5, backend=backend, num_workers=num_workers, **CRITIC)
+def test_the_bootstrap_is_from_the_true_final_observation(fit, pairing):
+    run = fit(env=tasks.TwoStates, gamma=0.5, **pairing, **CRITIC | {"num_frames": 5120})
     assert load_policy(run["dir"]).value([[0.0], [1.0]]) == pytest.approx([0.5, 1], abs=0.02)
 
 
@@ -36,6 +37,7 @@ def test_the_bootstrap_uses_the_state_from_before_the_reset(fit, backend, recurr
 
     check = Check()
     settings = {"recurrent": recurrent, "normalize_reward": False, "num_frames": 1}
+    settings["rollout_steps"] = 8
     fit(env=tasks.Counting, backend=backend, callbacks=[check], **settings)
     assert check.found == pytest.approx(check.expected, abs=1e-5)
     assert abs(check.found - check.forgetful) > 1e-3

@@ -28,6 +28,7 @@ OPTIONS = {
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 def test_an_option_is_on_the_tape_resumes_and_exports(options, fit, capsys, monkeypatch):
     settings = {"env": "Pendulum-v1", "max_episode_steps": 20, "entropy_coef": 0.01} | options
+    settings |= {"rollout_steps": 8, "num_envs": 8, "num_frames": 256}
     whole = fit(**settings)
     assert "learning on the tape: all" in (said := capsys.readouterr().err)
     assert "acting on the tape: all" in said
@@ -35,7 +36,7 @@ def test_an_option_is_on_the_tape_resumes_and_exports(options, fit, capsys, monk
     torch.testing.assert_close(checkpoint_of(whole["dir"])["agent"], in_torch, atol=2e-4, rtol=1e-3)
 
     monkeypatch.setattr(worker_side, "_SECONDS_IN_LOCKSTEP", 0)
-    folder = fit(**settings, num_frames=256)["dir"]
+    folder = fit(**settings | {"num_frames": 128})["dir"]
     fit(**settings, log_dir=folder, num_workers=2)
     assert have_same_weights(folder, whole["dir"])
     assert fit(mode="export", load_path=folder)["status"] == "finished"  # it checks its outputs

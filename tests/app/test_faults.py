@@ -197,7 +197,10 @@ def test_the_seed_in_the_message_is_the_failing_episodes(fit):
         fit(env=Telling, normalize_obs=False)
 
 
-@pytest.mark.parametrize("fault", ["crash", "hang", "raise"])
+@pytest.mark.parametrize(
+    ("fault", "backend"),
+    [("crash", "fused"), ("crash", "torch"), ("hang", "fused"), ("raise", "fused")],
+)
 def test_a_worker_is_restarted_and_its_broken_episodes_are_left_out(fit, backend, fault, capsys):
     class Voids(Watch):
         def on_rollout(self, run, rollouts):

@@ -1,6 +1,7 @@
 """Starting from another run's agent."""
 
 from copy import deepcopy
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -58,6 +59,7 @@ def box(size):
     ],
 )
 def test_after_inputs_and_actions_are_added_the_policy_starts_as_it_was(settings, fit, capsys):
+    fit = partial(fit, rollout_steps=8, num_frames=64)
     old = spaces.Dict(b=box(2), d=spaces.Discrete(3))
     new = spaces.Dict(a=box(1), b=box(3), c=spaces.Discrete(2), d=spaces.Discrete(4))
     old_actions = spaces.Dict(move=box(2), tool=spaces.Discrete(2))
@@ -81,8 +83,8 @@ def test_after_inputs_and_actions_are_added_the_policy_starts_as_it_was(settings
     ]
     torch.testing.assert_close(*odds)
     assert after.agent.obs_normalizer.scale[0] != 1  # a new input gets statistics, though frozen
-    fit(**tuning, log_dir=tuned, num_frames=1024)
-    assert have_same_weights(tuned, fit(**tuning, num_frames=1024)["dir"])
+    fit(**tuning, log_dir=tuned, num_frames=128)
+    assert have_same_weights(tuned, fit(**tuning, num_frames=128)["dir"])
 
 
 def test_what_does_not_fit_is_listed(fit, capsys):

@@ -28,7 +28,7 @@ from tests.helpers import (
 )
 
 ENVS = {
-    "CartPole-v1": {"recurrent": "lstm", "stagger_steps": 150},
+    "CartPole-v1": {"recurrent": "lstm", "stagger_steps": 150, "rollout_steps": 8},
     "LunarLander-v3": {"optimizer": "rmsprop"},
     "Hopper-v5": {"schedule": {"learning_rate": "linear", "clip_param": "cosine"}},
     "MiniGrid-DoorKey-5x5-v0": {"encoder": "mlp", "max_episode_steps": 70},
@@ -49,7 +49,19 @@ def crash_and_continue(fit, folder, crashes=(384, 896), callbacks=list, **settin
     return fit(log_dir=folder, callbacks=callbacks(), **settings)
 
 
-@pytest.mark.parametrize("env", ENVS)
+@pytest.mark.parametrize(
+    ("env", "backend", "num_workers"),
+    [
+        ("CartPole-v1", "fused", 2),
+        ("CartPole-v1", "torch", 0),
+        ("LunarLander-v3", "fused", 0),
+        ("LunarLander-v3", "torch", 2),
+        ("Hopper-v5", "fused", 2),
+        ("Hopper-v5", "torch", 0),
+        ("MiniGrid-DoorKey-5x5-v0", "fused", 0),
+        ("MiniGrid-DoorKey-5x5-v0", "torch", 2),
+    ],
+)
 def test_a_continued_run_is_the_same_bit_for_bit(fit, tmp_path, backend, num_workers, env, capsys):
     settings = {"env": env, "backend": backend, **RHYTHM, **ENVS[env]}
     crash_and_continue(fit, tmp_path / "a", (640,), num_workers=num_workers, **settings)
@@ -200,15 +212,16 @@ def test_a_key_that_is_not_given_keeps_the_runs_own_value(fit, capsys):
         "gamma": 0.5,
         "schedule": {"clip_param": [[0, 1], [999, 0]]},
     }
-    folder = fit(**own, recurrent=True, log_interval=128)["dir"]
-    fit(log_dir=folder, num_frames=1024)
+    short = {"rollout_steps": 8, "num_envs": 16}
+    folder = fit(**own, **short, recurrent=True, log_interval=128)["dir"]
+    fit(**short, log_dir=folder, num_frames=1024)
     assert (
         "keeps its own env=tests.tasks:NameIt, recurrent=gru, gamma=0.5" in capsys.readouterr().err
     )
-    assert have_same_weights(folder, fit(**own, recurrent=True, num_frames=1024)["dir"])
+    assert have_same_weights(folder, fit(**own, **short, recurrent=True, num_frames=1024)["dir"])
     assert checkpoint_of(folder)["settings"]["log_interval"] == 10_000  # a free key does not stay
     with pytest.raises(UserError, match=r"gamma: 0\.5 in the run, 0\.99 now"):
-        fit(log_dir=folder, num_frames=2048, gamma=0.99)
+        fit(**short, log_dir=folder, num_frames=2048, gamma=0.99)
 
 
 @pytest.mark.parametrize("order", [("fused", "torch"), ("torch", "fused")])

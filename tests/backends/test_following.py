@@ -23,7 +23,8 @@ from tests.helpers import Crash, CrashAt, checkpoint_of, have_same_weights
 
 WEIGHT = 0.0
 TABLE = {"weight": 0.0}
-RUN = {"env": "Pendulum-v1", "num_frames": 640, "max_episode_steps": 20, "learning_rate": 3e-3}
+RUN = {"env": "Pendulum-v1", "num_envs": 16, "rollout_steps": 8, "max_episode_steps": 6}
+RUN |= {"num_frames": 512, "learning_rate": 3e-3}
 
 
 @pytest.fixture
@@ -423,16 +424,18 @@ def test_an_optimiser_that_replaces_weights_needs_no_further_recording(compare, 
     assert len(recordings) == 4
 
 
-@pytest.mark.parametrize(
-    "name", ["log_probs", "values", "actions", "starts", "rewards", "observations"]
-)
-def test_a_rollouts_field_may_be_replaced_by_an_equal_one(fit, backend, name):
+def test_a_rollouts_field_may_be_replaced_by_an_equal_one(fit, backend):
     class Replacing(Callback):
-        def on_rollout(self, run, rollouts):
-            setattr(rollouts, name, copy.deepcopy(getattr(rollouts, name)))
+        def __init__(self, name):
+            self.name = name
 
-    runs = [fit(backend=backend, callbacks=each, **RUN)["dir"] for each in ([], [Replacing()])]
-    assert have_same_weights(*runs)
+        def on_rollout(self, run, rollouts):
+            setattr(rollouts, self.name, copy.deepcopy(getattr(rollouts, self.name)))
+
+    untouched = fit(backend=backend, **RUN)["dir"]
+    for name in ("log_probs", "values", "actions", "starts", "rewards", "observations"):
+        run = fit(backend=backend, callbacks=[Replacing(name)], **RUN)
+        assert have_same_weights(untouched, run["dir"]), name
 
 
 def test_gradients_may_be_cleared_between_minibatches(fit, backend):

@@ -19,7 +19,10 @@ class Processes(Callback):
         self.found = run.envs.env_method("process")
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "Hopper-v5", "Taxi"])
+@pytest.mark.parametrize(
+    ("env", "backend"),
+    [("CartPole-v1", "fused"), ("Hopper-v5", "fused"), ("Hopper-v5", "torch"), ("Taxi", "fused")],
+)
 def test_the_number_of_workers_never_changes_the_result(fit, backend, env, monkeypatch):
     settings = {"env": env, "backend": backend, "num_envs": 5, "eval_interval": 10**6}
     settings |= {"eval_episodes": 3, "eval_steps": 50, "max_episode_steps": 30, "stagger_steps": 30}

@@ -36,6 +36,13 @@ def conf(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def _one_update(monkeypatch):
+    """These tests read a run's settings, and nothing that it has learnt."""
+    for key, value in {"num_frames": 1, "backend": "torch"}.items():
+        monkeypatch.setitem(QUICK, key, value)
+
+
 def add_defaults(conf, text):
     with (conf / "config.yaml").open("a") as file:
         file.write(text)
@@ -92,9 +99,11 @@ def assert_has(settings, **expected):
     assert {key: settings[key] for key in expected} == expected
 
 
-@pytest.fixture
-def old(fit):
-    return fit(env="CartPole-v0", hidden_size=8)["dir"]
+@pytest.fixture(scope="module")
+def old(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("old")
+    by_train(env="CartPole-v0", hidden_size=8, log_dir=folder)
+    return folder
 
 
 @every_way

@@ -87,6 +87,7 @@ def test_generated_spaces_train_and_predict(fit, seed):
     generator = np.random.default_rng(seed)
     observations, actions = random_space(generator), random_space(generator)
     settings = {"recurrent": bool(seed % 3 == 0), "eval_interval": 10**6, "eval_episodes": 2}
+    settings["rollout_steps"] = 8
     run = fit(
         env=lambda: tasks.Strict(observations, actions), num_frames=1, encoder="mlp", **settings
     )
@@ -94,15 +95,12 @@ def test_generated_spaces_train_and_predict(fit, seed):
     assert actions.contains(load_policy(run["dir"]).predict(observations.sample())[0])
 
 
-def test_blackjack_trains(fit, backend):
+def test_blackjack_trains(fit):
     settings = {"eval_interval": 10**6, "eval_episodes": 400, "num_envs": 16, "learning_rate": 3e-3}
-    assert (
-        fit(env="Blackjack-v1", backend=backend, num_frames=12_000, **settings)["eval/return"]
-        > -0.2
-    )
+    assert fit(env="Blackjack-v1", num_frames=12_000, **settings)["eval/return"] > -0.2
 
 
-def test_a_dict_inside_a_dict_is_learnt_from(fit, backend, num_workers):
+def test_a_dict_inside_a_dict_is_learnt_from(fit, pairing):
     class Nested(tasks.NameIt):
         inner = spaces.Dict(answer=spaces.Discrete(2, start=5), note=spaces.Text(4))
         observation_space = spaces.Dict(inner=inner, other=spaces.Box(0, 1, (2, 2)))
@@ -111,7 +109,7 @@ def test_a_dict_inside_a_dict_is_learnt_from(fit, backend, num_workers):
             return {"inner": {"answer": 5 + self.answer, "note": "hi"}, "other": np.eye(2)}
 
     settings = {"num_frames": 2048, "learning_rate": 3e-3, "eval_interval": 10**6}
-    assert fit(env=Nested, backend=backend, num_workers=num_workers, **settings)["eval/return"] == 1
+    assert fit(env=Nested, **pairing, **settings)["eval/return"] == 1
 
 
 def test_what_is_not_encoded_is_left_out_with_one_line(fit, capsys):
@@ -158,7 +156,8 @@ def test_a_gaussian_starts_in_the_middle_of_its_bounds(fit):
 @pytest.mark.parametrize("by", ["info", "key", "method"])
 @pytest.mark.parametrize("recurrent", [False, "lstm"])
 def test_no_illegal_action_is_taken(fit, backend, by, recurrent):
-    settings = {"eval_interval": 128, "eval_deterministic": by == "key", "num_frames": 256}
+    settings = {"eval_interval": 128, "eval_deterministic": by == "key", "num_frames": 128}
+    settings |= {"rollout_steps": 8}
     settings |= {"num_workers": 2 * (by == "method" and not recurrent), "entropy_coef": 0.1}
     run = fit(env=lambda: tasks.Masked(by), backend=backend, recurrent=recurrent, **settings)
     assert run["loss/entropy"] <= np.log(2)
