@@ -7,7 +7,6 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from scipy.stats import trim_mean
 
 from briskrl.errors import UserError, did_you_mean
 from briskrl.fingerprints import BUILT_IN_CODE, fingerprint
@@ -32,10 +31,18 @@ _LABELS = {"seed", "name", "group", "wandb", "use_wandb", "tensorboard", "html_r
 _LABELS |= {"log_interval", "save_interval", "save_minutes", "keep_checkpoints", "resume_ignore"}
 _RESAMPLES, _POINTS = 2000, 100
 
+
+def _interquartile_mean(values: np.ndarray) -> np.ndarray:
+    """As SciPy's `trim_mean`, which is slow to import, and slow on thousands of short rows."""
+    count = values.shape[-1]
+    middle = np.sort(values, axis=-1)[..., count // 4 : count - count // 4]
+    return np.where(np.isnan(values).any(axis=-1), np.nan, middle.mean(axis=-1))
+
+
 Statistic = Callable[[np.ndarray], np.ndarray]  # over the last axis
 STATISTICS: dict[str, Statistic] = {
     "mean": lambda values: values.mean(axis=-1),
-    "IQM": lambda values: trim_mean(values, 0.25, axis=-1),
+    "IQM": _interquartile_mean,
 }
 
 

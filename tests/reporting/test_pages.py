@@ -9,6 +9,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 import yaml
+from scipy.stats import trim_mean
 
 from briskrl import UserError, compare
 from briskrl.reporting import terminal
@@ -127,3 +128,11 @@ def test_the_progress_line_dates_an_old_evaluation(capsys, monkeypatch):
         "2,000 frames | return 50 | eval 9 (at 1,000 frames)",
         "interrupted at 2,000 frames, eval/return 9 (at 1,000 frames)",
     ]
+
+
+@pytest.mark.parametrize("count", range(1, 10))
+def test_the_interquartile_mean_is_scipys(count):
+    values = np.random.default_rng(count).normal(size=(3, count))
+    assert STATISTICS["IQM"](values) == pytest.approx(trim_mean(values, 0.25, axis=-1))
+    values[0, 0] = np.nan
+    assert np.isnan(STATISTICS["IQM"](values)).tolist() == [True, False, False]
