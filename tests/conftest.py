@@ -1,5 +1,6 @@
 import gc
 import itertools
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ import torch
 
 from briskrl import Trainer
 from briskrl.envs import worker
-from tests.forks import WORKERS
+from tests.forks import TRAINERS, WORKERS
 from tests.helpers import QUICK, ROOT
 
 
@@ -42,14 +43,25 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     # Not in /dev/shm, which a test in another process may be watching for leaks.
     monkeypatch.setenv("JOBLIB_TEMP_FOLDER", str(tmp_path.parent))
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # only a power cut would show a difference
+
+
+def _fork_workers_from(server, monkeypatch):
+    server.start()
+    forking = SimpleNamespace(**vars(subprocess) | {"Popen": server.popen})
+    monkeypatch.setattr(worker, "subprocess", forking)
 
 
 @pytest.fixture(autouse=True)
 def _forked_workers(_isolated, monkeypatch):
     """Fork the environments' workers. Those of a trainer in another process start anew."""
-    WORKERS.start()
-    forking = SimpleNamespace(**vars(subprocess) | {"Popen": WORKERS.popen})
-    monkeypatch.setattr(worker, "subprocess", forking)
+    _fork_workers_from(WORKERS, monkeypatch)
+
+
+@pytest.fixture
+def torch_in_workers(_forked_workers, monkeypatch):
+    """For a test whose environment or trainer would make each worker import torch."""
+    _fork_workers_from(TRAINERS, monkeypatch)
 
 
 @pytest.fixture(params=["fused", "torch"])

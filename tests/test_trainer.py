@@ -80,6 +80,7 @@ def test_a_new_parameter_is_a_new_option_and_kwargs_receive_the_parents(fit):
         fit(widen=2)
 
 
+@pytest.mark.usefixtures("torch_in_workers")
 def test_an_overridden_make_env_can_wrap_its_parents_also_in_workers(fit, num_workers):
     class Doubling(Trainer):
         @classmethod
@@ -219,6 +220,7 @@ def test_a_name_that_another_hook_is_given_is_free_to_be_an_option(fit, name):
     assert run["train/length"] == fit(mine, mode="eval", load_path=run["dir"])["eval/length"] == 7
 
 
+@pytest.mark.usefixtures("torch_in_workers")
 def test_an_override_that_super_reaches_is_filled_in_also_in_workers(fit, num_workers):
     class Sized(Trainer):
         @classmethod

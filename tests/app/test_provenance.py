@@ -214,6 +214,7 @@ class Passing(Trainer):
         (Trainer, {"log_std_init": -1, "noise_beta": 1, "gamma": 0.9}, "log_std_init, noise_beta"),
     ],
 )
+@pytest.mark.usefixtures("torch_in_workers")
 def test_a_key_that_nothing_used_is_named_and_not_recorded(trainer, settings, unused, fit, capsys):
     folder = fit(trainer, **settings, num_frames=1)["dir"]
     assert f"nothing uses {unused}:" in capsys.readouterr().err

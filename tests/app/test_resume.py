@@ -28,7 +28,7 @@ from tests.helpers import (
 )
 
 ENVS = {
-    "CartPole-v1": {"recurrent": "lstm", "stagger_steps": 150, "rollout_steps": 8},
+    "CartPole-v1": {"recurrent": "lstm", "stagger_steps": 150, "rollout_steps": 16},
     "LunarLander-v3": {"optimizer": "rmsprop"},
     "Hopper-v5": {"schedule": {"learning_rate": "linear", "clip_param": "cosine"}},
     "MiniGrid-DoorKey-5x5-v0": {"encoder": "mlp", "max_episode_steps": 70},

@@ -97,6 +97,7 @@ class Mortal(ParallelLedger):
         return super().step(actions)
 
 
+@pytest.mark.usefixtures("torch_in_workers")
 def test_a_restarted_worker_leaves_no_move_without_its_result(fit):
     audit, passes = Audit(), {"num_workers": 1, "worker_restarts": 1, "normalize_obs": False}
     fit(env=Mortal, callbacks=[audit], backend="torch", ppo_epoch=1, num_frames=1400, **passes)

@@ -21,6 +21,7 @@ def formula(before, action, terminated, updates):
 
 
 @pytest.mark.parametrize(("backend", "num_workers"), [("fused", 1), ("torch", 0)])
+@pytest.mark.usefixtures("torch_in_workers")
 def test_ppo_reads_the_mix_and_reports_the_environments_own_return(fit, backend, num_workers):
     paid = []
 

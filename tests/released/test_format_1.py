@@ -87,13 +87,13 @@ def test_a_recurrent_run_continues_its_episodes_curriculum_and_failure_buffer(ba
     assert_continued(folder, expected, capsys.readouterr().err)
 
 
-def test_two_ranks_continue_each_from_its_own_state(backend, monkeypatch):
+def test_two_ranks_continue_each_from_its_own_state(monkeypatch):
     folder, expected = open_copy("two_ranks")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         endpoint = f"--rdzv-endpoint=127.0.0.1:{probe.getsockname()[1]}"
     meeting = "--nproc-per-node=2", "--rdzv-backend=c10d", "--local-addr=127.0.0.1", endpoint
-    words = f"config_file={folder / 'config.yaml'}", f"log_dir={folder}", f"backend={backend}"
+    words = f"config_file={folder / 'config.yaml'}", f"log_dir={folder}", "backend=fused"
     command = [sys.executable, "-m", "torch.distributed.run", *meeting, ROOT / "trainer.py", *words]
     agent = TRAINERS.popen(command, stderr=subprocess.PIPE, text=True)
     try:

@@ -75,7 +75,7 @@ STAGES = {"kind": "staged", "tasks": [1, 2, 3], "window": 4}
             4,
         ),
         ({"hidden_size": 200}, 4),
-        ({"env": "CartPole-v1", "recurrent": "lstm", "max_episode_steps": 9}, 4),
+        ({"recurrent": "lstm", "max_episode_steps": 9, "rollout_steps": 8, "num_frames": 160}, 4),
         ({"env": "CartPole-v1", "encoder": Attending}, 4),
         ({"env": "CartPole-v1", "encoder": Centring}, 0),
     ],

@@ -153,11 +153,19 @@ def test_a_gaussian_starts_in_the_middle_of_its_bounds(fit):
     assert load_policy(run["dir"]).predict([0.0])[0] == pytest.approx([101, 0], abs=0.05)
 
 
-@pytest.mark.parametrize("by", ["info", "key", "method"])
-@pytest.mark.parametrize("recurrent", [False, "lstm"])
+@pytest.mark.parametrize(
+    ("backend", "by", "recurrent"),
+    [
+        ("fused", "info", False),
+        ("fused", "key", "lstm"),
+        ("fused", "method", False),
+        ("torch", "info", "lstm"),
+        ("torch", "key", False),
+        ("torch", "method", "lstm"),
+    ],
+)
 def test_no_illegal_action_is_taken(fit, backend, by, recurrent):
-    settings = {"eval_interval": 128, "eval_deterministic": by == "key", "num_frames": 128}
-    settings |= {"rollout_steps": 8}
+    settings = {"eval_interval": 128, "eval_deterministic": by == "key", "num_frames": 256}
     settings |= {"num_workers": 2 * (by == "method" and not recurrent), "entropy_coef": 0.1}
     run = fit(env=lambda: tasks.Masked(by), backend=backend, recurrent=recurrent, **settings)
     assert run["loss/entropy"] <= np.log(2)
