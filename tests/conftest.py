@@ -1,12 +1,17 @@
 import gc
 import itertools
+import os
+import subprocess
 import sys
+from types import SimpleNamespace
 
 import absl.logging
 import pytest
 import torch
 
 from briskrl import Trainer
+from briskrl.envs import worker
+from tests.forks import TRAINERS, WORKERS
 from tests.helpers import QUICK, ROOT
 
 
@@ -19,6 +24,7 @@ def pytest_configure():
 
 def pytest_collection_finish():
     gc.freeze()  # the imported libraries hold no garbage, and searching them is slow
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +38,25 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     # Not in /dev/shm, which a test in another process may be watching for leaks.
     monkeypatch.setenv("JOBLIB_TEMP_FOLDER", str(tmp_path.parent))
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # only a power cut would show a difference
+
+
+def _fork_workers_from(server, monkeypatch):
+    server.start()
+    forking = SimpleNamespace(**vars(subprocess) | {"Popen": server.popen})
+    monkeypatch.setattr(worker, "subprocess", forking)
+
+
+@pytest.fixture(autouse=True)
+def _forked_workers(_isolated, monkeypatch):
+    """Fork the environments' workers. Those of a trainer in another process start anew."""
+    _fork_workers_from(WORKERS, monkeypatch)
+
+
+@pytest.fixture
+def torch_in_workers(_forked_workers, monkeypatch):
+    """For a test whose environment or trainer would make each worker import torch."""
+    _fork_workers_from(TRAINERS, monkeypatch)
 
 
 @pytest.fixture(params=["fused", "torch"])
@@ -42,6 +67,12 @@ def backend(request):
 @pytest.fixture(params=[0, 2], ids=["no workers", "workers"])
 def num_workers(request):
     return request.param
+
+
+@pytest.fixture(params=[("fused", 2), ("torch", 0)], ids=["fused with workers", "torch without"])
+def pairing(request):
+    """Each back end and each place of the environments once, as settings."""
+    return dict(zip(("backend", "num_workers"), request.param, strict=True))
 
 
 @pytest.fixture

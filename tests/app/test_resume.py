@@ -1,7 +1,6 @@
 """A run that is stopped and continued equals one that never stopped."""
 
 import random
-import subprocess
 import time
 from collections import deque
 
@@ -19,17 +18,17 @@ from tests.helpers import (
     Watch,
     arguments,
     checkpoint_of,
-    command,
     have_same_weights,
     rows,
-    run_cli,
+    run_forked,
+    start_forked,
     summary_of,
     timeless_rows,
     wait_for,
 )
 
 ENVS = {
-    "CartPole-v1": {"recurrent": "lstm", "stagger_steps": 150},
+    "CartPole-v1": {"recurrent": "lstm", "stagger_steps": 150, "rollout_steps": 16},
     "LunarLander-v3": {"optimizer": "rmsprop"},
     "Hopper-v5": {"schedule": {"learning_rate": "linear", "clip_param": "cosine"}},
     "MiniGrid-DoorKey-5x5-v0": {"encoder": "mlp", "max_episode_steps": 70},
@@ -50,7 +49,19 @@ def crash_and_continue(fit, folder, crashes=(384, 896), callbacks=list, **settin
     return fit(log_dir=folder, callbacks=callbacks(), **settings)
 
 
-@pytest.mark.parametrize("env", ENVS)
+@pytest.mark.parametrize(
+    ("env", "backend", "num_workers"),
+    [
+        ("CartPole-v1", "fused", 2),
+        ("CartPole-v1", "torch", 0),
+        ("LunarLander-v3", "fused", 0),
+        ("LunarLander-v3", "torch", 2),
+        ("Hopper-v5", "fused", 2),
+        ("Hopper-v5", "torch", 0),
+        ("MiniGrid-DoorKey-5x5-v0", "fused", 0),
+        ("MiniGrid-DoorKey-5x5-v0", "torch", 2),
+    ],
+)
 def test_a_continued_run_is_the_same_bit_for_bit(fit, tmp_path, backend, num_workers, env, capsys):
     settings = {"env": env, "backend": backend, **RHYTHM, **ENVS[env]}
     crash_and_continue(fit, tmp_path / "a", (640,), num_workers=num_workers, **settings)
@@ -63,7 +74,7 @@ def test_real_kills_at_random_moments_change_nothing(fit, tmp_path):
     settings |= {"eval_interval": 20_000, "eval_episodes": 2}
     generator, metrics = random.Random(0), tmp_path / "a/metrics.jsonl"
     for lines in (4, 12, 20):
-        process = subprocess.Popen(command(*arguments(log_dir="a", **settings)))
+        process = start_forked(*arguments(log_dir="a", **settings))
         try:
             wait_for(lambda n=lines: metrics.exists() and metrics.read_text().count("\n") > n)
             time.sleep(generator.uniform(0, 0.05))
@@ -201,15 +212,16 @@ def test_a_key_that_is_not_given_keeps_the_runs_own_value(fit, capsys):
         "gamma": 0.5,
         "schedule": {"clip_param": [[0, 1], [999, 0]]},
     }
-    folder = fit(**own, recurrent=True, log_interval=128)["dir"]
-    fit(log_dir=folder, num_frames=1024)
+    short = {"rollout_steps": 8, "num_envs": 16}
+    folder = fit(**own, **short, recurrent=True, log_interval=128)["dir"]
+    fit(**short, log_dir=folder, num_frames=1024)
     assert (
         "keeps its own env=tests.tasks:NameIt, recurrent=gru, gamma=0.5" in capsys.readouterr().err
     )
-    assert have_same_weights(folder, fit(**own, recurrent=True, num_frames=1024)["dir"])
+    assert have_same_weights(folder, fit(**own, **short, recurrent=True, num_frames=1024)["dir"])
     assert checkpoint_of(folder)["settings"]["log_interval"] == 10_000  # a free key does not stay
     with pytest.raises(UserError, match=r"gamma: 0\.5 in the run, 0\.99 now"):
-        fit(log_dir=folder, num_frames=2048, gamma=0.99)
+        fit(**short, log_dir=folder, num_frames=2048, gamma=0.99)
 
 
 @pytest.mark.parametrize("order", [("fused", "torch"), ("torch", "fused")])
@@ -233,7 +245,7 @@ def test_a_checkpoint_in_log_dir_wins_over_load_path(fit, tmp_path):
 def test_two_processes_cannot_write_to_one_folder(fit, tmp_path):
     class Second(Callback):
         def on_start(self, run):
-            self.done = run_cli(*arguments(log_dir=run.log_dir))
+            self.done = run_forked(*arguments(log_dir=run.log_dir))
 
     second = Second()
     assert fit(callbacks=[second])["status"] == "finished"

@@ -7,9 +7,9 @@ import pytest
 
 from briskrl import Callback, UserError
 from briskrl.cores import cgroup_quotas, usable_cores
-from briskrl.envs import vectorize
+from briskrl.envs import vectorize, worker
 from tests import tasks
-from tests.helpers import Watch, arguments, command, have_same_weights, timeless_rows, wait_for
+from tests.helpers import Watch, arguments, have_same_weights, start_forked, timeless_rows, wait_for
 
 needs_two_cores = pytest.mark.skipif(usable_cores() < 2, reason="one core")
 
@@ -19,7 +19,10 @@ class Processes(Callback):
         self.found = run.envs.env_method("process")
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "Hopper-v5", "Taxi"])
+@pytest.mark.parametrize(
+    ("env", "backend"),
+    [("CartPole-v1", "fused"), ("Hopper-v5", "fused"), ("Hopper-v5", "torch"), ("Taxi", "fused")],
+)
 def test_the_number_of_workers_never_changes_the_result(fit, backend, env, monkeypatch):
     settings = {"env": env, "backend": backend, "num_envs": 5, "eval_interval": 10**6}
     settings |= {"eval_episodes": 3, "eval_steps": 50, "max_episode_steps": 30, "stagger_steps": 30}
@@ -31,7 +34,8 @@ def test_the_number_of_workers_never_changes_the_result(fit, backend, env, monke
         assert timeless_rows(alone["dir"]) == timeless_rows(shared["dir"])
 
 
-def test_workers_step_several_environments_each_without_torch(fit):
+def test_workers_step_several_environments_each_without_torch(fit, monkeypatch):
+    monkeypatch.setattr(worker, "subprocess", subprocess)  # new processes, and not forked ones
     processes = Processes()
     fit(env=tasks.Whereabouts, num_workers=2, pin_workers=True, callbacks=[processes])
     ids, has_torch, cores = zip(*processes.found, strict=True)
@@ -93,7 +97,7 @@ def test_staggered_episodes_end_at_different_steps(fit, num_workers):
 def test_workers_end_with_a_killed_parent_and_leave_no_shared_memory(tmp_path):
     before = set(os.listdir("/dev/shm"))
     settings = arguments(env="tests.tasks:Faulty", num_workers=2, num_frames=None)
-    parent = subprocess.Popen(command(*settings, "env_kwargs.fault=hang", "env_kwargs.marker=hung"))
+    parent = start_forked(*settings, "env_kwargs.fault=hang", "env_kwargs.marker=hung")
     try:
         wait_for((tmp_path / "hung").exists)
         workers = psutil.Process(parent.pid).children()

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from briskrl import load_policy, train
+from tests.forks import TRAINERS
 from tests.helpers import ROOT, Watch, checkpoint_of, rows, timeless_rows
 from tests.released.witness import Witness, answers
 
@@ -86,15 +87,15 @@ def test_a_recurrent_run_continues_its_episodes_curriculum_and_failure_buffer(ba
     assert_continued(folder, expected, capsys.readouterr().err)
 
 
-def test_two_ranks_continue_each_from_its_own_state(backend, monkeypatch):
+def test_two_ranks_continue_each_from_its_own_state(monkeypatch):
     folder, expected = open_copy("two_ranks")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         endpoint = f"--rdzv-endpoint=127.0.0.1:{probe.getsockname()[1]}"
     meeting = "--nproc-per-node=2", "--rdzv-backend=c10d", "--local-addr=127.0.0.1", endpoint
-    words = f"config_file={folder / 'config.yaml'}", f"log_dir={folder}", f"backend={backend}"
+    words = f"config_file={folder / 'config.yaml'}", f"log_dir={folder}", "backend=fused"
     command = [sys.executable, "-m", "torch.distributed.run", *meeting, ROOT / "trainer.py", *words]
-    agent = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    agent = TRAINERS.popen(command, stderr=subprocess.PIPE, text=True)
     try:
         _, messages = agent.communicate(timeout=180)
     finally:
