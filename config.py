@@ -282,7 +282,7 @@ class Config:
     entropy_coef: float = option(0.0, "The weight of the entropy bonus.")
     value_loss_coef: float = option(0.5, "The weight of the value loss (mean squared error).", least=0)
     normalize_advantage: bool = option(True, "Normalise the advantages of each minibatch to mean 0 and standard deviation 1.")
-    advantage_epsilon: float | Auto = option("auto", "Added to the standard deviation that advantages are divided by, so that the critic's noise is not magnified once a task is solved. auto is 0.1 with normalize_reward, and otherwise SB3's 1e-8.", above=0)
+    advantage_noise: float | Auto = option("auto", "Normalised advantages are shrunk towards 0 if their standard deviation was below about this, so that the critic's noise cannot undo a solved task. auto is 0.05 with normalize_reward, and otherwise 0, as in SB3.", least=0)
     max_grad_norm: float | None = option(0.5, "Clip the gradient to this norm. null does not clip.", above=0)
     gamma: float = option(0.99, "The discount factor.", least=0, most=1)
     gae_lambda: float = option(0.95, "Lambda of generalised advantage estimation (GAE): 0 has the most bias, and 1 the most variance.", least=0, most=1)
@@ -458,7 +458,7 @@ def inert_keys(config: Mapping[str, Any], layout: Layout) -> set[str]:
         "text_length": any(is_text(leaf) for _, leaf in leaves(layout.observation_space)),
         "log_std_init": has_std,
         "reset_std": has_std,
-        "advantage_epsilon": config["normalize_advantage"],
+        "advantage_noise": config["normalize_advantage"],
         "gsde_interval": config["exploration"] == "gsde",
         "noise_beta": config["exploration"] == "colored",
         "freeze_normalizer": normalizes_obs,

@@ -38,7 +38,9 @@ def ppo_loss(
     advantages = batch.advantages
     if settings.normalize_advantage and len(advantages) > 1:
         mean, deviation = batch.moments or (advantages.mean(), advantages.std())
-        advantages = (advantages - mean) / (deviation + settings.advantage_epsilon)
+        advantages = (advantages - mean) / (deviation + 1e-8)
+        if settings.advantage_noise:  # once a task is solved, only the critic's noise is left
+            advantages = advantages * (deviation**2 / (deviation**2 + settings.advantage_noise**2))
 
     ratio = log_ratio.exp()
     clipped_ratio = ratio.clamp(1 - settings.clip_param, 1 + settings.clip_param)

@@ -350,11 +350,11 @@ class Trainer:
         vtrace_rho: float,
         vtrace_c: float,
         *,
-        advantage_epsilon: float | str,
+        advantage_noise: float | str,
         loss: Loss | None = None,
     ) -> PPO:
-        if isinstance(advantage_epsilon, str):  # 0.1 means something only for returns of scale 1
-            advantage_epsilon = 0.1 if getattr(agent, "reward_normalizer", None) else 1e-8
+        if isinstance(advantage_noise, str):  # 0.05 means something only for returns of scale 1
+            advantage_noise = 0.05 if getattr(agent, "reward_normalizer", None) else 0.0
         samples = math.ceil(envs.moves_per_step * rollout_steps)
         size = minibatch_size or min(samples, schema.DEFAULT_MINIBATCH_SIZE)
         return PPO(
@@ -365,7 +365,7 @@ class Trainer:
                 entropy_coef=entropy_coef,
                 value_loss_coef=value_loss_coef,
                 normalize_advantage=normalize_advantage,
-                advantage_epsilon=advantage_epsilon,
+                advantage_noise=advantage_noise,
             ),
             gamma=gamma,
             gae_lambda=gae_lambda,

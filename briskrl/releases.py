@@ -100,7 +100,7 @@ LATER_KEYS: dict[str, object] = {
     "rnd_updates_per_frame": 0.01,
     "rnd_scale": 0.01,
     "critic_groups": [],
-    "advantage_epsilon": 1e-8,
+    "advantage_noise": 0.0,
 }
 
 # Sections that the first release lacked. A trainer with an option of that name does without it.

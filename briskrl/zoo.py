@@ -17,7 +17,7 @@ Settings = dict[str, Any]
 _DEFAULTS = {"n_envs": 1, "n_steps": 2048, "batch_size": 64, "normalize": False}
 _NORMALIZER_DEFAULTS = {
     "normalize_obs": {"obs_clip": 10.0, "normalize_epsilon": 1e-8},
-    "normalize_reward": {"reward_clip": 10.0, "normalize_epsilon": 1e-8, "advantage_epsilon": 1e-8},
+    "normalize_reward": {"reward_clip": 10.0, "normalize_epsilon": 1e-8, "advantage_noise": 0},
 }
 _COUNTS = {
     "n_timesteps": "num_frames",

@@ -174,10 +174,10 @@ def test_the_normalisers_hold_the_moments_of_all_that_was_seen(fit):
 
 
 @pytest.mark.parametrize(
-    ("settings", "epsilon"),
-    [({}, 0.1), ({"normalize_reward": False}, 1e-8), ({"advantage_epsilon": 0.5}, 0.5)],
+    ("settings", "noise"),
+    [({}, 0.05), ({"normalize_reward": False}, 0), ({"advantage_noise": 0.5}, 0.5)],
 )
-def test_advantages_that_are_only_noise_are_not_magnified(fit, settings, epsilon):
+def test_advantages_that_are_only_noise_are_not_magnified(fit, settings, noise):
     watch = Watch()
     fit(num_frames=1, backend="torch", callbacks=[watch], **settings)
     run = watch.run
@@ -192,4 +192,5 @@ def test_advantages_that_are_only_noise_are_not_magnified(fit, settings, epsilon
         return torch.autograd.grad(loss, old)[0][0].item()
 
     for size in (1e-3, 10.0):
-        assert push(size) == pytest.approx(size / (size * math.sqrt(2) + epsilon) / 2, rel=1e-4)
+        share = 2 * size**2 / (2 * size**2 + noise**2)
+        assert push(size) == pytest.approx(share / math.sqrt(2) / 2, rel=1e-4)

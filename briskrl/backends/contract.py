@@ -21,7 +21,7 @@ class LossSettings:
     entropy_coef: float
     value_loss_coef: float
     normalize_advantage: bool
-    advantage_epsilon: float = 1e-8
+    advantage_noise: float = 0.0
 
     @property
     def value_limit(self) -> float | None:

@@ -24,7 +24,7 @@ _OWNERS: dict[str, tuple[str, ...]] = {
             *("value_loss_coef", "normalize_advantage", "gae_lambda", "target_kl", "vtrace_rho"),
             *("vtrace_c", "schedule.entropy_coef", "schedule.clip_param", "schedule.kl_target"),
             *("shared_layers", "action_distribution", "scale_actions", "log_std_init"),
-            *("state_dependent_std", "gsde_interval", "reset_std", "advantage_epsilon"),
+            *("state_dependent_std", "gsde_interval", "reset_std", "advantage_noise"),
         ),
         ON_POLICY,
     ),

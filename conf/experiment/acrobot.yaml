@@ -2,7 +2,7 @@
 # Acrobot-v1.
 env: Acrobot-v1
 num_frames: 500_000
-advantage_epsilon: 1e-8  # as it was tuned
+advantage_noise: 0  # as it was tuned
 rollout_steps: 256
 minibatch_size: 256
 gae_lambda: 0.85

@@ -12,7 +12,7 @@ curriculum:
   threshold: 0.95
 success_return: 0.01  # only reaching the goal pays
 num_frames: 200_000
-advantage_epsilon: 1e-8  # as it was tuned
+advantage_noise: 0  # as it was tuned
 encoder: mlp
 rollout_steps: 128
 ppo_epoch: 4

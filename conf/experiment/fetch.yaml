@@ -3,7 +3,7 @@
 # minigrid extra.
 env: MiniGrid-Fetch-5x5-N2-v0
 num_frames: 200_000
-advantage_epsilon: 1e-8  # as it was tuned
+advantage_noise: 0  # as it was tuned
 success_return: 0.01
 encoder: mlp
 hidden_size: 128

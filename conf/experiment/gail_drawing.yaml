@@ -2,7 +2,7 @@
 # Draws digits, from ten pictures of them. Run it in a checkout, which has the examples.
 env: examples.drawing:Canvas
 num_frames: 300_000
-advantage_epsilon: 1e-8  # as it was tuned
+advantage_noise: 0  # as it was tuned
 dataset:
   path: examples/digits.npz
 reward_model: gail

@@ -3,7 +3,7 @@
 env: HalfCheetah-v4
 reward_model: gail
 num_frames: 1_500_000
-advantage_epsilon: 1e-8  # as it was tuned
+advantage_noise: 0  # as it was tuned
 rollout_steps: 256
 hidden_size: 128
 activation: relu

@@ -2,7 +2,7 @@
 # LunarLander-v3, with the RL Zoo's discount, trace and entropy bonus. Needs the box2d extra.
 env: LunarLander-v3
 num_frames: 1_000_000
-advantage_epsilon: 1e-8  # as it was tuned
+advantage_noise: 0  # as it was tuned
 rollout_steps: 256
 minibatch_size: 128
 ppo_epoch: 4

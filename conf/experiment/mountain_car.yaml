@@ -2,7 +2,7 @@
 # MountainCar-v0.
 env: MountainCar-v0
 num_frames: 500_000
-advantage_epsilon: 1e-8  # as it was tuned
+advantage_noise: 0  # as it was tuned
 rollout_steps: 256
 minibatch_size: 128
 entropy_coef: 0.01

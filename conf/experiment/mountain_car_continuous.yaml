@@ -2,7 +2,7 @@
 # The RL Zoo's settings.
 env: MountainCarContinuous-v0
 num_frames: 20_000
-advantage_epsilon: 1e-8  # as it was tuned
+advantage_noise: 0  # as it was tuned
 num_envs: 1
 rollout_steps: 8
 minibatch_size: 8

@@ -2,7 +2,7 @@
 # Pendulum-v1.
 env: Pendulum-v1
 num_frames: 100_000
-advantage_epsilon: 1e-8  # as it was tuned
+advantage_noise: 0  # as it was tuned
 rollout_steps: 128
 ppo_epoch: 20
 log_std_init: 0.3

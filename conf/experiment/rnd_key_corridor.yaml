@@ -5,7 +5,7 @@ env: envpool:MiniGrid-KeyCorridorS3R3-v0
 reward_model: rnd
 success_return: 0.01  # only a success pays
 num_frames: 1_200_000
-advantage_epsilon: 1e-8  # as it was tuned
+advantage_noise: 0  # as it was tuned
 encoder: mlp
 hidden_size: 128
 activation: relu

@@ -2,7 +2,7 @@
 # MPE's simple_spread with MAPPO: three agents share a policy, and the critic sees the whole state.
 env: pettingzoo:mpe/simple_spread-v4
 num_frames: 1_000_000
-advantage_epsilon: 1e-8  # as it was tuned
+advantage_noise: 0  # as it was tuned
 num_envs: 32
 rollout_steps: 25
 hidden_size: 128

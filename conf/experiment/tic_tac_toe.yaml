@@ -2,7 +2,7 @@
 # PettingZoo's tic-tac-toe, with PPO in self-play and against its past snapshots.
 env: pettingzoo:classic/tictactoe-v3
 num_frames: 300_000
-advantage_epsilon: 1e-8  # as it was tuned
+advantage_noise: 0  # as it was tuned
 num_envs: 32
 rollout_steps: 32
 hidden_size: 128
