@@ -20,6 +20,7 @@ from briskrl.backends.tape.views import (
 )
 
 LARGEST_INTEGER = 2**24 - 1  # up to here a float32 is exact, and its successor too
+_CACHED_FLOATS = 2**18
 # Rough nanoseconds for one vector. They steer layouts and threads, and are never measured in a run.
 _NANOSECONDS = {"product": 0.3, "transpose": 2.0, "put": 2.0, "adam": 6.0, "rmsprop": 6.0}
 _NANOSECONDS |= dict.fromkeys(("tanh", "exp", "log", "log1p", "sigmoid", "silu", "erf"), 4.0)
@@ -363,6 +364,8 @@ class Writer:
             _, terms, columns = right.shape
             is_ready = columns == 1 or right.strides[2] == 1
             transposing = 0 if is_ready else 128 * _vectors(terms) * _vectors(columns)
+            if terms * columns > _CACHED_FLOATS:  # a pass over main memory, against its grain
+                transposing *= 8
             if right.buffer.changes < Changes.EACH_STEP and left.shape[1] < LANES:
                 transposing = 0  # it will serve many steps
             return left.shape[1] * _vectors(columns) * terms + transposing

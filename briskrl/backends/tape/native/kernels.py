@@ -68,6 +68,7 @@ FREQUENT: dict[str, Formula] = {
     "tanh_backward": lambda gradient, y: gradient * multiply_add(-y, y, 1),
     "threshold_backward": lambda gradient, x, limit: where(x <= limit, 0, gradient),
     "elu": lambda x, alpha: where(x > 0, x, alpha * maths.expm1(x)),
+    "elu_backward": lambda gradient, x, alpha: gradient * where(x <= 0, maths.exp(x) * alpha, 1),
     "silu": lambda x: x * sigmoid(x),
     "silu_backward": _silu_backward,
 }

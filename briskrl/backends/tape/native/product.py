@@ -33,6 +33,7 @@ from briskrl.backends.tape.native.maths import multiply_add
 # By a panel's width in vectors, the heights of its tiles. AVX-512 has twice as many registers.
 _TILES = {4: (4, 2, 1), 2: (8, 2, 1), 1: (8, 2, 1)} if HAS_AVX512 else {2: (6, 2, 1), 1: (8, 2, 1)}
 _DEPTH = 96  # terms at a time, so that a panel of b stays in the fastest cache
+_BAND = 384  # rows at a time, so that those of a and of the result stay in the second cache
 _ROWS_TO_REPACK = 24  # from which it pays to copy a panel whose rows lie far apart
 
 
@@ -89,10 +90,15 @@ def product(instruction: Instruction) -> None:
     The two tables let `a` be any view, even a convolution's windows. The columns of the others
     are neighbours in memory. The options are the number of terms and the stride of b's rows.
     """
+    memory = Value(scratch(VECTOR, _DEPTH * max(_TILES))).convert("ptrtoint", INT64)
+    for top in loop(0, instruction.rows, _BAND):
+        _multiply_band(instruction, top, smaller(top + _BAND, instruction.rows), memory)
+
+
+def _multiply_band(instruction: Instruction, first_row: Value, end: Value, memory: Value) -> None:
     result, start, a, b, row_offsets, term_offsets = instruction.operands(6)
     terms, b_step, _, _ = instruction.options
-    memory = Value(scratch(VECTOR, _DEPTH * max(_TILES))).convert("ptrtoint", INT64)
-    repacks = (instruction.rows >= _ROWS_TO_REPACK) & (b_step > 4 * LANES * max(_TILES))
+    repacks = (end - first_row >= _ROWS_TO_REPACK) & (b_step > 4 * LANES * max(_TILES))
     for first in loop(0, terms, _DEPTH):
         is_first, left = first.equals(0), Variable(integer(0))
         so_far = Operand(
@@ -118,9 +124,9 @@ def product(instruction: Instruction) -> None:
                 )
                 if vectors == max(_TILES):
                     panel.repack(memory, repacks)
-                top = Variable(integer(0))
+                top = Variable(first_row)
                 for height in heights:
-                    with repeat_while(lambda: instruction.rows - top.get() >= height):  # noqa: B023
+                    with repeat_while(lambda: end - top.get() >= height):  # noqa: B023
                         panel.add_tile(top.get(), height)
                         top.set(top.get() + height)
                 left.set(left.get() + vectors * LANES)

@@ -154,6 +154,8 @@ def elu(x: View, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> 
 def elu_backward(
     slope: View, alpha: float, scale: float, input_scale: float, is_result: bool, x: View
 ) -> View:
+    if scale == input_scale == 1 and not is_result:
+        return slope.apply("elu_backward", x, alpha)
     below = x + alpha * scale if is_result else (x * input_scale).apply("exp") * (alpha * scale)
     return slope * (x <= 0).where(below * input_scale, scale)
 
