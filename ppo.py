@@ -22,7 +22,7 @@ from briskrl.distributed import ProcessGroup
 from briskrl.errors import UserError, require_finite_statistics
 from briskrl.interfaces import Actor
 from briskrl.learner import Learner
-from briskrl.rollouts import Batch, RolloutStorage
+from briskrl.rollouts import Array, Batch, RolloutStorage, numpy_if_cpu
 from briskrl.state import State
 
 
@@ -208,8 +208,17 @@ class PPOLearner(Learner):
 
 def explained_variance(rollouts: RolloutStorage) -> dict[str, float]:
     """Return the share of the returns' variance that the critic foresaw, if they vary at all."""
-    returns, values = (rollouts.real(each) for each in (rollouts.returns, rollouts.values))
-    if len(returns) < 2:
+    returns, values = numpy_if_cpu(rollouts.returns), numpy_if_cpu(rollouts.values)[:-1]
+    if rollouts.void.any():
+        returns, values = rollouts.real(rollouts.returns), rollouts.real(rollouts.values)
+    spread = _sum_of_squares(returns.ravel())
+    if not spread:
         return {}
-    spread, unexplained = torch.stack([returns, returns - values]).var(dim=1).tolist()
-    return {"explained_variance": 1 - unexplained / spread} if spread else {}
+    return {"explained_variance": 1 - _sum_of_squares((returns - values).ravel()) / spread}
+
+
+def _sum_of_squares(numbers: Array) -> float:
+    """About their mean."""
+    shifted = numbers - numbers[:1]  # so that equal numbers give exactly 0
+    centred = shifted - shifted.sum() / max(1, len(shifted))
+    return float(centred @ centred)

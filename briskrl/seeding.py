@@ -39,7 +39,9 @@ class GlobalGenerators:
         random.seed(seed)
         np.random.seed(seed)
         if torch := sys.modules.get("torch"):
-            torch.manual_seed(seed)
+            # `torch.manual_seed` spends a millisecond on accelerators that this build lacks.
+            is_cpu_build = torch.accelerator.current_accelerator() is None
+            (torch.default_generator if is_cpu_build else torch).manual_seed(seed)
 
     def state_dict(self) -> State:
         state: State = {"python": random.getstate(), "numpy": np.random.get_state()}

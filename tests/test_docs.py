@@ -13,7 +13,7 @@ from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SHORT = ["num_frames=1", "rollout_steps=8", "ppo_epoch=1", "eval_steps=5", "use_wandb=false"]
-SHORT += ["html_report=false", "minibatch_size=8", "num_threads=1"]
+SHORT += ["html_report=false", "minibatch_size=8", "num_threads=1", "eval_episodes=2"]
 
 
 def key_table():

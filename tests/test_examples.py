@@ -58,8 +58,8 @@ def test_the_subclass_has_its_own_options_network_and_optimiser():
     assert MyTrainer.load_policy("a").agent.encoder.actor_size == 32
 
 
-def test_the_rare_cases_fill_the_failure_buffer():
-    assert run_example("rare_cases", "num_frames=1")["failure_buffer/size"] > 0
+def test_the_skewed_taxi_fills_the_failure_buffer():
+    assert run_example("skewed_taxi", "num_frames=1")["failure_buffer/size"] > 0
 
 
 def test_reinforce_learns():

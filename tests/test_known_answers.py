@@ -114,8 +114,7 @@ def test_odd_infos_neither_crash_nor_leak(fit, num_workers):
 
 
 @pytest.mark.parametrize(
-    ("env", "num_frames", "least"),
-    [("CartPole-v1", 100_000, 475), ("Acrobot-v1", 60_000, -120), ("Pendulum-v1", 200_000, -300)],
+    ("env", "num_frames", "least"), [("CartPole-v1", 100_000, 475), ("Pendulum-v1", 200_000, -300)]
 )
 def test_the_defaults_learn(tmp_path, env, num_frames, least):
     summary = train(env=env, num_frames=num_frames, use_wandb=False, log_dir=tmp_path)

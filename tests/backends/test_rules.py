@@ -306,7 +306,8 @@ def test_the_product_is_right_at_every_edge():
     generator = seeded(0)
     for rows, columns in zip(range(1, 100), generator.sample(range(1, 140), 99), strict=True):
         terms = generator.choice([1, 5, 97, 200])
-        a, b = torch.randn(rows % 31 + 1, terms), torch.randn(terms, columns)
+        height = rows % 31 + 1 + 383 * (rows % 10 == 1) * (1 + rows % 3)  # some span several bands
+        a, b = torch.randn(height, terms), torch.randn(terms, columns)
         tape, _ = make_tape(lambda a, b: (a @ b).detach(), [a, b])
         tape.player.play(0)
         np.testing.assert_allclose(tape.results["0"][0], a @ b, atol=1e-4)

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 from briskrl import Trainer, UserError
 from briskrl.policy import Policy
 from tests import tasks
-from tests.helpers import Watch, arguments, run_cli, summary_of
+from tests.helpers import Watch, arguments, run_cli, run_forked, summary_of
 from tests.tasks import Three
 
 
@@ -85,7 +85,7 @@ SOURCES = {
 }
 
 
-@pytest.mark.parametrize("recurrent", [False, "gru"])
+@pytest.mark.parametrize(("backend", "recurrent"), [("fused", False), ("torch", "gru")])
 @pytest.mark.parametrize("source", SOURCES)
 def test_three_steps_are_three_steps(fit, backend, source, recurrent):
     class Check(Watch):
@@ -238,7 +238,7 @@ gym.register("Mine-v0", entry_point=f"{__name__}:Mine", max_episode_steps=4)
 
 def test_an_id_that_the_users_module_registers_trains_in_workers(tmp_path):
     (tmp_path / "my_envs.py").write_text(REGISTERING)
-    done = run_cli(*arguments(env="my_envs:Mine-v0", num_workers=2, log_dir="a"))
+    done = run_forked(*arguments(env="my_envs:Mine-v0", num_workers=2, log_dir="a"))
     assert done.returncode == 0, done.stderr
     assert summary_of("a")["train/length"] == 4
 
@@ -256,7 +256,9 @@ def test_an_unguarded_script_is_not_run_again_by_workers(tmp_path):
 def test_an_id_under_the_joblib_launcher_trains_in_workers(tmp_path):
     (tmp_path / "my_envs.py").write_text(REGISTERING)
     settings = arguments(env="my_envs:Mine-v0", num_workers=1, log_dir="sweep")
-    done = run_cli("-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", *settings, "seed=1,2")
+    done = run_forked(
+        "-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", *settings, "seed=1,2"
+    )
     assert done.returncode == 0, done.stderr
     assert [summary_of(f"sweep/seed={seed}")["train/length"] for seed in (1, 2)] == [4, 4]
 
