@@ -36,9 +36,9 @@ STUDIES = {
             "learning_rate": 3e-3,
             "entropy_coef": 0.03,
             "log_interval": 2000,
-            "eval_interval": 10_000,
+            "eval_interval": 25_000,
             "eval_episodes": 300,
-            "eval_num_envs": 100,
+            "eval_num_envs": 30,
         },
         "arms": {
             "no buffer": {},
