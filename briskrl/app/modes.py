@@ -94,7 +94,7 @@ def _build_evaluation(job: Job, callbacks: Callbacks) -> Run:
     if game:
         games.announce(game.lineup, suites.opponents)
     open_outputs(job, layout, callbacks, sampler=None)
-    job.reports.loggers.append(TerminalLogger(frames=0, num_frames=None))
+    job.reports.loggers.append(TerminalLogger(frames=0, num_frames=None, is_training=False))
     return run
 
 

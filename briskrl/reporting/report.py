@@ -9,6 +9,7 @@ from briskrl.reporting import pages
 from briskrl.reporting.curves import Point, draw_curves
 from briskrl.reporting.diagnostics import Rows, warnings_of
 from briskrl.reporting.setback import setback_in
+from briskrl.reporting.terminal import describe_outcome
 from briskrl.settings.layers import leaves
 from briskrl.spaces.actions import ActionLayout
 from briskrl.state import State
@@ -49,7 +50,8 @@ class ReportWriter:
         if (error := self._folder / ERROR).exists():
             warnings.insert(0, error.read_text(errors="replace").strip())
         numbers = [(k, f"{v:.6g}") for k, v in sorted(summary.items()) if not isinstance(v, str)]
-        outcome = f"{record['environment']}: {summary['status']} at {summary['frames']:,} frames."
+        is_training = settings.get("mode", "train") == "train"
+        outcome = f"{record['environment']}: {describe_outcome(summary, is_training)}."
         return pages.page(
             settings["name"] or self._folder.name,
             pages.element("p", outcome if warnings else f"{outcome} No warnings."),

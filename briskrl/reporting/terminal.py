@@ -14,8 +14,24 @@ from briskrl.storage.folder import Row, Summary
 _SECONDS_BETWEEN_LINES = 5
 
 
+def describe_outcome(summary: Summary, is_training: bool) -> str:
+    """Return words such as "finished at 512 frames" or "evaluation failed"."""
+    if is_training:
+        return f"{summary['status']} at {summary['frames']:,} frames"
+    return f"evaluation {summary['status']}"
+
+
 class TerminalLogger:
-    def __init__(self, frames: int, num_frames: int | None, best_metric: str = "") -> None:
+    """Prints progress, and one line with the results at the end.
+
+    Args:
+        is_training: false if a saved policy is only evaluated, so that no frames are counted.
+    """
+
+    def __init__(
+        self, frames: int, num_frames: int | None, best_metric: str = "", is_training: bool = True
+    ) -> None:
+        self._is_training = is_training
         self._total, self._best_metric = num_frames, best_metric
         self._latest: Row = {}
         self._evaluated_at: int | None = None  # in this process
@@ -39,7 +55,7 @@ class TerminalLogger:
 
     def _line(self) -> str:
         latest, frames = self._latest, self._latest["frames"]
-        pieces = [f"{frames:,} frames"]
+        pieces = [f"{frames:,} frames" if self._is_training else "evaluation"]
         for name, key in (
             ("return", "train/return"),
             ("eval", "eval/return"),
@@ -55,6 +71,7 @@ class TerminalLogger:
         return " | ".join(pieces)
 
     def _age(self, key: str, frames: int) -> str:
+        """Return a remark for an evaluation metric that is from before these frames."""
         if not key.startswith("eval/") or self._evaluated_at == frames:
             return ""
         return (
@@ -74,4 +91,4 @@ class TerminalLogger:
         )
         if setback := setback_in(summary, self._best_metric):
             results += f". {setback}"
-        print(f"{summary['status']} at {summary['frames']:,} frames{results}", flush=True)
+        print(describe_outcome(summary, self._is_training) + results, flush=True)
