@@ -9,7 +9,7 @@ import torch
 from briskrl.agents import Agent, noise_layout_of
 from briskrl.errors import UserError, notify
 from briskrl.seeding import separate_randomness
-from briskrl.storage.weights import copy_agent
+from briskrl.storage.weights import cpu_copy
 
 
 def check_agent(agent: Agent) -> None:
@@ -19,8 +19,8 @@ def check_agent(agent: Agent) -> None:
     name, kind = type(agent).__name__, getattr(agent, "policy_kind", None)
     chosen = kind.chosen() if kind else []
     try:
-        twin = copy_agent(agent).cpu().eval()
-        shapes = _shapes(twin)
+        copied = cpu_copy(agent)
+        shapes = _shapes(copied)
     except Exception as error:  # it may refuse invented inputs. The run shows any real fault
         if chosen and type(agent).build_distribution is not Agent.build_distribution:
             raise UserError(
@@ -37,14 +37,14 @@ def check_agent(agent: Agent) -> None:
     if kind and kind.exploration == "colored" and not noise_layout_of(agent).beta:
         notify(f"exploration=colored has no effect, since {name} sets its own noise_layout.")
     is_scaled = kind and (kind.action_distribution == "squashed" or agent.action_scale is not None)
-    if is_scaled and _has_own_distribution(twin):
+    if is_scaled and _has_own_distribution(copied):
         notify(f"{name} builds its own distribution, which is neither squashed nor scaled for it.")
 
 
-def _has_own_distribution(twin: Agent) -> bool:
-    del twin.policy_kind  # which the built-in `build_distribution` needs
+def _has_own_distribution(copied: Agent) -> bool:
+    del copied.policy_kind  # which the built-in `build_distribution` needs
     try:
-        _shapes(twin)
+        _shapes(copied)
     except AttributeError:
         return False
     return True

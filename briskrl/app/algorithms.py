@@ -57,15 +57,7 @@ OFF_POLICY = {
 def _settings(router: Router) -> object:
     """Fill the algorithm's settings from its sections."""
     name = router.config["algorithm"]
-    kind = OFF_POLICY[name].settings
-    keys = {
-        each.name: key
-        for each in dataclasses.fields(kind)
-        for section in SECTIONS_OF[name]
-        if (key := f"{section}_{each.name}") in router.config
-    }
-    router.used |= set(keys.values())
-    return kind(**{field: router.config[key] for field, key in keys.items()})
+    return router.fill_from_sections(OFF_POLICY[name].settings, *SECTIONS_OF[name])
 
 
 def agent_builder(agent_class: Callable[..., Agent] | None) -> Callable[..., Agent]:

@@ -86,7 +86,8 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     batch_size = schema.minibatch_size(view.moves_per_step, config)
     device = resources.claim_device(job, view.layout, batch_size, envs.device)
     policies = {name: _build_policy(job, each, device) for name, each in views.items()}
-    agent, rollouts, learner = next(iter(policies.values()))
+    first_policy = next(iter(policies.values()))
+    agent, rollouts, learner = first_policy
     if game:
         game.agents = {name: each.agent for name, each in policies.items()}
         game.rollouts = {name: each.rollouts for name, each in policies.items()}
@@ -156,13 +157,22 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     )
     evaluator_class = BackgroundEvaluator if config["sampler"] == "async" else Evaluator
 
-    first = next(iter(policies.values())).learner
-    ppo = getattr(first, "ppo", None)
-    built = {"agent": agent, "encoder": getattr(getattr(agent, "encoder", None), "module", None)}
-    built |= {"learner": first, "ppo": ppo, "loss": getattr(ppo, "loss_function", None)}
-    built |= {"optimizer": learner.optimizer, "rollouts": rollouts, "sampler": sampler}
-    built |= {"replay buffer": _replay_buffer(learner), "reward model": run.reward_model}
-    built |= {"failure buffer": buffer, "aggregator": aggregator}
+    # Record what was built and which keys had an effect. Then load, and open the outputs.
+    ppo = getattr(first_policy.learner, "ppo", None)
+    built = {
+        "agent": agent,
+        "encoder": getattr(getattr(agent, "encoder", None), "module", None),
+        "learner": first_policy.learner,
+        "ppo": ppo,
+        "loss": getattr(ppo, "loss_function", None),
+        "optimizer": learner.optimizer,
+        "rollouts": rollouts,
+        "sampler": sampler,
+        "replay buffer": _replay_buffer(learner),
+        "reward model": run.reward_model,
+        "failure buffer": buffer,
+        "aggregator": aggregator,
+    }
     router.used -= dropped_options(agent, router.config)
     if not can_capture_graphs(device):
         router.used.discard("cuda_graphs")

@@ -15,12 +15,13 @@ from gymnasium.utils.env_checker import check_env
 
 from briskrl.algorithms.off_policy import OffPolicyLearner
 from briskrl.app import findings
-from briskrl.app.environments import encoding, make_envs, start_curriculum
+from briskrl.app.environments import encoding, last_line, make_envs, start_curriculum
 from briskrl.app.findings import Finding, Sample
 from briskrl.app.games import find_game
+from briskrl.app.ranks import NO_OUTPUTS
 from briskrl.app.routing import Config, Router
 from briskrl.envs.adapters.old_gym import layers
-from briskrl.envs.contract import EnvFailure, Envs
+from briskrl.envs.contract import Envs
 from briskrl.envs.given import GivenEnv
 from briskrl.envs.identity import about_normalizers
 from briskrl.envs.pool import Pool
@@ -122,10 +123,6 @@ def _about_game(lineup: Lineup) -> Iterator[Finding]:
         yield Finding("ok", "policy", text)
 
 
-def _cause(error: UserError) -> str:
-    return (error.cause if isinstance(error, EnvFailure) else str(error)).strip().splitlines()[-1]
-
-
 def _can_build(router: Router, task: object) -> bool:
     try:
         with ExitStack() as closing:
@@ -139,7 +136,7 @@ def _about_one_instance(error: UserError) -> Finding:
     return Finding(
         "warning",
         "instances",
-        f"a second cannot be built ({_cause(error)}). Set num_envs=1; evaluation shares it.",
+        f"a second cannot be built ({last_line(error)}). Set num_envs=1; evaluation shares it.",
     )
 
 
@@ -204,7 +201,7 @@ def _about_workers(router: Router, task: object) -> Finding:
         with ExitStack() as closing:
             trace(make_envs(router.replace(num_workers=1), closing, task, evaluating=False), 1)
     except (UserError, RuntimeError) as error:
-        cause = _cause(error if isinstance(error, UserError) else UserError(error))
+        cause = last_line(error)
         return Finding("warning", "workers", f"none can run it ({cause}). Set num_workers=0.")
     return Finding("ok", "workers", "one can run it.")
 
@@ -214,19 +211,16 @@ def _trial_run(router: Router, step_seconds: float, batch: int) -> Finding:
     config = router.config
     count, steps = max(batch, config["num_envs"]), config["rollout_steps"]
     changes: dict[str, object] = {"mode": "train", "log_interval": 1, "stop_at": None}
-    changes |= dict.fromkeys(
-        ("use_wandb", "tensorboard", "html_report", "render", "render_eval"), False
-    )
+    changes |= NO_OUTPUTS
     changes |= {"eval_steps": 2, "eval_episodes": min(2, config["eval_episodes"]), "callbacks": []}
     if (affordable := max(2, int(_TRIAL_SECONDS / (step_seconds * count)))) < steps:
         steps = affordable
         size = min(config["minibatch_size"] or 64, steps * batch)
         changes |= {"rollout_steps": steps, "minibatch_size": size, "num_minibatches": None}
     frames = 2 * steps * count
-    if config["algorithm"] == "alphazero":
+    if config["algorithm"] in (*OFF_POLICY, "alphazero"):
         changes |= {"replay_buffer_start": 0, "minibatch_size": config["minibatch_size"]}
-    elif config["algorithm"] in OFF_POLICY:
-        changes |= {"replay_buffer_start": 0, "minibatch_size": config["minibatch_size"]}
+    if config["algorithm"] in OFF_POLICY:
         frames = max(frames, _off_policy_frames(config, count, affordable * count))
     with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
         router.replace(**changes, num_frames=frames, log_dir=Path(folder)).call("run")

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from briskrl.app.hooks import is_overridden, parameters, signatures
-from briskrl.app.resources import require_memory
+from briskrl.app.resources import allows_fused_backend, require_memory
 from briskrl.app.routing import Config, HookCall, Router
 from briskrl.config import DEFAULTS
 from briskrl.curricula.builtin import adaptive, staged
@@ -59,11 +59,7 @@ def vectorization(router: Router, evaluating: bool, **chosen: object) -> Vectori
 
 def _guess_worker_side_steps(config: Config) -> int:
     """Return a rollout's steps if workers should be able to act, else 0. An error costs time."""
-    is_fused = (
-        config["backend"] != "torch"
-        and config["device"] in ("auto", "cpu")
-        and not (config["bf16"] or config["compile"])
-    )
+    is_fused = allows_fused_backend(config) and config["device"] in ("auto", "cpu")
     return config["rollout_steps"] if is_fused and config["sampler"] == "lockstep" else 0
 
 
@@ -145,7 +141,7 @@ def make_envs(router: Router, closing: ExitStack, task: object, evaluating: bool
         if key in router.given and config[key] != "auto":
             failure.cause += f"\nThe first could be built. If there can be only one, set {key}=1."
             raise
-        notify(f"a second environment cannot be built ({_last_line(failure)}), so there is one.")
+        notify(f"a second environment cannot be built ({last_line(failure)}), so there is one.")
         alone = router.replace(num_envs=1)
         alone.used = router.used
         envs = _make(alone, task, evaluating)
@@ -175,8 +171,10 @@ def _is_told(router: Router, name: str) -> bool:
     return not is_registered(builder) and bool(named_by(builder, {name: None}))
 
 
-def _last_line(failure: EnvFailure) -> str:
-    return failure.cause.strip().splitlines()[-1]
+def last_line(error: Exception) -> str:
+    """Return the last line of its message, or of the traceback of an environment that failed."""
+    text = error.cause if isinstance(error, EnvFailure) else str(error)
+    return text.strip().splitlines()[-1]
 
 
 def make_eval_envs(router: Router, closing: ExitStack, source: TaskSource, training: Envs) -> Envs:
@@ -201,7 +199,7 @@ def make_eval_envs(router: Router, closing: ExitStack, source: TaskSource, train
     except EnvFailure as failure:  # it may take its one connection only in `reset`
         if obstacle or config["eval_num_envs"] != "auto" or _is_told(router, "evaluating"):
             raise
-        notify(f"no environment can be built for evaluation ({_last_line(failure)}).")
+        notify(f"no environment can be built for evaluation ({last_line(failure)}).")
         return training
     if envs.layout.signature() != training.layout.signature():
         raise UserError(

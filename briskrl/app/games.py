@@ -9,7 +9,7 @@ import torch
 from briskrl import config as schema
 from briskrl.agents import Agent
 from briskrl.algorithms.alphazero import AlphaZero, AlphaZeroSettings, example_columns
-from briskrl.app.resources import require_memory
+from briskrl.app.resources import allows_fused_backend, require_memory
 from briskrl.app.routing import Config, Router
 from briskrl.backends.choose import BackendOptions
 from briskrl.distributed import ProcessGroup
@@ -134,7 +134,7 @@ def game_sampler(
 ) -> Sampler:
     router, pool, game = Router.current(), envs.pool, envs.game
     config, lineup = router.config, game.lineup
-    uses_tape = config["backend"] != "torch" and not (config["bf16"] or config["compile"])
+    uses_tape = allows_fused_backend(config)
     if config["algorithm"] == "alphazero":
         return _search_sampler(router, pool, game, scheduler, criterion, uses_tape)
     size, fixed, share = config["self_play_pool_size"], None, config["self_play_share"]

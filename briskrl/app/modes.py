@@ -29,7 +29,7 @@ from briskrl.seeding import separate_randomness
 from briskrl.spaces.layout import Layout
 from briskrl.state import State
 from briskrl.storage.files import write_atomically
-from briskrl.storage.folder import Summary
+from briskrl.storage.folder import EPISODES, Summary
 
 
 def evaluate_saved(job: Job, callbacks: Callbacks) -> None:
@@ -107,8 +107,8 @@ def _list_episodes(run: Run) -> None:
     for suite, episodes in run.eval_episodes.items():
         for each in episodes:
             writer.writerow([*(each[x] for x in columns), suite, *(each[x] for x in of_game)])
-    write_atomically(run.log_dir / "episodes.csv", table.getvalue().encode())
-    notify(f"each episode is listed in {run.log_dir / 'episodes.csv'}")
+    write_atomically(run.log_dir / EPISODES, table.getvalue().encode())
+    notify(f"each episode is listed in {run.log_dir / EPISODES}")
 
 
 def export_saved(router: Router) -> Summary:

@@ -17,18 +17,21 @@ from briskrl.storage.checkpoints import Checkpoint, pack, write_checkpoint
 from briskrl.storage.chunks import BUFFER
 from briskrl.storage.folder import CHECKPOINT, RunFolder, with_sound_buffer
 
-_OUTPUTS = ("use_wandb", "tensorboard", "html_report", "render", "render_eval")
-_FOLLOWER = {**dict.fromkeys(_OUTPUTS, False), "eval_interval": None}
+NO_OUTPUTS = dict.fromkeys(
+    ("use_wandb", "tensorboard", "html_report", "render", "render_eval"), False
+)
 
 
 @contextmanager
 def open_folder(
     router: Router, group: ProcessGroup, settings: Config
 ) -> Iterator[tuple[Router, RunFolder]]:
-    """Yield this rank's router and folder. A follower's starts with its share of the checkpoint."""
+    """Yield this rank's router and folder. A scratch folder gets its rank's checkpoint."""
     config, find = router.config, router.checkpoints.find
     if group.rank == 0:
-        own = RunFolder(config["log_dir"], config["keep_checkpoints"], partial(_find_whole, router))
+        own = RunFolder(
+            config["log_dir"], config["keep_checkpoints"], partial(_find_resumable, router)
+        )
         with closing(own) as folder:
             state = folder.resume.state if folder.resume else None
             if state and (before := 1 + len(state["ranks"])) != group.size:
@@ -41,27 +44,27 @@ def open_folder(
         return
 
     no_state: State | None = None
-    leading, state = group.gather((settings, no_state))[0]
-    _refuse_other_settings(group.rank, settings, leading)
+    of_rank_0, state = group.gather((settings, no_state))[0]
+    _refuse_other_settings(group.rank, settings, of_rank_0)
     with tempfile.TemporaryDirectory(prefix="briskrl-") as scratch, quietly():
         path = Path(scratch)
         if state:
             write_checkpoint(path / CHECKPOINT, pack(state | state["ranks"][group.rank - 1]))
         seed = derive_seed(config["seed"], "rank", group.rank)
         with closing(RunFolder(path, keep_checkpoints=1, find=find)) as folder:
-            yield router.replace(**_FOLLOWER, seed=seed, log_dir=path), folder
+            yield router.replace(**NO_OUTPUTS, eval_interval=None, seed=seed, log_dir=path), folder
 
 
-def _find_whole(router: Router, folder: Path) -> Checkpoint:
+def _find_resumable(router: Router, folder: Path) -> Checkpoint:
     """Return the newest checkpoint that can continue. A finished run needs no replay buffer."""
     config, newest = router.config, router.checkpoints.find(folder)
     is_over = newest.state["frames"] >= (config["num_frames"] or math.inf)
     return newest if is_over or BUFFER in config["resume_ignore"] else with_sound_buffer(newest)
 
 
-def _refuse_other_settings(rank: int, own: Config, leading: Config) -> None:
+def _refuse_other_settings(rank: int, own: Config, of_rank_0: Config) -> None:
     for key in own:
         is_free = key in OPTIONS and OPTIONS[key].free and key != "num_frames"
         may_differ = is_free or key == "env_kwargs"  # those may hold a machine's own paths
-        if not may_differ and repr(leading.get(key)) != repr(own[key]):
+        if not may_differ and repr(of_rank_0.get(key)) != repr(own[key]):
             raise UserError(f"Rank {rank} and rank 0 are given different {key}.")

@@ -1,8 +1,7 @@
 """From the config to a reward model, and to what joins it to the learner."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,7 +27,6 @@ from briskrl.settings.algorithm_keys import OFF_POLICY, REWARD_MODELS
 from briskrl.spaces.layout import Layout
 
 RewardModelSetting = str | dict[str, Any] | Callable[..., object] | None
-Settings = TypeVar("Settings", GAILSettings, RNDSettings)
 # An off-policy learner does much more with each frame, and its discriminator must keep up.
 _GAIL_UPDATES_PER_FRAME = {"on-policy": 1 / 128, "off-policy": 1 / 8}
 
@@ -37,7 +35,8 @@ def reward_model(layout: Layout, setting: RewardModelSetting) -> RewardModel | N
     router = Router.current()
     gamma = router.config["gamma"]
     if setting == "gail":
-        settings = _settings(router, GAILSettings, "gail")
+        settings = router.fill_from_sections(GAILSettings, "gail")
+        router.used.add("gail_keys")
         if router.config["gail_updates_per_frame"] is None:
             kind = "off-policy" if router.config["algorithm"] in OFF_POLICY else "on-policy"
             settings.updates_per_frame = _GAIL_UPDATES_PER_FRAME[kind]
@@ -47,7 +46,8 @@ def reward_model(layout: Layout, setting: RewardModelSetting) -> RewardModel | N
         )
     if setting == "rnd":
         parts = chosen_parts(layout.observations, router.config["rnd_keys"], "rnd.keys")
-        return RND(layout.observations, parts, _settings(router, RNDSettings, "rnd"))
+        router.used.add("rnd_keys")
+        return RND(layout.observations, parts, router.fill_from_sections(RNDSettings, "rnd"))
     if setting is None or isinstance(setting, RewardModel):
         return setting
 
@@ -67,11 +67,6 @@ def reward_model(layout: Layout, setting: RewardModelSetting) -> RewardModel | N
         offered["dataset"] = read_dataset(router, layout, name)
     model: RewardModel = instantiate(offered | arguments)
     return model
-
-
-def _settings(router: Router, kind: type[Settings], section: str) -> Settings:
-    router.used |= {key for key in router.config if key.startswith(f"{section}_")}
-    return kind(**{x.name: router.config[f"{section}_{x.name}"] for x in dataclasses.fields(kind)})
 
 
 def _wrong_kind(found: object) -> UserError:

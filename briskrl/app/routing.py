@@ -97,6 +97,17 @@ class Router:
         self.used |= named.keys() - context.keys()
         return function(*args, **(named | context))
 
+    def fill_from_sections(self, kind: type[Result], *sections: str) -> Result:
+        """Build a dataclass from config sections: the field `tau` takes the key `sac.tau`."""
+        keys = {
+            field: key
+            for field in inspect.signature(kind).parameters
+            for section in sections
+            if (key := f"{section}_{field}") in self.config
+        }
+        self.used |= set(keys.values())
+        return kind(**{field: self.config[key] for field, key in keys.items()})
+
 
 class _Call(NamedTuple):
     router: Router

@@ -183,14 +183,14 @@ class Training:
             with run.timer.phase("reward_model"):
                 metrics.add(self.rewards.after_round(run.frames))
         own = episodes, self._losses(statistics, run.learner.end_round()), self.sampler.metrics
-        if self.job.progress.is_due(self.job.config["log_interval"]) or run.finished:
+        if self._is_report_due():
             metrics.add(action_spread(run.agent, run.rollouts))
         by_rank, losses_by_rank, sampling = zip(*self.job.process.group.gather(own), strict=True)
         episodes = [episode for share in by_rank for episode in share]
         losses = mean_over_ranks(losses_by_rank)
         self.curriculum.label(episodes)
         metrics.add_episodes(episodes)
-        if self.job.progress.is_due(self.job.config["log_interval"]) or run.finished:
+        if self._is_report_due():
             self.unsaved.watch()
         metrics.add(losses | mean_over_ranks(sampling))
         if not self.warmup.frozen:  # a frozen policy has no divergence
@@ -199,6 +199,9 @@ class Training:
             episodes, metrics.means
         )
         self.callbacks.fire("on_update", run, losses)
+
+    def _is_report_due(self) -> bool:
+        return self.job.progress.is_due(self.job.config["log_interval"]) or self.run.finished
 
     def _losses(
         self, statistics: Mapping[str, float], of_round: Mapping[str, float]

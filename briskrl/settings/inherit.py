@@ -15,7 +15,7 @@ from briskrl.settings.layers import interpolate, leaves, merge, nest
 from briskrl.settings.yaml_files import plain, read_yaml
 from briskrl.state import State
 from briskrl.storage.checkpoints import Checkpoint
-from briskrl.storage.folder import checkpoints_in
+from briskrl.storage.folder import CONFIG, checkpoints_in
 from briskrl.storage.sources import CheckpointReader
 
 # What marks an import path in keys whose names an older trainer, or an environment, may use freely.
@@ -92,7 +92,7 @@ def inherit(
     """
     inherited = {}
     saved, record = saved_settings(checkpoint.state, claimed), checkpoint.state["provenance"]
-    config_file = checkpoint.path.with_name("config.yaml")
+    config_file = checkpoint.path.with_name(CONFIG)
     for key in keys:
         if key not in saved or (key in given and not isinstance(saved[key], dict)):
             continue

@@ -27,7 +27,7 @@ Summary = dict[str, Any]  # each metric's last value, with `status` and `backend
 CHECKPOINT, BEST = "checkpoint.pt", "best.pt"
 CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
 ERROR, REPORT, STEER = "error.txt", "report.html", "steer.yaml"
-PROVENANCE = "provenance.json"
+PROVENANCE, EPISODES = "provenance.json", "episodes.csv"
 WITHOUT_BUFFER = f"To go on with an empty buffer, add resume_ignore=[{BUFFER}]."
 _ID = ".briskrl"  # marks the folder as ours, and holds the run's id
 _FILES = (
@@ -39,7 +39,7 @@ _FILES = (
     PROVENANCE,
     ERROR,
     REPORT,
-    "episodes.csv",
+    EPISODES,
     "failure_buffer.jsonl",
 )
 

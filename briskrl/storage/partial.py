@@ -140,14 +140,14 @@ def _axes(layout: Layout, weights: Weights, frame_stack: int) -> dict[str, Axes]
     for bias in layers[-1:]:
         seconds = [f"second {label}" for label in values]  # a deviation, or a Beta's other shape
         outputs = (logits + values + seconds)[: len(weights[bias])]
-        axes |= {bias: {0: outputs}, bias.removesuffix("bias") + "weight": {0: outputs}}
+        axes |= _output_axes(bias, outputs)
 
     layers = [name for name in weights if re.fullmatch(r"network\.layers\.\d+\.bias", name)]
     for bias in layers[-1:]:  # a Q-network's, with any dueling value first
         atoms = len(weights.get("support", [0]))
         heads = ["value", *logits][-len(weights[bias]) // atoms :]
         outputs = [f"{head} {atom}" for head in heads for atom in range(atoms)]
-        axes |= {bias: {0: outputs}, bias.removesuffix("bias") + "weight": {0: outputs}}
+        axes |= _output_axes(bias, outputs)
 
     if any("encoder.module." in name for name in weights):
         return axes  # the first layers read a user's features
@@ -164,6 +164,11 @@ def _axes(layout: Layout, weights: Weights, frame_stack: int) -> dict[str, Axes]
         if re.fullmatch(r"critic\.members\.\d+\.0\.weight", name):
             axes[name] = {1: _inputs(layout, weights, True, frame_stack) + values}
     return axes
+
+
+def _output_axes(bias: str, outputs: Labels) -> dict[str, Axes]:
+    """Label the rows of a linear layer's bias and weight, given the name of its bias."""
+    return {bias: {0: outputs}, bias.removesuffix("bias") + "weight": {0: outputs}}
 
 
 def _inputs(layout: Layout, weights: Weights, is_critic: bool, frame_stack: int) -> Labels:

@@ -8,7 +8,7 @@ from briskrl.agents import Agent, noise_layout_of
 from briskrl.seeding import separate_randomness
 from briskrl.spaces.observations import PREVIOUS_ACTION
 from briskrl.state import State
-from briskrl.storage.weights import copy_agent
+from briskrl.storage.weights import cpu_copy
 
 _ROWS = 4
 _TOLERANCE = 1e-4  # far above the rounding of another machine
@@ -18,12 +18,12 @@ _DENSITY_TOLERANCE = 1e-2  # a small deviation magnifies that of the mean
 def make_probes(agent: Agent, weights: State) -> State | None:
     """Probe a copy, which has these weights. Return None if the agent refuses invented inputs."""
     try:
-        twin = _on_cpu(agent)
-        twin.load_state_dict(weights)
-        inputs = _invent(twin)
-        outputs = _outputs(twin, inputs)
+        copied = cpu_copy(agent)
+        copied.load_state_dict(weights)
+        inputs = _random_inputs(copied)
+        outputs = _outputs(copied, inputs)
         inputs["actions"] = outputs["sampled actions"]
-        return {"inputs": inputs, "outputs": _outputs(twin, inputs)}
+        return {"inputs": inputs, "outputs": _outputs(copied, inputs)}
     except Exception:  # the user's code may raise anything, and the run must still be saved
         return None
 
@@ -31,7 +31,7 @@ def make_probes(agent: Agent, weights: State) -> State | None:
 def find_difference(agent: Agent, probes: State) -> str | None:
     """Say how the agent's outputs differ from the saved ones, if they do."""
     try:
-        outputs = _outputs(_on_cpu(agent), probes["inputs"])
+        outputs = _outputs(cpu_copy(agent), probes["inputs"])
     except Exception as error:
         return f"it fails on the saved inputs ({type(error).__name__}: {error})"
     actions = agent.layout.actions
@@ -49,11 +49,7 @@ def find_difference(agent: Agent, probes: State) -> str | None:
     return None
 
 
-def _on_cpu(agent: Agent) -> Agent:
-    return copy_agent(agent).cpu().eval()
-
-
-def _invent(agent: Agent) -> State:
+def _random_inputs(agent: Agent) -> State:
     layout, generator = agent.layout.observations, np.random.default_rng(0)
     fields = layout.allocate(_ROWS)
     if "vector" in fields:

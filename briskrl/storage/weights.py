@@ -51,6 +51,11 @@ def copy_agent(agent: Agent) -> Agent:
         return copy.deepcopy(agent, {id(each): each for each in layouts})
 
 
+def cpu_copy(agent: Agent) -> Agent:
+    """Return a copy on the CPU and in evaluation mode, to try on test inputs."""
+    return copy_agent(agent).cpu().eval()
+
+
 def way_to_load(state: State) -> str:
     """Return a sentence that names the trainer through which a checkpoint should be loaded."""
     maker = state["provenance"].get("trainer")
