@@ -1,11 +1,9 @@
 """Run a trainer under Hydra, with plain errors and an honest exit status."""
 
 import argparse
-import ast
 import gc
 import inspect
 import os
-import re
 import shlex
 import subprocess
 import sys
@@ -18,7 +16,6 @@ from pathlib import Path
 
 import hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
@@ -28,9 +25,9 @@ from briskrl.extras import require
 from briskrl.settings.conf_files import CONF, PRIMARY, check_folder
 from briskrl.settings.groups import choices_of, spell_choice
 from briskrl.settings.joblib_jobs import run_job, waiting_for_jobs
-from briskrl.settings.limits import check_nesting
-from briskrl.settings.options import Option, is_text, is_text_list
+from briskrl.settings.options import Option
 from briskrl.settings.other_names import refuse_other_names
+from briskrl.settings.overrides import quoted, rewrite_override
 
 _FLAGS_WITH_VALUES = ("--config-path", "--config-name", "--config-dir", "-cd", "--package", "--cfg")
 _PLUGINS = {
@@ -39,9 +36,6 @@ _PLUGINS = {
     "slurm": ("hydra_submitit_launcher", "submitit"),
     "submitit_local": ("hydra_submitit_launcher", "submitit"),
 }
-# One item of a list or a sweep, and an item that Hydra may read as a number or a truth value.
-_ITEM = re.compile(r"""\s*(['"])(?:\\.|.)*?\1|(?:\\.|\$\{[^}]*\}|[^,\[\]()])+""")
-_NOT_TEXT = re.compile(r"[-+.\d][\w.+-]*|true|false|inf|nan", re.IGNORECASE)
 
 
 def launch(
@@ -154,7 +148,7 @@ def prepare(
         elif _chooses_own(argument, own_groups):
             overrides.append(f"+{argument.lstrip('+')}")
         else:
-            overrides.append(_rewrite(argument, options, added, is_sweep))
+            overrides.append(rewrite_override(argument, options, added, is_sweep))
     for place in filter(None, (CONF, _config_dir(typed))):
         check_folder(place, overrides)
     parsed = OverridesParser.create().parse_overrides(overrides)
@@ -162,10 +156,10 @@ def prepare(
     ours = []
     if is_sweep:  # a job is named by the overrides that vary
         ours.append(
-            f"hydra.job.config.override_dirname.exclude_keys=[{','.join(map(_quoted, fixed))}]"
+            f"hydra.job.config.override_dirname.exclude_keys=[{','.join(map(quoted, fixed))}]"
         )
     if "log_dir" in fixed and fixed["log_dir"].value() is not None:
-        folder = _quoted(os.path.expanduser(str(fixed["log_dir"].value())))
+        folder = quoted(os.path.expanduser(str(fixed["log_dir"].value())))
         ours += ["hydra.run.dir=.", f"hydra.sweep.dir={folder}", "hydra.sweep.subdir=."]
         ours.append("hydra.output_subdir=null")
     elif "mode" in fixed and fixed["mode"].value() in ("check", "export"):
@@ -210,80 +204,6 @@ def _groups_in_config_dir(typed: list[str]) -> set[str]:
 def _chooses_own(argument: str, groups: set[str]) -> bool:
     key, _, value = argument.partition("=")
     return key.lstrip("+") in groups and not value.startswith("{")
-
-
-def _rewrite(
-    argument: str,
-    options: Mapping[str, Option],
-    added: Mapping[str, inspect.Parameter],
-    is_sweep: bool,
-) -> str:
-    key, equals, value = argument.partition("=")
-    if argument.startswith("~"):
-        return argument
-    if not equals or not key.lstrip("+"):
-        raise UserError(f"{argument!r} is not a setting. Write key=value, or see --help.")
-    name = key.lstrip("+")
-    if choices_of(name) and not value.startswith("{"):
-        return f"{name}={value}"
-    option = options.get(name.replace(".", "_"))
-    declared = option or added.get(name)
-    kind = declared.annotation if declared else object
-    check_nesting(value, key)
-    value = _from_python(value, kind)
-    if is_text(kind) and not is_sweep and value != "null" and value[:1] not in ("'", '"'):
-        value = _quoted(value)  # or name=1.10 would become 1.1, and a comma a sweep
-    try:
-        OverridesParser.create().parse_override(f"key={value}")
-    except HydraException:
-        if value[:1] in ("[", "{"):
-            raise UserError(
-                f"Cannot read {argument}. Check its brackets, and put quotes around the text in it."
-            ) from None
-        value = ",".join(map(_quoted, value.split(","))) if is_sweep else _quoted(value)
-    else:
-        is_function = "(" in value and not value.startswith(("choice(", "["))  # range(1,4)
-        if (is_text(kind) or is_text_list(kind)) and not is_function:
-            value = _ITEM.sub(_keep_text, value)
-    if name.startswith(("hydra.", "hydra/")) or "/" in name:
-        return f"{key}={value}"
-    # Hydra would answer an unknown key with "try +key", which hides a misspelling. We judge keys.
-    is_known = option is not None and option.name == name
-    # A mapping brings keys of its own, and a preset's empty section has none. In a sweep, a prefix
-    # would keep a key from replacing its namesake in hydra.sweeper.params.
-    may_be_new = value.startswith("{") or ("." in name and not is_sweep)
-    return f"{name}={value}" if is_known and not may_be_new else f"++{name}={value}"
-
-
-def _from_python(value: str, kind: object) -> str:
-    """A wandb sweep agent writes its values as Python does: None, and {'size': 3}."""
-    if value == "None" and not is_text(kind):
-        return "null"
-    if not re.search(r"^[\[{].*(\{\s*['\"]|\bNone\b)|^\{\s*['\"]", value):
-        return value
-    try:
-        return _spell(ast.literal_eval(value))
-    except (SyntaxError, ValueError):
-        return value
-
-
-def _spell(value: object) -> str:
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_spell(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(_spell, value))}]"
-    if isinstance(value, str):
-        return _quoted(value)
-    return "null" if value is None else str(value)
-
-
-def _keep_text(item: re.Match[str]) -> str:
-    text = item[0].strip()
-    return _quoted(text) if _NOT_TEXT.fullmatch(text) else item[0]
-
-
-def _quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
 
 
 def help_text(

@@ -1,9 +1,7 @@
 """Read a Stable-Baselines3 model as a checkpoint, running none of its pickles' code."""
 
-import base64
 import io
 import json
-import pickle
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -19,10 +17,9 @@ from briskrl.spaces.layout import Encoding, Layout
 from briskrl.spaces.tree import Space
 from briskrl.state import State
 from briskrl.storage.sb3_off_policy import AGENT_CLASSES, convert_off_policy
+from briskrl.storage.sb3_pickles import read_entry, unpickle
 from briskrl.storage.sb3_weights import CNN, Weights, convert
 
-_NUMPY = {"dtype", "ndarray", "_reconstruct", "_frombuffer", "scalar"}
-_NUMPY_CORE = "core" if np.__version__.startswith("1.") else "_core"
 # By the package that defines a policy class: the algorithm, and its MlpPolicy and CnnPolicy.
 _POLICIES = {
     "stable_baselines3.common": ("ppo", ("ActorCriticPolicy", "ActorCriticCnnPolicy")),
@@ -31,40 +28,6 @@ _POLICIES = {
     "stable_baselines3.td3": ("td3", ("TD3Policy", "CnnPolicy")),
 }
 _OFF_POLICY = ("replay_buffer_", "dqn_", "sac_", "td3_")
-
-
-class _Inert:
-    """Stands for any class or function that a pickle names, and only keeps what it is given."""
-
-    def __init__(self, *_: object, **__: Any) -> None:
-        pass
-
-    def __call__(self, *_: object, **__: Any) -> "_Inert":
-        return _Inert()
-
-    def __setstate__(self, state: object) -> None:
-        vars(self).update(state if isinstance(state, dict) else {})
-
-    def __setitem__(self, *_: object) -> None:
-        pass
-
-    def extend(self, _: object) -> None:
-        pass
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        home = module.replace(".core.", "._core.")
-        if name in _NUMPY and home in ("numpy", "numpy._core.multiarray", "numpy._core.numeric"):
-            return super().find_class(home.replace("_core", _NUMPY_CORE), name)
-        return type(name, (_Inert,), {"__module__": module})
-
-
-def _entry(data: dict[str, Any], key: str) -> Any:
-    value = data[key]
-    if isinstance(value, dict) and ":serialized:" in value:
-        return _Unpickler(io.BytesIO(base64.b64decode(value[":serialized:"]))).load()
-    return value
 
 
 def is_sb3_zip(path: Path) -> bool:
@@ -79,7 +42,7 @@ def read_sb3(path: Path, vec_normalize: Path | None) -> State:
     try:
         with zipfile.ZipFile(path) as archive:
             data = json.loads(archive.read("data"))
-            algorithm, options = _algorithm(data), _entry(data, "policy_kwargs")
+            algorithm, options = _algorithm(data), read_entry(data, "policy_kwargs")
             weights = _tensors(archive, "policy.pth")
             variables = _tensors(archive, "pytorch_variables.pth") if algorithm == "sac" else {}
         has_cnn = any(name.endswith(f"{CNN}cnn.0.weight") for name in weights)
@@ -134,7 +97,7 @@ def _tensors(archive: zipfile.ZipFile, name: str) -> Weights:
 
 def _algorithm(data: dict[str, Any]) -> str:
     """Return ours for its policy. A2C's policy is PPO's, and DDPG's is TD3's."""
-    policy = _entry(data, "policy_class")
+    policy = read_entry(data, "policy_class")
     kind = getattr(policy, "__name__", None)
     package = policy.__module__.removesuffix(".policies")
     algorithm, kinds = _POLICIES.get(package, ("", ()))
@@ -168,7 +131,7 @@ def _off_policy(
     agent, settings = convert_off_policy(weights, layout, algorithm)
     settings |= {"algorithm": algorithm, "orthogonal_init": False}
     if algorithm == "dqn":
-        agent["epsilon"] = torch.tensor(float(_entry(data, "exploration_rate")))
+        agent["epsilon"] = torch.tensor(float(read_entry(data, "exploration_rate")))
         return agent, settings | {"dqn_dueling": False, "dqn_atoms": None}
     agent |= _bounds(layout)
     if algorithm == "sac":
@@ -177,7 +140,7 @@ def _off_policy(
             logarithm = variables["ent_coef_tensor"].clamp(min=torch.finfo().tiny).log()
         agent["log_temperature"] = logarithm.detach().reshape(())
     else:
-        noise = _entry(data, "action_noise")
+        noise = read_entry(data, "action_noise")
         noise = getattr(noise, "_base_noise", noise)  # of several environments
         if type(noise).__name__ == "NormalActionNoise":
             settings["td3_action_noise"] = float(np.mean(noise._sigma))
@@ -200,7 +163,7 @@ def _is_normalized(data: dict[str, Any], algorithm: str, layout: Layout) -> bool
     space = layout.observation_space
     if algorithm == "ppo" or data.get("_last_original_obs") is None:
         return data.get("_last_original_obs") is not None
-    if not isinstance(space, spaces.Box) or (last := _entry(data, "_last_obs")) is None:
+    if not isinstance(space, spaces.Box) or (last := read_entry(data, "_last_obs")) is None:
         return False
     return bool(np.any((last < space.low) | (last > space.high)))
 
@@ -209,7 +172,9 @@ def _layout(data: dict[str, Any], options: dict[str, Any], has_cnn: bool) -> Lay
     extractor = getattr(options.get("features_extractor_class"), "__name__", None)
     if extractor not in (None, "FlattenExtractor", "NatureCNN"):
         raise UserError(f"its features_extractor_class is {extractor}, which is not read.")
-    observations, actions = (_space(_entry(data, f"{k}_space")) for k in ("observation", "action"))
+    observations, actions = (
+        _space(read_entry(data, f"{k}_space")) for k in ("observation", "action")
+    )
     if observations.dtype == np.uint8 and len(observations.shape or ()) == 3:
         if not has_cnn:
             raise UserError("it is an MlpPolicy on images, which SB3 scales and transposes.")
@@ -273,7 +238,7 @@ def _normalizers(path: Path, layout: Layout) -> Weights:
 
     state: dict[str, Any] = {}
     try:
-        saved = _Unpickler(io.BytesIO(path.read_bytes())).load()
+        saved = unpickle(path.read_bytes())
         if saved.norm_obs:
             state |= moments("obs_normalizer", saved.obs_rms, (layout.observations.vector_size,))
             state["obs_normalizer.shift"] = state["obs_normalizer.mean"]
