@@ -42,7 +42,7 @@ __all__ = [
     "tokenize",
     "train",
 ]
-_HOMES = {
+_MODULE_OF = {
     "Agent": "agents",
     "Aggregator": "reporting.aggregators",
     "Batch": "rollouts",
@@ -64,7 +64,7 @@ def __getattr__(name: str) -> object:
     # Lazy, because workers import this package and must not import torch.
     if name not in __all__:
         raise AttributeError(f"module 'briskrl' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"briskrl.{_HOMES.get(name, 'trainer')}"), name)
+    return getattr(importlib.import_module(f"briskrl.{_MODULE_OF.get(name, 'trainer')}"), name)
 
 
 bare_names.install()

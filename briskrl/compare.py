@@ -5,7 +5,7 @@ import csv
 import io
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.table import Table
@@ -23,18 +23,24 @@ from briskrl.reporting.comparison import (
 )
 from briskrl.storage.files import write_atomically, writing
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _AXES = {"frames": "frames", "time/seconds": "seconds"}
 _HEADER = ("settings", "runs", "mean", "95% interval", "IQM", "95% interval", "frames", "seconds")
 
 
 def record_of(group: Group) -> dict[str, Any]:
-    """Return a group's last values, with none where there are no data or only one run's."""
+    """Return a group's row of the table. An interval needs at least two runs."""
     record = {"settings": group.label, "runs": len(group.results), "counted": len(group.counted)}
     record["finished"] = sum(each.status == "finished" for each in group.results)
     for name, statistic in STATISTICS.items():
-        found = interval(group.last()[1], statistic).tolist() if group.counted else []
-        found = found if len(group.counted) > 1 else [*found[:1], None, None, None]
-        record |= zip((name, f"{name} low", f"{name} high"), found, strict=False)
+        value = low = high = None
+        if group.counted:
+            value, low, high = interval(group.last()[1], statistic).tolist()
+        if len(group.counted) == 1:
+            low = high = None
+        record |= {name: value, f"{name} low": low, f"{name} high": high}
     for x, name in _AXES.items():
         record[name] = float(group.last(x)[0].mean()) if group.counted else None
     return record
@@ -71,7 +77,7 @@ def _csv(records: list[dict[str, Any]]) -> bytes:
     return text.getvalue().encode()
 
 
-def _draw(figure: Any, groups: list[Group], metric: str) -> None:
+def _draw(figure: "Figure", groups: list[Group], metric: str) -> None:
     figure.set_layout_engine("constrained")
     axes = figure.subplots(len(STATISTICS), len(_AXES), sharey=True, sharex="col")
     for row, (name, statistic) in zip(axes, STATISTICS.items(), strict=True):

@@ -42,7 +42,7 @@ class ProcessGroup:
         return number
 
     def align(self, minibatches: Iterable[Minibatch], advantages: Tensor) -> Iterable[Minibatch]:
-        """Give the ranks as many minibatches each, with the joined ones' advantage moments."""
+        """Give every rank equally many minibatches, with advantage statistics over all ranks."""
         return minibatches
 
     def broadcast_weights(self, module: torch.nn.Module) -> None:
@@ -125,7 +125,7 @@ def gpu_of_rank(device: str) -> int | None:
     return int(device.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
 
 
-def _name_attempt(store: distributed.Store, rank: int, size: int) -> str:
+def _agree_on_prefix(store: distributed.Store, rank: int, size: int) -> str:
     """Agree on a new prefix. After a restart the store still holds the dead ranks' addresses."""
     own = secrets.token_hex(8)
     if rank:
@@ -134,7 +134,7 @@ def _name_attempt(store: distributed.Store, rank: int, size: int) -> str:
         store.add(f"{name}/told", 1)
         return name
     deadline = time.monotonic() + store.timeout.total_seconds()  # type: ignore[attr-defined]
-    while store.add(f"{own}/told", 0) < size - 1:  # a question may be a dead rank's, so go round
+    while store.add(f"{own}/told", 0) < size - 1:  # a request may be a dead rank's, so repeat
         for other in range(1, size):
             store.set(f"answer/{store.get(f'asks/{other}').decode()}", own)
         if time.monotonic() > deadline:
@@ -144,8 +144,8 @@ def _name_attempt(store: distributed.Store, rank: int, size: int) -> str:
 
 
 @contextmanager
-def _starting_polite_threads() -> Iterator[None]:
-    """Threads that the block starts never preempt another on waking, on Linux.
+def _batch_scheduling() -> Iterator[None]:
+    """On Linux, threads that the block starts get SCHED_BATCH, and do not preempt others.
 
     Otherwise, with every core busy, an exchange through gloo takes about four times as long.
     """
@@ -176,8 +176,8 @@ def joining(mode: str, log_dir: Path | None, device: str) -> Iterator[ProcessGro
         backend = f"cpu:gloo,{kind.type}:{distributed.get_default_backend_for_device(kind)}"
     try:
         store, rank, size = next(distributed.rendezvous("env://"))
-        attempt = distributed.PrefixStore(_name_attempt(store, rank, size), store)
-        with _starting_polite_threads():
+        attempt = distributed.PrefixStore(_agree_on_prefix(store, rank, size), store)
+        with _batch_scheduling():
             distributed.init_process_group(backend, store=attempt, rank=rank, world_size=size)
     except RuntimeError as error:
         raise UserError(f"The ranks could not meet: {str(error).splitlines()[0]}") from None

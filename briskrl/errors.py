@@ -40,7 +40,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 def require_finite_statistics(
     statistics: dict[str, float], what: str = "The update", remedy: str = ""
 ) -> dict[str, float]:
-    """Return those of some gradient steps, unless they show that one has diverged."""
+    """Return the statistics of some gradient steps. Raise if any is NaN or infinite."""
     if broken := [name for name, value in statistics.items() if not math.isfinite(value)]:
         raise UserError(
             f"{what} is not finite in: {', '.join(broken)}. That step was not applied."
@@ -60,7 +60,7 @@ def notify(message: str, any_rank: bool = False) -> None:
 
 
 def notify_once(message: str) -> None:
-    """For what each environment, or each step, would say again."""
+    """Notify, unless this run has already said the same."""
     if message not in _said:
         _said.add(message)
         notify(message)
@@ -77,7 +77,7 @@ def warnings_so_far() -> list[str]:
 
 
 def forget_notices() -> None:
-    """A new run says them anew."""
+    """Let a new run repeat what `notify_once` and `warn` have said."""
     _said.clear()
     _warnings.clear()
 

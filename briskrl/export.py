@@ -57,7 +57,8 @@ class _Greedy(nn.Module):
         policy, state = self._acting.policy(fields, state, starts)
         rows = policy.mode()
         if observes_action:
-            state = torch.cat([*[state] * bool(size), rows, torch.ones(count, 1)], dim=1)
+            memory = [state] if size else []
+            state = torch.cat([*memory, rows, torch.ones(count, 1)], dim=1)
         return (*self._actions(rows), state) if self.state_size else tuple(self._actions(rows))
 
     def _fields(self, given: dict[str, Tensor], count: int) -> dict[str, Tensor]:
@@ -114,8 +115,8 @@ class _Greedy(nn.Module):
                 samples.append(np.array([tokenize(x, length) for x in self.texts(part, count)]))
                 continue
             part.space.seed(count)
-            dtype = {"index": np.dtype("int64")}.get(part.field)
-            dtype = dtype or self.layout.observations.fields[part.field][1]
+            stored_as = self.layout.observations.fields[part.field][1]
+            dtype = np.dtype("int64") if part.field == "index" else stored_as
             samples.append(np.array([part.space.sample() for _ in range(count)], dtype))
         if self.layout.masked:
             samples.append(generator.random((count, self.layout.actions.logits)) < 0.5)

@@ -27,9 +27,10 @@ def is_built_in(value: object) -> bool:
 
 
 def fingerprint(*values: object) -> str:
-    """It follows defaults, closures and globals, into the user's own functions and classes.
+    """Return a digest of these values, and of the user's code that they refer to.
 
-    It is made from bytecode, which differs between versions of Python.
+    It follows defaults, closures and globals. It is made from bytecode, which differs between
+    versions of Python.
     """
     walk = _Walk()
     text = "\n".join(piece for value in values for piece in walk.describe(value, is_root=True))
@@ -96,7 +97,7 @@ class _Walk:
                 if name != "__class__":
                     yield from self.describe(cell.cell_contents)
         codes = [code]
-        for each in codes:  # it grows
+        for each in codes:  # nested functions are appended as it goes
             codes += filter(inspect.iscode, each.co_consts)
             for name in each.co_names:
                 if not name.startswith("__"):

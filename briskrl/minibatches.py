@@ -96,7 +96,7 @@ def _on(device: torch.device, array: np.ndarray) -> Array:
 
 
 def _in_whole_batches(shuffled: np.ndarray, size: int) -> np.ndarray:
-    """Drop or repeat a few, so that a varying number of them needs no tape for each remainder."""
+    """Drop or repeat a few items to fill whole minibatches, since each size needs a new tape."""
     batches = max(1, round(len(shuffled) / size)) if len(shuffled) else 0
     return np.resize(shuffled, batches * size)
 

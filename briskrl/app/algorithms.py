@@ -34,7 +34,7 @@ from briskrl.seeding import derive_seed
 from briskrl.settings.algorithm_keys import SECTIONS_OF
 from briskrl.spaces.layout import Layout
 
-_USUAL_GOALS = 4  # for `hindsight=true`
+_DEFAULT_GOALS = 4  # for `hindsight=true`
 _BYTES_FOR_SELECTION = 17  # of each slot: its priority, its episode's end, and a flag
 
 
@@ -61,7 +61,7 @@ def _settings(router: Router) -> object:
 
 
 def agent_builder(agent_class: Callable[..., Agent] | None) -> Callable[..., Agent]:
-    """Return what takes `Agent`'s arguments, and builds the algorithm's agent or this class."""
+    """Return a function of `Agent`'s arguments that builds this class, or the algorithm's own."""
     router = Router.current()
     if router.config["algorithm"] not in OFF_POLICY:
         return agent_class or Agent
@@ -79,7 +79,7 @@ def agent_builder(agent_class: Callable[..., Agent] | None) -> Callable[..., Age
 
 def _wrong_agent(router: Router, found: type) -> UserError:
     name = router.config["algorithm"]
-    wanted: Any = OFF_POLICY[name].agent
+    wanted = OFF_POLICY[name].agent
     return UserError(
         f"algorithm={name} needs a {wanted.__module__}.{wanted.__name__}, and build_agent gives a"
         f" {found.__name__}. Subclass that one, or give your network as `encoder`."
@@ -143,12 +143,13 @@ def replay_buffer(
     importance: float,
     hindsight: bool | int,
 ) -> ReplayBuffer:
-    """For an agent with memory it holds sequences, which overlap by half of their steps."""
+    """Build the buffer. For a recurrent agent it holds sequences, which overlap by half."""
     config, count = Router.current().config, envs.num_envs
-    shape = RingShape(envs.layout, count, -(-size // count), agent.state_size, frame_stack)
+    shape = RingShape(envs.layout, count, math.ceil(size / count), agent.state_size, frame_stack)
     burn_in, length = config["r2d1_burn_in"], config["r2d1_sequence_length"]
     if agent.state_size:
-        shape = dataclasses.replace(shape, span=burn_in + length + n_step, stride=-(-length // 2))
+        span, stride = burn_in + length + n_step, math.ceil(length / 2)
+        shape = dataclasses.replace(shape, span=span, stride=stride)
     if shape.length < (least := max(shape.least_length, 2 * n_step)):
         raise UserError(
             f"replay_buffer.size={size} is too small for these settings: each of {count}"
@@ -170,7 +171,7 @@ def replay_buffer(
             "replay_buffer.hindsight needs the environment's"
             " compute_reward(achieved_goal, desired_goal, info)."
         )
-    goals = _USUAL_GOALS if hindsight is True else hindsight
+    goals = _DEFAULT_GOALS if hindsight is True else hindsight
     relabelling = Hindsight(ring, goals, reward, _goal_function(envs, "compute_terminated"))
     relabelling.try_functions()
     reader = TransitionReader(ring.slots, gamma, n_step, goal_columns)
@@ -179,7 +180,7 @@ def replay_buffer(
 
 def _goal_function(envs: Envs, name: str) -> GoalFunction | None:
     """Return the first environment's method, if it has it and it is implemented."""
-    function = partial(_ask_first, envs, name)
+    function = partial(_call_first_env, envs, name)
     space = goal_parts(envs.layout)[1].space
     goals = np.zeros((2, *(space.shape or ())), space.dtype)
     try:
@@ -193,5 +194,5 @@ def _goal_function(envs: Envs, name: str) -> GoalFunction | None:
     return function
 
 
-def _ask_first(envs: Envs, name: str, *arguments: np.ndarray) -> object:
+def _call_first_env(envs: Envs, name: str, *arguments: np.ndarray) -> object:
     return envs.env_method(name, *arguments, indices=[0])[0]

@@ -1,4 +1,4 @@
-"""A replay buffer's share in checkpoints: its chunk files, which each rank keeps for itself."""
+"""Save a replay buffer as chunk files that a checkpoint lists. Each rank has its own."""
 
 from collections import deque
 
@@ -41,7 +41,11 @@ class BufferFiles:
 
     @property
     def is_due(self) -> bool:
-        """Snapshots copy what is unwritten. Of a small ring, most need never be written."""
+        """Whether a large buffer has so much unwritten data that a checkpoint should be written.
+
+        Snapshots hold a copy of that data in memory. A small buffer never asks for a checkpoint,
+        since most of its data is overwritten before the next regular one.
+        """
         buffer, size = self._buffer, self._buffer.nbytes
         unwritten = (buffer.frames - self._written_frames) / buffer.capacity * size
         return size > 4 * _MOST_UNWRITTEN and unwritten > _MOST_UNWRITTEN
@@ -67,8 +71,9 @@ class BufferFiles:
             return
         self._note(state, checkpoint["frames"])
         try:
-            for name in state["chunks"] if self._may_start_empty else ():
-                self._folder.verified(name)
+            if self._may_start_empty:  # find any damage before the buffer is half loaded
+                for name in state["chunks"]:
+                    self._folder.verified(name)
         except DamagedChunk as error:
             notify(f"{error}. The buffer starts empty.", any_rank=True)
             return

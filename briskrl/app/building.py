@@ -79,7 +79,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     if seeded == "auto":
         seeded = envs.seeds_each and not envs.seeding_is_costly
 
-    # What learns.
+    # The agents, their rollout storage and their learners.
     game = games.find_game(router, envs, encoding(router), group.size)
     views = games.policy_envs(router, envs, game)
     view = next(iter(views.values()))  # a game's first policy stands where the agent would
@@ -92,7 +92,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         game.agents = {name: each.agent for name, each in policies.items()}
         game.rollouts = {name: each.rollouts for name, each in policies.items()}
     if len(policies) > 1:
-        learner = _joined({name: each.learner for name, each in policies.items()})
+        learner = _combine_learners({name: each.learner for name, each in policies.items()})
     parts = {"envs": view, "device": device, "agent": agent}
     schedules = router.build(Schedules, learner)
     warmup = router.build(CriticWarmup, [each.agent for each in policies.values()])
@@ -104,7 +104,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     shortfalls = shortfalls_of_envs(envs, eval_envs, seeded) | shortfalls_of_learner(learner)
     refuse_incompatible(needs, shortfalls | shortfalls_of_game(envs))
 
-    # What plays.
+    # The sampler and the curriculum.
     scheduler = EpisodeScheduler(config["seed"], group.rank, envs.num_envs, seeded, buffer)
     sampler: Sampler = router.call("build_sampler", **parts, rollouts=rollouts, scheduler=scheduler)
     if not hasattr(sampler, "collect"):
@@ -115,7 +115,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     if buffer is not None and config["failure_buffer_load_path"] and not resume:
         load_buffer(config["failure_buffer_load_path"], buffer, tasks)
 
-    # What reports and saves.
+    # Metrics, evaluation and checkpoints.
     aggregator = router.call("build_infos_aggregator")
     metrics = Metrics(infos=aggregator)
     suites = evaluation_suites(router, eval_envs, source, game) if eval_envs else None
@@ -226,7 +226,7 @@ def _build_policy(job: Job, envs: Envs | PolicyEnvs, device: torch.device) -> _P
     return _Policy(agent, rollouts, learner)
 
 
-def _joined(learners: Mapping[str, Learner]) -> Learner:
+def _combine_learners(learners: Mapping[str, Learner]) -> Learner:
     if any(map(_replay_buffer, learners.values())):
         raise UserError(
             f"A run holds one replay buffer, and this game has the policies {', '.join(learners)}."
@@ -241,7 +241,7 @@ def _replay_buffer(learner: Learner) -> ReplayBuffer | ExamplePool | None:
 
 
 def _use_dataset(job: Job, learner: Learner, rewards: LearnedRewards | None) -> None:
-    """Put it in a new run's replay buffer, if it is meant for that. Refuse one that has no use."""
+    """Fill a new run's replay buffer from the dataset, if asked. Refuse one that nothing reads."""
     router, config, buffer = job.router, job.config, _replay_buffer(learner)
     is_read, choice = "dataset_path" in router.used, config["dataset_replay"]
     is_wanted = choice is True or (choice == "auto" and config["dataset_path"] and not is_read)
@@ -282,7 +282,8 @@ def _wrong_result(hook: str, wanted: str, found: object) -> UserError:
 def _build_envs(job: Job, source: TaskSource) -> tuple[Envs, Envs | None]:
     """Return the environments for training, and any for evaluation."""
     config, owner = job.config, job.router.owner
-    # Workers take seconds to start, and hold just `num_envs`. Any other source may have its own.
+    # Workers take seconds to start, so a wrong minibatch size is refused first. That is possible
+    # only for the built-in pool: other vector environments may not have `num_envs` environments.
     has_workers = config["num_workers"] not in (0, "auto")
     is_built_in = not any(is_overridden(owner, h) for h in ("make_vec_envs", "build_learner"))
     is_game = str(config["env"]).startswith(("pettingzoo:", "openspiel:"))  # it has more samples

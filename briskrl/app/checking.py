@@ -32,10 +32,12 @@ from briskrl.settings.algorithm_keys import OFF_POLICY
 from briskrl.storage.folder import METRICS, Summary, read_rows
 
 _TRIAL_SECONDS = 0.5  # of stepping, in each rollout of the trial run
-_ALONE = {"num_envs": 1, "num_workers": 0, "sampler": "lockstep", "vec_env": "builtin"}
-_ALONE |= {"env_timeout": None, "worker_restarts": 0}
-# Of Gymnasium's advice, what does not apply here or has a finding of its own.
-_NO_MATTER = "infinity|symmetric and normalized|deprecated|out of date|not within the observation"
+_ONE_ENV = {"num_envs": 1, "num_workers": 0, "sampler": "lockstep", "vec_env": "builtin"}
+_ONE_ENV |= {"env_timeout": None, "worker_restarts": 0}
+# Warnings of Gymnasium's checker that do not apply here, or that have a finding of their own.
+_IGNORED_ADVICE = (
+    "infinity|symmetric and normalized|deprecated|out of date|not within the observation"
+)
 
 
 def check(router: Router) -> Summary:
@@ -63,16 +65,16 @@ def check(router: Router) -> Summary:
 
 def _examine(router: Router) -> Iterator[Finding]:
     config, task = router.config, start_curriculum(router, None).first
-    alone = router.replace(**_ALONE)
+    one_env = router.replace(**_ONE_ENV)
     with ExitStack() as closing:
-        envs = make_envs(alone, closing, task, evaluating=False)
+        envs = make_envs(one_env, closing, task, evaluating=False)
         layout, identity = envs.layout, envs.identity
         yield Finding(
             "ok", "environment", " under ".join([identity.name, *identity.wrappers]) + "."
         )
         is_scaled = layout.actions.is_scaled(config["scale_actions"])
         sample = Sample.play(envs, layout.actions.units if is_scaled else 1.0)
-        if game := find_game(alone, envs, encoding(alone)):
+        if game := find_game(one_env, envs, encoding(one_env)):
             yield from _about_game(game.lineup)
         else:
             yield from findings.about_observations(layout, sample, config)
@@ -85,7 +87,7 @@ def _examine(router: Router) -> Iterator[Finding]:
         second, can_rebuild = None, True
         if envs.seeds_each and not isinstance(config["env"], GivenEnv):
             try:
-                second = make_envs(alone, closing, task, evaluating=False)
+                second = make_envs(one_env, closing, task, evaluating=False)
             except UserError as error:
                 yield _about_one_instance(error)
                 can_rebuild = False
@@ -97,11 +99,11 @@ def _examine(router: Router) -> Iterator[Finding]:
             yield from _by_gymnasium(layers(envs.first_env)[-1])
 
     if envs.seeds_each and not isinstance(config["env"], GivenEnv):
-        yield _about_workers(alone, task)
+        yield _about_workers(one_env, task)
     if envs.is_alone and not isinstance(config["env"], GivenEnv):
         text = f"a step takes {_duration(sample.step_seconds)}. A trial run would need a second."
         yield Finding("note", "speed", text)
-    elif can_rebuild or _can_build(alone, task):
+    elif can_rebuild or _can_build(one_env, task):
         yield _trial_run(router, sample.step_seconds, envs.num_envs)
     elif config["num_envs"] > 1:
         yield Finding("error", "instances", "a process can build only one. Set num_envs=1.")
@@ -190,7 +192,7 @@ def _by_gymnasium(env: object) -> Iterator[Finding]:
         except Exception as error:
             texts = [str(error) or type(error).__name__]
     texts += [re.sub(r"\x1b\[\d+m|WARN: ", "", str(each.message)) for each in caught]
-    texts = [text for text in dict.fromkeys(texts) if not re.search(_NO_MATTER, text)]
+    texts = [text for text in dict.fromkeys(texts) if not re.search(_IGNORED_ADVICE, text)]
     yield from (Finding("note", "Gymnasium", textwrap.shorten(text, 300)) for text in texts[:3])
     if not texts:
         yield Finding("ok", "Gymnasium", "its own checker has no complaint.")

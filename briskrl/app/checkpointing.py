@@ -33,16 +33,17 @@ from briskrl.storage.folder import CHECKPOINT
 from briskrl.storage.probes import make_probes
 from briskrl.storage.weights import describe_agent
 
-_SNAPSHOT_SECONDS = 1.0  # the least between two snapshots
-_SNAPSHOT_SHARE = 0.02  # and the most of the run's time that they take
+_SNAPSHOT_SECONDS = 1.0  # the shortest time between two snapshots
+_SNAPSHOT_SHARE = 0.02  # the largest share of the run's time that snapshots may take
 _SAME_ON_ALL_RANKS = ("agent", "optimizer", "layout", "ranks", "provenance", "game", "policies")
 
 
 class Checkpointer:
-    """A run's state is the sum of its parts'.
+    """Saves and loads the states of all of a run's parts.
 
-    Between checkpoints it keeps a snapshot of an update boundary, for a signal that cannot wait for
-    the next. A snapshot does not copy read-only arrays: see `pack`.
+    Between checkpoints it keeps a snapshot in memory, taken between two rounds. If a signal cannot
+    wait for the current round to end, the snapshot is saved. It does not copy read-only arrays: see
+    `pack`.
 
     Args:
         parts: by their keys in the file.
@@ -63,20 +64,20 @@ class Checkpointer:
         game: GameParts | None = None,
     ) -> None:
         self._buffer, self._game = buffer, game
-        _, *self._others = game.agents.items() if game else [("", agent)]
+        self._other_agents = list(game.agents.items())[1:] if game else []
         self._job, self._agent, self._parts, self._required = job, agent, parts, required
         self.is_resuming = job.folder.resume is not None
         self._has_warned = False
-        self._unsaved, self._named = unsaved, set[str]()
+        self._unsaved, self._reported_unsaved = unsaved, set[str]()
         self._generators: State | None = None
         self._snapshot: State | None = None
-        self._fixed: State | None = None  # if set, it stands for the parts' state
+        self._frozen_state: State | None = None  # if set, it is saved in place of the live state
         self._next_snapshot, self._saved_at = -math.inf, time.monotonic()
 
     def state_dict(self) -> State:
         """Return a packed copy of all that this rank needs in order to go on."""
-        if self._fixed:
-            return self._fixed
+        if self._frozen_state:
+            return self._frozen_state
         job, progress = self._job, self._job.progress
         state = {
             "frames": progress.frames,
@@ -92,13 +93,13 @@ class Checkpointer:
         }
         if self._game:
             state["game"] = self._game.lineup.state_dict()
-            state["policies"] = {name: describe_agent(agent) for name, agent in self._others}
+            state["policies"] = {name: describe_agent(agent) for name, agent in self._other_agents}
         return pack(state)
 
     def _state_of_all_ranks(self) -> State:
-        """All ranks must ask for it together."""
-        if self._fixed:
-            return self._fixed
+        """Return this rank's state, with the others' under "ranks". All ranks must call it."""
+        if self._frozen_state:
+            return self._frozen_state
         state, group = self.state_dict(), self._job.process.group
         if self._buffer:
             state[BUFFER] = pack(self._buffer.state_dict())
@@ -123,16 +124,18 @@ class Checkpointer:
             write_checkpoint(path, self._with_probes(self.state_dict()))
             return
         state = self._state_of_all_ranks()
-        if job.process.group.size > 1 and not (self._fixed or self._has_warned):
+        if job.process.group.size > 1 and not (self._frozen_state or self._has_warned):
             self._warn_if_ranks_differ(state["agent"])
-        if new := [line for line in dict.fromkeys(self._unsaved()) if line not in self._named]:
-            self._named.update(new)
+        if new := [
+            line for line in dict.fromkeys(self._unsaved()) if line not in self._reported_unsaved
+        ]:
+            self._reported_unsaved.update(new)
             notify(f"a resume from this checkpoint would lose: {'; '.join(new)}.")
         job.reports.flush()
         self._write_newest(state)
         self._saved_at = time.monotonic()
         self._snapshot = state  # so that a roll-back is never to before the newest checkpoint
-        if not job.progress.finished:  # as it must read if the process is killed
+        if not job.progress.finished:  # it says "interrupted", in case the process is killed
             job.folder.write_summary(state["summary"])
 
     def _write_newest(self, state: State) -> None:
@@ -141,10 +144,10 @@ class Checkpointer:
         wait_for_ranks = partial(job.process.group.gather, None)
         if buffer:
             buffer.write(state[BUFFER])
-            if not self._fixed:
+            if not self._frozen_state:
                 wait_for_ranks()
         job.folder.save_newest(self._with_probes(state))
-        if buffer and not self._fixed:
+        if buffer and not self._frozen_state:
             wait_for_ranks()
             buffer.remove_unlisted(state[BUFFER], state["frames"])
 
@@ -152,7 +155,9 @@ class Checkpointer:
         def probed(agent: Agent, own: State) -> State:
             return own | {"probes": pack(make_probes(agent, unpack(own["agent"])))}
 
-        others = {name: probed(agent, state["policies"][name]) for name, agent in self._others}
+        others = {
+            name: probed(agent, state["policies"][name]) for name, agent in self._other_agents
+        }
         return probed(self._agent, state) | ({"policies": others} if others else {})
 
     def _warn_if_ranks_differ(self, agent: Mapping[str, object]) -> None:
@@ -216,19 +221,19 @@ class Checkpointer:
         """Make the snapshot the run's state. Return whether there is one."""
         if self._snapshot is None:
             return False
-        self._fixed = self._snapshot
+        self._frozen_state = self._snapshot
         self._job.progress.frames = self._snapshot["frames"]
         self._job.reports.latest = dict(self._snapshot["summary"])
         return True
 
     def rolled_back(self, key: str) -> State:
         """Return a part's state, after `roll_back`."""
-        assert self._fixed is not None
-        state: State = unpack(self._fixed[key])
+        assert self._frozen_state is not None
+        state: State = unpack(self._frozen_state[key])
         return state
 
     def frozen(self) -> "Checkpointer":
         """Return a copy that saves the state as it is now."""
-        twin = copy.copy(self)
-        twin._fixed = self.state_dict()
-        return twin
+        copied = copy.copy(self)
+        copied._frozen_state = self.state_dict()
+        return copied

@@ -13,7 +13,9 @@ class CriticWarmup:
     def __init__(self, agents: Iterable[nn.Module], critic_warmup_frames: int) -> None:
         self._agents, self._until = list(agents), critic_warmup_frames
         self.frozen: list[Tensor] = []
-        for agent in self._agents if critic_warmup_frames else ():
+        if not critic_warmup_frames:
+            return
+        for agent in self._agents:
             if not any(name.startswith("critic") for name, _ in agent.named_parameters()):
                 raise UserError(
                     "critic_warmup_frames trains the parameters whose names start with critic, and"

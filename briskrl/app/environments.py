@@ -28,20 +28,20 @@ from briskrl.state import State
 
 _LEAST_BYTES_PER_FRAME = 32
 _SIMULATION_SECONDS = 2e-5  # of a search, in a quick game
-_READ_EPISODES = (
+_HOOKS_THAT_SEE_EPISODES = (
     *("build_infos_aggregator", "initialize_curriculum", "build_failure_buffer", "build_sampler"),
     *("evaluate", "report", "save_checkpoint"),
 )
 
 
 def own_setting(router: Router, key: str) -> Any:
-    """Return its default, where an older trainer has an option of its own by that name."""
+    """Return a key's value, or its default if the trainer has its own option by that name."""
     return DEFAULTS[key] if key in router.claimed else router.config[key]
 
 
 def encoding(router: Router) -> Encoding:
     # Only the user's own code can read an array in an info.
-    is_read = any(is_overridden(router.owner, hook) for hook in _READ_EPISODES)
+    is_read = any(is_overridden(router.owner, hook) for hook in _HOOKS_THAT_SEE_EPISODES)
     return router.build(
         Encoding,
         images=images_for(router.arguments("build_agent")["encoder"]),
@@ -58,7 +58,7 @@ def vectorization(router: Router, evaluating: bool, **chosen: object) -> Vectori
 
 
 def _guess_worker_side_steps(config: Config) -> int:
-    """Return a rollout's steps if workers should be able to act, else 0. An error costs time."""
+    """Return a rollout's steps if workers can probably act, else 0. A wrong guess costs time."""
     is_fused = allows_fused_backend(config) and config["device"] in ("auto", "cpu")
     return config["rollout_steps"] if is_fused and config["sampler"] == "lockstep" else 0
 
@@ -135,7 +135,7 @@ def make_envs(router: Router, closing: ExitStack, task: object, evaluating: bool
     try:
         envs = _make(router, task, evaluating)
     except BuildFailure as failure:
-        if failure.envs[0] == 0 or _is_told(router, "rank"):
+        if failure.envs[0] == 0 or _user_code_receives(router, "rank"):
             raise
         key = "eval_num_envs" if evaluating else "num_envs"
         if key in router.given and config[key] != "auto":
@@ -159,7 +159,7 @@ def _make(router: Router, task: object, evaluating: bool) -> Envs:
         return adapt(built, encoding(router), seed)
 
 
-def _is_told(router: Router, name: str) -> bool:
+def _user_code_receives(router: Router, name: str) -> bool:
     """Whether the user's code builds by `rank` or `evaluating`, and so may be at fault."""
     if is_overridden(router.owner, "make_vec_envs"):
         return True
@@ -178,7 +178,7 @@ def last_line(error: Exception) -> str:
 
 
 def make_eval_envs(router: Router, closing: ExitStack, source: TaskSource, training: Envs) -> Envs:
-    """Return training's own if there can be no others, or none are wanted."""
+    """Build evaluation's environments. Return training's if no others are possible or wanted."""
     config = router.config
     obstacles = {
         "A curriculum": source.is_active,
@@ -197,7 +197,11 @@ def make_eval_envs(router: Router, closing: ExitStack, source: TaskSource, train
     try:
         envs = make_envs(router, closing, source.final, evaluating=True)
     except EnvFailure as failure:  # it may take its one connection only in `reset`
-        if obstacle or config["eval_num_envs"] != "auto" or _is_told(router, "evaluating"):
+        if (
+            obstacle
+            or config["eval_num_envs"] != "auto"
+            or _user_code_receives(router, "evaluating")
+        ):
             raise
         notify(f"no environment can be built for evaluation ({last_line(failure)}).")
         return training

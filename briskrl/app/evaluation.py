@@ -25,7 +25,7 @@ from briskrl.state import State
 
 @dataclass
 class EvaluationSuites:
-    """Its state is that of its environments."""
+    """The environments, tasks and opponents of evaluation. Only the environments have state."""
 
     envs: Envs
     tasks: TaskTable
@@ -39,7 +39,11 @@ class EvaluationSuites:
 
     @property
     def copies(self) -> int | None:
-        """Copies that take turns through data of their own would all play the same episodes."""
+        """How many environments may play at once: None for all, or 1.
+
+        If a seed does not decide an episode, each copy may go through the same data in order, and
+        then all would play the same episodes.
+        """
         return None if self.behaviour.repeats and not self.behaviour.shares_world else 1
 
     def start(self, training: Envs | None, may_probe: bool) -> None:

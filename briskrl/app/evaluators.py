@@ -14,7 +14,7 @@ from briskrl.interfaces import Sampler
 from briskrl.seeding import is_beside_training
 from briskrl.storage.folder import BEST
 
-_STEPS_PER_PASS_STEP = 10
+_STEPS_PER_PASS_STEP = 10  # training steps of a simulator, for each step of evaluation
 
 
 class Evaluator:
@@ -29,8 +29,11 @@ class Evaluator:
         is_due = is_first_or_last or (is_due and progress.frames >= self._not_before)
         return is_due and self._run.eval_envs is not None
 
-    def _space_passes(self) -> None:
-        """A simulator's step costs the same for 10 episodes as for thousands of frames."""
+    def _delay_next_pass(self) -> None:
+        """Delay the next pass on a batched simulator, so that evaluation does not dominate.
+
+        A step there costs the same whether it serves 10 evaluation episodes or all environments.
+        """
         run, interval = self._run, self._job.config["eval_interval"]
         lengths = [each.length for played in run.eval_episodes.values() for each in played]
         frames = max(lengths, default=0) * run.envs.num_envs * self._job.process.group.size
@@ -56,7 +59,7 @@ class Evaluator:
             if run.suites and run.suites.disturbs_training:
                 self._sampler.restart()
         if run.envs.device:
-            self._space_passes()
+            self._delay_next_pass()
         self._check_best_metric(metrics)
         self._callbacks.fire("on_evaluation", run, metrics)
         return metrics
@@ -83,7 +86,7 @@ class BackgroundEvaluator(Evaluator):
     def __init__(self, job: Job, run: Run, callbacks: Callbacks, sampler: Sampler) -> None:
         super().__init__(job, run, callbacks, sampler)
         self._playing: _Pass | None = None
-        self._is_owed = self._is_closed = False
+        self._is_pending = self._is_closed = False
         job.process.resources.callback(self._close)
 
     def evaluate_if_due(self) -> dict[str, float]:
@@ -93,12 +96,12 @@ class BackgroundEvaluator(Evaluator):
             self._playing = None
         if run.finished or run.frames == 0:
             return super().evaluate_if_due()
-        self._is_owed |= self._is_due()
-        if self._is_owed and not self._playing:
+        self._is_pending |= self._is_due()
+        if self._is_pending and not self._playing:
             frozen, result = run.frozen(), Future[dict[str, float]]()
             frozen.agent.register_forward_pre_hook(self._check_open)
             thread = threading.Thread(target=self._play, args=(frozen, result), daemon=True)
-            self._playing, self._is_owed = _Pass(frozen, result, thread), False
+            self._playing, self._is_pending = _Pass(frozen, result, thread), False
             thread.start()
         return {}
 
@@ -117,7 +120,7 @@ class BackgroundEvaluator(Evaluator):
         run.eval_episodes = frozen.eval_episodes
         self._callbacks.fire("on_evaluation", run, metrics)
         if job.progress.track_best(metrics):
-            frozen.state_dict()["best"] = job.progress.best
+            frozen.state_dict()["best"] = job.progress.best  # this edits the frozen state itself
             job.router.call("save_checkpoint", run=frozen, path=run.log_dir / BEST)
         job.reports.add_to_summary(metrics)
         metrics |= run.timer.metrics(run.frames)

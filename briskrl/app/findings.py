@@ -61,7 +61,8 @@ class Sample:
             sample.rewards += buffers.rewards.tolist()
             lengths += 1
             for ending in endings:
-                sample.lengths += [] if ending.void else [int(lengths[ending.env])]
+                if not ending.void:
+                    sample.lengths.append(int(lengths[ending.env]))
                 lengths[ending.env] = 0
         return sample
 
@@ -81,7 +82,9 @@ def about_observations(layout: Layout, sample: Sample, config: Config) -> Iterat
             least, most = (
                 each.ravel().astype(np.float32) for each in (part.space.low, part.space.high)
             )
-        for entry in np.flatnonzero((low < least) | (high > most))[:1]:
+        outside = np.flatnonzero((low < least) | (high > most))
+        if len(outside):
+            entry = outside[0]
             found.append(
                 f"entry {entry} of the {part.name} ran from {low[entry]:.4g} to {high[entry]:.4g},"
                 f" outside its space's {least[entry]:.4g} to {most[entry]:.4g}. It is used as it"
@@ -140,8 +143,10 @@ def about_actions(layout: Layout, config: Config) -> Iterator[Finding]:
     elif (reach >= 1e4).any():
         text = f"{bounds}, and the policy explores all of that. If they are not real, narrow them."
         yield Finding("note", "actions", text)
+    elif is_scaled:
+        yield Finding("ok", "actions", f"{bounds}, which the policy spans.")
     else:
-        yield Finding("ok", "actions", f"{bounds}{', which the policy spans' * is_scaled}.")
+        yield Finding("ok", "actions", f"{bounds}.")
 
 
 def about_episodes(sample: Sample) -> Finding:

@@ -34,7 +34,7 @@ HOOKS: dict[str, tuple[str, ...]] = {
     "load_checkpoint": ("run", "path"),
 }
 # What an override may pass to `super()`. These are no config keys, so their names stay free too.
-SEAMS = {
+SUPER_ARGUMENTS = {
     "build_agent": ("agent_class",),
     "build_ppo": ("loss",),
     "build_learner": ("learner_class",),
@@ -72,14 +72,19 @@ def parameters(owner: type, hook: str) -> dict[str, Parameter]:
     """Return the parameters that a hook names, across the class's bases."""
     named: dict[str, Parameter] = {}
     for position, signature in enumerate(reversed(signatures(owner, hook))):
-        seams = () if position else SEAMS.get(hook, ())
+        left_out = (
+            SUPER_ARGUMENTS.get(hook, ()) if position == 0 else ()
+        )  # 0 is the built-in version
         listed = signature.parameters.items()
-        named |= {key: each for key, each in listed if each.kind in NAMED and key not in seams}
+        named |= {key: each for key, each in listed if each.kind in NAMED and key not in left_out}
     return named
 
 
 def claimed_options(owner: type) -> dict[str, Parameter]:
-    """Return the later keys that an override names with a default: they stay its own options."""
+    """Return an override's own options that have the name of a key added in a later release.
+
+    If the override gives such a parameter a default, the name stays its own: it is "claimed".
+    """
     return {
         key: each
         for hook in HOOKS
@@ -90,7 +95,7 @@ def claimed_options(owner: type) -> dict[str, Parameter]:
 
 
 def claimed_keys(owner: type) -> set[str]:
-    """Return those, and the keys of any later section whose own name an override has taken."""
+    """Return the claimed options, and all keys of a later section whose name an override uses."""
     sections = LATER_SECTIONS & named_by_overrides(owner)
     hidden = {key for key, each in OPTIONS.items() if each.name.partition(".")[0] in sections}
     return hidden | claimed_options(owner).keys()

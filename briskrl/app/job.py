@@ -43,7 +43,7 @@ from briskrl.storage.folder import (
 
 @dataclass(frozen=True)
 class Process:
-    """This process's share in a run."""
+    """What belongs to this process: its rank, its signal handlers, and what it must close."""
 
     group: ProcessGroup
     signals: Signals
@@ -74,7 +74,11 @@ class Job:
         return {**used, **self.provenance["defaults"]}
 
     def write_config(self) -> None:
-        """An unused key of its algorithm stays only at its default, for programs that read it."""
+        """Write `config.yaml`, without the keys that had no effect.
+
+        Such a key is kept if it belongs to the run's algorithm and is at its default, because other
+        programs may expect it in the file.
+        """
         unused = self.provenance.get("unused", ())
         own = [key for key in unused if applies(OPTIONS[key].name, self.config["algorithm"])]
         for is_of_feature in (is_for_games, is_for_imitation):
@@ -156,15 +160,15 @@ def open_job(router: Router) -> Iterator[Job]:
         reports = Reports(progress, latest | {"log_dir": str(folder.path)})
         has_work = not (progress.finished and group.gather(_is_complete(folder.path, config))[0])
         job = Job(
-            router,
-            settings,
-            folder,
-            shared_folder,
-            process,
-            progress,
-            reports,
-            provenance,
-            has_work,
+            router=router,
+            settings=settings,
+            folder=folder,
+            shared_folder=shared_folder,
+            process=process,
+            progress=progress,
+            reports=reports,
+            provenance=provenance,
+            has_work=has_work,
         )
         if not has_work:
             folder.write_summary(reports.summary("finished"))
@@ -173,10 +177,12 @@ def open_job(router: Router) -> Iterator[Job]:
                 " extends it."
             )
         else:
-            if not (folder.resume and (folder.path / CONFIG).exists()):  # else, once it is built
+            # It is written now for a run that fails to build, and again by `build_training`, which
+            # knows the unused keys. A continued run keeps its old file until it has been accepted.
+            if not (folder.resume and (folder.path / CONFIG).exists()):
                 job.write_config()
             (folder.path / ERROR).unlink(missing_ok=True)
-            if read_summary(folder.path):  # as it must read if this process is killed
+            if read_summary(folder.path):  # in case this process is killed
                 folder.write_summary(reports.summary("interrupted"))
         yield job
         if process.signals.received:  # too late to stop this run, but a sweep must not go on

@@ -125,14 +125,16 @@ def export_saved(router: Router) -> Summary:
 
 
 def _wrappers_of(state: State) -> list[str]:
-    """Return those that the policy was trained under. An older run has only its settings."""
+    """Name the wrappers that the policy was trained under. An older run has only its settings."""
     settings, built = state["settings"], state["provenance"].get("wrappers")
+    frames = settings.get("frame_stack", 1)
     if built is None:
         listed = settings.get("wrappers", [])
         built = [str(each["_target_"] if isinstance(each, dict) else each) for each in listed]
-        built = ["AtariPreprocessing"] * settings.get("atari_preprocessing", False) + built
-        built += ["FrameStackObservation"] * (settings.get("frame_stack", 1) > 1)
-    frames = settings.get("frame_stack", 1)
+        if settings.get("atari_preprocessing"):
+            built.insert(0, "AtariPreprocessing")
+        if frames > 1:
+            built.append("FrameStackObservation")
     stack = f"FrameStackObservation (frame_stack={frames})"
     return [stack if name == "FrameStackObservation" and frames > 1 else name for name in built]
 

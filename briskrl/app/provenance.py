@@ -33,8 +33,8 @@ _MAY_HOLD_CODE = (
     *("schedule_learning_rate", "schedule_entropy_coef", "schedule_clip_param"),
 )
 # Overrides of these watch a run, and do not change what it learns.
-_WATCHING = {"report", "evaluate", "save_checkpoint", "dump_failure_buffer"}
-_WATCHING |= {"build_infos_aggregator", "aggregator"}
+_OBSERVERS = {"report", "evaluate", "save_checkpoint", "dump_failure_buffer"}
+_OBSERVERS |= {"build_infos_aggregator", "aggregator"}
 
 
 def describe_trainer(router: Router) -> State:
@@ -45,7 +45,7 @@ def describe_trainer(router: Router) -> State:
         if overrides := [method for _, method in versions(owner, hook)[:-1]]:
             code[hook] = fingerprint(*overrides, *_own_members(owner))
     for key in _MAY_HOLD_CODE:
-        if found := [each for _, each in _inside(settings.get(key)) if callable(each)]:
+        if found := [each for _, each in _walk(settings.get(key)) if callable(each)]:
             code[key] = fingerprint(*found)
     added = added_options(owner)
     return {
@@ -59,7 +59,7 @@ def describe_trainer(router: Router) -> State:
             for key, each in added.items()
             if key not in settings and each.default is not each.empty
         },
-        "tuples": [list(path) for path, each in _inside(dict(settings)) if type(each) is tuple],
+        "tuples": [list(path) for path, each in _walk(dict(settings)) if type(each) is tuple],
         "versions": _versions(),
         "git": _git_commit(_code_folder(owner)),
     }
@@ -76,18 +76,18 @@ def _own_members(owner: type) -> list[object]:
     ]
 
 
-def _inside(
+def _walk(
     value: object, path: tuple[object, ...] = ()
 ) -> Iterator[tuple[tuple[object, ...], object]]:
     """Yield a setting and all that it holds, each with its path, the innermost first."""
     if isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _inside(item, (*path, plain(key)))
+            yield from _walk(item, (*path, plain(key)))
     yield path, value
 
 
 def describe_parts(parts: Mapping[str, object], env: Identity, unused: list[str]) -> State:
-    """Return the rest. A part is an object or a function, and only the user's own are listed."""
+    """Return what is known once the parts are built. Only the user's own parts are listed."""
     kinds = {
         role: part if inspect.isroutine(part) or hasattr(part, "func") else type(part)
         for role, part in parts.items()
@@ -108,7 +108,7 @@ def describe_callbacks(callbacks: list[object]) -> dict[str, str]:
     digests = {}
     for callback in callbacks:
         kind = type(callback)
-        if not is_built_in(getattr(kind, "on_rollout", PPO)):
+        if hasattr(kind, "on_rollout") and not is_built_in(kind.on_rollout):
             own = sorted(getattr(callback, "__dict__", {}).items())
             floats = tuple(each for each in own if type(each[1]) is float)
             digests[f"the callback {kind.__name__}"] = fingerprint((kind,), floats)
@@ -125,7 +125,7 @@ def _versions() -> dict[str, str]:
 
 
 def _code_folder(owner: type) -> Path:
-    """Return that of the user's trainer; else of their script; else the working directory."""
+    """Return the folder of the user's trainer, else of their script, else the working one."""
     for module in (owner.__module__, "__main__"):
         file = Path(getattr(sys.modules.get(module), "__file__", None) or sys.prefix).resolve()
         if file != HOME / "trainer.py" and not file.is_relative_to(Path(sys.prefix).resolve()):
@@ -152,9 +152,11 @@ def changed_code(saved: State, now: State, key: str = "code") -> list[str]:
     }
     before, after = saved.get(key, {}), now.get(key, {})
     if len(pythons) > 1:  # the digests cannot be compared
-        return sorted((before.keys() ^ after.keys()) - _WATCHING) if saved else []
+        return sorted((before.keys() ^ after.keys()) - _OBSERVERS) if saved else []
     names = {**before, **after}
-    return [name for name in names if before.get(name) != after.get(name) and name not in _WATCHING]
+    return [
+        name for name in names if before.get(name) != after.get(name) and name not in _OBSERVERS
+    ]
 
 
 def warn_of_other_code(folder: Path, saved: State, now: State, key: str = "code") -> None:
@@ -173,7 +175,7 @@ def refuse_other_method(folder: Path, saved: State, now: State) -> None:
     if differing := [
         f"its {role} is {before.get(role, 'built in')}, and here {after.get(role, 'built in')}"
         for role in {**before, **after}
-        if before.get(role) != after.get(role) and role not in _WATCHING
+        if before.get(role) != after.get(role) and role not in _OBSERVERS
     ]:
         raise Mismatch(
             f"{folder} was trained by {saved['trainer']}: {'; '.join(differing)}. Continue it"

@@ -19,7 +19,7 @@ from briskrl.rollouts import RolloutStorage
 from briskrl.seeding import derive_seed, separate_randomness
 from briskrl.spaces.layout import Layout
 
-# Multiply-adds of a minibatch's widest layer, from which a further thread and a GPU pay.
+# More threads, and a GPU, are faster from this many multiply-adds in a minibatch's largest layer.
 _WORK_FOR_THREADS = 256 * 256 * 256
 _WORK_FOR_CUDA = 512 * 512 * 512
 _BYTES_PER_PARAMETER = 16  # the weight, its gradient and Adam's two moments
@@ -51,7 +51,7 @@ def claim_device(
     work = float("inf") if is_large else batch_size * max(layers, default=0)
     device = choose_device(config["device"], work, simulators)
     require_memory(sum(layers) * _BYTES_PER_PARAMETER, "The network", "its sizes", device)
-    job.process.resources.enter_context(job.router.build(_computing, work=work))
+    job.process.resources.enter_context(job.router.build(_thread_settings, work=work))
     job.process.resources.enter_context(separate_randomness(derive_seed(config["seed"], "run")))
     return device
 
@@ -76,7 +76,9 @@ def choose_device(device: str, work: float, simulators: torch.device | None = No
 
 
 @contextmanager
-def _computing(num_threads: int | str, work: float, cuda_deterministic: bool) -> Iterator[int]:
+def _thread_settings(
+    num_threads: int | str, work: float, cuda_deterministic: bool
+) -> Iterator[int]:
     """Set the thread counts and determinism for a block, and then put them back."""
     automatic = usable_cores() if work >= _WORK_FOR_THREADS else 1
     threads = automatic if isinstance(num_threads, str) else num_threads
@@ -108,7 +110,7 @@ def require_memory(size: float, what: str, remedy: str, device: torch.device | N
 
 
 def require_room(storage: RolloutStorage, device: torch.device) -> None:
-    """Refuse storage, given on the meta device, that the real device cannot hold."""
+    """Raise if `device` cannot hold this storage, which was built on torch's meta device."""
     held = [*vars(storage).values(), *storage.observations.values()]
     size = sum(each.nbytes for each in held if isinstance(each, torch.Tensor))
     # The normaliser may copy the observations once, and the targets need a few arrays for a while.

@@ -91,11 +91,10 @@ def learned_rewards(
     if isinstance(envs, PolicyEnvs) or config["algorithm"] == "bc":
         raise UserError("A reward model needs one agent that plays: no game, and no algorithm=bc.")
     router.used |= {"reward_model_weight", "env_reward_weight"}
-    of_env = config["env_reward_weight"]
-    weights = Weights(
-        config["reward_model_weight"],
-        float(not model.replaces_reward) if of_env is None else of_env,
-    )
+    env_weight = config["env_reward_weight"]
+    if env_weight is None:
+        env_weight = 0.0 if model.replaces_reward else 1.0
+    weights = Weights(model=config["reward_model_weight"], env=env_weight)
     if not (weights.model or weights.env):
         raise UserError("Both rewards have a weight of 0. For a baseline, add env_reward_weight=1.")
     options, generator = router.build(BackendOptions), np.random.default_rng(seed)

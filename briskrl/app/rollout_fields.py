@@ -15,7 +15,7 @@ class RolloutFields:
         self._others = {name: getattr(rollouts, name) for name in _FILLED + _FILLED_BY_CRITIC}
 
     def reclaim(self) -> None:
-        """Put back each tensor that has been replaced, with its successor's contents."""
+        """Where a callback assigned a new tensor, copy it into the original and restore that."""
         rollouts = self._rollouts
         for name, own in self._others.items():
             if (now := getattr(rollouts, name)) is not own:

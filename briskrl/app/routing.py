@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from briskrl.app.hooks import (
     HOOKS,
     NAMED,
-    SEAMS,
+    SUPER_ARGUMENTS,
     claimed_keys,
     is_users_task,
     signatures,
@@ -41,8 +41,9 @@ class Router:
         given: the keys that the user has set.
 
     Attributes:
-        config: briskrl's own view of it. A key that the trainer has claimed is at its default.
-        settings: as the user has it.
+        config: what briskrl's own code reads. A key that the trainer has claimed, as an option
+            of its own, is at briskrl's default here.
+        settings: the config as the user gave it, with the values of any claimed keys.
         used: the keys that a hook or a part has taken so far.
         dataset: the one at `dataset.path`, once a part has read it.
     """
@@ -122,7 +123,7 @@ _current_call: ContextVar[_Call | None] = ContextVar("current_call", default=Non
 
 @dataclass
 class HookCall:
-    """Calls a hook with no router at hand. It pickles, for a worker."""
+    """A call of a hook that can be pickled, so that a worker can make it without the router."""
 
     owner: type
     hook: str
@@ -192,7 +193,7 @@ def _call_filled(
     if _reads_its_kwargs(function, own):
         call.router.used |= arguments.keys() - given.keys()
     else:
-        call.router.used |= {each.name for each in own} & arguments.keys() - given.keys()
+        call.router.used |= ({each.name for each in own} & arguments.keys()) - given.keys()
     arguments |= given
     for parameter in _unbound(own, positional):
         if parameter.name not in arguments and parameter.default is parameter.empty:
@@ -227,7 +228,7 @@ def _offered_to(
     may_keep_defaults = bool(parents) and not (call.hook == hook and is_outermost)
 
     # If the config has one of these, it is the trainer's own option, and only for who names it.
-    private = {*call.router.claimed, *SEAMS.get(hook, ())}
+    private = {*call.router.claimed, *SUPER_ARGUMENTS.get(hook, ())}
 
     wanted = _unbound(own, positional)
     if _takes_any_keyword(own) and positional <= len(_positional(own)):

@@ -73,6 +73,7 @@ class Run:
         return not {"train/success", "eval/success"}.isdisjoint(self._job.reports.latest)
 
     def ready_agent(self) -> None:
+        """Run `before_agent_use`, the normaliser's warm-up, if it has not run yet."""
         waiting, self.before_agent_use = self.before_agent_use, None
         if waiting:
             waiting()
@@ -88,7 +89,7 @@ class Run:
 
     @property
     def agents(self) -> dict[str, Agent]:
-        """In a game, each policy's by its name; `agent` is the first. Otherwise that, under ""."""
+        """A game's agents by policy name, with `agent` first. Otherwise `{"": agent}`."""
         agent = self.agent
         return self.game.agents if self.game else {"": agent}
 
@@ -139,7 +140,10 @@ class Run:
 
     def frozen(self) -> "Run":
         """Return a copy whose agent, frames and state stay as they are now."""
-        twin = copy.copy(self)
-        twin.agent, twin.eval_episodes = copy_agent(self.agent), {}
-        twin._progress, twin._checkpointer = copy.copy(self._progress), self._checkpointer.frozen()
-        return twin
+        copied = copy.copy(self)
+        copied.agent, copied.eval_episodes = copy_agent(self.agent), {}
+        copied._progress, copied._checkpointer = (
+            copy.copy(self._progress),
+            self._checkpointer.frozen(),
+        )
+        return copied

@@ -12,7 +12,7 @@ from briskrl.state import State
 
 @dataclass(frozen=True)
 class SamplingState:
-    """Beside the sampler's own state, two sums for each episode that are the learner's."""
+    """The sampler's state, with the learner's running totals for each episode in progress."""
 
     sampler: Sampler
     rollouts: RolloutStorage

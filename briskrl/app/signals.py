@@ -34,7 +34,7 @@ class Signals:
         return self
 
     def reclaim(self) -> None:
-        """A simulator may set handlers as it starts. The system's own would lose the run."""
+        """Install our handlers again if a simulator reset them. The defaults would not save."""
         for number in self._previous.keys() & {signal.SIGINT, signal.SIGTERM}:
             handler = signal.getsignal(number)
             if handler in (signal.SIG_DFL, signal.default_int_handler):

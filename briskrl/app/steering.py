@@ -25,7 +25,9 @@ def _kind(name: str, value: float) -> type:
 
 
 class Steering:
-    """Each edit is noted with its frame, so that a resume from before it meets it at the same one.
+    """Reads `steer.yaml` when it changes, and logs each edit with its frame in `steer.jsonl`.
+
+    A run that is resumed from before an edit applies it again at the same frame.
 
     Args:
         frames: those at which this process starts.
@@ -35,16 +37,16 @@ class Steering:
         self._path, self._seen = path, (0, 0, 0)
         self._log = path.with_suffix(".jsonl")
         self._edits = read_rows(self._log)
-        self._ahead = deque(edit for edit in self._edits if edit["frames"] >= frames)
+        self._to_replay = deque(edit for edit in self._edits if edit["frames"] >= frames)
         self._options = {
             name: Option(
-                name,
-                _kind(name, value),
-                None,
-                "",
-                _LEAST.get(name),
-                _ABOVE.get(name),
-                None,
+                name=name,
+                annotation=_kind(name, value),
+                default=None,
+                help="",
+                least=_LEAST.get(name),
+                above=_ABOVE.get(name),
+                most=None,
                 free=True,
             )
             for name, value in settings.items()
@@ -55,10 +57,10 @@ class Steering:
 
     def poll(self, frames: int) -> dict[str, float]:
         """Return the values that are to hold from these frames on, if there are new ones."""
-        if self._ahead:
+        if self._to_replay:
             due: dict[str, float] = {}
-            while self._ahead and self._ahead[0]["frames"] <= frames:
-                due |= self._ahead.popleft()["values"]
+            while self._to_replay and self._to_replay[0]["frames"] <= frames:
+                due |= self._to_replay.popleft()["values"]
             return {name: value for name, value in due.items() if name in self._options}
         values = self._read()
         if values and not (self._edits and self._edits[-1]["values"] == values):

@@ -154,7 +154,7 @@ class Training:
         return max(1, math.ceil(frames / self._frames_per_rollout))
 
     def add_learned_rewards(self) -> None:
-        """If there is a reward model, let it pay for the rollout, and then learn from it."""
+        """If there is a reward model, add its rewards to the rollout, and then train it."""
         if self.rewards:
             with self.run.timer.phase("reward_model"):
                 self.metrics.add(self.rewards.after_collecting())

@@ -10,9 +10,11 @@ from briskrl.envs.contract import Envs
 
 
 class Unsaved:
-    """Args:
-    seeded: whether episodes are seeded one by one.
-    helpers: the aggregator and the callbacks.
+    """Finds state that a checkpoint does not hold, so that the user can be told.
+
+    Args:
+        seeded: whether episodes are seeded one by one.
+        helpers: the aggregator and the callbacks.
     """
 
     def __init__(
@@ -34,7 +36,7 @@ class Unsaved:
 
     def start(self) -> None:
         """Call it after `on_start`, whose work each process does again."""
-        self._first = list(map(_glance, self._helpers))
+        self._first = list(map(_summarize, self._helpers))
         self._learning = self._learning_parameters(self._agent)
 
     def _learning_parameters(self, agent: nn.Module) -> set[str]:
@@ -42,9 +44,9 @@ class Unsaved:
         return {name for name, x in agent.named_parameters() if x.requires_grad or x in waiting}
 
     def watch(self) -> None:
-        """An aggregator is emptied at each report, so it must be seen before one."""
+        """Note which helpers have changed. Call it before a report, which empties an aggregator."""
         for helper, first in zip(self._helpers, self._first, strict=False):
-            for name, value in _glance(helper).items():
+            for name, value in _summarize(helper).items():
                 if first.get(name, ...) != value:
                     self._changed[f"{type(helper).__name__}.{name}, as it has no state_dict"] = None
 
@@ -64,13 +66,14 @@ class Unsaved:
         if changed := self._learning ^ self._learning_parameters(self._agent):
             yield f"that {min(changed)} has been frozen or thawed"
         yield from envs.unsaved()
-        yield from suites.envs.unsaved() if suites else ()
+        if suites:
+            yield from suites.envs.unsaved()
         self.watch()
         yield from self._changed
 
 
-def _glance(helper: object) -> dict[str, object]:
-    """Return its numbers, and the sizes of its containers."""
+def _summarize(helper: object) -> dict[str, object]:
+    """Return its plain attributes and the sizes of its containers, to detect changes cheaply."""
     seen: dict[str, object] = {}
     for name, value in getattr(helper, "__dict__", {}).items():
         if isinstance(value, bool | int | float | str):

@@ -55,7 +55,7 @@ def unused_keys(router: Router, envs: Envs | PolicyEnvs) -> list[str]:
         foreign |= {key for key, each in schema.OPTIONS.items() if is_for_games(each.name)}
     elif router.config["algorithm"] in ON_POLICY:
         keys.add("self_play_kl_coef")
-    unused = keys - used | inert | foreign - router.claimed
+    unused = (keys - used) | inert | (foreign - router.claimed)
     return [key for key in schema.OPTIONS if key in unused]
 
 
@@ -67,7 +67,7 @@ def _may_build_elsewhere(router: Router) -> bool:
     """Whether `make_env` may run in processes that are not ours, which report nothing."""
     overrides = [method.__func__ for _, method in versions(router.owner, "make_vec_envs")[:-1]]
     codes = [inspect.unwrap(each).__code__ for each in overrides]
-    for code in codes:  # it grows
+    for code in codes:  # nested functions are appended as it goes
         codes += filter(inspect.iscode, code.co_consts)
     return "vec_env" in router.used or any("make_env" in code.co_names for code in codes)
 
@@ -79,17 +79,13 @@ def _encoder_shapes_inputs(layout: Layout) -> bool:
     return other.signature() != layout.signature()
 
 
-def changed_among(router: Router, keys: list[str]) -> list[str]:
-    """Return those that are not at their defaults."""
-    return [key for key in keys if plain(router.config[key]) != schema.DEFAULTS[key]]
-
-
 def warn_of_unused(router: Router, unused: list[str]) -> None:
-    # A run's config.yaml gives every key, and says nothing by those that are at their defaults.
-    is_replay = router.config["config_file"] is not None
+    # A run's config.yaml lists every key, so one that is at its default was not really chosen.
+    if router.config["config_file"] is not None:
+        unused = [key for key in unused if plain(router.config[key]) != schema.DEFAULTS[key]]
     named = [
         key
-        for key in (changed_among(router, unused) if is_replay else unused)
+        for key in unused
         if key in router.given and not (key == "scale_actions" and not router.config[key])
     ]
     if named:

@@ -56,8 +56,9 @@ class EpisodeAggregator(Means):
                 self.add("success", episode.success)
             if episode.policy is not None:
                 self.add(f"{episode.policy}/return", episode.return_)
-            for outcome in OUTCOMES if episode.outcome else ():
-                self.add(outcome, episode.outcome == outcome, episode.weight)
+            if episode.outcome:
+                for outcome in OUTCOMES:
+                    self.add(outcome, episode.outcome == outcome, episode.weight)
 
     def pop(self, prefix: str = "") -> dict[str, float]:
         if "success" in self._totals:  # an environment may give the key only when it is true
@@ -85,15 +86,15 @@ class InfosAggregator(Means):
 def mean_interval(values: list[float]) -> tuple[float, float]:
     """Student's 95% interval of the mean."""
     error = statistics.stdev(values) / math.sqrt(len(values))
-    mean, reach = statistics.fmean(values), float(stdtrit(len(values) - 1, 0.975)) * error
-    return mean - reach, mean + reach
+    mean, half_width = statistics.fmean(values), float(stdtrit(len(values) - 1, 0.975)) * error
+    return mean - half_width, mean + half_width
 
 
 def rate_interval(rate: float, count: int) -> tuple[float, float]:
-    """Wilson's 95% interval of a proportion, which stays honest at 0 and 1."""
+    """Wilson's 95% interval of a proportion, which is valid at 0 and 1 too."""
     weight = statistics.NormalDist().inv_cdf(0.975) ** 2 / count
-    reach = math.sqrt(weight * rate * (1 - rate) + weight**2 / 4)
-    low, high = ((rate + weight / 2 + side * reach) / (1 + weight) for side in (-1, 1))
+    half_width = math.sqrt(weight * rate * (1 - rate) + weight**2 / 4)
+    low, high = ((rate + weight / 2 + side * half_width) / (1 + weight) for side in (-1, 1))
     return max(0.0, min(low, rate)), min(1.0, max(high, rate))
 
 
@@ -109,9 +110,8 @@ def evaluation_metrics(
         interval = mean_interval([each.return_ for each in episodes])
         metrics[f"{prefix}return_low"], metrics[f"{prefix}return_high"] = interval
     if f"{prefix}success" in metrics:
-        rate = metrics[f"{prefix}success"] = sum(bool(each.success) for each in episodes) / len(
-            episodes
-        )
+        successes = sum(bool(each.success) for each in episodes)
+        rate = metrics[f"{prefix}success"] = successes / len(episodes)
         interval = rate_interval(rate, len(episodes))
         metrics[f"{prefix}success_low"], metrics[f"{prefix}success_high"] = interval
     metrics[f"{prefix}episodes"] = len(episodes)
@@ -120,7 +120,7 @@ def evaluation_metrics(
 
 
 class Timer:
-    """Seconds since the first step, in all and by phase, without those between processes."""
+    """Seconds since the first step, in all and by phase. The pause before a resume is left out."""
 
     def __init__(self) -> None:
         self._phases: dict[str, float] = {}

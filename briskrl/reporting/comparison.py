@@ -131,7 +131,9 @@ def interval(values: np.ndarray, statistic: Statistic) -> np.ndarray:
 
 @dataclass
 class Group:
-    """Runs that share a row. One per method and seed counts: a finished one, if any has finished.
+    """The runs in one row of the table.
+
+    One run counts for each method and seed. Unfinished runs count only if none has finished.
 
     Attributes:
         methods: by its folder, the label of each run's settings and code.
@@ -200,9 +202,9 @@ def _method_labels(results: list[Result]) -> dict[Path, str]:
     alike: dict[str, list[Result]] = {}
     for each in results:
         words = [f"{key}={each.settings.get(key, 'unset')}" for key in varied if each.uses(key)]
-        alike.setdefault(" ".join([each.trainer, *words] if has_trainers else words), []).append(
-            each
-        )
+        if has_trainers:
+            words.insert(0, each.trainer)
+        alike.setdefault(" ".join(words), []).append(each)
 
     labels = {}
     for label, members in alike.items():

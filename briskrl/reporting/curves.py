@@ -37,10 +37,10 @@ class _Axis:
 
 
 def _count(number: float) -> str:
-    size, suffix = next(
-        (pair for pair in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if number >= pair[0]), (1, "")
-    )
-    return f"{number / size:g}{suffix}"
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if number >= size:
+            return f"{number / size:g}{suffix}"
+    return f"{number:g}"
 
 
 def _panel(title: str, given: Sequence[Point]) -> str:

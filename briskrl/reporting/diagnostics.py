@@ -17,7 +17,11 @@ def _recent(rows: Rows, key: str) -> float | None:
 
 
 def _collapse_threshold(actions: ActionLayout) -> float:
-    """The entropy of 2% of a uniform choice's, and of Gaussians with 2% of the bounds' reach."""
+    """Return the entropy below which a policy counts as collapsed.
+
+    For discrete actions it is 2% of the largest possible. For a continuous one it is that of a
+    Gaussian whose deviation is 2% of half the action's range, and at most 0.02.
+    """
     choices = sum(map(math.log, actions.categories))
     reaches = [min(reach, 1) or 1 for reach in actions.reach.tolist()]
     spread = 0.02 * math.sqrt(2 * math.pi * math.e)

@@ -5,7 +5,11 @@ import io
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 SECTIONS = {
     "Returns": ("train/return", "eval/return", "train/length", "train/success", "eval/success"),
@@ -41,7 +45,7 @@ _PLOTS: Any = {
 
 
 @contextmanager
-def new_figure(width: float, height: float) -> Iterator[Any]:
+def new_figure(width: float, height: float) -> Iterator["Figure"]:
     """Yield a figure that needs no display, and leaves a notebook's own settings alone."""
     import matplotlib  # slow to import
     from matplotlib.figure import Figure
@@ -50,14 +54,14 @@ def new_figure(width: float, height: float) -> Iterator[Any]:
         yield Figure((width, height))
 
 
-def count_axis(axis: Any) -> None:
+def count_axis(axis: "Axes") -> None:
     """Label the x axis as 50k and 1M."""
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
     axis.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(4))
 
 
-def image(figure: Any, description: str) -> str:
+def image(figure: "Figure", description: str) -> str:
     drawn = io.BytesIO()
     figure.savefig(drawn, format="svg")
     return picture(drawn.getvalue(), description)

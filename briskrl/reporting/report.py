@@ -93,8 +93,9 @@ def _curves(rows: Rows) -> str:
     for key in keys:
         ends = f"{key}_low", f"{key}_high"
         chosen = [row for row in rows if key in row]
+        stride = math.ceil(len(chosen) / _MOST_POINTS)
         curves[key] = [
             Point(row["frames"], row[key], *(row[end if end in row else key] for end in ends))
-            for row in chosen[:: -math.ceil(len(chosen) / _MOST_POINTS)]
+            for row in chosen[::-stride]  # backwards, so that the last report is always drawn
         ]
     return pages.picture(draw_curves(curves), f"Against frames: {', '.join(keys)}")

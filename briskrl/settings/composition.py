@@ -1,4 +1,4 @@
-"""What each way in has been given, in the one form that `Layering` takes."""
+"""The settings given to the command line, `main` or `train`, in the form that `Layering` takes."""
 
 import copy
 import re

@@ -51,7 +51,7 @@ def _is_log_dir(key: str) -> bool:
 
 
 def _swept_keys(job: HydraConf) -> list[str]:
-    """A job has only its own overrides. Hydra's basic sweeper leaves the sweep's in a file."""
+    """Return the keys that the sweep varies. Only `multirun.yaml` records them."""
     record = Path(job.runtime.cwd, job.sweep.dir, "multirun.yaml")
     if not record.exists():
         return []

@@ -18,7 +18,8 @@ from briskrl.storage.checkpoints import Checkpoint
 from briskrl.storage.folder import CONFIG, checkpoints_in
 from briskrl.storage.sources import CheckpointReader
 
-# What marks an import path in keys whose names an older trainer, or an environment, may use freely.
+# The characters that mark an import path or a Python object in these keys. Only the top-level key
+# is checked, since an older trainer or an environment may have an argument of the same name.
 _LATER_IMPORTS = {"self_play_opponent": ":<", "reward_model": ":<."}
 
 

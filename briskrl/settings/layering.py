@@ -24,11 +24,13 @@ class Settings:
     """Flat settings, resolved and checked one by one. The schema's defaults are not among them.
 
     Attributes:
-        defaults: the keys of `conf/config.yaml`, which lie under those of a loaded run.
-        chosen: the keys of the groups, of `config_file` and of the command line, which lie over.
+        defaults: the keys of `conf/config.yaml`. A loaded run's settings override them.
+        chosen: the keys of the groups, of `config_file` and of the command line. They override
+            a loaded run's settings.
         given: the keys that the user gave: `chosen`, less those from a group's default choice,
             and those that only the algorithm's preset gives.
-        of_algorithm: the latter, but for its name. They lie under those of a loaded run.
+        of_algorithm: the keys that only the algorithm's preset gives, except `algorithm` itself.
+            A loaded run's settings override them.
         of_experiment: the keys that only the experiment's preset gives.
     """
 
@@ -104,7 +106,7 @@ class Layering:
         )
 
     def _in_order(self, composition: Composition, config_file: Layer) -> list[ConfFile]:
-        """Return the files of `conf/`. An experiment that names its algorithm lies over that."""
+        """Return the files of `conf/`. An experiment overrides the algorithm that it names."""
         files = composition.conf_files(config_file)
         experiments = [each for each in files if each.group == "experiment"]
         named = _stack(self._flat(each.settings) for each in experiments).get("algorithm")
@@ -168,8 +170,8 @@ class Layering:
         unknown = [key for key in unknown if settings[key] is not None or not choices_of(key)]
         refuse_other_names(unknown)
         names = [each.name for each in self.options.values()] + [*self.added, *RENAMED, *SWITCHES]
-        for key in unknown:
-            name = re.sub(rf"^({'|'.join(own.sections)})_", r"\1.", key)
+        if unknown:
+            name = re.sub(rf"^({'|'.join(own.sections)})_", r"\1.", unknown[0])
             raise UserError(f"Unknown key {name}.{did_you_mean(name, names) or ' See --help.'}")
         references = " ".join([*re.findall(r"\$\{[^}]*", str(plain(settings))), *referred_to])
         for path in sorted(own.unknown):

@@ -38,7 +38,7 @@ class _Node:
 
 
 def check_yaml(text: str, where: str) -> None:
-    """It reads the parser's events, so no alias is followed. Bad syntax raises as YAML's own."""
+    """Check a file by its parser events, expanding no alias. Bad syntax raises `YAMLError`."""
     anchored: dict[str, _Node] = {}
     open_nodes = [_Node(None)]
     for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):

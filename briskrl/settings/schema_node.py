@@ -23,7 +23,7 @@ class _DefaultNode(AnyNode):
         super()._set_value(value, flags)
         self._set_flag(_FLAG, None)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_DefaultNode":
+    def __deepcopy__(self, memo: dict[int, object]) -> "_DefaultNode":
         copied = _DefaultNode()
         self._deepcopy_impl(copied, memo)
         return copied

@@ -32,7 +32,7 @@ class Checkpoint(NamedTuple):
 
 
 class DamagedCheckpoint(UserError):
-    """The file is not what was written."""
+    """The file's contents do not match its checksum."""
 
 
 def pack(value: object, where: str = "state") -> Any:

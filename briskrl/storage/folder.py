@@ -90,7 +90,7 @@ def find_checkpoint(
 
 
 def with_sound_buffer(newest: Checkpoint) -> Checkpoint:
-    """Return it; or if a chunk of its replay buffer is damaged, an earlier one that is whole."""
+    """Return `newest`, or if its replay buffer is damaged, an earlier one that is intact."""
     folder = newest.path.parent
     if not (damage := find_damage(folder, newest.state)):
         return newest

@@ -23,7 +23,7 @@ Labels = list[str]
 Axes = dict[int, Labels]  # of one tensor. Axis 1 is a layer's inputs
 _STATISTICS = ("count", "mean", "variance", "shift", "scale")
 _LAYER = r"(trunk|actor|critic|actor\.layers|network\.layers|critic\.members\.\d+)\.\d+\.weight"
-_BY_VALUE = (
+_PER_CONTINUOUS_ACTION = (
     *("log_std", "action_bounds.centre", "action_bounds.reach"),
     *("action_scale.centre", "action_scale.reach"),
 )
@@ -135,7 +135,7 @@ def _axes(layout: Layout, weights: Weights, frame_stack: int) -> dict[str, Axes]
     axes = {f"obs_normalizer.{name}": {0: vector} for name in _STATISTICS}
 
     logits, values = layout.actions.labels()
-    axes |= {name: {-1: values} for name in _BY_VALUE}
+    axes |= {name: {-1: values} for name in _PER_CONTINUOUS_ACTION}
     layers = [name for name in weights if re.fullmatch(r"actor(\.layers)?\.\d+\.bias", name)]
     for bias in layers[-1:]:
         seconds = [f"second {label}" for label in values]  # a deviation, or a Beta's other shape
@@ -158,8 +158,8 @@ def _axes(layout: Layout, weights: Weights, frame_stack: int) -> dict[str, Axes]
             "network.layers.0.weight",
             "actor.layers.0.weight",
         )
-        for name in [each for each in (*candidates, *off_policy) if each in weights][:1]:
-            axes.setdefault(name, {})[1] = _inputs(layout, weights, role == "critic", frame_stack)
+        if first := next((each for each in (*candidates, *off_policy) if each in weights), None):
+            axes.setdefault(first, {})[1] = _inputs(layout, weights, role == "critic", frame_stack)
     for name in weights:
         if re.fullmatch(r"critic\.members\.\d+\.0\.weight", name):
             axes[name] = {1: _inputs(layout, weights, True, frame_stack) + values}

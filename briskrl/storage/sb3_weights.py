@@ -20,14 +20,13 @@ def convert(weights: Weights, layout: Layout) -> tuple[Weights, dict[str, list[i
     widths: dict[str, list[int]] = {"actor": [], "critic": []}
     has_cnn = bool(layout.observations.images)
     for name, tensor in weights.items():
-        prefix, number, kind = ["", "", *name.rsplit(".", 2)][-3:]
+        layer, _, kind = name.rpartition(".")
+        prefix, _, number = layer.rpartition(".")
         if prefix in _LAYERS:
             agent[f"{_LAYERS[prefix]}.{number}.{kind}"] = tensor
             if kind == "bias":
                 widths[_LAYERS[prefix]].append(len(tensor))
-        elif (
-            name != "log_std" and (prefix or number not in _HEADS) and not (has_cnn and CNN in name)
-        ):
+        elif not (name == "log_std" or layer in _HEADS or (has_cnn and CNN in name)):
             raise not_plain(name)
     for head, role in _HEADS.items():
         for kind in ("weight", "bias"):
