@@ -35,6 +35,16 @@ class Page(HTMLParser):
         self.text += data + "\n"
 
 
+def test_an_evaluation_does_not_speak_of_frames(fit, capsys):
+    trained = fit()["dir"]
+    capsys.readouterr()
+    folder = fit(mode="eval", load_path=trained, eval_episodes=1, html_report=True)["dir"]
+    printed = capsys.readouterr().out
+    assert printed.splitlines()[-1].startswith("evaluation finished, eval/return")
+    assert "frames" not in printed
+    assert "evaluation finished" in Page(folder / "report.html").text
+
+
 def test_the_report_is_self_contained_and_names_stay_text(fit):
     page = Page(fit(html_report=True, name=HOSTILE, eval_interval=256)["dir"] / "report.html")
     assert "script" not in page.tags and HOSTILE in page.text
