@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 
 from briskrl.app.run import Run
-from briskrl.envs.adapters.old_gym import kinds_of
+from briskrl.envs.wrapping import kinds_of
 from briskrl.errors import UserError, did_you_mean
 from briskrl.imports import instantiate
 from briskrl.state import State, Stateful

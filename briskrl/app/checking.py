@@ -19,11 +19,11 @@ from briskrl.app.environments import encoding, make_envs, start_curriculum
 from briskrl.app.findings import Finding, Sample
 from briskrl.app.games import find_game
 from briskrl.app.routing import Config, Router
-from briskrl.envs.adapters.old_gym import layers
 from briskrl.envs.contract import EnvFailure, Envs
 from briskrl.envs.given import GivenEnv
 from briskrl.envs.identity import about_normalizers
 from briskrl.envs.pool import Pool
+from briskrl.envs.wrapping import layers
 from briskrl.errors import UserError, counted, forget_notices, quietly, warnings_so_far
 from briskrl.games.lineup import Lineup
 from briskrl.sampling.probing import Behaviour, probe, trace

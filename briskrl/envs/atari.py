@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from briskrl.envs.adapters.old_gym import GymEnv
+from briskrl.envs.wrapping import GymEnv
 from briskrl.episodes import Info
 from briskrl.errors import UserError
 

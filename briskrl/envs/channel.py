@@ -1,48 +1,12 @@
-"""What a parent and its workers share: a connection for commands and a file mapped in memory."""
+"""The connection over which a parent sends commands to a worker, and gets its answers."""
 
-import mmap
 import os
 import select
-import tempfile
 import time
 from multiprocessing.connection import Connection
 
-import numpy as np
-from numpy.typing import DTypeLike
-
-from briskrl.envs.contract import Buffers
-from briskrl.spaces.layout import Layout
-
 STEP = b""  # the command to step, and the answer when no episode ended; all else is a pickle
-_CACHE_LINE = 64
-_BACK_OFF = 200  # waits without polling, after polling has made an answer late
-
-
-def anonymous_file() -> int:
-    """Open a file with no name, so that nothing is left behind however the processes end."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("briskrl")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
-
-
-def shared_buffers(descriptor: int, layout: Layout, count: int) -> Buffers:
-    """Lay the buffers out in the file. Each process that does so sees the same arrays."""
-    sizes = []
-
-    def measure(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        sizes.append(-(-size // _CACHE_LINE) * _CACHE_LINE)
-        return np.empty(0)
-
-    Buffers.allocate(layout, count, measure)
-    if os.fstat(descriptor).st_size < sum(sizes):
-        os.ftruncate(descriptor, sum(sizes))
-    memory = mmap.mmap(descriptor, sum(sizes))
-    offsets = iter(np.cumsum([0, *sizes]).tolist())
-    return Buffers.allocate(
-        layout, count, lambda shape, dtype: np.ndarray(shape, dtype, memory, next(offsets))
-    )
+_BACK_OFF = 200  # how many waits skip the polling, once polling has delayed an answer
 
 
 class Channel:

@@ -4,10 +4,11 @@ from typing import Any
 
 import gymnasium
 
-from briskrl.envs.adapters.old_gym import as_gymnasium, layers, owner_of
+from briskrl.envs.adapters.old_gym import as_gymnasium
 from briskrl.envs.games.contract import is_game
 from briskrl.envs.identity import identify, is_rsl_rl, single_envs
 from briskrl.envs.make import is_batched
+from briskrl.envs.wrapping import layers, owner_of
 
 
 def is_env_object(value: object) -> bool:

@@ -4,8 +4,8 @@ from typing import Any
 
 import gymnasium
 
-from briskrl.envs.adapters.old_gym import kinds_of, layers, owner_of
 from briskrl.envs.contract import Identity
+from briskrl.envs.wrapping import kinds_of, layers, owner_of
 from briskrl.spaces.values import is_tensor
 
 # These change neither observations nor actions.

@@ -7,11 +7,12 @@ from typing import Any
 
 import gymnasium
 
-from briskrl.envs.adapters.old_gym import GymEnv, as_gymnasium, layers
+from briskrl.envs.adapters.old_gym import as_gymnasium
 from briskrl.envs.atari import AtariProtocol
 from briskrl.envs.games.contract import is_game
 from briskrl.envs.identity import is_rsl_rl, is_simulator
 from briskrl.envs.registry import is_envpool, is_registered, resolve_env
+from briskrl.envs.wrapping import GymEnv, layers
 from briskrl.errors import UserError
 from briskrl.extras import require
 from briskrl.imports import instantiate, locate, named_by, takes

@@ -14,8 +14,7 @@ import cloudpickle
 import numpy as np
 
 from briskrl.cores import allowed_cores, usable_cores
-from briskrl.envs.adapters.old_gym import GymEnv
-from briskrl.envs.channel import STEP, anonymous_file, shared_buffers
+from briskrl.envs.channel import STEP
 from briskrl.envs.contract import (
     UNSEEDED,
     Buffers,
@@ -29,8 +28,10 @@ from briskrl.envs.contract import (
 )
 from briskrl.envs.make import EnvFactory
 from briskrl.envs.shard import Shard
+from briskrl.envs.shared_memory import anonymous_file, shared_buffers
 from briskrl.envs.variants import Variant
 from briskrl.envs.worker import Worker
+from briskrl.envs.wrapping import GymEnv
 from briskrl.episodes import Score
 from briskrl.errors import UserError, counted, notify
 from briskrl.seeding import derive_seed

@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from briskrl.envs.adapters.old_gym import GymEnv, kinds_of, layers
+from briskrl.envs.wrapping import GymEnv, kinds_of, layers
 from briskrl.episodes import Info, Score
 from briskrl.spaces.values import as_flag, as_number
 

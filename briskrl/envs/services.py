@@ -1,7 +1,5 @@
 """How a sampler runs code of its own in a worker, beside the worker's environments."""
 
-import mmap
-import os
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
@@ -23,15 +21,3 @@ class Service:
 
     def work_until_command(self) -> None:
         """Do whatever needs no command, and return once one is waiting."""
-
-
-def free_offset(memory: int) -> int:
-    """Return where a further mapping may begin in the workers' shared file."""
-    return -(-os.fstat(memory).st_size // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
-
-
-def map_shared(memory: int, offset: int, size: int) -> mmap.mmap:
-    """Map part of that file, and extend it if need be."""
-    if os.fstat(memory).st_size < offset + size:
-        os.ftruncate(memory, offset + size)
-    return mmap.mmap(memory, size, offset=offset)

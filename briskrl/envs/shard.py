@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from briskrl.envs.adapters.old_gym import GymEnv, convert_space, five_values, owner_of
+from briskrl.envs.adapters.old_gym import convert_space, five_values
 from briskrl.envs.contract import (
     IDLE,
     Buffers,
@@ -26,6 +26,7 @@ from briskrl.envs.infos import merger, plain_info, warn_of_late_mask
 from briskrl.envs.make import EnvFactory, seeding_is_costly
 from briskrl.envs.scores import score_in
 from briskrl.envs.variants import EnvSlot, Variant, constructor_seed
+from briskrl.envs.wrapping import GymEnv, owner_of
 from briskrl.episodes import Info, Score
 from briskrl.errors import UserError, notify_once
 from briskrl.seeding import derive_seed

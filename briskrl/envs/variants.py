@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
 
-from briskrl.envs.adapters.old_gym import GymEnv, as_gymnasium, layers, owner_of, with_info
+from briskrl.envs.adapters.old_gym import as_gymnasium, with_info
 from briskrl.envs.games.contract import is_game
 from briskrl.envs.games.env import GameAsEnv, GameOptions
 from briskrl.envs.make import is_batched
 from briskrl.envs.scores import keep_score
+from briskrl.envs.wrapping import GymEnv, layers, owner_of
 from briskrl.episodes import Info
 from briskrl.errors import UserError
 from briskrl.seeding import derive_seed

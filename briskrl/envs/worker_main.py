@@ -12,10 +12,11 @@ from multiprocessing.connection import Connection
 import cloudpickle
 import numpy as np
 
-from briskrl.envs.channel import STEP, Channel, shared_buffers
+from briskrl.envs.channel import STEP, Channel
 from briskrl.envs.contract import Buffers, EnvFailure
 from briskrl.envs.services import Service, WorkerContext
 from briskrl.envs.shard import Shard
+from briskrl.envs.shared_memory import shared_buffers
 from briskrl.errors import warnings_so_far
 from briskrl.seeding import GlobalGenerators, derive_seed
 from briskrl.spaces.layout import Layout

@@ -8,7 +8,7 @@ from briskrl.envs.contract import EnvFailure, Envs
 from briskrl.envs.games.record import GameRecord
 from briskrl.episodes import Episode, SuccessCriterion
 from briskrl.games.lineup import Lineup
-from briskrl.games.table import episodes_of
+from briskrl.games.results import episodes_of
 from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.base import BaseSampler
 from briskrl.sampling.collector import Collector, Steppable

@@ -12,7 +12,8 @@ from briskrl.episodes import Episode, Info, SuccessCriterion
 from briskrl.games.base_sampler import require_finite, rows_after_step
 from briskrl.games.lineup import Lineup
 from briskrl.games.players import NetworkPlayer, Player
-from briskrl.games.table import OURS, Table, episodes_of
+from briskrl.games.results import episodes_of
+from briskrl.games.table import OURS, Table
 from briskrl.reporting.aggregators import EpisodeAggregator, mean_interval
 from briskrl.seeding import derive_seed, separate_randomness
 from briskrl.spaces.noise import Noise

@@ -13,8 +13,9 @@ from briskrl.games.base_sampler import BaseGameSampler
 from briskrl.games.league import League
 from briskrl.games.learners import PolicyActors
 from briskrl.games.lineup import Lineup
+from briskrl.games.results import outcome_of
 from briskrl.games.streams import MoveStreams
-from briskrl.games.table import OURS, Table, outcome_of
+from briskrl.games.table import OURS, Table
 from briskrl.interfaces import Actor
 from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.scheduler import EpisodeScheduler

@@ -1,14 +1,10 @@
-"""Who sits where in each game, and each agent's episode once a game is over."""
+"""Which player has each seat of each game, and the players' recurrent states."""
 
-import math
 from collections.abc import Mapping
-from statistics import fmean
 
 import numpy as np
 
 from briskrl.envs.contract import Envs
-from briskrl.episodes import Episode, Info, SuccessCriterion
-from briskrl.games.lineup import Lineup
 from briskrl.games.players import Draw, Player, Turn
 from briskrl.state import State
 
@@ -55,47 +51,3 @@ class Table:
     def load_state_dict(self, state: State) -> None:
         self.seating[:], self._is_fresh[:] = state["seating"], state["is_fresh"]
         self._memory[:] = state["memory"]
-
-
-def outcome_of(results: Info, is_ours: list[bool]) -> str | None:
-    """Compare our agents' mean return with the others'. `results` is `GameAsEnv.results`."""
-    returns: dict[bool, list[float]] = {True: [], False: []}
-    for seat, result in results.items():
-        returns[is_ours[int(seat)]].append(result["return"])
-    if not returns[True]:
-        return None
-    ours, theirs = fmean(returns[True]), fmean(returns[False] or [0])
-    if math.isclose(ours, theirs, abs_tol=1e-9):
-        return "draw"
-    return "win" if ours > theirs else "loss"
-
-
-def episodes_of(
-    game: Episode,
-    lineup: Lineup,
-    criterion: SuccessCriterion,
-    is_ours: list[bool],
-    opponent: str | None,
-) -> list[Episode]:
-    """Split a game, whose info is `GameAsEnv.results`, into an episode for each of our agents."""
-    outcome = outcome_of(game.info, is_ours) if opponent else None
-    ours = {int(seat): result for seat, result in game.info.items() if is_ours[int(seat)]}
-    return [
-        Episode(
-            seed=game.seed,
-            return_=result["return"],
-            length=result["moves"],
-            success=criterion(result["info"], result["return"]) and game.finished,
-            info=result["info"],
-            task_number=game.task_number,
-            replayed=game.replayed,
-            finished=game.finished,
-            actions=game.actions,
-            agent=lineup.record.agents[seat],
-            policy=lineup.policy_of(seat),
-            opponent=opponent,
-            outcome=outcome,
-            weight=1 / len(ours),
-        )
-        for seat, result in ours.items()
-    ]

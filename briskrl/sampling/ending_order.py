@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from briskrl.envs.contract import Buffers
-from briskrl.envs.services import map_shared
+from briskrl.envs.shared_memory import map_shared
 from briskrl.episodes import EpisodeSpec
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.unroll import Unroll

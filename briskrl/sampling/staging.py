@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from briskrl.devices import staging_buffer
+from briskrl.envs.shared_memory import round_up
 from briskrl.rollouts import RolloutStorage, numpy_if_cpu
 from briskrl.sampling.collector import Observe
 from briskrl.sampling.unroll import Unroll
@@ -55,7 +56,7 @@ class DeviceStaging(Staging):
         sources = [current[columns] for current in self._observations.values()]
         stored = [*(rollouts.observations[name] for name in self._observations), rollouts.starts]
         targets = [tensor[:, columns] for tensor in stored]
-        sizes = [-(-target[0].nbytes // 16) * 16 for target in targets]
+        sizes = [round_up(target[0].nbytes, 16) for target in targets]
         host = staging_buffer(torch.zeros(sum(sizes), dtype=torch.uint8), rollouts.device)
         device = torch.zeros(sum(sizes), dtype=torch.uint8, device=rollouts.device)
 

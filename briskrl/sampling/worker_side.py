@@ -7,8 +7,8 @@ import numpy as np
 
 from briskrl.envs.contract import EnvFailure
 from briskrl.envs.pool import Pool
-from briskrl.envs.services import free_offset
 from briskrl.envs.shard import Shard
+from briskrl.envs.shared_memory import free_offset
 from briskrl.envs.worker import Worker
 from briskrl.interfaces import Actor, MobileActor, PortableActor
 from briskrl.sampling.ending_order import BoardLayout, EndingBoard

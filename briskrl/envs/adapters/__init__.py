@@ -2,10 +2,10 @@
 
 from briskrl.envs.adapters.envpool import EnvPoolEnvs
 from briskrl.envs.adapters.gymnasium_vector import VectorEnvs
-from briskrl.envs.adapters.old_gym import kinds_of
 from briskrl.envs.adapters.sb3 import Sb3Envs
 from briskrl.envs.contract import Envs
 from briskrl.envs.identity import is_rsl_rl, is_simulator
+from briskrl.envs.wrapping import kinds_of
 from briskrl.errors import UserError
 from briskrl.spaces.layout import Encoding
 

@@ -6,10 +6,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from briskrl.envs.adapters.old_gym import kinds_of
 from briskrl.envs.contract import Ending
 from briskrl.envs.identity import single_envs, vector_layers
 from briskrl.envs.scores import keep_score, score_in
+from briskrl.envs.wrapping import kinds_of
 from briskrl.episodes import Score
 from briskrl.errors import notify_once
 from briskrl.spaces.values import as_array

@@ -8,8 +8,8 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from briskrl.envs.adapters.batched import map_nested
-from briskrl.envs.adapters.old_gym import layers, owner_of
 from briskrl.envs.identity import counts_steps
+from briskrl.envs.wrapping import layers, owner_of
 from briskrl.episodes import Info
 from briskrl.errors import UserError
 

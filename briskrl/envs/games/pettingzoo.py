@@ -8,8 +8,9 @@ from typing import Any
 
 from gymnasium import spaces
 
-from briskrl.envs.adapters.old_gym import convert_space, layers
+from briskrl.envs.adapters.old_gym import convert_space
 from briskrl.envs.games.contract import OVER, Game, Rules, View
+from briskrl.envs.wrapping import layers
 from briskrl.episodes import Info
 from briskrl.errors import UserError
 from briskrl.spaces.observations import MASK_KEY

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from briskrl.envs.services import map_shared
+from briskrl.envs.shared_memory import map_shared
 from briskrl.errors import UserError
 from briskrl.interfaces import PortableActor
 from briskrl.sampling.collector import Cuts

@@ -14,7 +14,7 @@ import torch
 from briskrl.agents import Agent, noise_layout_of
 from briskrl.envs.contract import EnvFailure
 from briskrl.envs.pool import Pool
-from briskrl.envs.services import free_offset
+from briskrl.envs.shared_memory import free_offset
 from briskrl.envs.worker import Worker
 from briskrl.episodes import Episode, SuccessCriterion
 from briskrl.errors import notify
