@@ -140,8 +140,7 @@ class Pool(Envs):
         else:
             self.buffers = shared_buffers(self.memory, self.layout, self.num_envs)
         for worker in self.workers:
-            worker.ask("attach", self.layout, self.num_envs)
-            worker.receive(timed=False)
+            worker.call("attach", self.layout, self.num_envs)
         if self._local:
             self._local.attach(self.layout, self.buffers)
         if self._local and not self.workers:
@@ -200,8 +199,7 @@ class Pool(Envs):
             self.buffers.seeds[new.indices] = [
                 derive_seed(self._seed, "restart", self.restarts_left, i) for i in new.indices
             ]
-        new.ask("reset", list(new.indices))
-        new.receive(timed=False)
+        new.call("reset", list(new.indices))
         self.buffers.rewards[new.indices] = 0
         return [Ending(index, terminated=True, info={}, void=True) for index in new.indices]
 
@@ -218,18 +216,14 @@ class Pool(Envs):
             new = self._launch(position, worker.indices)
             self.workers.insert(position, new)
             new.receive(timed=False)
-            new.ask("attach", self.layout, self.num_envs)
-            new.receive(timed=False)
+            new.call("attach", self.layout, self.num_envs)
             for number, variant in self._variants.items():
-                new.ask("define_task", number, variant)
-                new.receive(timed=False)
+                new.call("define_task", number, variant)
             if any(states := self._last_states[new.indices.start : new.indices.stop]):
-                new.ask("restore_own_states", states)
-                new.receive(timed=False)
+                new.call("restore_own_states", states)
             for index in new.indices:
                 for name, value in self._attributes[index].items():
-                    new.ask("set_attr", index, name, value)
-                    new.receive(timed=False)
+                    new.call("set_attr", index, name, value)
         return new
 
     def _call_shards(

@@ -40,9 +40,9 @@ class Worker:
         core: int | None,
     ) -> None:
         self.indices, self._timeout = indices, timeout
-        self._owed = 0  # answers. An error or a signal may leave some unread
+        self._owed = 0  # answers not read yet. An error or a signal may leave several
         ours, theirs = socket.socketpair()
-        lifeline, self._lifeline = os.pipe()
+        lifeline, self._lifeline = os.pipe()  # the worker exits when our end closes
         # For the asynchronous sampler: one for unrolls, and one for requests to act.
         sides = [socket.socketpair() for _ in range(2)]
         descriptors = (theirs.fileno(), memory, lifeline, *(far.fileno() for _, far in sides))
@@ -64,6 +64,11 @@ class Worker:
 
     def ask(self, name: str, *arguments: object) -> None:
         self.send(cloudpickle.dumps((name, arguments)))
+
+    def call(self, name: str, *arguments: object) -> Any:
+        """Ask, and wait for the answer with no time limit, as setting a worker up may be slow."""
+        self.ask(name, *arguments)
+        return self.receive(timed=False)
 
     def ask_service(self, name: str, *arguments: object) -> None:
         """A service takes and returns only our own types, for which `pickle` is the quicker."""
@@ -125,11 +130,12 @@ class Worker:
         for connection in (self._channel.connection, self.unrolls, self.requests):
             connection.close()
 
-    def join(self, deadline: float | None = None) -> None:
+    def join(self, dismissed_at: float | None = None) -> None:
+        """Wait for the worker to end, and kill it if it is late."""
         self.dismiss()
-        deadline = deadline or time.monotonic()
+        deadline = (dismissed_at or time.monotonic()) + _GRACE_SECONDS
         try:
-            self.process.wait(max(0, deadline + _GRACE_SECONDS - time.monotonic()))
+            self.process.wait(max(0, deadline - time.monotonic()))
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()

@@ -49,8 +49,7 @@ class Searchers:
                 worker.receive()
 
     def _serve(self, worker: Worker) -> None:
-        worker.ask("start_service", serve, self._seats, self._settings)
-        worker.receive(timed=False)
+        worker.call("start_service", serve, self._seats, self._settings)
         if self._copy:
             worker.ask_service("adopt_network", self._copy)
             worker.receive(timed=False)

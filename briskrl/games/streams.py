@@ -28,17 +28,6 @@ def _row(tensor: Tensor, step: int) -> np.ndarray:
     return np.asarray(tensor.numpy()[step] if tensor.is_cpu else tensor[step].cpu())
 
 
-def store_finals(rollouts: RolloutStorage, rows: np.ndarray, lasts: Fields) -> None:
-    """Store the last observations of the episodes that ended at these rows."""
-    rollouts.store_last_observations(rows, lasts)
-    is_truncated = rollouts.truncated.cpu().numpy().ravel()[rows]
-    rollouts.final_rows = rows[is_truncated]
-    rollouts.final_observations = {
-        name: torch.from_numpy(field[is_truncated]).to(rollouts.device)
-        for name, field in lasts.items()
-    }
-
-
 class MoveStreams:
     """One policy's. Columns are given as arrays of their numbers, and fields have a row for each.
 
@@ -168,12 +157,17 @@ class MoveStreams:
         self._begin_with(waiting, carried, carried_lasts)
 
     def _store_lasts(self) -> None:
-        places = sorted(self._lasts)
-        lasts = self.rollouts.layout.observations.allocate(len(places))
-        for name, field in lasts.items() if places else ():
-            field[:] = [self._lasts[place][name] for place in places]
-        rows = [step * self.rollouts.num_envs + column for step, column in places]
-        store_finals(self.rollouts, np.array(rows, np.int64), lasts)
+        """Store the last observations of the episodes that have ended."""
+        rollouts, places = self.rollouts, sorted(self._lasts)
+        lasts = rollouts.layout.observations.stack([self._lasts[place] for place in places])
+        rows = np.array([step * rollouts.num_envs + column for step, column in places], np.int64)
+        rollouts.store_last_observations(rows, lasts)
+        is_truncated = rollouts.truncated.cpu().numpy().ravel()[rows]
+        rollouts.final_rows = rows[is_truncated]
+        rollouts.final_observations = {
+            name: torch.from_numpy(field[is_truncated]).to(rollouts.device)
+            for name, field in lasts.items()
+        }
 
     def _begin_with(
         self, columns: np.ndarray, moves: Fields, lasts: dict[tuple[int, int], Fields]

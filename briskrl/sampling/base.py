@@ -142,9 +142,7 @@ class BaseSampler(ABC):
         rows = np.array(
             [end.step * rollouts.num_envs + column for column, end in endings], np.int64
         )
-        lasts = layout.allocate(len(endings))
-        for name, field in lasts.items() if endings else ():
-            field[:] = [end.final[name] for _, end in endings]
+        lasts = layout.stack([end.final for _, end in endings])
         rollouts.store_last_observations(rows, lasts)
 
         truncated = [position for position, (_, end) in enumerate(endings) if end.is_truncated]

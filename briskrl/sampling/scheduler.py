@@ -19,7 +19,7 @@ class ReplaySource(Protocol):
 
     @property
     def probability(self) -> float:
-        """That the next episode is a replay."""
+        """The probability that the next episode is a replay."""
 
     def draw(self, generator: random.Random) -> tuple[int, int]:
         """Return a seed and a task's number."""
@@ -70,7 +70,8 @@ class EpisodeScheduler:
         self.playing = [EpisodeSpec(None)] * num_envs
         self.upcoming = [EpisodeSpec(None)] * num_envs
         self.drawn = [0] * num_envs  # fresh episodes so far
-        self._generator = random.Random(derive_seed(run_seed, rank, "dealer"))  # a fixed name
+        # "dealer" is the scheduler's name in the first release. Seeds and checkpoints depend on it.
+        self._generator = random.Random(derive_seed(run_seed, rank, "dealer"))
         self.set_mixture([(0, 1.0)])
 
     def set_mixture(self, mixture: Mixture) -> None:
@@ -121,22 +122,27 @@ class EpisodeScheduler:
 
     def branch(self, name: int) -> "EpisodeScheduler":
         """Return a scheduler for a worker, with its own generator and without the replays."""
-        twin = copy.copy(self)
-        twin.playing, twin.upcoming = list(self.playing), list(self.upcoming)
-        twin.drawn, twin.replays = list(self.drawn), None
+        twin = self._copy()
+        twin.replays = None
         twin._generator = random.Random(derive_seed(self.run_seed, name, *self.drawn))
         return twin
 
     def forecast(self) -> "EpisodeScheduler | None":
-        """Return a copy that draws what this will, unless a user's buffer may change by it."""
-        twin = copy.copy(self)
+        """Return a copy that draws what this will, or None if the buffer cannot be copied."""
+        twin = self._copy()
         if self.replays is not None:
             freeze = getattr(self.replays, "freeze", None)
             twin.replays = freeze() if freeze else None
             if twin.replays is None:
                 return None
+        twin._generator = copy.copy(self._generator)
+        return twin
+
+    def _copy(self) -> "EpisodeScheduler":
+        """Return a copy with its own lists. It still shares the generator and the replays."""
+        twin = copy.copy(self)
         twin.playing, twin.upcoming = list(self.playing), list(self.upcoming)
-        twin.drawn, twin._generator = list(self.drawn), copy.copy(self._generator)
+        twin.drawn = list(self.drawn)
         return twin
 
     def assignments(self, envs: Iterable[int]) -> dict[int, Assignment]:

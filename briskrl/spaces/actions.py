@@ -1,6 +1,7 @@
 """Lay any action space out as one row of floats: categorical choices, then continuous values."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,20 +52,20 @@ class ActionLayout:
         self.logits = sum(self.categories)
         self.width = len(self.categories) + self.continuous
         self.noise = Noise(uniforms=len(self.categories), normals=self.continuous)
-        self._decoders = self._lay_out([leaf for _, leaf in parts])
+        self._decoders = [_decoder(leaf, columns) for leaf, columns in self.leaf_columns()]
         self._nested = isinstance(space, spaces.Dict | spaces.Tuple)
 
-    def _lay_out(self, parts: list[Space]) -> list[Decoder]:
-        decoders = []
+    def leaf_columns(self) -> Iterator[tuple[Space, slice]]:
+        """Yield each leaf of the space, with the columns that it fills in a row."""
         head, value = 0, len(self.categories)
-        for leaf in parts:
+        for _, leaf in leaves(self.space):
+            size = math.prod(leaf.shape or ())
             if isinstance(leaf, spaces.Box):
-                decoders.append(_box_decoder(leaf, value))
-                value += leaf.low.size
+                yield leaf, slice(value, value + size)
+                value += size
             else:
-                decoders.append(_choice_decoder(leaf, head))
-                head += int(np.prod(leaf.shape or ()))
-        return decoders
+                yield leaf, slice(head, head + size)
+                head += size
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.space,)
@@ -177,17 +178,22 @@ def _span(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return (low + high) / 2, np.where(bounded, (high - low) / 2, np.inf)
 
 
-def _choice_decoder(space: Space, first: int) -> Decoder:
+def _decoder(leaf: Space, columns: slice) -> Decoder:
+    if isinstance(leaf, spaces.Box):
+        return _box_decoder(leaf, columns)
+    return _choice_decoder(leaf, columns)
+
+
+def _choice_decoder(space: Space, columns: slice) -> Decoder:
     found = _choices(space)
     assert found is not None
     lowest, shape = found[1], (-1, *(space.shape or ()))
-    columns = slice(first, first + len(lowest))
     return lambda rows: (rows[:, columns].astype(int) + lowest).astype(space.dtype).reshape(shape)
 
 
-def _box_decoder(box: spaces.Box, first: int) -> Decoder:
+def _box_decoder(box: spaces.Box, columns: slice) -> Decoder:
     low, high = box.low.reshape(1, -1), box.high.reshape(1, -1)
-    columns, shape, dtype = slice(first, first + low.size), (-1, *box.shape), box.low.dtype
+    shape, dtype = (-1, *box.shape), box.low.dtype
 
     def decode(rows: np.ndarray) -> np.ndarray:
         values = rows[:, columns].astype(np.float64)

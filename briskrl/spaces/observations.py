@@ -210,6 +210,14 @@ class ObservationLayout:
     def allocate(self, *batch: int) -> Fields:
         return {name: np.zeros(batch + shape, kind) for name, (shape, kind) in self.fields.items()}
 
+    def stack(self, observations: Sequence[Fields]) -> Fields:
+        """Join the fields of single observations into a batch, which may be empty."""
+        fields = self.allocate(len(observations))
+        if observations:
+            for name, field in fields.items():
+                field[:] = [each[name] for each in observations]
+        return fields
+
     def write(
         self, fields: Fields, row: int | slice, observation: Any, actor_only: bool = False
     ) -> None:

@@ -1,6 +1,5 @@
 """Lay out a simulator's observations, and decode its actions, without leaving its device."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from briskrl.devices import to_device
 from briskrl.errors import UserError
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.observations import MASK_KEY, Part
-from briskrl.spaces.tree import Space, assemble, choices, leaves, pick
+from briskrl.spaces.tree import Space, assemble, choices, pick
 
 Tensors = dict[str, Tensor]
 
@@ -38,7 +37,9 @@ class TensorLayout:
             ]
             for path, x in layout.observations.digits.items()
         }
-        self._decoders = self._lay_out_actions()
+        self._decoders = [
+            self._decoder(leaf, columns) for leaf, columns in layout.actions.leaf_columns()
+        ]
         self.faults: dict[str, Tensor] = {}
 
     def write(self, fields: Tensors, observations: object, counts: Tensor | None = None) -> None:
@@ -104,19 +105,6 @@ class TensorLayout:
         """As `ActionLayout.decode_batch`."""
         parts = (decode(rows).to(self._action_device) for decode in self._decoders)
         return assemble(self._layout.action_space, parts)
-
-    def _lay_out_actions(self) -> list[Callable[[Tensor], Tensor]]:
-        decoders = []
-        head, value = 0, len(self._layout.actions.categories)
-        for _, leaf in leaves(self._layout.action_space):
-            size = math.prod(leaf.shape or ())
-            if isinstance(leaf, spaces.Box):
-                decoders.append(self._decoder(leaf, slice(value, value + size)))
-                value += size
-            else:
-                decoders.append(self._decoder(leaf, slice(head, head + size)))
-                head += size
-        return decoders
 
     def _decoder(self, space: Space, columns: slice) -> Callable[[Tensor], Tensor]:
         shape, dtype = (-1, *(space.shape or ())), getattr(torch, np.dtype(space.dtype).name)

@@ -32,6 +32,10 @@ _MONITOR_KEYS = {"episode", "_episode"}  # a vector wrapper adds them beside `fi
 class VectorEnvs(BatchedEnvs):
     """Gymnasium's vector interface, in any autoreset mode, with arrays or with torch tensors."""
 
+    @property
+    def _unwrapped(self) -> Any:
+        return getattr(self.env, "unwrapped", self.env)
+
     def _probe(self, seed: int) -> bool:
         env = self.env
         observations, info = self.reset_source(seed)
@@ -41,14 +45,14 @@ class VectorEnvs(BatchedEnvs):
         )
         self._device = devices[0] if devices else None
         # ALE's instances share one `metadata`, so an attribute of the instance comes first.
-        mode = getattr(getattr(env, "unwrapped", env), "autoreset_mode", None)
+        mode = getattr(self._unwrapped, "autoreset_mode", None)
         mode = mode or getattr(env, "metadata", {}).get("autoreset_mode")
         self._mode = str(getattr(mode, "value", mode)).replace("_", "").lower()
         self.reset_watch = ResetWatch(self.num_envs)
         self.reset_watch.is_satisfied = self._mode != "none" or not self.has_reset(None)
         self.is_alone = getattr(env, "is_alone", False)
         self._mask_method = getattr(env, "action_masks", None)
-        inner = getattr(env, "unwrapped", env)
+        inner = self._unwrapped
         if hasattr(inner, "call") and all(inner.call("has_wrapper_attr", "action_masks")):
             self._mask_method = lambda: inner.call("action_masks")
         is_elsewhere = isinstance(inner, gymnasium.vector.AsyncVectorEnv)
@@ -75,7 +79,7 @@ class VectorEnvs(BatchedEnvs):
 
     @property
     def step_counters(self) -> "Tensor | None":
-        counters = getattr(getattr(self.env, "unwrapped", self.env), "episode_length_buf", None)
+        counters = getattr(self._unwrapped, "episode_length_buf", None)
         return counters if self.device else None
 
     def _monitors_game(self, index: int) -> bool:
@@ -220,7 +224,7 @@ class VectorEnvs(BatchedEnvs):
             self.buffers.observations["mask"][index] = self.layout.read_mask(masks[index])
 
     def get_attr(self, name: str, indices: Indices = None) -> list[Any]:
-        inner = getattr(self.env, "unwrapped", self.env)
+        inner = self._unwrapped
         if hasattr(inner, "call"):
             values = inner.call("get_wrapper_attr", name)
             return [values[index] for index in self.selected(indices)]
@@ -229,7 +233,7 @@ class VectorEnvs(BatchedEnvs):
     def set_attr(self, name: str, value: object, indices: Indices = None) -> None:
         self._refuse_indices(indices)
         self._note_change(f"set_attr({name!r}, ...)")
-        inner = getattr(self.env, "unwrapped", self.env)
+        inner = self._unwrapped
         if hasattr(inner, "set_attr"):
             inner.set_attr(name, [value] * self.num_envs)
         else:
@@ -239,7 +243,7 @@ class VectorEnvs(BatchedEnvs):
         self, name: str, *args: Any, indices: Indices = None, **kwargs: Any
     ) -> list[Any]:
         self._refuse_indices(indices)
-        inner = getattr(self.env, "unwrapped", self.env)
+        inner = self._unwrapped
         if hasattr(inner, "call"):
             results = list(inner.call(name, *args, **kwargs))
         else:
