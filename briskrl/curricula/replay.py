@@ -72,6 +72,7 @@ class FailureBuffer:
         return generator.choice(self._choices)
 
     def freeze(self) -> Replays | None:
+        """Return a snapshot for workers to draw from, unless a subclass has its own `draw`."""
         is_plain = type(self).draw is FailureBuffer.draw
         return Replays(self.probability, self._choices) if is_plain else None
 
@@ -129,6 +130,7 @@ class LevelReplay:
         return generator.choices(self._choices, cum_weights=self._cumulative)[0]
 
     def freeze(self) -> Replays | None:
+        """As `FailureBuffer.freeze`."""
         is_plain = type(self).draw is LevelReplay.draw
         return Replays(self.probability, self._choices, self._cumulative) if is_plain else None
 
@@ -137,9 +139,8 @@ class LevelReplay:
             assert episode.seed is not None
             self._count += 1
             self._levels[episode.seed, episode.task_number] = episode.score, self._count
-        self._choices = sorted(self._levels, key=lambda entry: -self._levels[entry][0])[
-            : self._size
-        ]
+        best_first = sorted(self._levels, key=lambda entry: -self._levels[entry][0])
+        self._choices = best_first[: self._size]
         self._levels = {entry: self._levels[entry] for entry in self._choices}
         self.probability = self._share if self._choices else 0.0
         self._cumulative = np.cumsum(self.distribution()).tolist()

@@ -25,13 +25,16 @@ class AtariProtocol(gymnasium.Wrapper[Any, Any, Any, Any]):
         meanings = game.get_action_meanings()
         # FIRE, and then the action after it, which some games need in order to start.
         has_fire = isinstance(env.action_space, gymnasium.spaces.Discrete) and "FIRE" in meanings
-        self._opening = (1, 2) if has_fire else ()
+        self._opening: tuple[int, ...] = (1, 2) if has_fire else ()
         self._ale, self._lives, self.was_real_done = game.ale, 0, True
 
     def reset(self, **keywords: Any) -> tuple[Any, Info]:
         if self.was_real_done:
             observation, info = self.env.reset(**keywords)
-        for action in self._opening if self.was_real_done else (0, *self._opening):
+            actions = self._opening
+        else:  # only a life was lost, so a no-op takes the place of the reset
+            actions = (0, *self._opening)
+        for action in actions:
             observation, _, terminated, truncated, info = self.env.step(action)
             if terminated or truncated:
                 observation, info = self.env.reset(**keywords)

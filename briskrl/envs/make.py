@@ -122,15 +122,24 @@ def env_recipe(
     render_mode: str | None = None,
     atari_protocol: bool = False,
 ) -> EnvRecipe:
-    options = wrappers, max_episode_steps, frame_stack, atari_preprocessing
     return EnvRecipe(
-        resolve_env(env), evaluating, num_envs, env_kwargs, *options, render_mode, atari_protocol
+        resolve_env(env),
+        evaluating=evaluating,
+        num_envs=num_envs,
+        env_kwargs=env_kwargs,
+        wrappers=wrappers,
+        max_episode_steps=max_episode_steps,
+        frame_stack=frame_stack,
+        atari_preprocessing=atari_preprocessing,
+        render_mode=render_mode,
+        atari_protocol=atari_protocol,
     )
 
 
 def is_batched(env: object) -> bool:
     """Whether this is a vector environment of any kind, rather than a single one."""
-    if hasattr(env, "all_env_ids") or is_rsl_rl(env) or is_simulator(env):  # the first is EnvPool
+    is_from_envpool = hasattr(env, "all_env_ids")
+    if is_from_envpool or is_rsl_rl(env) or is_simulator(env):
         return True
     # A single environment may well keep the `num_envs` that its constructor was offered.
     is_single = isinstance(env, gymnasium.Env) and not hasattr(env, "single_action_space")

@@ -128,7 +128,7 @@ def _find_spec(name: str, given: str) -> EnvSpec:
     return spec
 
 
-def _make_registered(spec: Any, max_episode_steps: int | None = None, **kwargs: Any) -> object:
+def _make_registered(spec: EnvSpec, max_episode_steps: int | None = None, **kwargs: Any) -> object:
     return gymnasium.make(spec, max_episode_steps=max_episode_steps, **kwargs)
 
 

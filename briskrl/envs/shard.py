@@ -1,4 +1,4 @@
-"""Step a list of environments, one by one, in this process."""
+"""Step a shard, which is one process's share of a pool's environments, one by one."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -193,11 +193,11 @@ class Shard:
             self._playing.remove(row)
             return
         variant = self._variants[self._buffers.tasks.item(row)]
-        if (variant is not slot.variant or variant.is_fresh) and slot.switch(variant) and seed < 0:
-            # A new environment's first reset needs a seed.
-            self._builds[row] += variant.is_fresh
-            names = [self._builds[row]] if variant.is_fresh else []
-            seed = derive_seed(self._seed, variant.key, self.indices[row], *names)
+        is_new = False
+        if variant is not slot.variant or variant.is_fresh:
+            is_new = slot.switch(variant)
+        if is_new and seed < 0:
+            seed = self._first_seed(row, variant)
         if slot.stateful is not None:
             if state is not None:
                 slot.stateful.load_state_dict(copy.deepcopy(state))
@@ -213,6 +213,13 @@ class Shard:
                 " one that is dropped is played to its end with random actions."
             )
         self._observe_first(row, *first)
+
+    def _first_seed(self, row: int, variant: Variant) -> int:
+        """Return a seed for a new environment's first reset, where its episode has none."""
+        if not variant.is_fresh:
+            return derive_seed(self._seed, variant.key, self.indices[row])
+        self._builds[row] += 1
+        return derive_seed(self._seed, variant.key, self.indices[row], self._builds[row])
 
     def _observe_first(self, row: int, observation: object, info: Info) -> None:
         self._write(row, observation)
@@ -265,7 +272,7 @@ class Shard:
                     info, has_info = {} if info is None else dict(info), True
                 if has_info:
                     self._merge_info(self._infos[row], info)
-                if is_flagged:  # as [False] is
+                if is_flagged:  # it may not have ended: a flag such as [False] is truthy
                     terminated = as_flag(terminated, "terminated")
                     if as_flag(truncated, "truncated") or terminated:
                         endings.append(self._end(row, observation, terminated, info))

@@ -23,10 +23,11 @@ from briskrl.seeding import GlobalGenerators, derive_seed, separate_randomness
 from briskrl.spaces.layout import Encoding, Layout
 
 _PROBE_STEPS, _PROBE_SECONDS = 30, 0.25
-_HANDOVER_SECONDS = 150e-6  # the least work per step for which a further process pays
-_ROLLOUT_SECONDS = 1e-3  # and per rollout, where processes meet only once in each
-_START_SECONDS = 2.0  # the least work in the whole run for which starting workers pays
-_WORKER_SIDE_SECONDS = 20.0  # and for each process that acts, which takes 100 MB with its kernels
+# The least work that makes a further process worth its overhead.
+_HANDOVER_SECONDS = 150e-6  # per process and step, in lockstep
+_ROLLOUT_SECONDS = 1e-3  # per process and rollout, with worker-side inference
+_WORKER_SIDE_SECONDS = 20.0  # per process and run, with that too: each takes 100 MB for its kernels
+_START_SECONDS = 2.0  # in the whole run, to start any worker at all
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ class Vectorization:
     pin_workers: bool = False
     num_frames: int | None = None
     sampler: str = "lockstep"
-    worker_side_steps: int = 0  # that a worker is expected to play by itself
-    acting_seconds: float = 0.0  # that a worker is expected to spend on choosing each action
+    worker_side_steps: int = 0  # how many steps a worker is expected to play by itself
+    acting_seconds: float = 0.0  # how long a worker is expected to take to choose each action
 
     def for_evaluation(
         self, eval_episodes: int, eval_seeds: list[int] | None, eval_num_envs: int | str = "auto"
@@ -69,14 +70,16 @@ def vectorize(factory: EnvFactory, seed: int, encoding: Encoding, how: Vectoriza
     pool = partial(Pool, factory, how.num_envs, seed, encoding)
     # One environment is built first, to see what kind it is. It is the pool's first only where no
     # worker could be used; else it is thrown away, so that the choice leaves no trace on the run.
-    guarded = how.env_timeout is not None or how.worker_restarts > 0 or how.sampler == "async"
+    needs_workers = how.env_timeout is not None or how.worker_restarts > 0 or how.sampler == "async"
     could_share = min(how.num_envs, usable_cores()) > 1 and os.name == "posix"
-    if how.num_workers == 0 or (how.num_workers == "auto" and not could_share and not guarded):
+    if how.num_workers == 0 or (
+        how.num_workers == "auto" and not could_share and not needs_workers
+    ):
         first = build_env(factory, 0, seed)
         return adapt(first, encoding, seed) if is_batched(first) else pool(WorkerConfig(), first)
     if os.name != "posix":
         raise UserError("Workers need Linux or macOS. Set num_workers=0, or vec_env=subproc.")
-    if how.num_workers == "auto" and not guarded:
+    if how.num_workers == "auto" and not needs_workers:
         with separate_randomness(derive_seed(seed, "probe")):
             first = build_env(factory, 0, seed)
             if is_batched(first):
@@ -90,21 +93,29 @@ def vectorize(factory: EnvFactory, seed: int, encoding: Encoding, how: Vectoriza
             raise
     workers = usable_cores() if isinstance(how.num_workers, str) else how.num_workers
     workers = min(workers, how.num_envs)
-    return pool(WorkerConfig(workers, False, how.env_timeout, how.worker_restarts, how.pin_workers))
+    return pool(
+        WorkerConfig(
+            workers,
+            parent_steps=False,
+            timeout=how.env_timeout,
+            restarts=how.worker_restarts,
+            pinned=how.pin_workers,
+        )
+    )
 
 
 def _workers_that_pay(
     factory: EnvFactory, env: object, seed: int, encoding: Encoding, how: Vectorization
 ) -> int:
-    """Time a few steps of an environment, and close it."""
+    """Time a few steps of `env`, close it, and return how many workers would speed the run up."""
     generators = GlobalGenerators()
-    before = _draws(generators)
+    before = _generator_states(generators)
     shard = Shard(factory, range(1), seed, env)
     try:
         seconds = how.acting_seconds + _seconds_per_step(shard, shard.traits().layout(encoding))
     finally:
         shard.close()
-    if _draws(generators) != before:
+    if _generator_states(generators) != before:
         return 0  # it draws from a global generator, so workers would change the result
     whole_run = seconds * (how.num_frames or math.inf)
     if whole_run < _START_SECONDS:
@@ -121,7 +132,7 @@ def _workers_that_pay(
     return max(0, min(int(shares), usable_cores(), how.num_envs) - 1)
 
 
-def _draws(generators: GlobalGenerators) -> bytes:
+def _generator_states(generators: GlobalGenerators) -> bytes:
     state = generators.state_dict()
     torch_state = state["torch"].numpy() if "torch" in state else None
     return pickle.dumps((state["python"], state["numpy"], torch_state))
@@ -149,10 +160,10 @@ def _sb3_vec_env(factory: EnvFactory, seed: int, how: Vectorization) -> object:
     ]
     if how.vec_env == "dummy":
         try:
-            return vec_env.DummyVecEnv(list(builders))
+            return vec_env.DummyVecEnv(builders)
         except (TypeError, AssertionError) as error:
             raise UserError(
                 f"SB3's DummyVecEnv cannot hold these spaces ({error}). Leave vec_env out."
             ) from error
     # "fork" runs no script again, but only on Linux is it safe beside system libraries' threads.
-    return vec_env.SubprocVecEnv(list(builders), "fork" if sys.platform == "linux" else None)
+    return vec_env.SubprocVecEnv(builders, "fork" if sys.platform == "linux" else None)

@@ -3,6 +3,7 @@
 It runs as `python -m briskrl.envs.viewer`, with pickles on its standard input and output.
 """
 
+import math
 import os
 import pickle
 import queue
@@ -12,7 +13,6 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -63,7 +63,7 @@ def show(
 
 def _frames(
     slot: EnvSlot, seed: int, actions: Iterable[object], rewards: list[float]
-) -> Iterator[Any]:
+) -> Iterator[object]:
     env = slot.env
     draws_itself = env.render_mode == "human"  # in each step
     slot.reset(seed)
@@ -96,20 +96,19 @@ def as_picture(frame: object) -> np.ndarray:
         elif not 0 <= low <= high <= 255:
             image = 255 * (image - low) / (high - low or 1)
         image = np.rint(image).clip(0, 255).astype(np.uint8)
-    zoom = max(1, -(-_LEAST_SIDE // max(image.shape[:2])))
+    zoom = max(1, math.ceil(_LEAST_SIDE / max(image.shape[:2])))
     image = image.repeat(zoom, axis=0).repeat(zoom, axis=1)
     return np.pad(image, [(0, len(image) % 2), (0, image.shape[1] % 2), (0, 0)], "edge")
 
 
-def _write(video: Path, frames: Iterator[Any], rate: float) -> None:
+def _write(video: Path, frames: Iterator[object], rate: float) -> None:
     import imageio_ffmpeg  # an extra
 
     video.parent.mkdir(exist_ok=True)
     partial = video.with_name(f".{video.name}")
     with ExitStack() as stack:
         writer = None
-        for frame in frames:
-            frame = as_picture(frame)
+        for frame in map(as_picture, frames):
             if writer is None:
                 size = frame.shape[1::-1]
                 options = {"fps": rate, "macro_block_size": 2, "ffmpeg_log_level": "error"}

@@ -53,10 +53,10 @@ class BaseGameSampler(BaseSampler):
         self._collector = Collector(
             stepper or envs, envs.buffers, scheduler, self._unroll, self._observe
         )
-        self._seen = 0  # of the unroll's endings
+        self._endings_seen = 0
         # By a game's last step and its index: which seats were ours, and against whom.
         self._matches: dict[tuple[int, int], tuple[list[bool], str | None]] = {}
-        self._games: dict[Episode, Episode] = {}  # of which each agent's episode is a part
+        self._games: dict[Episode, Episode] = {}  # by an agent's episode, the whole game's
 
     @property
     def _rows(self) -> np.ndarray:
@@ -67,7 +67,7 @@ class BaseGameSampler(BaseSampler):
         """Fill in every game's joint action."""
 
     @abstractmethod
-    def _settle(self, step: int, rows: np.ndarray, endings: list[EpisodeEnd]) -> None:
+    def _after_step(self, step: int, rows: np.ndarray, endings: list[EpisodeEnd]) -> None:
         """Take the records that a step has led to, and the games that it has ended."""
 
     def _act(self, step: int) -> np.ndarray:
@@ -79,15 +79,18 @@ class BaseGameSampler(BaseSampler):
     def _observe(self, steps_done: int) -> None:
         require_finite(self._record, self._rows)
         if steps_done:
-            endings, self._seen = self._unroll.endings[self._seen :], len(self._unroll.endings)
+            endings, self._endings_seen = (
+                self._unroll.endings[self._endings_seen :],
+                len(self._unroll.endings),
+            )
             rows = rows_after_step(self.envs, [ending.env for ending in endings])
             if endings:
                 require_finite(self._record, rows)
-            self._settle(steps_done - 1, rows, endings)
+            self._after_step(steps_done - 1, rows, endings)
 
     def _play(self) -> list[Episode]:
         """Play a rollout, and return our agents' episodes of the games that have ended."""
-        self._seen, self._matches, self._games = 0, {}, {}
+        self._endings_seen, self._matches, self._games = 0, {}, {}
         try:
             for _ in self._collector.play(self._act, cuts={}):
                 pass
@@ -108,4 +111,4 @@ class BaseGameSampler(BaseSampler):
         return super().actions_of(self._games.get(episode, episode))
 
     def _locate(self, failure: EnvFailure, step: int) -> EnvFailure:
-        return self._placed(failure, step, self._unroll)
+        return self._locate_in_unroll(failure, step, self._unroll)

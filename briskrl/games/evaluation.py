@@ -94,7 +94,13 @@ class GameEvaluation:
             results, steps = ended.get(game) or (envs.env_method("results", indices=game)[0], None)
             actions = np.array([each[game] for each in taken[:steps]])
             whole = Episode(
-                seed, 0, len(actions), None, results, finished=game in ended, actions=actions
+                seed=seed,
+                return_=0,
+                length=len(actions),
+                success=None,
+                info=results,
+                finished=game in ended,
+                actions=actions,
             )
             is_ours = (table.seating[game] == OURS).tolist()
             opponent = None if side is None else players[_THEIRS].name

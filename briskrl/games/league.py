@@ -32,14 +32,16 @@ class LeagueSettings:
 
 @dataclass
 class Standing:
-    """An opponent's. A snapshot keeps the Elo rating that the policy had when it was taken."""
+    """An opponent's strength. A snapshot keeps the policy's Elo rating from when it was taken."""
 
     rating: float
     score: float = 0.5  # its recent results against the policy: 1 for a win, and 0 for a loss
 
 
 class League:
-    """A snapshot that has left the pool plays its games in progress to their end.
+    """Draws each new game's opponent, takes the snapshots, and rates the policy against them.
+
+    A snapshot that has left the pool plays its games in progress to their end.
 
     Attributes:
         players: by key.
@@ -60,9 +62,9 @@ class League:
         self._num_games, self._uses_tape, self._sides = num_games, uses_tape, lineup.sides
         self._generator = random.Random(seed)
         self.players: dict[int, Player] = {FIXED: fixed} if fixed else {}
-        self._standings = {FIXED: Standing(0.0)} if fixed else {}  # of those that are drawn
+        self._standings = {FIXED: Standing(0.0)} if fixed else {}  # of the opponents in the pool
         self._snapshots: dict[int, NetworkPlayer] = {}
-        self._spare: list[NetworkPlayer] = []  # they have their tapes already
+        self._spare: list[NetworkPlayer] = []  # retired snapshots, reused to avoid tracing again
         self.rating, self._taken, self._due_at = 0.0, 0, 0
 
     @property
@@ -101,8 +103,10 @@ class League:
         self._due_at = (frames // settings.interval + 1) * settings.interval
         self._taken += 1
         self._standings[self._taken] = Standing(self.rating)
-        self._standings.pop(max(self._taken - settings.pool_size, 0) or -1, None)
-        for key in sorted(self._snapshots.keys() - self._standings.keys() - {*seating.flat}):
+        if self._taken > settings.pool_size:  # the oldest snapshot leaves the pool
+            self._standings.pop(self._taken - settings.pool_size, None)
+        in_use = self._standings.keys() | set(seating.flat)
+        for key in sorted(self._snapshots.keys() - in_use):
             self._spare.append(self._snapshots.pop(key))
             del self.players[key]
         self._add(self._taken, {name: agent.state_dict() for name, agent in self._agents.items()})

@@ -1,7 +1,7 @@
 """Which agents of a game share a policy."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -28,7 +28,8 @@ def group_agents(record: GameRecord, setting: PolicySetting) -> dict[str, list[i
         for seat in record.seats
     ]
     taken: dict[int, str] = {}
-    for policy, patterns in setting.items() if isinstance(setting, Mapping) else ():
+    listed = setting if isinstance(setting, Mapping) else {}
+    for policy, patterns in listed.items():
         where = f"multi_agent.policies.{policy}"
         seats = groups[str(policy)] = _matching(agents, patterns, where)
         for seat in seats:
@@ -40,11 +41,17 @@ def group_agents(record: GameRecord, setting: PolicySetting) -> dict[str, list[i
     rest = [seat for seat in range(len(agents)) if seat not in taken]
     while rest:
         seats = [seat for seat in rest if kinds[seat] == kinds[rest[0]]]
-        name = re.sub(r"[_ -]?\d+$", "", agents[seats[0]])
-        name = name if name and name not in groups else agents[seats[0]]
-        groups[name if name not in groups else f"{name}_others"] = seats
+        groups[_policy_name(agents[seats[0]], groups)] = seats
         rest = [seat for seat in rest if seat not in seats]
     return dict(sorted(groups.items(), key=lambda group: group[1]))
+
+
+def _policy_name(agent: str, taken: Container[str]) -> str:
+    """Name a policy after its first agent: "player" for "player_0", unless that is taken."""
+    stem = re.sub(r"[_ -]?\d+$", "", agent)
+    if stem and stem not in taken:
+        return stem
+    return f"{agent}_others" if agent in taken else agent
 
 
 def _matching(agents: list[str], patterns: object, where: str) -> list[int]:
@@ -93,7 +100,7 @@ class Lineup:
         return groups if len(groups) > 1 else list(groups[0][:, None])
 
     def policy_of(self, seat: int) -> str | None:
-        """Name it, if there are several."""
+        """Return the name of the seat's policy, or None if the game has only one."""
         names = (name for name, seats in self.policies.items() if seat in seats.members)
         return next(names) if len(self.policies) > 1 else None
 

@@ -18,7 +18,7 @@ from briskrl.spaces.noise import Noise
 from briskrl.spaces.observations import PREVIOUS_ACTION
 
 Draw = Callable[[Noise, np.ndarray], np.ndarray]  # a row of that noise for each of these games
-_BATCH = 8  # of a tape. A pool's snapshots each have only a few of the games
+_BATCH = 8  # for the fused backend. It is small, as each snapshot plays only a few of the games
 
 
 class Turn(NamedTuple):
@@ -64,6 +64,7 @@ class RandomPlayer:
             seat, games = self._record.seats[number], turn.games[turn.seats == number]
             layout, columns, first = seat.actions, [], 0
             noise = turn.draw(Noise(layout.logits + layout.continuous, layout.continuous), games)
+            # The legal choice with the highest random score is taken. Illegal ones score 0.
             scores = (1 + noise[:, : layout.logits]) * (turn.rows[games, seat.mask] != 0)
             for count in layout.categories:
                 columns.append(scores[:, first : first + count].argmax(axis=1))

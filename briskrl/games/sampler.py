@@ -109,7 +109,7 @@ class GameSampler(BaseGameSampler):
         is_acting = is_ours = self._is_acting()
         if self.league.players:
             is_ours = is_acting & (self._table.seating == OURS)
-            self._table.play(self.league.players, is_acting ^ is_ours, self._draw, actions)
+            self._table.play(self.league.players, is_acting & ~is_ours, self._draw, actions)
         for name, policy in self._policies.items():
             seats, (columns,) = policy.seats, policy.columns(is_ours).nonzero()
             if len(columns):
@@ -122,14 +122,14 @@ class GameSampler(BaseGameSampler):
     def _draw(self, noise: Noise, games: np.ndarray) -> np.ndarray:
         return noise.draw(self._generator, len(games))
 
-    def _settle(self, step: int, rows: np.ndarray, endings: list[EpisodeEnd]) -> None:
+    def _after_step(self, step: int, rows: np.ndarray, endings: list[EpisodeEnd]) -> None:
         record, table = self._record, self._table
         for ending in endings:
             if ending.is_void:  # its worker has been replaced
                 rows[ending.env, record.status] = 0
                 self._drop(ending.env)
         for policy in self._policies.values():
-            policy.streams.pay(policy.columns(rows[:, record.rewards]))
+            policy.streams.add_rewards(policy.columns(rows[:, record.rewards]))
         if not (endings or rows[:, record.terminated.start : record.truncated.stop].any()):
             return
 

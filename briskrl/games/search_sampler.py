@@ -24,7 +24,7 @@ from briskrl.state import State
 
 @dataclass(frozen=True)
 class PlaySettings:
-    """Of the section `search`."""
+    """The keys of the config's section `search` that decide how self-play chooses moves."""
 
     noise_alpha: float
     temperature: float
@@ -40,6 +40,8 @@ def draw_moves(visits: np.ndarray, temperatures: np.ndarray, uniforms: np.ndarra
 
 
 class _Stepper:
+    """Steps the games, and then lets `then` add endings of its own."""
+
     def __init__(self, envs: Envs, then: Callable[[list[Ending]], list[Ending]]) -> None:
         self._envs, self._then = envs, then
 
@@ -123,7 +125,9 @@ class SearchSampler(BaseGameSampler):
             raise UserError("The network's output is not finite. Try a lower learning_rate.")
         rollouts.visits[step] = visits / visits.sum(axis=1, keepdims=True)
         rollouts.signs[step], rollouts.search_values[step] = 1 - 2 * movers, values
-        temperatures = settings.temperature * (state["moves"] < settings.temperature_moves)
+        temperatures = np.where(
+            state["moves"] < settings.temperature_moves, settings.temperature, 0.0
+        )
         actions[:, 0] = draw_moves(visits, temperatures, generator.random(len(visits)))
 
         # A value counts what is still to come, and the result also what has been paid.
@@ -139,20 +143,19 @@ class SearchSampler(BaseGameSampler):
         for ending in endings:
             self._resigning.pop(ending.env, None)
         for game, seat in self._resigning.items():
-            sign, (results,) = 2 * seat - 1, envs.env_method("results", indices=game)
-            final = {
-                key: own | {"return": sign * self._win * (1 - 2 * int(key))}
-                for key, own in results.items()
-            }
+            (results,) = envs.env_method("results", indices=game)
+            returns = [self._win, self._win]
+            returns[seat] = -self._win
+            final = {key: own | {"return": returns[int(key)]} for key, own in results.items()}
             envs.buffers.keep_as_final(game)
-            owed = sign * self._win - self._games_in_play["leads"][game]
+            owed = returns[0] - self._games_in_play["leads"][game]
             envs.buffers.final["vector"][game, record.rewards] = owed, -owed
             endings.append(Ending(game, terminated=True, info=final))
         if self._resigning:
             envs.reset(list(self._resigning))
         return sorted(endings, key=lambda ending: ending.env)
 
-    def _settle(self, step: int, rows: np.ndarray, endings: list[EpisodeEnd]) -> None:
+    def _after_step(self, step: int, rows: np.ndarray, endings: list[EpisodeEnd]) -> None:
         state, (first, second) = self._games_in_play, rows[:, self._record.rewards].T
         self._rewards[step] = (first - second) / 2
         state["leads"] += self._rewards[step]

@@ -21,8 +21,11 @@ BATCH = 16  # leaves that the tape takes at a time, wherever it is played
 
 
 class Searchers:
-    """Workers get a copy of a network that is wholly on the tape. Any other takes all their leaves
-    as one batch, in this process."""
+    """Runs the searches of all processes.
+
+    If the fused backend can run the whole network, each worker gets a copy. Otherwise the workers
+    send their leaves here, to be evaluated as one batch.
+    """
 
     def __init__(
         self, envs: Pool, agent: Agent, seats: Seats, settings: SearchSettings, uses_tape: bool
@@ -42,8 +45,9 @@ class Searchers:
         self._send_weights(self._served)
 
     def _send_weights(self, workers: list[Worker]) -> None:
-        for worker in workers if self._copy else ():
-            assert self._copy is not None
+        if not self._copy:
+            return
+        for worker in workers:
             if worker in self._envs.workers:
                 worker.ask_service("load_weights", self._copy.tape.weights())
                 worker.receive()

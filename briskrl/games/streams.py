@@ -29,7 +29,7 @@ def _row(tensor: Tensor, step: int) -> np.ndarray:
 
 
 class MoveStreams:
-    """One policy's. Columns are given as arrays of their numbers, and fields have a row for each.
+    """Collects one policy's moves. `columns` are arrays of indices; fields have a row for each.
 
     While a rollout is played, the storage only serves the actor. `finish` then fills it.
     """
@@ -54,15 +54,16 @@ class MoveStreams:
         self._previous = np.zeros((count, actions.width + 1), np.float32)
         self._lasts: dict[tuple[int, int], Fields] = {}  # by an episode's last move and its column
 
-    def _completed(self, fields: Fields, columns: np.ndarray | slice) -> Fields:
+    def _with_previous_action(self, fields: Fields, columns: np.ndarray | slice) -> Fields:
         if PREVIOUS_ACTION not in self._moves:
             return fields
-        return fields | {PREVIOUS_ACTION: self._previous[columns] * ~self._is_fresh[columns, None]}
+        previous = np.where(self._is_fresh[columns, None], 0, self._previous[columns])
+        return fields | {PREVIOUS_ACTION: previous}
 
     def act(self, actor: Actor, step: int, fields: Fields, columns: np.ndarray) -> np.ndarray:
         """Return these columns' actions. The actor takes every column, so `fields` has them all."""
         tensors, moves = self._tensors, self._moves
-        inputs = self._completed(fields, slice(None)) | {"starts": self._is_fresh}
+        inputs = self._with_previous_action(fields, slice(None)) | {"starts": self._is_fresh}
         if self._memory.size:
             inputs["states"] = self._memory
         for name, array in inputs.items():
@@ -84,7 +85,7 @@ class MoveStreams:
             self._previous[columns, :-1], self._previous[columns, -1] = actions, 1
         return actions
 
-    def pay(self, rewards: np.ndarray) -> None:
+    def add_rewards(self, rewards: np.ndarray) -> None:
         """Add every column's reward to its last move. Before the first move, there is none."""
         (columns,) = np.nonzero(self._is_open & (rewards != 0))
         if len(columns):
@@ -96,7 +97,7 @@ class MoveStreams:
 
     def end(self, columns: np.ndarray, terminated: np.ndarray, lasts: Fields) -> None:
         """Their episodes are over. Until `close`, a late reward still finds its move."""
-        steps, lasts = self._counts[columns] - 1, self._completed(lasts, columns)
+        steps, lasts = self._counts[columns] - 1, self._with_previous_action(lasts, columns)
         self._moves["terminated"][steps, columns] = terminated
         self._moves["truncated"][steps, columns] = ~terminated
         self._is_fresh[columns] = True
@@ -139,7 +140,7 @@ class MoveStreams:
 
         # After each column's last whole move comes what that has led to.
         others = np.flatnonzero(~self._is_open)
-        after = self._completed(fields, slice(None)) | {"states": self._memory}
+        after = self._with_previous_action(fields, slice(None)) | {"states": self._memory}
         for name, array in (after | {"starts": self._is_fresh}).items():
             moves[name][lengths[others], others] = array[others]
         for column, length in enumerate(lengths.tolist()):
@@ -147,6 +148,7 @@ class MoveStreams:
                 self._truncate(length, column)
                 moves["starts"][length, column] = True
 
+        # Pad each column with void steps. `beyond` is how far a step lies past the column's end.
         beyond = np.arange(steps + 1)[:, None] - lengths
         for name, array in moves.items():
             is_of_next = name in self._fields or name in ("states", "starts")

@@ -58,7 +58,7 @@ class BaseSampler(ABC):
     def _locate(self, failure: EnvFailure, step: int) -> EnvFailure:
         """Add where in the run an environment failed, at this step of a rollout."""
 
-    def _placed(self, failure: EnvFailure, step: int, unroll: Unroll) -> EnvFailure:
+    def _locate_in_unroll(self, failure: EnvFailure, step: int, unroll: Unroll) -> EnvFailure:
         """Add the frame, and the seed of the episode that the environment played at that step."""
         env = failure.envs[0]
         later = [end.spec for end in unroll.endings if end.env == env and end.step >= step]

@@ -64,10 +64,11 @@ class Collector:
         self._first: list[tuple[memoryview, memoryview]] = []
         self._observe = observe
         self._flags = unroll.starts[1:], unroll.terminated, unroll.truncated
-        for name, now in own.observations.items() if observe is None else ():
-            (first, *later), source = _rows(unroll.observations[name]), now.data.cast("B")
-            self._first.append((first, source))
-            self._copies.append((later, source))
+        if observe is None:
+            for name, now in own.observations.items():
+                (first, *later), source = _rows(unroll.observations[name]), now.data.cast("B")
+                self._first.append((first, source))
+                self._copies.append((later, source))
         self.step, self.env_seconds = 0, 0.0
 
     def play(self, act: Act, cuts: Cuts) -> Iterator[None]:

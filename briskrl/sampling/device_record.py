@@ -20,6 +20,7 @@ class StepInfos:
     def __init__(self, num_envs: int, device: torch.device) -> None:
         self._num_envs, self._device = num_envs, device
         self._steps: list[tuple[Columns, dict[Path, tuple[int, torch.dtype]]]] = []
+        # It is empty, and only makes `torch.cat` promote everything to the widest float.
         self._widening = torch.zeros(0, dtype=widest_float(device), device=device)
         self.tensors: list[Tensor] = []  # one for each step
 
@@ -28,10 +29,10 @@ class StepInfos:
         if isinstance(info.get("final_info"), Mapping):  # only the episodes that end are read
             monitors = {path: each for path, each in entries.items() if path[0] == "episode"}
             entries = monitors | dict(self._entries(info["final_info"], ()))
-        there = {k: x for k, x in entries.items() if getattr(x, "device", None) == self._device}
-        here = {k: _copy_on_host(x) for k, x in entries.items() if k not in there}
-        self._steps.append((here, {path: (x.numel(), x.dtype) for path, x in there.items()}))
-        pieces = (each.detach().reshape(-1) for each in there.values())
+        on_device = {k: x for k, x in entries.items() if getattr(x, "device", None) == self._device}
+        on_host = {k: _copy_on_host(x) for k, x in entries.items() if k not in on_device}
+        self._steps.append((on_host, {path: (x.numel(), x.dtype) for path, x in on_device.items()}))
+        pieces = (each.detach().reshape(-1) for each in on_device.values())
         self.tensors.append(torch.cat([self._widening, *pieces]))
 
     def _entries(self, info: Mapping[Any, object], path: Path) -> Iterator[tuple[Path, Any]]:
@@ -50,12 +51,18 @@ class StepInfos:
 
     def on_host(self, fetched: list[np.ndarray]) -> Iterator[Columns]:
         """Yield each step's entries, given what `tensors` held."""
-        for (here, sizes), flat in zip(self._steps, fetched, strict=True):
-            columns, start = dict(here), 0
+        for (on_host, sizes), flat in zip(self._steps, fetched, strict=True):
+            columns, start = dict(on_host), 0
             for path, (size, dtype) in sizes.items():
-                kind = bool if dtype == torch.bool else float if dtype.is_floating_point else int
-                columns[path], start = flat[start : start + size].astype(kind), start + size
+                columns[path] = flat[start : start + size].astype(_python_type(dtype))
+                start += size
             yield columns
+
+
+def _python_type(dtype: torch.dtype) -> type:
+    if dtype == torch.bool:
+        return bool
+    return float if dtype.is_floating_point else int
 
 
 def _copy_on_host(value: Any) -> np.ndarray:

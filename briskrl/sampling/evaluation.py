@@ -25,7 +25,7 @@ class Observer(Protocol):
 
 @dataclass(frozen=True)
 class EvaluationSampler:
-    """Plays each seed's episode to its end. To keep the first that end would favour short ones.
+    """Plays each seed's episode to its end. Keeping the first to finish would favour short ones.
 
     Attributes:
         copies: how many of the environments play. If None, all.
@@ -107,10 +107,11 @@ class EvaluationSampler:
                 self.observer.step(taken[-1], endings)
             returns += buffers.rewards
             starts[:] = False
-            for env, _, info, is_void, score, game_goes_on in endings:
+            for ending in endings:
+                env = ending.env
                 starts[env] = True
-                if env in scored and env not in ended and not (is_void or game_goes_on):
-                    ended[env] = episode_of(env, info, True, score)
+                if env in scored and env not in ended and not (ending.void or ending.game_goes_on):
+                    ended[env] = episode_of(env, ending.info, True, ending.score)
         return [
             ended.get(env) or episode_of(env, {}, False, envs.score_so_far(env)) for env in rows
         ]

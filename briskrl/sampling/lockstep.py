@@ -82,6 +82,7 @@ class LockstepSampler(BaseSampler):
     def _finish(self, steps: int) -> None:
         """Complete the storage. Raise if a reward or observation of these steps is not finite."""
         self._staging.finish()
+        # A sum is finite only if every term is, so the usual case needs no search.
         if self._few_numbers and math.isfinite(sum(map(sum, self._few_numbers))):
             return
         arrays = {name: field[: steps + 1] for name, field in self._unroll.observations.items()}
@@ -90,4 +91,4 @@ class LockstepSampler(BaseSampler):
             raise self._locate(EnvFailure([fault.column], fault.cause), fault.step) from None
 
     def _locate(self, failure: EnvFailure, step: int) -> EnvFailure:
-        return self._placed(failure, step, self._unroll)
+        return self._locate_in_unroll(failure, step, self._unroll)

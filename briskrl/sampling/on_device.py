@@ -56,9 +56,9 @@ class DeviceSampler:
         self._generator = np.random.default_rng(seed)
         self._noise = noise or envs.layout.actions.noise
         self._noise_process = NoiseProcess(self._noise, self._generator, envs.num_envs)
-        # Of each step: whether it was a filler; and the last observations, if any are given.
+        # A filler is the step in which a next-step simulator resets. It ignores the action.
         self._fillers = torch.zeros_like(rollouts.starts)
-        self._finals: Tensors = {}
+        self._finals: Tensors = {}  # each step's final observations, if the simulator gives any
         self._gave_final = np.zeros(rollouts.steps, bool)
         self._steps_done = 0
         rollouts.shuffles_on_device = True
@@ -97,11 +97,11 @@ class DeviceSampler:
             field.copy_(self._present[name])
         infos, self.env_seconds = StepInfos(self.envs.num_envs, self._device), 0.0
         # An actor of the user's own is asked as every sampler asks it.
-        stays = isinstance(actor, DeviceActor) and actor.stays_on_device
+        stays_on_device = isinstance(actor, DeviceActor) and actor.stays_on_device
         noise = self._draw_noise()
-        actor.begin(noise if stays else noise.cpu().numpy())  # type: ignore[arg-type]
+        actor.begin(noise if stays_on_device else noise.cpu().numpy())  # type: ignore[arg-type]
         for step in range(rollouts.steps):
-            if isinstance(actor, DeviceActor) and stays:
+            if isinstance(actor, DeviceActor) and stays_on_device:
                 actor.store_actions(step)
             elif actor.act(step) is None:
                 self._explain_non_finite(step)
@@ -139,14 +139,16 @@ class DeviceSampler:
 
         final, now = final_in(info), self._fields(step + 1)
         has_reset = envs.has_reset(final)
-        if not has_reset:  # it shows the last observations, and its next step is a filler
+        if not has_reset:  # these are the final observations, and the next step is a filler
             final, self._fillers[step + 1] = observations, ended & ~is_filler
         self._gave_final[step] = final is not None
         if final is not None:
             self._keep_final(step, final, info, truncated)
         self._observe(now, observations, info, None if has_reset else ~ended | is_filler)
         if PREVIOUS_ACTION in now:
-            now[PREVIOUS_ACTION].copy_(_observed(rollouts.actions[step]) * ~ended[:, None])
+            now[PREVIOUS_ACTION].copy_(
+                _as_previous_action(rollouts.actions[step]) * ~ended[:, None]
+            )
 
     def _one_each(self, value: object) -> Tensor:
         tensor, count = self._layout.on_device(value), self.envs.num_envs
@@ -249,7 +251,7 @@ class DeviceSampler:
         for name, field in rollouts.observations.items():
             lasts[name] = before = field.flatten(0, 1)[chosen]
             if name == PREVIOUS_ACTION:
-                lasts[name] = _observed(rollouts.actions.flatten(0, 1)[chosen])
+                lasts[name] = _as_previous_action(rollouts.actions.flatten(0, 1)[chosen])
             elif self._finals:  # after a termination it need not be valid
                 given = self._finals[name].flatten(0, 1)[chosen]
                 is_valid = is_given & given.flatten(1).isfinite().all(dim=1)
@@ -287,6 +289,6 @@ class DeviceSampler:
         )
 
 
-def _observed(actions: Tensor) -> Tensor:
-    """Return the field `previous_action`."""
+def _as_previous_action(actions: Tensor) -> Tensor:
+    """Return the field `previous_action`: the actions, and a 1 to say that there were some."""
     return torch.nn.functional.pad(actions, (0, 1), value=1.0)

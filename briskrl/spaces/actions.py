@@ -23,7 +23,7 @@ class ActionLayout:
         continuous: the number of continuous values.
         bounds: (2, continuous), the low ones and the high ones.
         centre, reach: the middle of each value's bounds, and half their distance; 0 and infinity
-            where it has no two.
+            where a bound is missing.
         units: the reach where there is one, and else 1.
         is_whole: which values are rounded, as their Box is one of integers.
         noise: a uniform for each categorical head, and a normal for each value.
@@ -78,16 +78,18 @@ class ActionLayout:
         return bool(is_odd.any() or (self.centre != self.centre.clip(*self.bounds)).any())
 
     def about_precision(self) -> str | None:
-        """Say so if float32 has few values between some bounds."""
+        """Return a warning if float32 has few values between the bounds of some action."""
         with np.errstate(all="ignore"):
             low, high = self.bounds
             steps = (high - low) / np.spacing(np.abs(self.bounds).max(axis=0).astype(np.float32))
-        for value in np.flatnonzero((steps < 100) & (low < high))[:1]:
-            return (
-                f"the action's bounds {low[value]:.12g} and {high[value]:.12g} are too close for"
-                " float32. Centre them in the environment."
-            )
-        return None
+        too_close = np.flatnonzero((steps < 100) & (low < high))
+        if not len(too_close):
+            return None
+        first = too_close[0]
+        return (
+            f"the action's bounds {low[first]:.12g} and {high[first]:.12g} are too close for"
+            " float32. Centre them in the environment."
+        )
 
     def decode_batch(self, rows: np.ndarray) -> Any:
         """Return new arrays, nested as the space is, each with one entry per row."""

@@ -81,6 +81,7 @@ class Layout:
     def read_mask(self, mask: Any, *batch: int) -> np.ndarray:
         """Check a mask, given whole or as one piece per head, and return it as booleans."""
         is_plain = type(mask) is np.ndarray and mask.dtype == bool and mask.ndim == 1 and not batch
+        # `1 in mask.tobytes()` is a quicker `mask.any()`.
         if is_plain and mask.shape == self.actions.categories and 1 in mask.tobytes():
             return np.asarray(mask)  # the checks below would take longer than a quick game's move
         if isinstance(mask, tuple | list) and not batch and not np.isscalar(mask[0]):

@@ -10,9 +10,9 @@ from briskrl.spaces.observations import ObservationLayout
 
 Write = Callable[[int, object], None]
 
-OBSERVATIONS = 256  # that are looked at
-_ROUNDING = 1e-14  # a smaller share of a value is the rounding of float64
-_LEAST_STEPS = 8  # of float32, over the range of an entry
+OBSERVATIONS = 256  # how many are checked, at the start of a run
+_ROUNDING = 1e-14  # a smaller relative change is only the rounding of float64
+_LEAST_STEPS = 8  # how many float32 values an entry's range should span
 
 
 class Resolution:
@@ -39,7 +39,8 @@ class Resolution:
         # Near 1 it is a cosine or the like, whose last digits nothing needs.
         is_lost = is_coarse & (spreads > _ROUNDING * sizes) & ((sizes > 100) | (sizes < 1e-30))
         for part in self._parts:
-            for entry in np.flatnonzero(is_lost[part.columns])[:1]:
+            if is_lost[part.columns].any():
+                entry = is_lost[part.columns].argmax()
                 size, spread = sizes[part.columns][entry], spreads[part.columns][entry]
                 return (
                     f"entry {entry} of the {part.name} is near {size:.3g} and varies by"

@@ -18,14 +18,17 @@ Tensors = dict[str, Tensor]
 
 
 class TensorLayout:
-    """What `Layout` does with arrays. It never reads a value, so faults in values are kept.
+    """Does for tensors what `Layout` does for arrays.
+
+    Reading a value would wait for the device, so an invalid one is noted in `faults`, not raised.
 
     Args:
         device: where the fields are.
         action_device: where the simulator wants its actions.
 
     Attributes:
-        faults: by a message, whether it applies. Whoever next waits for the device should look.
+        faults: error messages, each with a flag for whether it applies. The caller checks them
+            when it next waits for the device.
     """
 
     def __init__(self, layout: Layout, device: torch.device, action_device: torch.device) -> None:
@@ -42,22 +45,22 @@ class TensorLayout:
         ]
         self.faults: dict[str, Tensor] = {}
 
-    def write(self, fields: Tensors, observations: object, counts: Tensor | None = None) -> None:
+    def write(self, fields: Tensors, observations: object, checked: Tensor | None = None) -> None:
         """Fill one step's fields, all but the mask and the previous action.
 
         Args:
-            counts: the rows whose values must be valid. If None, all.
+            checked: the rows whose values must be valid. If None, all.
         """
         for part in self._layout.observations.parts:
             value, field = self._read(part, observations, len(fields[part.field])), part.field
             if field == "vector":
                 fields[field][:, part.columns] = value.reshape(len(value), -1)
             elif field == "index":
-                fields[field][:, part.columns] = self._positions(part, value, counts)
+                fields[field][:, part.columns] = self._positions(part, value, checked)
             else:
                 if value.is_floating_point() and not fields[field].is_floating_point():
                     message = f"{part.name} has fractions, and its space says uint8."
-                    self._note(message, value != value.round(), counts)
+                    self._note(message, value != value.round(), checked)
                 fields[field].copy_(value)
 
     def _read(self, part: Part, observations: object, count: int) -> Tensor:
@@ -75,15 +78,15 @@ class TensorLayout:
     def on_device(self, value: Any) -> Tensor:
         return to_device(value, self._device).detach()
 
-    def _positions(self, part: Part, value: Tensor, counts: Tensor | None) -> Tensor:
+    def _positions(self, part: Part, value: Tensor, checked: Tensor | None) -> Tensor:
         lowest, choices, entries, places, sizes, positions = self._digits[part.path]
         numbers = value.reshape(len(value), -1) - lowest
         is_outside = (numbers < 0) | (numbers >= choices) | (numbers != numbers.long())
-        self._note(f"{part.name} is outside {part.space}.", is_outside, counts)
+        self._note(f"{part.name} is outside {part.space}.", is_outside, checked)
         return positions + numbers.long()[:, entries] // places % sizes
 
-    def write_mask(self, field: Tensor, mask: object, counts: Tensor | None) -> None:
-        """Where a row that does not count leaves no choice, every choice is legal."""
+    def write_mask(self, field: Tensor, mask: object, checked: Tensor | None) -> None:
+        """A row with no legal choice gets all of them. That is a fault only in `checked` rows."""
         legal, actions = self.on_device(mask).reshape(len(field), -1) != 0, self._layout.actions
         if legal.shape != field.shape:
             raise UserError(
@@ -93,12 +96,12 @@ class TensorLayout:
         heads = legal.split(list(actions.categories), dim=1)
         is_stuck = ~torch.stack([head.any(dim=1) for head in heads]).all(dim=0)
         message = "the action mask leaves no legal action, and the episode goes on."
-        self._note(message, is_stuck, counts)
+        self._note(message, is_stuck, checked)
         field.copy_(legal | is_stuck[:, None])
 
-    def _note(self, message: str, is_faulty: Tensor, counts: Tensor | None) -> None:
+    def _note(self, message: str, is_faulty: Tensor, checked: Tensor | None) -> None:
         rows = is_faulty.reshape(len(is_faulty), -1).any(dim=1)
-        found = (rows if counts is None else rows & counts).any()
+        found = (rows if checked is None else rows & checked).any()
         self.faults[message] = found | self.faults[message] if message in self.faults else found
 
     def decode(self, rows: Tensor) -> object:

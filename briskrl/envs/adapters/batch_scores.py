@@ -29,7 +29,7 @@ class RawRewards(gymnasium.vector.VectorWrapper):
 
 
 class _ClippingALE:
-    """Stands for ALE's native interface where that clips rewards, which it does out of reach."""
+    """Replaces ALE's native vector interface, and clips in Python so that raw rewards are seen."""
 
     rewards: np.ndarray
 
@@ -42,7 +42,7 @@ class _ClippingALE:
         return observations, self.rewards.clip(-1, 1), *rest
 
 
-def _tap_ale(env: Any) -> _ClippingALE | None:
+def _unclip_ale(env: Any) -> _ClippingALE | None:
     if isinstance(env.ale, _ClippingALE):
         return env.ale
     if env.spec is None:
@@ -55,15 +55,15 @@ def _tap_ale(env: Any) -> _ClippingALE | None:
     if not arguments.pop("reward_clipping", True):
         return None
     arguments |= {"num_envs": env.num_envs, "reward_clipping": False}
-    env.ale = tap = _ClippingALE(type(env)(**arguments).ale)
-    return tap
+    env.ale = replacement = _ClippingALE(type(env)(**arguments).ale)
+    return replacement
 
 
-def _tap(env: object) -> Callable[[], np.ndarray] | None:
-    """Return what gives the last step's rewards, from beneath the first layer to change them."""
+def _raw_reward_reader(env: object) -> Callable[[], np.ndarray] | None:
+    """Return a function for the last step's rewards as they were before any wrapper."""
     for layer in reversed(vector_layers(env)):
         kinds = kinds_of(layer)
-        if "AtariVectorEnv" in kinds and (ale := _tap_ale(layer)):
+        if "AtariVectorEnv" in kinds and (ale := _unclip_ale(layer)):
             return lambda: ale.rewards
         if "VecNormalize" in kinds:
             return layer.get_original_reward
@@ -83,7 +83,7 @@ class BatchScores:
 
     def __init__(self, env: Any, monitors_game: Callable[[int], bool]) -> None:
         self._keepers = [keep_score(single) for single in single_envs(env)]
-        self._read_rewards, self._monitors_game = _tap(env), monitors_game
+        self._read_rewards, self._monitors_game = _raw_reward_reader(env), monitors_game
         # A monitor outside a wrapper that changes the rewards sees them changed.
         kinds = [kinds_of(layer) for layer in vector_layers(env)]
         self._is_monitor_outside = any(
@@ -100,8 +100,9 @@ class BatchScores:
 
     def restart(self) -> None:
         self._totals[:] = self._steps[:] = 0
-        for keeper in filter(None, self._keepers):
-            keeper.pop()
+        for keeper in self._keepers:
+            if keeper:
+                keeper.pop()
 
     def add_step(self, real: np.ndarray | bool = True, rewards: np.ndarray | None = None) -> None:
         """Count a step of the `real` rows, with their unchanged rewards if the info has them."""

@@ -20,6 +20,7 @@ from briskrl.spaces.resolution import OBSERVATIONS, Resolution
 from briskrl.spaces.tree import Space
 
 EVERY_ROW = slice(None)
+# Wrappers, each with an attribute by which it can be recognised from another process.
 _WRAPPERS = {
     "NormalizeObservation": "obs_rms",
     "NormalizeReward": "return_rms",
@@ -88,9 +89,8 @@ class BatchedEnvs(Envs):
     def _look_inside(self, has_attribute: Callable[[str], bool], is_monitored: bool) -> None:
         """Know the wrappers of the single environments by their attributes, wherever those run."""
         if has_attribute("state_dict"):
-            self._unsaved["the environments' state_dict, which only single ones are asked for"] = (
-                None
-            )
+            lost = "the environments' state_dict, which only single ones are asked for"
+            self._unsaved[lost] = None
         if single_envs(self.env):
             return
         found = [name for name, attribute in _WRAPPERS.items() if has_attribute(attribute)]

@@ -10,8 +10,9 @@ _STREAK = 8
 class ResetWatch:
     """Follows the first episodes of a source that does not say whether it resets by itself.
 
-    One that does not keeps saying that they have ended. In one that does, a longer episode and then
-    8 of one step have a chance of at most 5%, so it is refused if over half of them go so.
+    If it does not, an environment reports an ending at every step after its first one. If it does,
+    that pattern (a longer episode, then 8 episodes of one step) has a chance of at most 5%. So the
+    source is refused when over half of its environments show the pattern.
     """
 
     def __init__(self, num_envs: int) -> None:

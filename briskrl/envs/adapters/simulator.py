@@ -64,15 +64,19 @@ class SimulatorFacade:
             self._may_need_resets = False
         if not len(indices) or not self._may_need_resets:
             return observations, rewards, terminated, truncated, info
-        final, final_info, *outcome = _copied((observations, info, rewards, terminated, truncated))
+        # The reset may overwrite the simulator's tensors.
+        final, final_info = _copied((observations, info))
+        rewards, terminated, truncated = _copied((rewards, terminated, truncated))
         try:
             observations, info = self.env.reset(options={"env_idx": indices})
         except TypeError as error:
             raise UserError(_CANNOT_RESET) from error
-        if not torch.equal(self.unwrapped.elapsed_steps.flatten(), steps.flatten() * ~ended):
+        if not torch.equal(
+            self.unwrapped.elapsed_steps.flatten(), steps.flatten().masked_fill(ended, 0)
+        ):
             raise UserError(_CANNOT_RESET)
         info = info | {"final_obs": final, "final_info": final_info}
-        return observations, outcome[0], outcome[1], outcome[2], info
+        return observations, rewards, terminated, truncated, info
 
     def close(self) -> None:
         if hasattr(self.env, "close"):

@@ -95,6 +95,7 @@ class GameAsEnv(gymnasium.Env[np.ndarray, Any]):
         return self._row, game.rewards[0], game.is_over, is_cut, info
 
     def _show(self, is_cut: bool) -> None:
+        """Write what the last reset or step led to into the row. `is_cut` is our time limit."""
         game, record, row = self.game, self.record, self._row
         row[record.status] = 0
         for seat, reward in enumerate(game.rewards):
@@ -106,14 +107,16 @@ class GameAsEnv(gymnasium.Env[np.ndarray, Any]):
                 self._merge_info(self._infos[seat], info)
         for seat, (terminated, view) in game.ended.items():
             self._end(seat, terminated, view)
-        for seat in range(len(game.agents)) if is_cut else ():
-            if seat not in game.ended:
-                self._end(seat, False, game.view(seat))
-        for seat in () if is_cut else game.acting:
-            view = game.view(seat)
-            assert view is not None
-            record.write(row, seat, view)
-            row[record.acting.start + seat] = 1
+        if is_cut:
+            for seat in range(len(game.agents)):
+                if seat not in game.ended:
+                    self._end(seat, False, game.view(seat))
+        else:
+            for seat in game.acting:
+                view = game.view(seat)
+                assert view is not None
+                record.write(row, seat, view)
+                row[record.acting.start + seat] = 1
         if self._options.shows_state and (not game.is_over or row[record.truncated].any()):
             row[record.state] = as_array(game.state()).ravel()
 

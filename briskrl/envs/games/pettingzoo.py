@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from gymnasium import spaces
@@ -80,7 +79,8 @@ class TurnBasedGame(_PettingZooGame):
 
     def reset(self, seed: int | None, options: object) -> None:
         self.env.reset(seed=seed, **({} if options is None else {"options": options}))
-        # `last()` gives what an agent has earned since its move. This much of that is passed on.
+        # `last()` gives what an agent has earned since its move. `_paid` is the part of that
+        # which has already been reported in `rewards`.
         self._paid = [0.0] * len(self.agents)
         self.returns = [0.0] * len(self.agents)
         self._advance()
@@ -95,7 +95,7 @@ class TurnBasedGame(_PettingZooGame):
         self._advance()
 
     def about_rewards(self) -> str | None:
-        """Say so if `stated` is not what `last()` has given."""
+        """Return a warning if the steps' `rewards` do not add up to what `last()` has given."""
         for name, stated, given in zip(self.agents, self.stated or (), self.returns, strict=False):
             if not math.isclose(stated, given, rel_tol=1e-4, abs_tol=1e-6):
                 return (
@@ -134,9 +134,12 @@ class TurnBasedGame(_PettingZooGame):
                 self.returns[seat] += reward
 
     def _last_view(self, seat: int, terminated: bool) -> View | None:
-        with suppress(*[Exception] if terminated else []):  # nothing is bootstrapped from it
+        try:
             return self.view(seat)
-        return None
+        except Exception:
+            if not terminated:
+                raise
+            return None  # nothing is bootstrapped from a terminal view, so it may be missing
 
     def view(self, seat: int) -> View | None:
         key = self._keys[seat]

@@ -19,7 +19,7 @@ from briskrl.spaces.observations import MASK_KEY
 from briskrl.spaces.tree import Path, Space, assemble, choices, dotted, essence, leaves, pick
 from briskrl.spaces.values import as_array
 
-ZERO, ONE = 0, 1  # where those constants are
+ZERO, ONE = 0, 1  # the entries of a row that always hold 0 and 1, to build one-hot inputs from
 _LARGEST_WHOLE = 2**24  # up to which a float32 holds every integer
 
 
