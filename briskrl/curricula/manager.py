@@ -21,6 +21,8 @@ _TASKS_LOGGED = 64  # a generator may yield a new task after every rollout
 
 
 class CurriculumManager:
+    """After each rollout, passes its episodes to the curriculum and the failure buffer."""
+
     def __init__(
         self,
         source: TaskSource,
@@ -94,7 +96,7 @@ class CurriculumManager:
         }
 
     def load_state_dict(self, state: State) -> None:
-        """Take the rest: the `TaskSource` was built from the tasks and the curriculum's state."""
+        """Restore all but the tasks and the curriculum's state, which built the `TaskSource`."""
         self._set_mixture(state["mixture"])
         if state["is_over"]:
             self._source.generator = None

@@ -25,7 +25,7 @@ class Task:
 
     @classmethod
     def read(cls, given: object) -> "Task":
-        """A mapping of the four keys is itself. Any other value is a `setting`."""
+        """Read a mapping of `KEYS` as a task's fields, and any other value as its `setting`."""
         if isinstance(given, Mapping) and set(given) <= set(KEYS):
             return cls(**{key: value for key, value in given.items() if value is not None})
         return cls(setting=given)
@@ -74,7 +74,7 @@ class TaskTable:
         self._by_id: dict[int, int] = {}
 
     def remember(self, tasks: Sequence[object]) -> None:
-        """Find these quickly from now on. The caller keeps them, and never changes them."""
+        """Cache these tasks' numbers by `id`. The caller must keep them alive and unchanged."""
         self._by_id = {id(task): self.number(task) for task in tasks}
 
     @staticmethod

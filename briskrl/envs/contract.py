@@ -104,7 +104,7 @@ class Buffers:
         self.tasks[row] = task
 
     def note_actions(self, actions: np.ndarray, rows: list[int] | slice) -> None:
-        """Before a step, make its actions the previous ones. They must be observed."""
+        """Before a step, store its actions as `previous_action`. The layout must have that field."""
         for fields in (self.observations, self.final):
             fields[PREVIOUS_ACTION][rows, :-1] = actions[rows]
             fields[PREVIOUS_ACTION][rows, -1] = 1
@@ -117,7 +117,7 @@ class Buffers:
     def write_final(
         self, write: Callable[[int, object], None], row: int, observation: object, terminated: bool
     ) -> None:
-        """After a termination it need not be valid, and the one before then stands for it."""
+        """Store a final observation. If a terminal one is invalid, the one before replaces it."""
         try:
             write(row, observation)
         except UserError:
@@ -126,7 +126,7 @@ class Buffers:
             self.keep_as_final(row)
 
     def write_final_mask(self, row: int, read: Callable[[], np.ndarray]) -> None:
-        """An episode that is over need not have one, and then every choice counts as legal."""
+        """Store the final action mask. If there is no valid one, every choice counts as legal."""
         try:
             self.final["mask"][row] = read()
         except Exception:
@@ -186,7 +186,7 @@ class Envs(ABC):
         description: how they run, for the start-up line.
         identity: which environment they are.
         device: that of a simulator whose tensors `DeviceSampler` can take as they are.
-        is_alone: whether it would be unsafe to build a second beside it.
+        is_alone: whether a process can safely hold only one, as with Isaac Lab.
     """
 
     num_envs: int
@@ -260,7 +260,7 @@ class Envs(ABC):
         """Hand back the result of `own_states`, before a reset or a replay."""
 
     def score_so_far(self, index: int) -> Score | None:
-        """Return that of a game in progress, if it is not simply the sum of the rewards."""
+        """Return the score of a game in progress, if it is not simply the sum of the rewards."""
         return None
 
     def rewind(self) -> None:  # noqa: B027 (optional)
@@ -271,7 +271,7 @@ class Envs(ABC):
         return []
 
     def unsaved(self) -> list[str]:
-        """Name what has been done to the environments, and `own_states` lacks."""
+        """Describe the changes to the environments that `own_states` does not capture."""
         return []
 
     def selected(self, indices: Indices) -> list[int]:
@@ -283,7 +283,7 @@ class Envs(ABC):
 
 
 def may_change(name: str, args: Sized, kwargs: Sized, results: list[object]) -> bool:
-    """Guess whether a method's call was a command, rather than a question."""
+    """Guess whether an `env_method` call changed the environment, or only read from it."""
     if name in ("compute_reward", "compute_terminated"):  # a goal environment's
         return False
     return bool(len(args) or len(kwargs)) or all(result is None for result in results)

@@ -20,8 +20,10 @@ def is_env_object(value: object) -> bool:
 
 
 class Borrowed(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Keeps a pool from closing the user's environment."""
+
     def close(self) -> None:
-        """Its owner closes it."""
+        pass
 
 
 class GivenEnv:
@@ -31,7 +33,7 @@ class GivenEnv:
         self._env, self.is_batched = env, is_batched(env)
         self.num_envs = int(owner_of(env, "num_envs").num_envs) if self.is_batched else 1
         self.name, self.wrappers, *_ = identify(env)
-        # It is a part of the digest by which a run knows its environment again.
+        # The arguments go into the digest by which a resumed run recognises its environment.
         spec = getattr(layers((single_envs(env) or [env])[0])[-1], "spec", None)
         self.arguments = tuple(sorted((getattr(spec, "kwargs", None) or {}).items()))
 

@@ -8,7 +8,7 @@ from briskrl.envs.contract import Identity
 from briskrl.envs.wrapping import kinds_of, layers, owner_of
 from briskrl.spaces.values import is_tensor
 
-# These change neither observations nor actions.
+# Wrappers that change neither observations nor actions.
 _NEUTRAL = {"PassiveEnvChecker", "OrderEnforcing", "TimeLimit", "RecordEpisodeStatistics"}
 _NEUTRAL |= {"Monitor", "VecMonitor", "LegacyEnv", "Borrowed", "Scorekeeper", "RawRewards"}
 _NEUTRAL |= {"GameAsEnv", "OrderEnforcingWrapper", "AssertOutOfBoundsWrapper"}
@@ -24,7 +24,10 @@ def is_rsl_rl(env: object) -> bool:
 
 
 def is_simulator(env: object) -> bool:
-    """Whether it is a batch inside wrappers that are meant for one, or may not reset by itself."""
+    """Whether it is a batched simulator that needs a `SimulatorFacade`.
+
+    Such a one sits inside wrappers meant for a single environment, or may not reset by itself.
+    """
     if any(owner_of(env, name) is None for name in ("num_envs", "single_action_space")):
         return False
     if counts_steps(env) and not hasattr(env, "get_wrapper_attr"):
@@ -42,7 +45,7 @@ def counts_steps(env: object) -> bool:
 
 
 def identify(env: Any) -> Identity:
-    """It takes a single environment, or a vector environment of Gymnasium's or SB3's."""
+    """Describe a single environment, or a vector environment of Gymnasium's or SB3's."""
     found = vector_layers(env)
     found = found[:-1] + layers(found[-1])
     if singles := single_envs(env):
@@ -76,7 +79,7 @@ def vector_layers(env: object) -> list[Any]:
 
 
 def single_envs(env: object) -> list[Any]:
-    """Return those inside a vector environment, if they are in this process."""
+    """Return the single environments inside a vector one, if they are in this process."""
     inner = vector_layers(env)[-1]
     return list(inner.envs) if kinds_of(inner) & {"DummyVecEnv", "SyncVectorEnv"} else []
 

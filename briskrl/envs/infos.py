@@ -27,7 +27,7 @@ def _plain(value: object, keeps_large: bool, depth: int) -> object:
         return value
     if isinstance(value, Real):
         return float(value)
-    if depth > _DEEPEST:  # it may hold itself
+    if depth > _DEEPEST:  # an info may contain itself
         return None
     if isinstance(value, Mapping):
         return plain_info(value, keeps_large, depth)
@@ -49,7 +49,7 @@ def warn_of_late_mask(layout: Layout, info: Info) -> None:
 
 
 def merger(encoding: Encoding) -> Callable[[Info, Info], None]:
-    """Return what adds a step's info to those of its episode."""
+    """Return a function of (episode's info, step's info) that adds the second to the first."""
     return _merge_keeping_success if encoding.success_rule == "any" else dict.update
 
 

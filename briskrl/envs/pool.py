@@ -43,7 +43,7 @@ Arguments = tuple[object, ...]
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """Who steps the environments."""
+    """How many processes step the environments, and how the workers are supervised."""
 
     workers: int = 0
     parent_steps: bool = True  # whether this process takes a share
@@ -53,15 +53,15 @@ class WorkerConfig:
 
 
 class Pool(Envs):
-    """Splits the environments into runs of neighbours, one run per process.
+    """Splits the environments into shards of consecutive indices, one for each process.
 
     Args:
         first: environment 0, if it has been built already and this process is to step it.
 
     Attributes:
         memory: the descriptor of the file that the workers share.
-        recover: set by a sampler whose workers step unasked, so that any command may find one lost.
-            It replaces the worker, or raises.
+        recover: replaces a lost worker, or raises. The asynchronous sampler sets it, since its
+            workers step by themselves, and so any command may find one dead.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class Pool(Envs):
         self._variants: dict[int, Variant] = {}  # for a worker that is restarted
         self._attributes: list[dict[str, object]] = [{} for _ in range(num_envs)]  # likewise
         self._last_states: list[OwnState | None] = []  # likewise
-        self._has_begun = False  # what is done before that, each process does again
+        self._has_begun = False  # changes before the first reset recur on a resume: none is saved
         self._unsaved: dict[str, None] = {}
         self.recover: Callable[[Worker, EnvFailure], None] | None = None
         self.memory = anonymous_file() if worker_config.workers else None
@@ -144,7 +144,7 @@ class Pool(Envs):
         if self._local:
             self._local.attach(self.layout, self.buffers)
         if self._local and not self.workers:
-            vars(self)["step"] = self._local.step  # a call less on every frame
+            vars(self)["step"] = self._local.step  # skips our `step`: one call less per frame
 
     def step(self, actions: np.ndarray) -> list[Ending]:
         local, everyone = self._local, slice(0, self.num_envs)
@@ -155,14 +155,14 @@ class Pool(Envs):
 
     @property
     def allows_worker_side_inference(self) -> bool:
-        """Whether there are workers, and none of their steps has to be watched."""
+        """Whether there are workers, and no timeout or restart needs us to follow each step."""
         return bool(self.workers) and not (
             self._worker_config.timeout or self._worker_config.restarts
         )
 
     @contextmanager
     def shares(self) -> Iterator[tuple[Shard | None, list[Worker]]]:
-        """Lend this process's shard and the workers, which no other thread asks meanwhile."""
+        """Yield this process's shard and the workers, and lock other threads out meanwhile."""
         with self._lock:
             yield self._local, self.workers
 
@@ -232,7 +232,7 @@ class Pool(Envs):
         """Call a method of each shard, side by side, and return the results in order of index.
 
         Args:
-            arguments: makes a shard's from its indices. If they are None, it is left alone.
+            arguments: takes a shard's indices, and returns its arguments, or None to skip it.
         """
         with self._lock:
             asked = {}
@@ -282,7 +282,7 @@ class Pool(Envs):
         self._task_has_state |= any(offers)
 
     def own_states(self) -> list[OwnState | None]:
-        # To ask is to wait for the slowest worker's step.
+        # Avoid asking if possible, since that waits for the slowest worker's step.
         if not (self._may_have_state or self._task_has_state):
             return super().own_states()
         states = [state for part in self._call_shards("own_states", lambda _: ()) for state in part]

@@ -9,7 +9,7 @@ from briskrl.envs.wrapping import GymEnv, kinds_of, layers
 from briskrl.episodes import Info, Score
 from briskrl.spaces.values import as_flag, as_number
 
-# Wrappers whose inner environment has the true episode: monitors, and those for learning's sake.
+# Wrappers beneath which the true score is: monitors, and those that alter rewards or episodes.
 _ABOVE_THE_GAME = {"Monitor", "RecordEpisodeStatistics", "NormalizeReward"}
 _ABOVE_THE_GAME |= {"ClipRewardEnv", "EpisodicLifeEnv", "AtariProtocol"}
 
@@ -61,7 +61,7 @@ class Scorekeeper(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 def keep_score(env: object) -> Scorekeeper | None:
-    """Put a scorekeeper beneath the innermost such wrapper, if there is one."""
+    """Put a scorekeeper beneath the innermost wrapper of `_ABOVE_THE_GAME`, if there is one."""
     for layer in reversed(layers(env)):
         if isinstance(layer, Scorekeeper):
             return layer

@@ -33,7 +33,7 @@ from briskrl.seeding import derive_seed
 from briskrl.spaces.layout import Encoding, Layout
 from briskrl.spaces.observations import MASK_KEY
 from briskrl.spaces.resolution import watching
-from briskrl.spaces.tree import Space, essence, leaves
+from briskrl.spaces.tree import Space, comparison_key, leaves
 from briskrl.spaces.values import as_flag, as_number
 from briskrl.state import State, is_storable
 
@@ -150,7 +150,7 @@ class Shard:
     def _check_spaces(self, env: GymEnv) -> None:
         ours = self._layout.observation_space, self._layout.action_space
         for theirs, expected, is_action in zip(_spaces(env), ours, (False, True), strict=True):
-            if essence(theirs, is_action) != essence(expected, is_action):
+            if comparison_key(theirs, is_action) != comparison_key(expected, is_action):
                 raise UserError(f"its space {theirs} differs from the first one's, {expected}.")
 
     def define_task(self, number: int, variant: Variant) -> bool:

@@ -1,4 +1,4 @@
-"""One slot in a pool, and the environments that fill it for different tasks."""
+"""One index of a pool, and the environments that are built there for different tasks."""
 
 import copy
 from collections.abc import Callable

@@ -33,8 +33,10 @@ def rows_after_step(envs: Envs, ended: list[int]) -> np.ndarray:
 
 
 class BaseGameSampler(BaseSampler):
-    """Args:
-    stepper: what steps the games, if not `envs` itself.
+    """Steps the games, and splits each finished one into its agents' episodes.
+
+    Args:
+        stepper: what steps the games, if not `envs` itself.
     """
 
     def __init__(

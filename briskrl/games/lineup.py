@@ -12,7 +12,7 @@ from briskrl.envs.games.seats import Seats, seat_layout
 from briskrl.envs.games.traits import GameTraits
 from briskrl.errors import UserError, did_you_mean
 from briskrl.spaces.layout import Encoding
-from briskrl.spaces.tree import essence
+from briskrl.spaces.tree import comparison_key
 from briskrl.state import State
 
 PolicySetting = str | Mapping[str, object]  # the config's `multi_agent.policies`
@@ -24,7 +24,7 @@ def group_agents(record: GameRecord, setting: PolicySetting) -> dict[str, list[i
     if setting == "separate":
         return {name: [seat] for seat, name in enumerate(agents)}
     kinds = [
-        (essence(seat.observation_space, False), essence(seat.actions.space, True))
+        (comparison_key(seat.observation_space, False), comparison_key(seat.actions.space, True))
         for seat in record.seats
     ]
     taken: dict[int, str] = {}

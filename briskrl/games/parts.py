@@ -15,7 +15,7 @@ from briskrl.spaces.tree import Space
 
 @dataclass
 class GameParts:
-    """It is filled in as they are built. Agents and rollouts are by the policy's name."""
+    """Filled in while the run is built. `agents` and `rollouts` are keyed by policy name."""
 
     lineup: Lineup
     ranks: int = 1

@@ -1,7 +1,7 @@
-"""When a player gives up. The threshold follows from the games that are played out regardless.
+"""The value below which a player resigns.
 
-As in AlphaGo Zero (Silver et al. 2017, Nature 550), a tenth of the games are, and the threshold is
-the highest at which under 5% of their resignations would have been wrong.
+As in AlphaGo Zero (Silver et al. 2017, Nature 550), a tenth of the games are played to the end
+regardless. The threshold is the highest at which under 5% of their resignations would be wrong.
 """
 
 import math
@@ -17,7 +17,7 @@ _SAFETY = 2  # wrong resignations that are added to the count, since the next ga
 
 
 class Resignation:
-    """Values are in units of a win. A player resigns if its search's is below `threshold`."""
+    """Values are in units of a win. A player resigns if its search's value is below `threshold`."""
 
     def __init__(self) -> None:
         self.threshold = -math.inf

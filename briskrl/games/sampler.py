@@ -37,9 +37,11 @@ class _Policy(NamedTuple):
 
 
 class GameSampler(BaseGameSampler):
-    """Args:
-    agents, rollouts: by the policy's name.
-    ranks: how many processes play as many frames.
+    """The policies choose their own agents' moves, and the league's opponents the rest.
+
+    Args:
+        agents, rollouts: by the policy's name.
+        ranks: how many processes play as many frames.
     """
 
     def __init__(

@@ -12,8 +12,10 @@ OURS = -1  # in `Table.seating`, for the policies that are being trained
 
 
 class Table:
-    """Attributes:
-    seating: (games, seats), the key of each one's player.
+    """Asks the players for their moves. A player is known by an integer key.
+
+    Attributes:
+        seating: (games, seats), the key of each one's player.
     """
 
     def __init__(self, envs: Envs, seats: int, memory_size: int) -> None:

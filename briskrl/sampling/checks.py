@@ -40,7 +40,7 @@ def first_non_finite(
 
 
 def few_numbers_in(arrays: Sequence[torch.Tensor | np.ndarray]) -> list[memoryview]:
-    """Return views of their floats, if those are so few that Python sums them sooner than NumPy."""
+    """Return flat views of the float arrays, if so small that Python's `sum` beats NumPy's."""
     on_host = [each for each in arrays if isinstance(each, np.ndarray)]
     floats = [each for each in on_host if each.dtype.kind == "f"]
     if len(on_host) < len(arrays) or sum(each.size for each in floats) > _FEW_NUMBERS:
@@ -49,7 +49,7 @@ def few_numbers_in(arrays: Sequence[torch.Tensor | np.ndarray]) -> list[memoryvi
 
 
 def require_finite(layout: ObservationLayout, arrays: Mapping[str, np.ndarray]) -> None:
-    """Raise if one step's arrays, each (envs, ...), are not."""
+    """Raise if a value in one step's arrays, each (envs, ...), is not finite."""
     if fault := first_non_finite(layout, {name: array[None] for name, array in arrays.items()}):
         raise EnvFailure([fault.column], fault.cause)
 

@@ -1,8 +1,8 @@
 """Give each episode the task or replay that lockstep would, while processes play by themselves.
 
-The scheduler's draws go to the episodes in the order in which their predecessors end. So processes
-post their endings on a board. One looks there only when an environment is about to reset, a whole
-episode after the ending in question, and by then the others are nearly always past it.
+In lockstep, the n-th episode to end triggers the scheduler's n-th draw. To find n, each process
+posts its endings in shared memory, and counts the earlier ones of all processes. A draw is needed
+only at the environment's next reset, a whole episode later, so a process seldom has to wait.
 """
 
 import time
@@ -29,9 +29,11 @@ class BoardLayout(NamedTuple):
 
 
 class EndingBoard:
-    """Attributes:
-    steps_done: by environment.
-    endings: (steps, 2, envs), in lockstep's order: at each step, any cuts come second.
+    """Shared memory in which each process posts its progress and the episodes that have ended.
+
+    Attributes:
+        steps_done: by environment.
+        endings: (steps, 2, envs), in lockstep's order: at each step, any cuts come second.
     """
 
     def __init__(self, descriptor: int, layout: BoardLayout) -> None:
@@ -48,7 +50,7 @@ class ShareScheduler:
     """Stands for the scheduler in one process, for one rollout.
 
     Args:
-        scheduler: a forecast of the run's own.
+        scheduler: a copy of the run's own, from `EpisodeScheduler.forecast`.
         is_cancelled: tells whether the rollout has failed elsewhere, so that waiting is futile.
     """
 
@@ -79,7 +81,7 @@ class ShareScheduler:
         while self._board.steps_done.min() <= step and not self._is_cancelled():
             time.sleep(_PAUSE_SECONDS)
         position = (2 * step + is_cut) * self._board.layout.num_envs + env
-        rank = np.count_nonzero(self._board.endings.reshape(-1)[:position])
-        while len(self._draws) <= rank:
+        earlier = np.count_nonzero(self._board.endings.reshape(-1)[:position])
+        while len(self._draws) <= earlier:
             self._draws.append(self._scheduler.draw())
-        self._scheduler.assign(env, self._draws[rank], self._buffers)
+        self._scheduler.assign(env, self._draws[earlier], self._buffers)

@@ -9,7 +9,7 @@ from briskrl.sampling.unroll import EpisodeEnd, Unroll
 from briskrl.state import State
 
 Pieces = list[np.ndarray]  # an episode's actions: one (steps, width) from each unroll
-_FEW_FRAMES = 7  # up to which NumPy too adds them up in order
+_FEW_FRAMES = 7  # NumPy sums up to 7 numbers in order, so Python's sum gives the same bits
 
 
 class EpisodeTracker:

@@ -12,7 +12,8 @@ from briskrl.envs.contract import IDLE, Envs
 from briskrl.seeding import derive_seed, separate_randomness
 
 _MOST_STEPS, _FEWEST_STEPS, _SECONDS = 2000, 4, 0.3
-_SHORT_TRACES, _CHEAP_SECONDS = 32, 0.01  # so many more are played, if one takes no longer
+_SHORT_TRACES = 32  # how many episodes `_forgets_its_past` begins
+_CHEAP_SECONDS = 0.01  # it is skipped if beginning one takes longer
 _SEED = derive_seed("probe")
 
 Trace = list[bytes]  # all that each step has shown
@@ -60,7 +61,7 @@ def _repeats_from_state(envs: Envs, play: Callable[[], Trace]) -> bool:
 
 
 def _forgets_its_past(envs: Envs) -> bool:
-    """Begin many episodes, in two orders. What is left of the last may show in only a few."""
+    """Check that no episode depends on the one before, by beginning many in two orders."""
     started = time.monotonic()
     trace(envs, 2)
     if time.monotonic() - started > _CHEAP_SECONDS:

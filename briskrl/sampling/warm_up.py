@@ -28,7 +28,7 @@ def warm_up(
 def random_steps(
     envs: Envs, scheduler: EpisodeScheduler, spans_bounds: bool, check: Callable[[np.ndarray], None]
 ) -> np.ndarray:
-    """Return the vectors of a few steps, which are no frames, and not learnt from or reported."""
+    """Return the observation vectors of a few random steps, which do not count as frames."""
     spread = envs.layout.actions.units if spans_bounds else 1.0
     buffers, layout, seed, rank = envs.buffers, envs.layout, scheduler.run_seed, scheduler.rank
     generator = np.random.default_rng(derive_seed(seed, rank, "warm-up"))

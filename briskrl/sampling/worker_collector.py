@@ -29,7 +29,7 @@ class CollectorConfig(NamedTuple):
 
 
 class CollectRequest(NamedTuple):
-    """What a share of one rollout follows from, beside its environments."""
+    """All that a process needs, beside its environments, to play its share of one rollout."""
 
     weights: np.ndarray
     noise: np.ndarray

@@ -1,4 +1,4 @@
-"""Collect lockstep's rollouts, bit for bit, with processes that meet only once in each."""
+"""Collect lockstep's rollouts, bit for bit, with processes that synchronise once per rollout."""
 
 from functools import cached_property, partial
 from time import perf_counter
@@ -21,8 +21,8 @@ from briskrl.sampling.worker_collector import (
     ShardCollector,
 )
 
-# Of collecting in lockstep, before the workers are given the actor. That takes a fraction of a
-# second, which a short run would not win back.
+# How long to collect in lockstep before the workers are given the actor. Handing it over takes a
+# fraction of a second, which a short run would not win back.
 _SECONDS_IN_LOCKSTEP = 0.5
 _POLL_SECONDS = 0.1
 Results = dict[range, CollectResult]  # by the environments' indices

@@ -99,8 +99,8 @@ def rebuild(description: dict[str, Any]) -> Space:
     return types.get(kind, spaces.Space)(**arguments)
 
 
-def essence(space: Space, is_action: bool) -> list[object]:
-    """Return what must be equal in all environments. Any text can be read, so it may differ."""
+def comparison_key(space: Space, is_action: bool) -> list[object]:
+    """Return the properties that two environments' spaces must share. Text spaces may differ."""
     found: list[object] = []
     for path, leaf in leaves(space):
         bounds = [getattr(leaf, name, None) for name in ("low", "high") if is_action]

@@ -85,7 +85,7 @@ class VectorEnvs(BatchedEnvs):
     def _monitors_game(self, index: int) -> bool:
         return self._is_monitored and bool(np.any(self.get_attr("episode_lengths", index)))
 
-    # What a subclass may know better.
+    # A subclass may override these.
 
     def reset_source(self, seed: int | None) -> Any:
         with _without_gradients():
@@ -197,7 +197,10 @@ class VectorEnvs(BatchedEnvs):
                 self.buffers.keep_as_final(index)
 
     def _reset_some(self, ended: np.ndarray, going_on: np.ndarray) -> None:
-        """Reset now where the source can. Elsewhere its next step is a filler, and will be void."""
+        """Reset the ended environments now, if the source can.
+
+        Otherwise their next step is a filler: it only resets them, and is reported as void.
+        """
         vector = gymnasium.vector
         if (
             self._mode == "disabled"

@@ -24,8 +24,10 @@ from briskrl.spaces.values import as_array
 
 
 class GameOptions(NamedTuple):
-    """Attributes:
-    is_borrowed: whether the user has built the game, and so closes it.
+    """The settings that `GameAsEnv` needs.
+
+    Attributes:
+        is_borrowed: whether the user has built the game, and so closes it.
     """
 
     shows_state: bool = False

@@ -16,7 +16,7 @@ from briskrl.envs.games.contract import Game, View
 from briskrl.errors import UserError
 from briskrl.spaces.actions import ActionLayout
 from briskrl.spaces.observations import MASK_KEY
-from briskrl.spaces.tree import Path, Space, assemble, choices, dotted, essence, leaves, pick
+from briskrl.spaces.tree import Path, Space, assemble, choices, comparison_key, dotted, leaves, pick
 from briskrl.spaces.values import as_array
 
 ZERO, ONE = 0, 1  # the entries of a row that always hold 0 and 1, to build one-hot inputs from
@@ -30,9 +30,11 @@ class Leaf(NamedTuple):
 
 
 class SeatRecord(NamedTuple):
-    """Attributes:
-    slot: the part of the joint action that it fills. Agents that take turns can share one.
-    action_columns, mask_columns: that part's, in the joint action's row and mask.
+    """Where one seat's observation, mask and action lie in the rows.
+
+    Attributes:
+        slot: the part of the joint action that it fills. Agents that take turns can share one.
+        action_columns, mask_columns: that part's, in the joint action's row and mask.
     """
 
     name: str
@@ -55,7 +57,7 @@ class GameRecord:
         self.state = self._take(state_size)
         self.agents, self.is_turn_based = game.agents, game.is_turn_based
 
-        kinds = [essence(space, is_action=True) for space in game.action_spaces]
+        kinds = [comparison_key(space, is_action=True) for space in game.action_spaces]
         owners = [kinds.index(kind) if game.is_turn_based else n for n, kind in enumerate(kinds)]
         firsts = sorted(set(owners))
         slots = [ActionLayout(game.action_spaces[seat]) for seat in firsts]

@@ -23,9 +23,11 @@ BYTES_PER_MOVE = 32  # of each node
 
 
 class SearchSettings(NamedTuple):
-    """Attributes:
-    largest_return: values are divided by it, so that a win is 1.
-    noise_share: how much of a root's prior is any noise.
+    """The constants of the search. `exploration` is the one in the formula above.
+
+    Attributes:
+        largest_return: values are divided by it, so that a win is 1.
+        noise_share: how much of a root's prior is any noise.
     """
 
     simulations: int

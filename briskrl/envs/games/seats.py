@@ -37,7 +37,7 @@ def seat_layout(
 
 
 class Seats:
-    """A place is a seat's position among `members`.
+    """The seats of one policy, `members`. A "place" is an index into that list.
 
     Args:
         layout: `seat_layout`'s, perhaps for another run of the same game.
@@ -66,7 +66,7 @@ class Seats:
             self._dense["mask"] = np.stack([np.r_[record.seats[seat].mask] for seat in members])
 
     def _entries(self, part: Part) -> np.ndarray:
-        """Return where each place has that part."""
+        """Return (places, size): the entries of a record that hold this part for each place."""
         count, state = len(self.members), np.r_[self.record.state]
         if part.path == (SEAT,) and SEAT in self.added:
             return np.where(np.eye(count), ONE, ZERO)

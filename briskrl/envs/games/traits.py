@@ -14,9 +14,11 @@ _GAMES, _MOST_STEPS = 8, 200  # of each game
 
 
 class GameTraits(NamedTuple):
-    """Attributes:
-    is_competitive: whether one agent's gain is the others' loss.
-    search_obstacle: why the game cannot be searched, if there is a reason.
+    """What `examine` has found out about a game.
+
+    Attributes:
+        is_competitive: whether one agent's gain is the others' loss.
+        search_obstacle: why the game cannot be searched, if there is a reason.
     """
 
     record: GameRecord
@@ -85,7 +87,7 @@ def _search_obstacle(game: Game, record: GameRecord) -> str | None:
 
 
 def check_cloning(game: Game, record: GameRecord) -> None:
-    """Play a game beside copies of its positions. Raise unless each move shows them to be true."""
+    """Play each move of a game in a copy too. Raise if the copy and the original disagree."""
     rules, generator = game.rules(), np.random.default_rng(0)
 
     def seen(view: object, seat: int) -> np.ndarray:

@@ -36,9 +36,9 @@ from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.seeding import derive_seed
 from briskrl.spaces.observations import Fields
 
-_MOST_CHANGES = 20  # of the actor's code. Each costs a recording, and shared memory
+_MOST_CHANGES = 20  # of the actor's code, before acting moves here. Each needs a trace and memory
 _MOST_WEIGHTS_IN_WORKERS = 500_000  # of both networks
-_REPLAYS_DRAWN = 16
+_REPLAYS_DRAWN = 16  # from the failure buffer, for each receipt
 
 
 @dataclass(frozen=True)
