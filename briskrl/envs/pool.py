@@ -14,8 +14,7 @@ import cloudpickle
 import numpy as np
 
 from briskrl.cores import allowed_cores, usable_cores
-from briskrl.envs.adapters.old_gym import GymEnv
-from briskrl.envs.channel import STEP, anonymous_file, shared_buffers
+from briskrl.envs.channel import STEP
 from briskrl.envs.contract import (
     UNSEEDED,
     Buffers,
@@ -29,8 +28,10 @@ from briskrl.envs.contract import (
 )
 from briskrl.envs.make import EnvFactory
 from briskrl.envs.shard import Shard
+from briskrl.envs.shared_memory import anonymous_file, shared_buffers
 from briskrl.envs.variants import Variant
 from briskrl.envs.worker import Worker
+from briskrl.envs.wrapping import GymEnv
 from briskrl.episodes import Score
 from briskrl.errors import UserError, counted, notify
 from briskrl.seeding import derive_seed
@@ -42,7 +43,7 @@ Arguments = tuple[object, ...]
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """Who steps the environments."""
+    """How many processes step the environments, and how the workers are supervised."""
 
     workers: int = 0
     parent_steps: bool = True  # whether this process takes a share
@@ -52,15 +53,15 @@ class WorkerConfig:
 
 
 class Pool(Envs):
-    """Splits the environments into runs of neighbours, one run per process.
+    """Splits the environments into shards of consecutive indices, one for each process.
 
     Args:
         first: environment 0, if it has been built already and this process is to step it.
 
     Attributes:
         memory: the descriptor of the file that the workers share.
-        recover: set by a sampler whose workers step unasked, so that any command may find one lost.
-            It replaces the worker, or raises.
+        recover: replaces a lost worker, or raises. The asynchronous sampler sets it, since its
+            workers step by themselves, and so any command may find one dead.
     """
 
     def __init__(
@@ -81,7 +82,7 @@ class Pool(Envs):
         self._variants: dict[int, Variant] = {}  # for a worker that is restarted
         self._attributes: list[dict[str, object]] = [{} for _ in range(num_envs)]  # likewise
         self._last_states: list[OwnState | None] = []  # likewise
-        self._has_begun = False  # what is done before that, each process does again
+        self._has_begun = False  # changes before the first reset recur on a resume: none is saved
         self._unsaved: dict[str, None] = {}
         self.recover: Callable[[Worker, EnvFailure], None] | None = None
         self.memory = anonymous_file() if worker_config.workers else None
@@ -139,12 +140,11 @@ class Pool(Envs):
         else:
             self.buffers = shared_buffers(self.memory, self.layout, self.num_envs)
         for worker in self.workers:
-            worker.ask("attach", self.layout, self.num_envs)
-            worker.receive(timed=False)
+            worker.call("attach", self.layout, self.num_envs)
         if self._local:
             self._local.attach(self.layout, self.buffers)
         if self._local and not self.workers:
-            vars(self)["step"] = self._local.step  # a call less on every frame
+            vars(self)["step"] = self._local.step  # skips our `step`: one call less per frame
 
     def step(self, actions: np.ndarray) -> list[Ending]:
         local, everyone = self._local, slice(0, self.num_envs)
@@ -155,14 +155,14 @@ class Pool(Envs):
 
     @property
     def allows_worker_side_inference(self) -> bool:
-        """Whether there are workers, and none of their steps has to be watched."""
+        """Whether there are workers, and no timeout or restart needs us to follow each step."""
         return bool(self.workers) and not (
             self._worker_config.timeout or self._worker_config.restarts
         )
 
     @contextmanager
     def shares(self) -> Iterator[tuple[Shard | None, list[Worker]]]:
-        """Lend this process's shard and the workers, which no other thread asks meanwhile."""
+        """Yield this process's shard and the workers, and lock other threads out meanwhile."""
         with self._lock:
             yield self._local, self.workers
 
@@ -199,8 +199,7 @@ class Pool(Envs):
             self.buffers.seeds[new.indices] = [
                 derive_seed(self._seed, "restart", self.restarts_left, i) for i in new.indices
             ]
-        new.ask("reset", list(new.indices))
-        new.receive(timed=False)
+        new.call("reset", list(new.indices))
         self.buffers.rewards[new.indices] = 0
         return [Ending(index, terminated=True, info={}, void=True) for index in new.indices]
 
@@ -217,18 +216,14 @@ class Pool(Envs):
             new = self._launch(position, worker.indices)
             self.workers.insert(position, new)
             new.receive(timed=False)
-            new.ask("attach", self.layout, self.num_envs)
-            new.receive(timed=False)
+            new.call("attach", self.layout, self.num_envs)
             for number, variant in self._variants.items():
-                new.ask("define_task", number, variant)
-                new.receive(timed=False)
+                new.call("define_task", number, variant)
             if any(states := self._last_states[new.indices.start : new.indices.stop]):
-                new.ask("restore_own_states", states)
-                new.receive(timed=False)
+                new.call("restore_own_states", states)
             for index in new.indices:
                 for name, value in self._attributes[index].items():
-                    new.ask("set_attr", index, name, value)
-                    new.receive(timed=False)
+                    new.call("set_attr", index, name, value)
         return new
 
     def _call_shards(
@@ -237,7 +232,7 @@ class Pool(Envs):
         """Call a method of each shard, side by side, and return the results in order of index.
 
         Args:
-            arguments: makes a shard's from its indices. If they are None, it is left alone.
+            arguments: takes a shard's indices, and returns its arguments, or None to skip it.
         """
         with self._lock:
             asked = {}
@@ -287,7 +282,7 @@ class Pool(Envs):
         self._task_has_state |= any(offers)
 
     def own_states(self) -> list[OwnState | None]:
-        # To ask is to wait for the slowest worker's step.
+        # Avoid asking if possible, since that waits for the slowest worker's step.
         if not (self._may_have_state or self._task_has_state):
             return super().own_states()
         states = [state for part in self._call_shards("own_states", lambda _: ()) for state in part]

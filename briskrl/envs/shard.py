@@ -1,4 +1,4 @@
-"""Step a list of environments, one by one, in this process."""
+"""Step a shard, which is one process's share of a pool's environments, one by one."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from briskrl.envs.adapters.old_gym import GymEnv, convert_space, five_values, owner_of
+from briskrl.envs.adapters.old_gym import convert_space, five_values
 from briskrl.envs.contract import (
     IDLE,
     Buffers,
@@ -26,13 +26,14 @@ from briskrl.envs.infos import merger, plain_info, warn_of_late_mask
 from briskrl.envs.make import EnvFactory, seeding_is_costly
 from briskrl.envs.scores import score_in
 from briskrl.envs.variants import EnvSlot, Variant, constructor_seed
+from briskrl.envs.wrapping import GymEnv, owner_of
 from briskrl.episodes import Info, Score
 from briskrl.errors import UserError, notify_once
 from briskrl.seeding import derive_seed
 from briskrl.spaces.layout import Encoding, Layout
 from briskrl.spaces.observations import MASK_KEY
 from briskrl.spaces.resolution import watching
-from briskrl.spaces.tree import Space, essence, leaves
+from briskrl.spaces.tree import Space, comparison_key, leaves
 from briskrl.spaces.values import as_flag, as_number
 from briskrl.state import State, is_storable
 
@@ -149,7 +150,7 @@ class Shard:
     def _check_spaces(self, env: GymEnv) -> None:
         ours = self._layout.observation_space, self._layout.action_space
         for theirs, expected, is_action in zip(_spaces(env), ours, (False, True), strict=True):
-            if essence(theirs, is_action) != essence(expected, is_action):
+            if comparison_key(theirs, is_action) != comparison_key(expected, is_action):
                 raise UserError(f"its space {theirs} differs from the first one's, {expected}.")
 
     def define_task(self, number: int, variant: Variant) -> bool:
@@ -192,11 +193,11 @@ class Shard:
             self._playing.remove(row)
             return
         variant = self._variants[self._buffers.tasks.item(row)]
-        if (variant is not slot.variant or variant.is_fresh) and slot.switch(variant) and seed < 0:
-            # A new environment's first reset needs a seed.
-            self._builds[row] += variant.is_fresh
-            names = [self._builds[row]] if variant.is_fresh else []
-            seed = derive_seed(self._seed, variant.key, self.indices[row], *names)
+        is_new = False
+        if variant is not slot.variant or variant.is_fresh:
+            is_new = slot.switch(variant)
+        if is_new and seed < 0:
+            seed = self._first_seed(row, variant)
         if slot.stateful is not None:
             if state is not None:
                 slot.stateful.load_state_dict(copy.deepcopy(state))
@@ -212,6 +213,13 @@ class Shard:
                 " one that is dropped is played to its end with random actions."
             )
         self._observe_first(row, *first)
+
+    def _first_seed(self, row: int, variant: Variant) -> int:
+        """Return a seed for a new environment's first reset, where its episode has none."""
+        if not variant.is_fresh:
+            return derive_seed(self._seed, variant.key, self.indices[row])
+        self._builds[row] += 1
+        return derive_seed(self._seed, variant.key, self.indices[row], self._builds[row])
 
     def _observe_first(self, row: int, observation: object, info: Info) -> None:
         self._write(row, observation)
@@ -264,7 +272,7 @@ class Shard:
                     info, has_info = {} if info is None else dict(info), True
                 if has_info:
                     self._merge_info(self._infos[row], info)
-                if is_flagged:  # as [False] is
+                if is_flagged:  # it may not have ended: a flag such as [False] is truthy
                     terminated = as_flag(terminated, "terminated")
                     if as_flag(truncated, "truncated") or terminated:
                         endings.append(self._end(row, observation, terminated, info))

@@ -12,7 +12,8 @@ from briskrl.episodes import Episode, Info, SuccessCriterion
 from briskrl.games.base_sampler import require_finite, rows_after_step
 from briskrl.games.lineup import Lineup
 from briskrl.games.players import NetworkPlayer, Player
-from briskrl.games.table import OURS, Table, episodes_of
+from briskrl.games.results import episodes_of
+from briskrl.games.table import OURS, Table
 from briskrl.reporting.aggregators import EpisodeAggregator, mean_interval
 from briskrl.seeding import derive_seed, separate_randomness
 from briskrl.spaces.noise import Noise
@@ -93,7 +94,13 @@ class GameEvaluation:
             results, steps = ended.get(game) or (envs.env_method("results", indices=game)[0], None)
             actions = np.array([each[game] for each in taken[:steps]])
             whole = Episode(
-                seed, 0, len(actions), None, results, finished=game in ended, actions=actions
+                seed=seed,
+                return_=0,
+                length=len(actions),
+                success=None,
+                info=results,
+                finished=game in ended,
+                actions=actions,
             )
             is_ours = (table.seating[game] == OURS).tolist()
             opponent = None if side is None else players[_THEIRS].name

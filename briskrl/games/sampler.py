@@ -13,8 +13,9 @@ from briskrl.games.base_sampler import BaseGameSampler
 from briskrl.games.league import League
 from briskrl.games.learners import PolicyActors
 from briskrl.games.lineup import Lineup
+from briskrl.games.results import outcome_of
 from briskrl.games.streams import MoveStreams
-from briskrl.games.table import OURS, Table, outcome_of
+from briskrl.games.table import OURS, Table
 from briskrl.interfaces import Actor
 from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.scheduler import EpisodeScheduler
@@ -36,9 +37,11 @@ class _Policy(NamedTuple):
 
 
 class GameSampler(BaseGameSampler):
-    """Args:
-    agents, rollouts: by the policy's name.
-    ranks: how many processes play as many frames.
+    """The policies choose their own agents' moves, and the league's opponents the rest.
+
+    Args:
+        agents, rollouts: by the policy's name.
+        ranks: how many processes play as many frames.
     """
 
     def __init__(
@@ -108,7 +111,7 @@ class GameSampler(BaseGameSampler):
         is_acting = is_ours = self._is_acting()
         if self.league.players:
             is_ours = is_acting & (self._table.seating == OURS)
-            self._table.play(self.league.players, is_acting ^ is_ours, self._draw, actions)
+            self._table.play(self.league.players, is_acting & ~is_ours, self._draw, actions)
         for name, policy in self._policies.items():
             seats, (columns,) = policy.seats, policy.columns(is_ours).nonzero()
             if len(columns):
@@ -121,14 +124,14 @@ class GameSampler(BaseGameSampler):
     def _draw(self, noise: Noise, games: np.ndarray) -> np.ndarray:
         return noise.draw(self._generator, len(games))
 
-    def _settle(self, step: int, rows: np.ndarray, endings: list[EpisodeEnd]) -> None:
+    def _after_step(self, step: int, rows: np.ndarray, endings: list[EpisodeEnd]) -> None:
         record, table = self._record, self._table
         for ending in endings:
             if ending.is_void:  # its worker has been replaced
                 rows[ending.env, record.status] = 0
                 self._drop(ending.env)
         for policy in self._policies.values():
-            policy.streams.pay(policy.columns(rows[:, record.rewards]))
+            policy.streams.add_rewards(policy.columns(rows[:, record.rewards]))
         if not (endings or rows[:, record.terminated.start : record.truncated.stop].any()):
             return
 

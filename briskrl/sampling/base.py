@@ -58,7 +58,7 @@ class BaseSampler(ABC):
     def _locate(self, failure: EnvFailure, step: int) -> EnvFailure:
         """Add where in the run an environment failed, at this step of a rollout."""
 
-    def _placed(self, failure: EnvFailure, step: int, unroll: Unroll) -> EnvFailure:
+    def _locate_in_unroll(self, failure: EnvFailure, step: int, unroll: Unroll) -> EnvFailure:
         """Add the frame, and the seed of the episode that the environment played at that step."""
         env = failure.envs[0]
         later = [end.spec for end in unroll.endings if end.env == env and end.step >= step]
@@ -142,9 +142,7 @@ class BaseSampler(ABC):
         rows = np.array(
             [end.step * rollouts.num_envs + column for column, end in endings], np.int64
         )
-        lasts = layout.allocate(len(endings))
-        for name, field in lasts.items() if endings else ():
-            field[:] = [end.final[name] for _, end in endings]
+        lasts = layout.stack([end.final for _, end in endings])
         rollouts.store_last_observations(rows, lasts)
 
         truncated = [position for position, (_, end) in enumerate(endings) if end.is_truncated]

@@ -1,4 +1,4 @@
-"""Collect lockstep's rollouts, bit for bit, with processes that meet only once in each."""
+"""Collect lockstep's rollouts, bit for bit, with processes that synchronise once per rollout."""
 
 from functools import cached_property, partial
 from time import perf_counter
@@ -7,8 +7,8 @@ import numpy as np
 
 from briskrl.envs.contract import EnvFailure
 from briskrl.envs.pool import Pool
-from briskrl.envs.services import free_offset
 from briskrl.envs.shard import Shard
+from briskrl.envs.shared_memory import free_offset
 from briskrl.envs.worker import Worker
 from briskrl.interfaces import Actor, MobileActor, PortableActor
 from briskrl.sampling.ending_order import BoardLayout, EndingBoard
@@ -21,8 +21,8 @@ from briskrl.sampling.worker_collector import (
     ShardCollector,
 )
 
-# Of collecting in lockstep, before the workers are given the actor. That takes a fraction of a
-# second, which a short run would not win back.
+# How long to collect in lockstep before the workers are given the actor. Handing it over takes a
+# fraction of a second, which a short run would not win back.
 _SECONDS_IN_LOCKSTEP = 0.5
 _POLL_SECONDS = 0.1
 Results = dict[range, CollectResult]  # by the environments' indices

@@ -1,6 +1,7 @@
 """Lay any action space out as one row of floats: categorical choices, then continuous values."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ class ActionLayout:
         continuous: the number of continuous values.
         bounds: (2, continuous), the low ones and the high ones.
         centre, reach: the middle of each value's bounds, and half their distance; 0 and infinity
-            where it has no two.
+            where a bound is missing.
         units: the reach where there is one, and else 1.
         is_whole: which values are rounded, as their Box is one of integers.
         noise: a uniform for each categorical head, and a normal for each value.
@@ -51,20 +52,20 @@ class ActionLayout:
         self.logits = sum(self.categories)
         self.width = len(self.categories) + self.continuous
         self.noise = Noise(uniforms=len(self.categories), normals=self.continuous)
-        self._decoders = self._lay_out([leaf for _, leaf in parts])
+        self._decoders = [_decoder(leaf, columns) for leaf, columns in self.leaf_columns()]
         self._nested = isinstance(space, spaces.Dict | spaces.Tuple)
 
-    def _lay_out(self, parts: list[Space]) -> list[Decoder]:
-        decoders = []
+    def leaf_columns(self) -> Iterator[tuple[Space, slice]]:
+        """Yield each leaf of the space, with the columns that it fills in a row."""
         head, value = 0, len(self.categories)
-        for leaf in parts:
+        for _, leaf in leaves(self.space):
+            size = math.prod(leaf.shape or ())
             if isinstance(leaf, spaces.Box):
-                decoders.append(_box_decoder(leaf, value))
-                value += leaf.low.size
+                yield leaf, slice(value, value + size)
+                value += size
             else:
-                decoders.append(_choice_decoder(leaf, head))
-                head += int(np.prod(leaf.shape or ()))
-        return decoders
+                yield leaf, slice(head, head + size)
+                head += size
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.space,)
@@ -77,16 +78,18 @@ class ActionLayout:
         return bool(is_odd.any() or (self.centre != self.centre.clip(*self.bounds)).any())
 
     def about_precision(self) -> str | None:
-        """Say so if float32 has few values between some bounds."""
+        """Return a warning if float32 has few values between the bounds of some action."""
         with np.errstate(all="ignore"):
             low, high = self.bounds
             steps = (high - low) / np.spacing(np.abs(self.bounds).max(axis=0).astype(np.float32))
-        for value in np.flatnonzero((steps < 100) & (low < high))[:1]:
-            return (
-                f"the action's bounds {low[value]:.12g} and {high[value]:.12g} are too close for"
-                " float32. Centre them in the environment."
-            )
-        return None
+        too_close = np.flatnonzero((steps < 100) & (low < high))
+        if not len(too_close):
+            return None
+        first = too_close[0]
+        return (
+            f"the action's bounds {low[first]:.12g} and {high[first]:.12g} are too close for"
+            " float32. Centre them in the environment."
+        )
 
     def decode_batch(self, rows: np.ndarray) -> Any:
         """Return new arrays, nested as the space is, each with one entry per row."""
@@ -177,17 +180,22 @@ def _span(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return (low + high) / 2, np.where(bounded, (high - low) / 2, np.inf)
 
 
-def _choice_decoder(space: Space, first: int) -> Decoder:
+def _decoder(leaf: Space, columns: slice) -> Decoder:
+    if isinstance(leaf, spaces.Box):
+        return _box_decoder(leaf, columns)
+    return _choice_decoder(leaf, columns)
+
+
+def _choice_decoder(space: Space, columns: slice) -> Decoder:
     found = _choices(space)
     assert found is not None
     lowest, shape = found[1], (-1, *(space.shape or ()))
-    columns = slice(first, first + len(lowest))
     return lambda rows: (rows[:, columns].astype(int) + lowest).astype(space.dtype).reshape(shape)
 
 
-def _box_decoder(box: spaces.Box, first: int) -> Decoder:
+def _box_decoder(box: spaces.Box, columns: slice) -> Decoder:
     low, high = box.low.reshape(1, -1), box.high.reshape(1, -1)
-    columns, shape, dtype = slice(first, first + low.size), (-1, *box.shape), box.low.dtype
+    shape, dtype = (-1, *box.shape), box.low.dtype
 
     def decode(rows: np.ndarray) -> np.ndarray:
         values = rows[:, columns].astype(np.float64)
