@@ -22,7 +22,6 @@ from briskrl.learner import Learner
 from briskrl.rollouts import Batch, RolloutStorage
 from briskrl.state import State
 
-_MOST_HELD_OUT = 5000  # steps, since their loss is computed in every round
 _ROWS_AT_ONCE = 1024
 
 
@@ -35,25 +34,14 @@ def bc_loss(agent: Agent, batch: Batch, settings: LossSettings) -> tuple[Tensor,
 
 
 def hold_out(dataset: Dataset, share: float) -> tuple[np.ndarray, np.ndarray]:
-    """Split the steps into those to learn from and those to judge by, the same for every seed.
-
-    Neighbouring steps are nearly alike, so whole episodes are held out; of only one, its end.
-    """
-    steps, lengths = dataset.steps, dataset.lengths
-    if np.count_nonzero(lengths) == 1:
-        cut = len(steps) - min(int(share * len(steps)), _MOST_HELD_OUT)
-        return steps[:cut], steps[cut:]
-    order = np.random.default_rng(0).permutation(np.flatnonzero(lengths))
-    count = min(max(round(share * len(order)), share > 0), len(order) - 1)
-    before = np.cumsum(lengths[order]) - lengths[order]
-    chosen = order[:count][before[:count] < _MOST_HELD_OUT]
-    is_held = np.isin(np.repeat(np.arange(len(lengths)), lengths), chosen)
-    return steps[~is_held], steps[is_held]
+    return dataset.split(share)
 
 
 class BC(Learner):
-    """Args:
-    is_fresh: whether the agent is untrained, and its normaliser should take in the dataset.
+    """Learns from a dataset's steps, and reports the loss on those that are held out.
+
+    Args:
+        is_fresh: whether the agent is untrained, and its normaliser should take in the dataset.
     """
 
     checkpoint_key = "bc"
@@ -78,8 +66,14 @@ class BC(Learner):
         super().__init__(agent, optimizer, rollouts)
         self.dataset, self._options, self._group = dataset, options, group
         self._generator, self._minibatch_size, self._is_fresh = generator, minibatch_size, is_fresh
-        self._learnt, self._held_out = hold_out(dataset, bc_held_out)
-        self.settings = LossSettings(math.inf, False, entropy_coef, 0.0, False)
+        self._training_rows, self._held_out_rows = dataset.split(bc_held_out)
+        self.settings = LossSettings(
+            clip_param=math.inf,
+            clip_value=False,
+            entropy_coef=entropy_coef,
+            value_loss_coef=0.0,
+            normalize_advantage=False,
+        )
 
     def loss(
         self, agent: Agent, batch: Batch, settings: LossSettings
@@ -87,11 +81,16 @@ class BC(Learner):
         return bc_loss(agent, batch, settings)
 
     def start(self) -> None:
-        """The warm-up's random steps stay in, or an input that the expert never moves would have
-        no scale."""
+        """Add the dataset to the observation normaliser.
+
+        The warm-up's random steps stay in it. Without them, an input that is constant in the
+        dataset would have no scale.
+        """
         if self._is_fresh and (normalizer := self.agent.obs_normalizer):
             vectors = self.dataset.observations["vector"]
-            for rows in np.array_split(self._learnt, 1 + len(self._learnt) // 100_000):
+            for rows in np.array_split(
+                self._training_rows, 1 + len(self._training_rows) // 100_000
+            ):
                 normalizer.merge(torch.from_numpy(vectors[rows]).to(self.rollouts.device))
 
     def prepare(self, rollouts: RolloutStorage) -> None:
@@ -107,21 +106,28 @@ class BC(Learner):
 
     def end_round(self) -> dict[str, float]:
         statistics = require_finite_statistics(self.backend.statistics())
-        return statistics | ({"held_out": self._held_out_loss()} if len(self._held_out) else {})
+        if len(self._held_out_rows):
+            statistics["held_out"] = self._held_out_loss()
+        return statistics
 
     @torch.no_grad()
     def _held_out_loss(self) -> float:
-        """Its steps are played as one sequence. The end of an only episode has no earlier state."""
+        """Return the mean negative log-likelihood of the held-out steps, played as one sequence.
+
+        If they are the end of the dataset's only episode, the recurrent state starts there at 0.
+        """
         dataset, acting, total = self.dataset, Acting(self.agent.eval()), 0.0
         assert dataset.actions is not None
         state: Tensor = torch.zeros(1, self.agent.state_size)
-        for rows in np.array_split(self._held_out, 1 + len(self._held_out) // _ROWS_AT_ONCE):
+        for rows in np.array_split(
+            self._held_out_rows, 1 + len(self._held_out_rows) // _ROWS_AT_ONCE
+        ):
             fields = {name: field[rows] for name, field in dataset.observations.items()}
             inputs = acting.on_device(fields, state, np.isin(rows, dataset.firsts))
             policy, state = acting.policy(*inputs)
             actions = torch.as_tensor(dataset.actions[rows], device=state.device)
             total -= policy.log_prob(actions).sum().item()
-        return total / len(self._held_out)
+        return total / len(self._held_out_rows)
 
     def hyperparameters(self) -> dict[str, float]:
         return super().hyperparameters() | {"entropy_coef": self.settings.entropy_coef}

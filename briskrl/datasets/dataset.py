@@ -9,6 +9,8 @@ import numpy as np
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.observations import Fields
 
+_MOST_HELD_OUT = 5000  # steps, since their loss is computed in every round
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -44,6 +46,33 @@ class Dataset:
     def steps(self) -> np.ndarray:
         """The rows from which a step was taken. What it led to is in the next row."""
         return np.delete(np.arange(self.finals[-1] + 1), self.finals)
+
+    def split(self, share: float) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rows of the training steps and of the held-out ones, the same for every seed.
+
+        Neighbouring steps are nearly alike, so whole episodes are held out. If there is only one
+        episode, its end is. The learner and the sampler both ask, and get the same arrays.
+        """
+        if share not in self._splits:
+            self._splits[share] = self._split(share)
+        return self._splits[share]
+
+    @cached_property
+    def _splits(self) -> dict[float, tuple[np.ndarray, np.ndarray]]:
+        return {}
+
+    def _split(self, share: float) -> tuple[np.ndarray, np.ndarray]:
+        steps, lengths = self.steps, self.lengths
+        if np.count_nonzero(lengths) == 1:
+            cut = len(steps) - min(int(share * len(steps)), _MOST_HELD_OUT)
+            return steps[:cut], steps[cut:]
+        order = np.random.default_rng(0).permutation(np.flatnonzero(lengths))
+        wanted = max(round(share * len(order)), 1) if share > 0 else 0
+        count = min(wanted, len(order) - 1)  # one episode is left to train on
+        steps_before = np.cumsum(lengths[order]) - lengths[order]
+        chosen = order[:count][steps_before[:count] < _MOST_HELD_OUT]
+        is_held = np.isin(np.repeat(np.arange(len(lengths)), lengths), chosen)
+        return steps[~is_held], steps[is_held]
 
     def digest(self) -> str:
         digest = hashlib.blake2b(digest_size=8)

@@ -8,7 +8,6 @@ import torch
 import yaml
 
 from briskrl import Callback, UserError, load_policy
-from briskrl.algorithms.bc import hold_out
 from briskrl.datasets.loading import load_dataset
 from tests import tasks
 from tests.helpers import (
@@ -35,7 +34,7 @@ def test_a_clone_acts_as_the_dataset_and_reports_the_loss_of_unseen_episodes(clo
 
     policy = load_policy(run["dir"])
     data = load_dataset("a.npz", policy.agent.layout)
-    learnt, held = hold_out(data, 0.1)
+    learnt, held = data.split(0.1)
     assert len(held) == 4 and sorted([*learnt, *held]) == data.steps.tolist()
     chances = policy.distribution(data.observations["vector"][held])
     expected = -chances.log_prob(torch.tensor(data.actions[held, 0])).mean()
@@ -61,7 +60,7 @@ def test_held_out_steps_are_never_drawn_and_sequences_follow_their_episodes(clon
 
     own = {"bc": {"held_out": 0.2}, "recurrent": recurrent, "callbacks": [Sees()]}
     run = clone({"path": "a.npz"}, env=tasks.Counting, num_frames=1024, backend="torch", **own)
-    learnt, held = hold_out(load_dataset("a.npz", load_policy(run["dir"]).agent.layout), 0.2)
+    learnt, held = load_dataset("a.npz", load_policy(run["dir"]).agent.layout).split(0.2)
     assert torch.cat(drawn).unique().tolist() == learnt.tolist() and len(held) == 10
 
 
