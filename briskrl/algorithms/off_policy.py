@@ -1,7 +1,6 @@
 """What the off-policy learners share: the replay buffer, when to learn, and target networks."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -14,6 +13,7 @@ from briskrl.agents import Agent
 from briskrl.algorithms.networks import ActorCritic, OffPolicyAgent
 from briskrl.backends.choose import BackendOptions
 from briskrl.backends.contract import BackendInfo
+from briskrl.backends.gradients import AnyLoss, Owns
 from briskrl.backends.steps import Step, Steps
 from briskrl.distributed import ProcessGroup
 from briskrl.errors import UserError, require_finite_statistics
@@ -28,7 +28,6 @@ from briskrl.state import State
 from briskrl.storage.weights import copy_agent
 
 Statistics = dict[str, Tensor]
-Loss = Callable[[Any, Any, Any], tuple[Tensor, Statistics]]  # of an agent, a batch and settings
 
 
 @dataclass(frozen=True)
@@ -103,9 +102,9 @@ class OffPolicyLearner(Learner):
 
     def gradient_step(
         self,
-        loss: Loss,
+        loss: AnyLoss,
         prefix: str = "",
-        owns: Callable[[str], bool] | None = None,
+        owns: Owns | None = None,
         sets_priorities: bool = False,
     ) -> Step:
         """Make a step on a loss, which takes the agent, a batch and the settings.
@@ -272,7 +271,7 @@ def _batch(
 
 
 def _keeping_errors(
-    loss: Loss, errors: Tensor, agent: object, batch: object, settings: object
+    loss: AnyLoss, errors: Tensor, agent: object, batch: object, settings: object
 ) -> tuple[Tensor, Statistics]:
     value, statistics = loss(agent, batch, settings)
     if "td_error" not in statistics or statistics["td_error"].shape != errors.shape:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import softplus
 
 from briskrl.agents import Output
 from briskrl.algorithms.networks import (
@@ -18,7 +17,7 @@ from briskrl.algorithms.networks import (
     uniform_from,
 )
 from briskrl.algorithms.off_policy import ActorCriticLearner, OffPolicyParts, Statistics
-from briskrl.networks.bounded import SquashedGaussian
+from briskrl.networks.bounded import SquashedGaussian, log_tanh_slope
 from briskrl.networks.distributions import HALF_LOG_2_PI
 from briskrl.networks.encoders import Observations
 from briskrl.replay.batches import Transitions
@@ -57,7 +56,7 @@ class SACAgent(ActorCritic):
         """Return actions in [-1, 1] and their log probabilities, both with gradients."""
         mean, log_std = self.gaussian(observations)
         points = mean + log_std.exp() * noise
-        log_slopes = 2 * (math.log(2) - points - softplus(-2 * points))  # of tanh
+        log_slopes = log_tanh_slope(points)
         log_probs = -0.5 * noise.square() - log_std - HALF_LOG_2_PI - log_slopes
         return points.tanh(), log_probs.sum(dim=1)
 

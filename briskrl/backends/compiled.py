@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,13 +11,12 @@ from torch import Tensor
 from torch._dynamo.utils import counters
 
 from briskrl import clock
+from briskrl.backends.gradients import AnyLoss
 from briskrl.errors import notify_once
-
-Loss = Callable[[Any, Any, Any], tuple[Tensor, dict[str, Tensor]]]
 
 
 class CompiledLoss:
-    def __init__(self, loss: Loss, device: torch.device) -> None:
+    def __init__(self, loss: AnyLoss, device: torch.device) -> None:
         self._loss, self._clip = torch.compile(loss), torch.zeros((), device=device)
         self._first_clip: float | None = None
         self._is_scheduled = False

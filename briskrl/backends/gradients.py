@@ -2,11 +2,15 @@
 
 import itertools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-# From a parameter's name in its module, whether a step changes it. One outside has the name "".
+# From a module, a batch and the settings to the loss and its statistics. Each learner has its own
+# types for those three.
+AnyLoss = Callable[[Any, Any, Any], tuple[Tensor, dict[str, Tensor]]]
+# From a parameter's name, whether a step changes it. One that is not in the module has the name "".
 Owns = Callable[[str], bool]
 
 

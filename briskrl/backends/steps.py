@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from briskrl.agents import Agent
 from briskrl.backends.choose import BackendOptions, obstacle_to_tape, threads_for_tape, uses_graphs
 from briskrl.backends.contract import BackendInfo
-from briskrl.backends.gradients import Owns
+from briskrl.backends.gradients import AnyLoss, Owns
 from briskrl.backends.requests import Request
 from briskrl.backends.tape.modes import Modes
 from briskrl.backends.torch_actor import TorchActor
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 Arrays = Mapping[str, np.ndarray]
 Step = GradientStep[Request, Any]
-Loss = Callable[[Any, Any, Any], tuple[Tensor, dict[str, Tensor]]]
 MakeBatch = Callable[[Mapping[str, Tensor]], object]
 Pairs = list[tuple[Tensor, Tensor]]
 
@@ -72,7 +71,7 @@ class Steps:
 
     def gradient_step(
         self,
-        loss: Loss,
+        loss: AnyLoss,
         make_batch: MakeBatch,
         example: Arrays,
         settings: object,
@@ -159,7 +158,7 @@ class _TorchStep(TorchGradientStep[Agent, Any, Any]):
     def __init__(
         self,
         agent: Agent,
-        loss: Loss,
+        loss: AnyLoss,
         optimizer: torch.optim.Optimizer,
         options: BackendOptions,
         owns: Owns | None,

@@ -35,6 +35,12 @@ class Episodes:
     has_finals: bool = True
     seed: int | None = None
 
+    def terminations_and_truncations(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return both flags for each step of a single episode."""
+        length = self.lengths.item()
+        is_last = np.arange(length) == length - 1
+        return is_last & self.terminated, is_last & ~self.terminated
+
 
 class Reader(Protocol):
     """An open file, of which only the description has been read.

@@ -108,14 +108,14 @@ class MinariWriter:
             storage.update_metadata(facts | {"description": description})
             for each in episodes:
                 assert each.rewards is not None
-                is_last = np.arange(len(each.rewards)) == len(each.rewards) - 1
+                terminations, truncations = each.terminations_and_truncations()
                 buffer = EpisodeBuffer(
                     seed=each.seed,
                     observations=each.observations,
                     actions=each.actions,
                     rewards=list(each.rewards),
-                    terminations=list(is_last & each.terminated),
-                    truncations=list(is_last & ~each.terminated),
+                    terminations=list(terminations),
+                    truncations=list(truncations),
                     infos={} if each.masks is None else {MASK_KEY: each.masks},
                 )
                 with writing(self.path):

@@ -197,7 +197,7 @@ class NpzWriter:
     ) -> None:
         pieces: dict[str, list[np.ndarray]] = {}
         for each in episodes:
-            is_last = np.arange(each.lengths.item()) == each.lengths.item() - 1
+            terminations, truncations = each.terminations_and_truncations()
             arrays = {
                 **{
                     _key("observations", k): pick(each.observations, k)
@@ -205,8 +205,8 @@ class NpzWriter:
                 },
                 **{_key("actions", k): pick(each.actions, k) for k, _ in leaves(actions)},
                 "rewards": each.rewards,
-                "terminations": is_last & each.terminated,
-                "truncations": is_last & ~each.terminated,
+                "terminations": terminations,
+                "truncations": truncations,
                 "action_masks": each.masks,
             }
             for name, array in arrays.items():

@@ -83,6 +83,11 @@ class ActionScale(nn.Module):
         )
 
 
+def log_tanh_slope(points: Tensor) -> Tensor:
+    """Return log(1 - tanh(x)^2), in a form that stays finite where tanh rounds to 1."""
+    return 2 * (math.log(2) - points - softplus(-2 * points))
+
+
 class SquashedGaussian(ActionDistribution):
     """The tanh of a Gaussian (Haarnoja et al. 2018, arXiv:1801.01290, appendix C).
 
@@ -117,7 +122,7 @@ class SquashedGaussian(ActionDistribution):
 
     def _entropies(self) -> Tensor:
         points, bounds = self._at_nodes(), self._bounds
-        log_slopes = 2 * (math.log(2) - points - softplus(-2 * points))
+        log_slopes = log_tanh_slope(points)
         return super()._entropies() + (log_slopes * bounds.weights).sum(dim=-1) + bounds.reach.log()
 
     def stddev(self) -> Tensor:

@@ -9,8 +9,13 @@ from briskrl.replay.ring import Ring
 from briskrl.state import State
 from briskrl.storage.chunks import Chunk
 
-_LARGEST = 2**23  # bytes. The newest chunk is made again for each snapshot, until it is full
-_FEWEST = 16  # in a full ring, so that little is kept on disk that has left it
+_LARGEST_CHUNK = 2**23  # bytes. The newest chunk is made again for each snapshot, until it is full
+_FEWEST_CHUNKS = 16  # in a full buffer, so that little is kept on disk that has left it
+
+
+def chunk_length(length: int, nbytes: int) -> int:
+    """Return how many positions go in one chunk, for a buffer of this length and size."""
+    return max(1, min(length // _FEWEST_CHUNKS, _LARGEST_CHUNK * length // nbytes))
 
 
 class _Stretch(NamedTuple):
@@ -27,7 +32,7 @@ class Archive:
 
     def __init__(self, ring: Ring) -> None:
         self._ring, shape = ring, ring.shape
-        self._most = max(1, min(shape.length // _FEWEST, _LARGEST * shape.length // shape.nbytes))
+        self._chunk_length = chunk_length(shape.length, shape.nbytes)
         self._closed: list[_Stretch] = []
         self._open: _Stretch | None = None
         self._ends = ring.heads.copy()  # of what is closed
@@ -39,7 +44,7 @@ class Archive:
             self._close(self._open)
         self._open = None
         while ((firsts := np.maximum(self._ends, oldest)) < heads).any():
-            stretch = self._stretch(firsts, np.minimum(firsts + self._most, heads))
+            stretch = self._stretch(firsts, np.minimum(firsts + self._chunk_length, heads))
             if (stretch.ends == heads).all():
                 self._open = stretch
                 break

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from briskrl.replay.archive import chunk_length
 from briskrl.state import State
 from briskrl.storage.chunks import Chunk
 
 Arrays = dict[str, np.ndarray]
 Columns = Mapping[str, tuple[tuple[int, ...], np.dtype]]
-_LARGEST_CHUNK, _FEWEST_CHUNKS = 2**23, 16  # in bytes; of a full pool
 
 
 def bytes_per_example(columns: Columns) -> int:
@@ -29,9 +29,7 @@ class ExamplePool:
             k: np.zeros((capacity, *shape), kind) for k, (shape, kind) in columns.items()
         }
         self.frames = self._first = 0  # `_first` is the oldest that a checkpoint brought back
-        self._most = max(
-            1, min(capacity // _FEWEST_CHUNKS, _LARGEST_CHUNK * capacity // self.nbytes)
-        )
+        self._chunk_length = chunk_length(capacity, self.nbytes)
         self._closed: list[tuple[Chunk, int]] = []  # each with the number after its last example
         self._open: tuple[Chunk, int] | None = None
 
@@ -61,8 +59,8 @@ class ExamplePool:
             self._closed.append(self._open)
         self._open = None
         first = max(oldest, self._closed[-1][1] if self._closed else 0)
-        for start in range(first, self.frames, self._most):
-            end = min(start + self._most, self.frames)
+        for start in range(first, self.frames, self._chunk_length):
+            end = min(start + self._chunk_length, self.frames)
             chunk = Chunk.of(self.read(np.arange(start, end)) | {"start": np.array(start)})
             if end == self.frames:
                 self._open = chunk, end

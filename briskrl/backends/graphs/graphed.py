@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from briskrl.backends.graphs.capture import Graph, warming_up
-from briskrl.backends.tape.operations import Ref
+from briskrl.backends.tape.operations import Ref, refs_in
 from briskrl.backends.tape.reach import Entry
 from briskrl.backends.tape.recording import Recording, Step, Tensors, record
 from briskrl.backends.tape.taped import SHARE_FOR_AUDITS, UNSEEN_CHANGE, History
@@ -99,7 +99,7 @@ def _perform(recording: Recording, inputs: Tensors, constants: dict[int, Tensor]
     last_uses = {
         ref.storage: position
         for position, call in enumerate(calls)
-        for ref in _refs([call.args, list(call.kwargs.values()), call.results])
+        for ref in (*call.argument_refs(), *refs_in(call.results))
     }
     results = [*recording.outputs.values(), *(ref for _, ref in recording.kept)]
     expiring: list[list[int]] = [[] for _ in calls]
@@ -124,12 +124,6 @@ def _perform(recording: Recording, inputs: Tensors, constants: dict[int, Tensor]
 
 def _strides(strides: tuple[int, ...], ref: Ref) -> list[int]:
     return [stride for stride, size in zip(strides, ref.shape, strict=True) if size > 1]
-
-
-def _refs(value: object) -> list[Ref]:
-    if isinstance(value, Ref):
-        return [value]
-    return [ref for each in value for ref in _refs(each)] if isinstance(value, list) else []
 
 
 def _resolve(value: Any, storages: Storages) -> Any:

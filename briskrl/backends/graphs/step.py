@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from briskrl.backends.gradients import Owns, as_tensors, memory_order
+from briskrl.backends.gradients import AnyLoss, Owns, as_tensors, memory_order
 from briskrl.backends.graphs.capture import Graph, warming_up
 from briskrl.backends.graphs.graphed import Graphed
 from briskrl.backends.requests import Request
@@ -28,8 +28,6 @@ _MOST_GRAPHS = 8  # for batches of various shapes. Each holds on to its memory
 _ALL = "the loss and its statistics"
 _SCHEDULED = ("clip_param", "entropy_coef")
 
-Loss = Callable[[Any, Any, Any], tuple[Tensor, dict[str, Tensor]]]
-
 
 class GraphedGradientStep(TorchGradientStep[Any, Any, Any]):
     """See `GradientStep`. What cannot be captured is done in PyTorch.
@@ -42,7 +40,7 @@ class GraphedGradientStep(TorchGradientStep[Any, Any, Any]):
     def __init__(
         self,
         module: torch.nn.Module,
-        loss: Loss,
+        loss: AnyLoss,
         make_batch: Callable[[Hashable, Tensors], object],
         optimizer: torch.optim.Optimizer | None,
         max_grad_norm: float | None,

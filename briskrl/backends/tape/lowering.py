@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from briskrl.backends.tape.obstacles import Obstacle
-from briskrl.backends.tape.operations import Call, Ref, aten, is_random
+from briskrl.backends.tape.operations import MASK_DTYPES, Call, Ref, aten, is_random, refs_in
 from briskrl.backends.tape.program import Play
 from briskrl.backends.tape.recording import Recording
 from briskrl.backends.tape.rules import POINTWISE, SHAPED, NoRule
@@ -46,7 +46,6 @@ _GROWING |= {
     "neg",
     "convolution",
 }
-_MASKS = (torch.bool, torch.uint8)
 _CASTS = ("to_copy", "copy")
 
 
@@ -185,9 +184,11 @@ class Lowering:
 
     def _lower(self, call: Call, line: str | None) -> None:
         name = call.op._schema.name.removeprefix("aten::").strip("_")
-        refs = _refs([call.args, list(call.kwargs.values())])
+        refs = call.argument_refs()
         targets = [each for each in (*call.results, *call.written) if each and all(each.shape)]
-        if name.startswith("index_put") and any(x.dtype in _MASKS for x in _refs(call.args[1])):
+        if name.startswith("index_put") and any(
+            x.dtype in MASK_DTYPES for x in refs_in(call.args[1])
+        ):
             name = "masked_put"
         if call.op is aten._assert_async.default:
             self.writer.require(self.read(refs[0]).apply("equal", 0), 0, 0)
@@ -317,12 +318,6 @@ class Lowering:
                 (self._write if ref in call.written else self._bind)(ref, view)
 
 
-def _refs(value: object) -> list[Ref]:
-    if isinstance(value, Ref):
-        return [value]
-    return [ref for each in value for ref in _refs(each)] if isinstance(value, list) else []
-
-
 def _suits_rules(name: str, call: Call, refs: list[Ref], targets: list[Ref]) -> bool:
     if name not in POINTWISE and name not in SHAPED:
         return False
@@ -391,7 +386,7 @@ def _bind_call(
             continue
         whole = torch.frombuffer(array if array.flags.writeable else array.copy(), dtype=dtype)
         tensors.append(whole.as_strided(shape, strides, offset))
-    refs = _refs([call.args, list(call.kwargs.values())])
+    refs = call.argument_refs()
     results, given = (
         tensors[: len(tensors) - len(refs)],
         dict(zip(refs, tensors[len(tensors) - len(refs) :], strict=True)),

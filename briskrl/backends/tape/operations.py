@@ -23,6 +23,7 @@ from briskrl.devices import CPU, generator_states, restore_generators
 from briskrl.state import State
 
 aten = torch.ops.aten
+MASK_DTYPES = (torch.bool, torch.uint8)  # an index of these types is a mask
 _VALUE_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _MOVES_MEMORY = ("set_", "resize_", "resize_as_")
 _STATISTICS = ("running_mean", "running_var")  # batch norm writes them, and does not say so
@@ -44,6 +45,16 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     results: list[Ref | None]
     written: list[Ref]  # the arguments that it changes
+
+    def argument_refs(self) -> list[Ref]:
+        return refs_in([self.args, list(self.kwargs.values())])
+
+
+def refs_in(value: object) -> list[Ref]:
+    """Return the tensors in a recorded argument, which may be a nested list."""
+    if isinstance(value, Ref):
+        return [value]
+    return [ref for each in value for ref in refs_in(each)] if isinstance(value, list) else []
 
 
 @cache
@@ -234,8 +245,7 @@ class Operations(TorchDispatchMode):
 
 
 def _indexes_by_number(op: OpOverload, args: Sequence[Any]) -> bool:
-    masks = (torch.bool, torch.uint8)
-    return op is aten.index.Tensor and all(x is None or x.dtype not in masks for x in args[1])
+    return op is aten.index.Tensor and all(x is None or x.dtype not in MASK_DTYPES for x in args[1])
 
 
 class PlainForms(TorchFunctionMode):
