@@ -3,16 +3,16 @@
 import ctypes
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from briskrl.backends.tape.fallback import Fallback, bind_call
 from briskrl.backends.tape.obstacles import Obstacle
 from briskrl.backends.tape.operations import MASK_DTYPES, Call, Ref, aten, is_random, refs_in
-from briskrl.backends.tape.program import Play
 from briskrl.backends.tape.recording import Recording
 from briskrl.backends.tape.rules import POINTWISE, SHAPED, NoRule
 from briskrl.backends.tape.rules.indexing import TAKE_FROM_ANY_TYPE
@@ -22,31 +22,13 @@ from briskrl.backends.tape.writer import LARGEST_INTEGER, Lookup, Operation, Wri
 _INTEGERS = (torch.int32, torch.int64)
 _AS_FLOATS = (torch.float32, torch.bool, torch.uint8, *_INTEGERS)  # how the arena holds these
 # Operations whose integer results may be larger than their arguments.
-_GROWING = {
-    "add",
-    "sub",
-    "rsub",
-    "mul",
-    "pow",
-    "sum",
-    "cumsum",
-    "mm",
-    "bmm",
-    "addmm",
-    "baddbmm",
-    "dot",
-    "mv",
-}
-_GROWING |= {
-    "scatter_add",
-    "index_add",
-    "index_put",
-    "index_put_impl",
-    "addcmul",
-    "neg",
-    "convolution",
-}
-_CASTS = ("to_copy", "copy")
+_GROWING = {"add", "sub", "rsub", "mul", "pow", "neg", "addcmul", "sum", "cumsum"}
+_GROWING |= {"mm", "bmm", "addmm", "baddbmm", "dot", "mv", "convolution"}
+_GROWING |= {"scatter_add", "index_add", "index_put", "index_put_impl"}
+# Operations that write a given value, which may not be of the result's type.
+_FILLING = {"fill", "full", "full_like", "new_full", "scalar_tensor", "masked_fill"}
+_FILLING |= {"constant_pad_nd", "scatter", "copy"}
+_SOURCE_OF_CAST = {"to_copy": 0, "copy": 1}  # its position among the arguments
 
 
 class _Contents(NamedTuple):
@@ -54,11 +36,6 @@ class _Contents(NamedTuple):
 
     value: View
     strides: tuple[int, ...]
-
-
-class Fallback(NamedTuple):
-    name: str
-    line: str | None
 
 
 def memory_of(storage: torch.UntypedStorage) -> np.ndarray:
@@ -69,9 +46,11 @@ def memory_of(storage: torch.UntypedStorage) -> np.ndarray:
 
 
 class Lowering:
-    """Attributes:
-    fallbacks: the operations that are left to PyTorch.
-    may_overflow: whether a correct step could make an integer too large for the tape.
+    """Goes through a recording's calls, and has `writer` emit the instructions for each.
+
+    Attributes:
+        fallbacks: the operations that are left to PyTorch.
+        may_overflow: whether a correct step could make an integer too large for the tape.
     """
 
     def __init__(self, recording: Recording, inputs: Mapping[str, np.ndarray]) -> None:
@@ -192,7 +171,7 @@ class Lowering:
             name = "masked_put"
         if call.op is aten._assert_async.default:
             self.writer.require(self.read(refs[0]).apply("equal", 0), 0, 0)
-        elif name == "add" and self._counts(call):
+        elif name == "add" and self._increments_counter(call):
             self._increments[refs[0].storage] += call.args[1]
         elif targets or not (call.results or call.written):
             try:
@@ -202,7 +181,7 @@ class Lowering:
             except NoRule:
                 self._fall_back(call, line, refs)
 
-    def _counts(self, call: Call) -> bool:
+    def _increments_counter(self, call: Call) -> bool:
         """Whether it adds to a counter outside, as batch norm does. That may outgrow a float."""
         return any(
             ref.dtype == torch.int64
@@ -258,18 +237,8 @@ class Lowering:
         )
         if ref.dtype == torch.float32:
             return view
-        source = call.args[name == "copy"] if name in _CASTS else None
-        has_numbers = name in (
-            "fill",
-            "full",
-            "full_like",
-            "new_full",
-            "scalar_tensor",
-            "masked_fill",
-            "constant_pad_nd",
-            "scatter",
-            "copy",
-        )
+        source = call.args[_SOURCE_OF_CAST[name]] if name in _SOURCE_OF_CAST else None
+        has_numbers = name in _FILLING
         is_converted = has_numbers or (isinstance(source, Ref) and source.dtype != ref.dtype)
         if ref.dtype == torch.bool:
             return view.apply("unequal", 0) if is_converted or name in _GROWING else view
@@ -285,9 +254,8 @@ class Lowering:
 
     def _fall_back(self, call: Call, line: str | None, refs: list[Ref]) -> None:
         targets = [each for each in (*call.results, *call.written) if each]
-        if (
-            targets and not refs and not is_random(call.op) and targets[0].dtype in _AS_FLOATS
-        ):  # such as arange
+        is_constant = not refs and not is_random(call.op)  # such as arange
+        if is_constant and targets and targets[0].dtype in _AS_FLOATS:
             tensor = call.op(*call.args, **call.kwargs)
             view = self.writer.array(tensor.float().contiguous().numpy(), Changes.NEVER)
             self._check_integers(view, tensor.dtype in _INTEGERS)
@@ -305,7 +273,7 @@ class Lowering:
         operation = Operation("torch", (), operands, writes=[view.buffer for view in results])
         operation.is_kept = is_random(call.op) or not results
         operation.bind = partial(
-            _bind_call,
+            bind_call,
             call,
             [view[1:] for view in operands],
             [view.buffer.dtype for view in operands],
@@ -372,43 +340,3 @@ def _within(contents: _Contents, ref: Ref) -> View | None:
     return value.strided(
         ref.shape, found, sum(value.strides[axis] * n for axis, n in starts.items())
     )
-
-
-def _bind_call(
-    call: Call, layouts: Sequence[tuple], dtypes: Sequence[str], memory: list[np.ndarray]
-) -> Play:
-    """Return what has PyTorch do an operation. Its results come first in each list."""
-    tensors = []
-    for (offset, shape, strides), name, array in zip(layouts, dtypes, memory, strict=True):
-        dtype = getattr(torch, name)
-        if not all(shape):
-            tensors.append(torch.zeros(shape, dtype=dtype))
-            continue
-        whole = torch.frombuffer(array if array.flags.writeable else array.copy(), dtype=dtype)
-        tensors.append(whole.as_strided(shape, strides, offset))
-    refs = call.argument_refs()
-    results, given = (
-        tensors[: len(tensors) - len(refs)],
-        dict(zip(refs, tensors[len(tensors) - len(refs) :], strict=True)),
-    )
-
-    def play(_: int) -> int:
-        now = {ref: each.to(ref.dtype) for ref, each in given.items()}
-        for ref in call.written:  # with its own strides, on which random numbers may depend
-            now[ref] = torch.empty_strided(ref.shape, ref.strides, dtype=ref.dtype).copy_(now[ref])
-
-        def fill(value: Any) -> Any:
-            if isinstance(value, Ref):
-                return now[value]
-            return [fill(each) for each in value] if isinstance(value, list) else value
-
-        returned = call.op(
-            *fill(call.args), **{key: fill(each) for key, each in call.kwargs.items()}
-        )
-        listed = returned if isinstance(returned, list | tuple) else [returned]
-        values = [value for ref, value in zip(call.results, listed, strict=True) if ref]
-        for target, value in zip(results, values + [now[ref] for ref in call.written], strict=True):
-            target.copy_(value)
-        return 0
-
-    return play

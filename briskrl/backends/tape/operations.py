@@ -60,7 +60,7 @@ def refs_in(value: object) -> list[Ref]:
 @cache
 def _written_arguments(op: OpOverload) -> list[tuple[int, str]]:
     schema = op._schema
-    if schema.name[6:] in _MOVES_MEMORY or any(
+    if schema.name.removeprefix("aten::") in _MOVES_MEMORY or any(
         x.is_out and x.name != "out" for x in schema.arguments
     ):
         raise Obstacle(f"calls {op}, which may move a tensor's memory")
@@ -99,11 +99,13 @@ def storage_bytes(storage: torch.UntypedStorage) -> Tensor:
 
 
 class Operations(TorchDispatchMode):
-    """Attributes:
-    device: of every tensor.
-    outside: the storages that were there before the step, by number.
-    constants: the contents of those that the step made from Python's or NumPy's numbers.
-    backups: what outside storages held before the step wrote to them.
+    """Records each ATen call that is made while it is active, and can undo their effects.
+
+    Attributes:
+        device: of every tensor.
+        outside: the storages that were there before the step, by number.
+        constants: the contents of those that the step made from Python's or NumPy's numbers.
+        backups: what outside storages held before the step wrote to them.
     """
 
     def __init__(self, device: torch.device = CPU) -> None:
@@ -177,7 +179,8 @@ class Operations(TorchDispatchMode):
             result = op(*args, **kwargs)
             if op is not aten.view.dtype:
                 return result
-            return self.refer(result) and result
+            self.refer(result)  # which refuses a view of another type
+            return result
         if op is aten._local_scalar_dense.default and _is_validation():
             self._note(Call(aten._assert_async.default, *given, [], []))
             return True

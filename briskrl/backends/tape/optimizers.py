@@ -21,11 +21,8 @@ Group = dict[str, Any]
 
 
 def _adam(group: Group) -> tuple[float, ...]:
-    rate, decay, betas = (
-        float(group["lr"]),
-        float(group["weight_decay"]),
-        [*map(float, group["betas"])],
-    )
+    rate, decay = float(group["lr"]), float(group["weight_decay"])
+    betas = [float(each) for each in group["betas"]]
     penalty, kept = (0, 1 - rate * decay) if group["decoupled_weight_decay"] else (decay, 1)
     logs = (math.log(beta) if beta else -math.inf for beta in betas)
     return rate, penalty, group["eps"], kept, 1 - betas[0], 1 - betas[1], *logs
@@ -45,7 +42,7 @@ class _Kind(NamedTuple):
     kernel: str
     settings: Callable[[Group], tuple[float, ...]]
     moments: tuple[str, ...]
-    lacks: tuple[str, ...]  # options
+    unsupported: tuple[str, ...]  # options
 
 
 _ADAM = _Kind("adam", _adam, ("exp_avg", "exp_avg_sq"), ("amsgrad", "maximize"))
@@ -71,7 +68,7 @@ def has_kernel(optimizer: torch.optim.Optimizer) -> bool:
     own_step = vars(optimizer).get("step")  # a scheduler wraps it, only to note that it was called
     if own_step and not hasattr(own_step, "_wrapped_by_lr_sched"):
         return False
-    return not any(group.get(name) for group in optimizer.param_groups for name in kind.lacks)
+    return not any(group.get(name) for group in optimizer.param_groups for name in kind.unsupported)
 
 
 def flat_view(tensor: Tensor) -> np.ndarray:

@@ -25,6 +25,7 @@ from briskrl.backends.tape.obstacles import Obstacle, is_library, line_of
 ABSENT = object()
 _MOST_ENTRIES = 20_000
 _LARGEST_ARRAY = 2**20  # bytes
+_IMMUTABLE_TYPE, _HEAP_TYPE, _BASE_TYPE = 1 << 8, 1 << 9, 1 << 10  # CPython's Py_TPFLAGS
 PLAIN = (int, float, complex, str, bytes, type(None), range, slice, np.generic)
 _FIXED = (
     *PLAIN,
@@ -111,6 +112,14 @@ class _Namespace:
 
 
 class Reach:
+    """All the Python state that a step can read, as it was before the step ran.
+
+    Attributes:
+        entries: the places that must keep their values.
+        measures: what else must stay equal, such as a list's length.
+        tensors: those that were found on the way.
+    """
+
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.measures: list[Measure] = []
@@ -318,12 +327,10 @@ def _is_opaque(value: object) -> bool:
     kind = type(value)
     if callable(value) or hasattr(kind, "__get__") or kind.__module__.startswith("torch"):
         return False
-    is_python_class = (1 << 9) | (1 << 10)  # on the heap, and open to subclassing
-    return (
-        kind is not object
-        and not all(
-            base.__flags__ & (is_python_class | 1 << 8) == is_python_class  # the third: immutable
-            for base in kind.__mro__[:-1]
-            if base not in _CLASSES
-        )
-    )
+    bases = (base for base in kind.__mro__[:-1] if base not in _CLASSES)
+    return not all(map(_is_written_in_python, bases))
+
+
+def _is_written_in_python(kind: type) -> bool:
+    flags = kind.__flags__
+    return bool(flags & _HEAP_TYPE and flags & _BASE_TYPE and not flags & _IMMUTABLE_TYPE)

@@ -22,9 +22,11 @@ Step = Callable[[Tensors], Tensors]
 
 @dataclass
 class Recording:
-    """Attributes:
-    kept: tensors that the step leaves in attributes, such as features for an auxiliary loss.
-    obstacle: why the step cannot be a tape. The guards then tell when to try again.
+    """One run of a step: its operations, and the Python state that they depend on.
+
+    Attributes:
+        kept: tensors that the step leaves in attributes, such as features for an auxiliary loss.
+        obstacle: why the step cannot be a tape. The guards then tell when to try again.
     """
 
     operations: Operations
@@ -113,9 +115,11 @@ def _blame(entry: Entry, codes: list[CodeType]) -> str:
 
 
 def record(step: Step, roots: object, inputs: Tensors, changing: Sequence[Entry]) -> Recording:
-    """Args:
-    roots: the objects through which the step reaches any state, other than globals.
-    changing: numbers that have been seen to change.
+    """Run the step on these inputs, and undo its effects.
+
+    Args:
+        roots: the objects through which the step reaches any state, other than globals.
+        changing: numbers that have been seen to change.
     """
     first = last = _record_once(step, roots, inputs, changing)
     if first.kept and not first.obstacle:  # a second run shows whether it reads what the first kept

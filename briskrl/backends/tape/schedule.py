@@ -39,7 +39,7 @@ def by_frequency(operations: list[Operation], hoists: bool) -> list[list[Operati
     for each in operations:
         changes = max(view.buffer.changes for view in each.operands)
         for buffer in each.writes:
-            buffer.changes = changes if hoists or not changes else Changes.EACH_STEP
+            buffer.changes = changes if hoists or changes == Changes.NEVER else Changes.EACH_STEP
     stages: list[list[Operation]] = [[] for _ in Changes]
     for each in operations:
         stages[each.writes[0].changes if each.writes else Changes.EACH_STEP].append(each)
@@ -111,15 +111,15 @@ def into_branches(operations: list[Operation], threads: int) -> list[Operation]:
     for each in reversed(operations):
         for need in each.needs:
             feeds[need] |= {seeds[each]} if each in seeds else feeds[each]
-    ranks: dict[Operation, int] = {}
+    ranks: dict[Operation, int] = {}  # 0 before the branches, 1 within one, and 2 after them
     for each in operations:
         sources = {need.branch for need in each.needs if ranks[need]}
         if each in seeds:
             each.branch, rank = seeds[each], 1
         elif feeds[each]:
-            each.branch, rank = min(feeds[each]), int(len(feeds[each]) == 1)
+            each.branch, rank = min(feeds[each]), 1 if len(feeds[each]) == 1 else 0
         else:
-            each.branch, rank = min(sources, default=0), 1 + (len(sources) > 1)
+            each.branch, rank = min(sources, default=0), 2 if len(sources) > 1 else 1
         ranks[each] = max([rank, *(ranks[need] for need in each.needs)])
     return sorted(operations, key=ranks.__getitem__)
 

@@ -37,10 +37,12 @@ _REPORT = "loss and statistics"
 
 
 class _Form(NamedTuple):
+    """The tape for batches of one shape, with the arrays that it reads and writes."""
+
     tape: Taped
     inputs: dict[str, np.ndarray]
     names: list[str]  # of the statistics
-    report: list[np.ndarray]
+    report: list[np.ndarray]  # one array: the loss, then the statistics
 
 
 class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
@@ -77,7 +79,7 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
         self._statistics: list[tuple[list[str], list[float]]] = []
         self._norms: list[float] = []
         self._may_have_changed = True  # whether the user's code has run since the last look
-        self._held = self._count_held()
+        self._optimized = self._count_optimized()
         self._signature: list[object] = []
         self._optimizer_tape: optimizers.OptimizerTape | None = None
         self._flat = FlatGradient(parameters_of(module, optimizer, owns), _LINE)
@@ -98,11 +100,11 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
     def _follow_changes(self) -> None:
         self._flat.attach()
         self._prepared.clear()
-        if self._optimizer and self._count_held() != self._held:
-            self._held = self._count_held()
+        if self._optimizer and self._count_optimized() != self._optimized:
+            self._optimized = self._count_optimized()
             self._lay_out()
 
-    def _count_held(self) -> int:
+    def _count_optimized(self) -> int:
         groups = self._optimizer.param_groups if self._optimizer else []
         return sum(len(group["params"]) for group in groups)
 
@@ -217,6 +219,7 @@ class TapeGradientStep(Generic[Module, BatchType, SettingsType]):
         if self._optimizer_tape:
             self._norms.append(self._optimizer_tape.step())
             return
+        # The second term makes the norm NaN if the loss is not finite.
         norm = torch.linalg.vector_norm(self.gradient).item() + 0 * self._last_loss.item()
         self._norms.append(norm)
         if math.isfinite(norm):

@@ -1,4 +1,4 @@
-"""A PyTorch function on fixed shapes, as a tape that stays true to it."""
+"""A PyTorch function on fixed shapes, as a tape that is recorded again if it goes out of date."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from briskrl.backends.tape.assemble import assemble
+from briskrl.backends.tape.fallback import Fallback
 from briskrl.backends.tape.guards import Moves
 from briskrl.backends.tape.helpers import Helpers
-from briskrl.backends.tape.lowering import Fallback, Lowering, memory_of
+from briskrl.backends.tape.lowering import Lowering, memory_of
 from briskrl.backends.tape.obstacles import Obstacle
 from briskrl.backends.tape.program import Play, Player, Program
 from briskrl.backends.tape.reach import Entry

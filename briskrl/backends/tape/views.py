@@ -15,7 +15,7 @@ Shape = tuple[int, ...]
 
 
 class Changes(IntEnum):
-    """How often a buffer's contents do, and so how often they are computed."""
+    """How often a buffer's contents change, and so how often they are computed."""
 
     NEVER = 0
     WITH_WEIGHTS = 1

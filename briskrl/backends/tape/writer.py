@@ -60,6 +60,10 @@ class Lookup(NamedTuple):
     stride: int
     wraps: bool = False
 
+    @property
+    def least_index(self) -> int:
+        return -self.size if self.wraps else 0
+
 
 def _vectors(count: int) -> int:
     return -(-count // LANES)
@@ -304,18 +308,19 @@ class Writer:
         """Return base[indices], as floats. `base` has the result's shape, and is at index 0."""
 
         def compute() -> View:
-            result, (indices, size, stride, wraps) = self.new(base.shape), lookup
-            options = -size * wraps, size, stride * base.buffer.itemsize
+            result, indices = self.new(base.shape), lookup.indices
+            options = lookup.least_index, lookup.size, lookup.stride * base.buffer.itemsize
             self._look_up(f"take_{base.buffer.dtype}", [result, base, indices], result, options)
             return result
 
         return self._once(lookup[1:], [base, lookup.indices], compute)
 
     def put(self, base: View, lookup: Lookup, values: View, adds: bool = False) -> None:
-        indices, size, stride, wraps = lookup
-        values, options = values.expand(base.shape), (-size * wraps, size, 4 * stride, int(adds))
+        """Write base[indices] = values, or with `adds`, add them there. `base` is at index 0."""
+        values = values.expand(base.shape)
+        options = lookup.least_index, lookup.size, 4 * lookup.stride, int(adds)
         model = base.strided(base.shape, dense_strides(base.shape))
-        self._look_up("put", [base, values, indices], model, options)
+        self._look_up("put", [base, values, lookup.indices], model, options)
 
     def product(self, a: View, row_axes: int, b: View, start: Operand = 0) -> View:
         """Return start + a b, as (batch, rows, columns).
