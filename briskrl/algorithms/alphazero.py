@@ -1,4 +1,4 @@
-"""AlphaZero (Silver et al. 2018, Science 362): learn to foresee a search, and the game's outcome.
+"""AlphaZero (Silver et al. 2018, Science 362): predict a search's visits, and the game's outcome.
 
 The search is in briskrl/envs/games/search.py, and the games are played in briskrl/games/.
 """
@@ -28,8 +28,10 @@ from briskrl.state import State
 
 @dataclass
 class AlphaZeroSettings:
-    """Attributes:
-    bootstrap: the share of a value's target that is the search's value, and not the outcome.
+    """The settings of the loss, and of when to learn.
+
+    Attributes:
+        bootstrap: the share of a value's target that is the search's value, and not the outcome.
     """
 
     value_loss_coef: float
@@ -128,7 +130,8 @@ class AlphaZero(Learner):
                     name: np.concatenate([earlier.get(name, x[:0, game]), x[first:end, game]])
                     for name, x in arrays.items()
                 }
-                self._unfinished[game], first = {} if starts[end, game] else moves, end
+                self._unfinished[game] = {} if starts[end, game] else moves
+                first = end
                 if starts[end, game] and not rollouts.void[end - 1, game]:
                     self._add_game(moves, terminated[end - 1, game])
 
@@ -164,7 +167,7 @@ class AlphaZero(Learner):
 
     @property
     def backend_info(self) -> BackendInfo:
-        assert self._step is not None  # which records it
+        assert self._step is not None  # building the step records it
         return self._steps.info()
 
     def state_dict(self) -> State:

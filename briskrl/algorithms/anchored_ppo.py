@@ -34,8 +34,10 @@ def divergences(policy: Distribution, reference: Distribution, batch: Batch) -> 
 
 
 class AnchoredPPOLearner(PPOLearner):
-    """Args:
-    self_play_kl_interval: about how many frames the reference averages over.
+    """Adds the KL term to PPO's loss, and moves the reference after each update.
+
+    Args:
+        self_play_kl_interval: about how many frames the reference averages over.
     """
 
     def __init__(

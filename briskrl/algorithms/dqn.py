@@ -50,7 +50,8 @@ class QNetwork(nn.Module):
             inputs = options.recurrent_size
         if not options.orthogonal_init:
             initialize_as_pytorch(self.memory)
-        outputs = (layout.actions.logits + dueling) * atoms
+        heads = layout.actions.logits + (1 if dueling else 0)  # the state's value comes first
+        outputs = heads * atoms
         self.layers = options.build_mlp(inputs, options.actor_widths, outputs, 1.0)
 
     def forward(self, observations: Observations) -> Tensor:
@@ -196,9 +197,8 @@ class DQN(OffPolicyLearner):
         if self.frames < self.parts.start:
             epsilon = 1.0
         elif self.frames < settings.epsilon_frames:
-            epsilon += (1 - self.frames / settings.epsilon_frames) * (
-                settings.epsilon_start - epsilon
-            )
+            remaining = 1 - self.frames / settings.epsilon_frames
+            epsilon += remaining * (settings.epsilon_start - settings.epsilon_end)
         if epsilon != self._epsilon:
             self.agent.epsilon.fill_(epsilon)
             self._epsilon = epsilon

@@ -89,7 +89,7 @@ class OffPolicyAgent(Agent):
             self.reward_normalizer = RewardNormalizer(clip=options.reward_clip, epsilon=epsilon)
 
     def normalize(self, observations: Observations) -> Observations:
-        """Return what the networks take, and their targets too."""
+        """Return the observations as the networks and the target networks take them."""
         if self.obs_normalizer is None:
             return observations
         return {**observations, "vector": self.obs_normalizer(observations["vector"])}

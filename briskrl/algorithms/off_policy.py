@@ -54,7 +54,7 @@ class OffPolicyLearner(Learner):
     """Adds each rollout to the buffer, and takes the gradient steps that are then due.
 
     Attributes:
-        frames: the run's so far.
+        frames: how many the run has collected so far.
         updates: how many times `learn` has been called.
         noise_shape: of the standard normals that each sample of a batch comes with.
     """
@@ -91,11 +91,11 @@ class OffPolicyLearner(Learner):
     def explore(self) -> None:
         """Set how the agent explores from `frames` on."""
 
-    # What it does that with
+    # Helpers for those methods
 
     @cached_property
     def target(self) -> nn.ModuleDict:
-        """Copies of the networks, first made once the callbacks' `on_start` has had its way."""
+        """The target networks. They are copied on first use, after the callbacks' `on_start`."""
         twin = copy_agent(self.agent)
         copies = nn.ModuleDict({name: getattr(twin, name) for name in self.target_names()})
         return copies.requires_grad_(False)
@@ -112,7 +112,7 @@ class OffPolicyLearner(Learner):
         Args:
             prefix: of the metric `grad_norm`.
             owns: from a parameter's name, whether this step changes it. If None, all.
-            sets_priorities: whether the loss's statistic `td_error`, (batch,), does.
+            sets_priorities: whether the loss's `td_error`, (batch,), sets the replay priorities.
         """
         if sets_priorities and self.replay_buffer.selection.needs_errors:
             loss = partial(_keeping_errors, loss, self._errors)
@@ -126,6 +126,7 @@ class OffPolicyLearner(Learner):
         return step
 
     def take(self, step: Step, drawn: Arrays) -> None:
+        """Take one gradient step on a drawn batch, averaged over the ranks."""
         step.backward(((), drawn), self.settings)
         self.parts.group.all_reduce(step.gradient)
         step.apply()
@@ -134,7 +135,7 @@ class OffPolicyLearner(Learner):
         """Move each target's weights this share of the way to the agent's."""
         self._steps.average(self.target, tau)
 
-    # The loop's side
+    # What the training loop calls
 
     @cached_property
     def _steps(self) -> Steps:
@@ -164,7 +165,8 @@ class OffPolicyLearner(Learner):
             self._feed.merge_into(self.agent)
         if (beyond_start := buffer.frames - parts.start / parts.group.size) > 0:
             self._has_begun = self._has_begun or not parts.group.any(not buffer.size)
-            self._owed += self._has_begun * min(added, beyond_start) * parts.updates_per_frame
+            if self._has_begun:  # every rank has something to draw
+                self._owed += min(added, beyond_start) * parts.updates_per_frame
         due, self._owed = split_owed(self._owed)
         for _ in range(due):
             self._learn_from_batch()
@@ -172,11 +174,8 @@ class OffPolicyLearner(Learner):
         return {}
 
     def _learn_from_batch(self) -> None:
-        buffer, size, generator = (
-            self.replay_buffer,
-            self.parts.minibatch_size,
-            self.parts.generator,
-        )
+        buffer, generator = self.replay_buffer, self.parts.generator
+        size = self.parts.minibatch_size
         drawn = buffer.draw(size, generator)
         if self.noise_shape:
             drawn["noise"] = generator.standard_normal((size, *self.noise_shape), np.float32)
@@ -230,19 +229,19 @@ class ActorCriticLearner(OffPolicyLearner):
     def critic_loss(
         self, agent: Any, batch: Transitions, settings: Any
     ) -> tuple[Tensor, Statistics]:
-        """Only the parameters of `agent.critic` follow it."""
+        """Its gradient step changes only the parameters of `agent.critic`."""
 
     @abstractmethod
     def actor_loss(
         self, agent: Any, batch: Transitions, settings: Any
     ) -> tuple[Tensor, Statistics]:
-        """All other parameters follow it."""
+        """Its gradient step changes all other parameters."""
 
     def build_steps(self) -> None:
         self.critic_step = self.gradient_step(
-            self.critic_loss, "critic_", _is_critics, sets_priorities=True
+            self.critic_loss, "critic_", _belongs_to_critic, sets_priorities=True
         )
-        self.actor_step = self.gradient_step(self.actor_loss, "actor_", _is_actors)
+        self.actor_step = self.gradient_step(self.actor_loss, "actor_", _belongs_to_actor)
 
     def explore(self) -> None:
         if (is_warming_up := self.frames < self.parts.start) != self._is_warming_up:
@@ -250,12 +249,12 @@ class ActorCriticLearner(OffPolicyLearner):
             self._is_warming_up = is_warming_up
 
 
-def _is_critics(name: str) -> bool:
+def _belongs_to_critic(name: str) -> bool:
     return name.startswith("critic")
 
 
-def _is_actors(name: str) -> bool:
-    return not _is_critics(name)
+def _belongs_to_actor(name: str) -> bool:
+    return not _belongs_to_critic(name)
 
 
 def _batch(

@@ -24,7 +24,7 @@ _SHARE_OF_LARGEST = 0.9  # in a sequence's priority. The rest is its mean error
 
 @dataclass
 class R2D1Settings(DQNSettings):
-    """And the keys of the section `r2d1`."""
+    """The keys of the sections `dqn` and `r2d1`."""
 
     burn_in: int
     sequence_length: int
@@ -53,7 +53,7 @@ class RecurrentQAgent(QAgent):
 
 
 def after_burn_in(network: QNetwork, batch: Sequences, burn_in: int) -> Tensor:
-    """Return the outputs, (slots, sequences, actions), of the slots that follow it."""
+    """Return the outputs, (slots, sequences, actions), of the slots after the burn-in."""
     state, split = batch.state, burn_in * len(batch.state)
     if burn_in:
         with torch.no_grad():

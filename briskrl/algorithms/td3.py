@@ -31,7 +31,7 @@ _LEAST_STD = 1e-6  # which the policy reports, so that its density exists
 
 @dataclass
 class TD3Settings:
-    """The keys of the section `td3`. Noise is in units of half the bounds' distance."""
+    """The keys of the section `td3`. Noise is in units of half the action range."""
 
     tau: float
     policy_delay: int

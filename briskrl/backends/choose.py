@@ -1,4 +1,4 @@
-"""Pick PPO's back end, by what the step does and never by timing."""
+"""Pick PPO's back end. The choice depends on the config and the code, and never on timing."""
 
 from dataclasses import dataclass
 
@@ -36,12 +36,20 @@ def choose_backend(
     settings: LossSettings,
     minibatch_size: float,
 ) -> Backend:
-    """Return the fused back end, or PyTorch's with the reason why the tape cannot serve."""
+    """Return the fused back end, or PyTorch's with the reason why the tape cannot be used."""
     if uses_graphs(options, rollouts):
         from briskrl.backends.graphs.backend import graphed_backend
 
-        steps = loss, settings, minibatch_size, optimizer, options.max_grad_norm
-        return graphed_backend(agent, rollouts, *steps, options.bf16)
+        return graphed_backend(
+            agent,
+            rollouts,
+            loss,
+            settings,
+            minibatch_size,
+            optimizer,
+            options.max_grad_norm,
+            options.bf16,
+        )
     obstacle = obstacle_to_tape(agent, optimizer, rollouts, options)
     if obstacle is None:
         from briskrl.backends.fused import fused_backend  # a run in PyTorch need not load LLVM
@@ -98,7 +106,7 @@ def obstacle_to_tape(
 
 
 def threads_for_tape(options: BackendOptions) -> int:
-    """Return the most that a tape may use. With sampler=async, the workers need the cores."""
+    """Return how many threads a tape may use. With sampler=async, the workers need the cores."""
     if options.sampler != "lockstep":
         return torch.get_num_threads()
     return usable_cores() if isinstance(options.num_threads, str) else options.num_threads

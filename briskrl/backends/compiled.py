@@ -22,7 +22,7 @@ class CompiledLoss:
         self._is_scheduled = False
 
     def __call__(self, module: object, batch: object, settings: Any) -> tuple[Tensor, dict]:
-        """Each new bound of a clamp would be compiled anew, unless it is a tensor."""
+        """Pass `clip_param` as a tensor once it has changed, or each value would recompile."""
         clip = getattr(settings, "clip_param", None)
         if self._first_clip is None:
             self._first_clip = clip

@@ -55,7 +55,10 @@ def _one_number(statistic: Tensor) -> Tensor:
 
 
 class FlatGradient:
-    """Each view lies in memory as its parameter does, and starts at a multiple of `alignment`."""
+    """One tensor, and a view of it for each parameter's gradient.
+
+    Each view has its parameter's memory layout, and starts at a multiple of `alignment`.
+    """
 
     def __init__(self, parameters: list[Tensor], alignment: int = 1) -> None:
         self.parameters = parameters
@@ -87,7 +90,7 @@ class FlatGradient:
             loss.backward(inputs=learning)
 
     def adopt(self) -> None:
-        """After it, take in any gradient that the user has replaced or removed."""
+        """After a backward pass, take in any gradient that the user has replaced or removed."""
         for parameter, view in zip(self.parameters, self.views, strict=True):
             if (own := parameter.grad) is None:
                 view.zero_()

@@ -136,7 +136,7 @@ class Batched:
 
 
 class Inference(Batched):
-    """An agent's, on an observation's fields, "states", "starts" and "noise"."""
+    """An agent's forward pass, on an observation's fields, "states", "starts" and "noise"."""
 
     def __init__(self, agent: Agent, forward: Forward, most_rows: int, batch: int | None) -> None:
         self.agent = agent

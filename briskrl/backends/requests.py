@@ -7,7 +7,8 @@ from torch import Tensor
 
 from briskrl.rollouts import Batch, Minibatch, RolloutStorage
 
-# What a batch is made from: its form, and arrays. Those of one form have the same names and shapes.
+# What a batch is made from: its form, and arrays. The form is the key under which a recorded step
+# is cached, so all requests of one form must have arrays of the same names and shapes.
 Request = tuple[Hashable, Mapping[str, np.ndarray]]
 
 
@@ -18,11 +19,12 @@ def request_for(minibatch: Minibatch) -> Request:
         arrays["real"] = real
     if moments is not None:
         arrays["moments"] = np.array(moments, np.float32)
-    return (sequences, len(rows), real is None or (len(real),), moments is None), arrays
+    real_count = None if real is None else len(real)
+    return (sequences, len(rows), real_count, moments is None), arrays
 
 
 def first_request(rollouts: RolloutStorage, minibatch_size: float) -> Request:
-    """Return one to record on, while the storage holds only an example step."""
+    """Return a request to record on, while the storage holds only an example step."""
     first = next(RolloutStorage.minibatches(rollouts, minibatch_size, np.random.default_rng(0)))
     return request_for(first._replace(rows=first.rows % rollouts.num_envs))
 

@@ -1,4 +1,4 @@
-"""An off-policy learner's actor, gradient steps and target updates: on the tape, if it serves."""
+"""An off-policy learner's actor, gradient steps and target updates: on the tape if possible."""
 
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
@@ -33,7 +33,10 @@ Pairs = list[tuple[Tensor, Tensor]]
 
 
 class Steps:
-    """Python state, other than plain numbers in a loss, is followed only after `expect_changes`."""
+    """Builds them all on one back end: the tape, CUDA graphs or PyTorch.
+
+    A change in Python state, other than a loss's plain numbers, shows only after `expect_changes`.
+    """
 
     def __init__(
         self,
@@ -47,12 +50,16 @@ class Steps:
         self._obstacle = obstacle_to_tape(agent, optimizer, rollouts, options)
         self._tape_actor = None if self._obstacle else self._record_actor(rollouts)
         self._graphed_actor: GraphedActor | None = None
-        acting = agent, rollouts, options.bf16, not agent.state_size
+        defers_critic = not agent.state_size
         if uses_graphs(options, rollouts):
             from briskrl.backends.graphs import actor
 
-            self._graphed_actor = actor.GraphedActor(*acting)
-        self.actor: Actor = self._tape_actor or self._graphed_actor or TorchActor(*acting)
+            self._graphed_actor = actor.GraphedActor(agent, rollouts, options.bf16, defers_critic)
+        self.actor: Actor = (
+            self._tape_actor
+            or self._graphed_actor
+            or TorchActor(agent, rollouts, options.bf16, defers_critic)
+        )
         self._graphed_steps: list[GraphedGradientStep] = []
         self._tapes: list[Taped] = []
         self._average: Callable[[float], None] | None = None
@@ -78,16 +85,26 @@ class Steps:
         owns: Owns | None,
         device: torch.device,
     ) -> Step:
-        """Args:
-        make_batch: from a request's arrays, as tensors on `device`.
-        example: such arrays, on which the step is recorded.
+        """Build a step on this loss.
+
+        Args:
+            make_batch: from a request's arrays, as tensors on `device`.
+            example: such arrays, on which the step is recorded.
         """
         agent, optimizer, options = self._agent, self._optimizer, self._options
         if self._graphed_actor:
             from briskrl.backends.graphs.step import GraphedGradientStep
 
-            how = optimizer, options.max_grad_norm, options.bf16, owns, device
-            graphed = GraphedGradientStep(agent, loss, partial(_of_any_form, make_batch), *how)
+            graphed = GraphedGradientStep(
+                agent,
+                loss,
+                partial(_of_any_form, make_batch),
+                optimizer,
+                options.max_grad_norm,
+                options.bf16,
+                owns=owns,
+                batch_device=device,
+            )
             graphed.capture_ahead(((), example), settings)
             self._graphed_steps.append(graphed)
             return graphed
@@ -165,8 +182,9 @@ class _TorchStep(TorchGradientStep[Agent, Any, Any]):
         make_batch: MakeBatch,
         device: torch.device,
     ) -> None:
-        how = options.max_grad_norm, options.bf16, options.compile
-        super().__init__(agent, loss, optimizer, *how, owns=owns)
+        super().__init__(
+            agent, loss, optimizer, options.max_grad_norm, options.bf16, options.compile, owns=owns
+        )
         self._make_batch, self._batch_device = make_batch, device
 
     def backward(self, batch: Request, settings: object) -> None:

@@ -93,7 +93,7 @@ class TorchGradientStep(Generic[Module, BatchType, SettingsType]):
                 return norm
             if size + 1e-6 > self._max_grad_norm:
                 self.gradient *= self._max_grad_norm / (size + 1e-6)
-        else:  # to ask would be to wait for the device: a gradient that is not finite becomes 0
+        else:  # reading the norm would wait for the device, so a non-finite gradient becomes 0
             self.gradient *= (self._max_grad_norm / (norm + 1e-6)).clamp(max=1)
             self.gradient.masked_fill_(~norm.isfinite(), 0)
         step_only(self._optimizer, self._flat.parameters)

@@ -36,9 +36,11 @@ def load_dataset(
     parts: Sequence[Part] | None = None,
     require_room: Callable[[int], None] = lambda size: None,
 ) -> Dataset:
-    """Args:
-    parts: of the observation, if only some are needed. The others are left at 0.
-    require_room: it gets the bytes that will be needed, before any are allocated.
+    """Read an .npz file, or a Minari id or folder.
+
+    Args:
+        parts: of the observation, if only some are needed. The others are left at 0.
+        require_room: it gets the bytes that will be needed, before any are allocated.
     """
     try:
         reader: Reader = (
@@ -46,8 +48,9 @@ def load_dataset(
         )
         wanted = layout.observations.parts if parts is None else parts
         _check_spaces(reader, layout, wanted)
-        row = sum(each.nbytes for each in layout.example().values()) + 4 * layout.actions.width + 4
-        require_room(reader.slots * row + reader.scratch_bytes)
+        observation_bytes = sum(each.nbytes for each in layout.example().values())
+        row_bytes = observation_bytes + 4 * (layout.actions.width + 1)  # the action and the reward
+        require_room(reader.slots * row_bytes + reader.scratch_bytes)
         return _read(str(name), reader, layout, wanted, needs_masks=parts is None)
     except Misfit as error:
         raise UserError(

@@ -22,7 +22,7 @@ _LONGEST_TEXT = 65_536
 
 
 def folder_of(name: str | Path) -> Path:
-    """Return that of an id, under Minari's root. A folder that exists is never taken for an id."""
+    """Return a dataset's folder. An id's is under Minari's root, unless that path exists here."""
     path = Path(name).expanduser()
     if isinstance(name, Path) or path.exists() or not _ID.fullmatch(name):
         return path.absolute()
@@ -86,7 +86,8 @@ class MinariWriter:
         self._id = str(name)
         if not _ID.fullmatch(self._id):
             self._id = re.sub(r"[^\w-]", "_", self.path.name)
-            self._id += "" if _ID.fullmatch(self._id) else "-v0"
+            if not _ID.fullmatch(self._id):
+                self._id += "-v0"
 
     def write(
         self, observations: Space, actions: Space, episodes: Iterable[Episodes], description: str

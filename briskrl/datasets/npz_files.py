@@ -59,7 +59,8 @@ class NpzReader:
     def _find(self, name: str, path: KeyPath = ()) -> str | None:
         names = name, *_NAMES[name]
         keys = [_key(each, path) for each in (*names, *(x.removesuffix("s") for x in names))]
-        keys += [dotted(path)] if path and name == "observations" else []
+        if path and name == "observations":
+            keys.append(dotted(path))
         return next((key for key in keys if key in self._shapes), None)
 
     def _load(self, name: str, path: KeyPath = ()) -> np.ndarray | None:
@@ -95,21 +96,19 @@ class NpzReader:
         if self._find("terminations") in ("dones", "done") and "truncations" not in flags:
             notify("dones is read as terminations. If some are time limits, add truncations.")
 
-        for path, leaf in leaves(space):
-            if path in observations and _squeezed(observations[path].shape[1:]) != _squeezed(
-                leaf.shape
-            ):
-                raise Misfit(
-                    f"{_key('observations', path)} must have a row of shape {leaf.shape or ()} for"
-                    " each step, with the episodes end to end."
-                )
-
+        _check_row_shapes(space, observations)
         rows = _common_length(observations.values(), "observations")
         of_steps = [*actions.values(), *successors.values(), *flags.values()]
-        of_steps += [] if rewards is None else [rewards]
-        if not of_steps:  # outcomes
-            nothing = np.zeros(rows, np.int64)
-            yield Episodes(_nested(space, observations), None, None, nothing, nothing > 0)
+        if rewards is not None:
+            of_steps.append(rewards)
+        if not of_steps:  # each row is an example outcome: an episode of no steps
+            yield Episodes(
+                _nested(space, observations),
+                actions=None,
+                rewards=None,
+                lengths=np.zeros(rows, np.int64),
+                terminated=np.zeros(rows, bool),
+            )
             return
         steps = _common_length(of_steps, "actions, rewards, next observations and ends")
         terminated, ends = _read_ends(flags, steps)
@@ -157,6 +156,16 @@ def _header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
     read = formats.read_array_header_1_0 if is_first_version else formats.read_array_header_2_0
     shape, _, dtype = read(file)
     return shape, dtype
+
+
+def _check_row_shapes(space: Space, observations: Mapping[KeyPath, np.ndarray]) -> None:
+    for path, leaf in leaves(space):
+        array = observations.get(path)
+        if array is not None and _squeezed(array.shape[1:]) != _squeezed(leaf.shape):
+            raise Misfit(
+                f"{_key('observations', path)} must have a row of shape {leaf.shape or ()} for"
+                " each step, with the episodes end to end."
+            )
 
 
 def _squeezed(shape: tuple[int, ...] | None) -> list[int]:

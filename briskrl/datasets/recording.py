@@ -16,9 +16,10 @@ _NOTHING = spaces.Discrete(1)
 
 
 def recorded_space(layout: Layout) -> Space:
-    """Return the observation's, in which a part that no agent can read is always 0."""
+    """Return the observation space, in which a part that no agent can read is always 0."""
     kept = {part.path for part in layout.observations.parts}
-    kept |= {(MASK_KEY,)} if layout.mask_in_observation else set()
+    if layout.mask_in_observation:
+        kept.add((MASK_KEY,))
 
     def recorded(space: Space, path: Path) -> Space:
         if isinstance(space, spaces.Dict):

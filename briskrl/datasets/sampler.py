@@ -66,7 +66,7 @@ class DatasetSampler:
                 is_first = not end
                 chosen = self._generator.integers(len(self._firsts))
                 row, end = self._firsts.item(chosen), self._ends.item(chosen)
-                if is_first:  # cut short, or episodes of one length would all be at the same step
+                if is_first:  # shorten it, or columns with equally long episodes would stay in step
                     end = int(self._generator.integers(row, end)) + 1
             count = min(end - row, wanted - len(rows))
             rows += range(row, row + count)

@@ -19,7 +19,7 @@ _TRIES = 4  # for each Gamma variate. Under 5% of tries fail, and all four under
 
 
 class Bounds(nn.Module):
-    """Maps [-1, 1] to the bounds. They are saved with the agent, whose outputs mean them."""
+    """Maps [-1, 1] to the bounds. They are saved, as the actor's outputs are relative to them."""
 
     centre: Tensor
     reach: Tensor
@@ -36,7 +36,9 @@ class Bounds(nn.Module):
         self.register_buffer("centre", torch.tensor(actions.centre).float())
         self.register_buffer("reach", torch.tensor(actions.reach).float().clamp(min=1e-20))
         self.register_buffer("nodes", torch.tensor(nodes).float(), persistent=False)
-        self.register_buffer("weights", torch.tensor(weights / weights.sum()).float(), False)
+        self.register_buffer(
+            "weights", torch.tensor(weights / weights.sum()).float(), persistent=False
+        )
 
     def from_unit(self, units: Tensor) -> Tensor:
         return self.centre + self.reach * units
@@ -148,8 +150,9 @@ class Beta(ActionDistribution):
         split = sum(categories)
         super().__init__(outputs[:, :split], categories, None, mask)
         self._bounds = bounds
-        self._high, self._low = softplus(outputs[:, split:]).chunk(2, dim=1)
-        self.alpha, self.beta = self._high + 1, self._low + 1
+        # Kept apart from the 1, which would round a small value away.
+        self._alpha_less_1, self._beta_less_1 = softplus(outputs[:, split:]).chunk(2, dim=1)
+        self.alpha, self.beta = self._alpha_less_1 + 1, self._beta_less_1 + 1
         self.mean = bounds.from_unit((self.alpha - self.beta) / (self.alpha + self.beta))
 
     @staticmethod
@@ -167,7 +170,10 @@ class Beta(ActionDistribution):
         return self._bounds.from_unit((high - low) / (high + low))
 
     def _mode_of_values(self) -> Tensor:
-        return self._bounds.from_unit((self._high - self._low) / (self._high + self._low + 1e-20))
+        return self._bounds.from_unit(
+            (self._alpha_less_1 - self._beta_less_1)
+            / (self._alpha_less_1 + self._beta_less_1 + 1e-20)
+        )
 
     def _log_normalizer(self) -> Tensor:
         total = self.alpha + self.beta
@@ -175,12 +181,15 @@ class Beta(ActionDistribution):
 
     def _log_densities(self, values: Tensor) -> Tensor:
         units = self._bounds.to_unit(values)
-        kernel = self._high * ((1 + units) / 2).log() + self._low * ((1 - units) / 2).log()
+        kernel = (
+            self._alpha_less_1 * ((1 + units) / 2).log()
+            + self._beta_less_1 * ((1 - units) / 2).log()
+        )
         return kernel - self._log_normalizer() - (2 * self._bounds.reach).log()
 
     def _entropies(self) -> Tensor:
         total = self.alpha + self.beta
-        own = self._high * self.alpha.digamma() + self._low * self.beta.digamma()
+        own = self._alpha_less_1 * self.alpha.digamma() + self._beta_less_1 * self.beta.digamma()
         standard = self._log_normalizer() - own + (total - 2) * total.digamma()
         return standard + (2 * self._bounds.reach).log()
 

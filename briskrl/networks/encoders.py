@@ -85,7 +85,8 @@ class Encoder(nn.Module):
             )
             self.images[part.field] = image
             self.critic_size += image.size
-            self.actor_size += 0 if part.critic_only else image.size
+            if not part.critic_only:
+                self.actor_size += image.size
         self.side = side_inputs(layout, layout.texts)
         if self.side:
             self.actor_size += self.side.actor_size
@@ -108,10 +109,10 @@ def _join(observations: Observations, sizes: tuple[int, int, int], others: list[
         pieces.append(observations["vector"][:, :vector_size])
     if index_size:
         pieces.append(one_hot(observations["index"][:, :index_size], one_hot_size))
-    return _joined(pieces + others)
+    return _concatenate(pieces + others)
 
 
-def _joined(pieces: list[Tensor]) -> Tensor:
+def _concatenate(pieces: list[Tensor]) -> Tensor:
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
 
 
@@ -158,10 +159,10 @@ class UserEncoder(nn.Module):
             got = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
             raise UserError(f"The encoder must return one tensor (batch, features), not {got}.")
         actor_side, critic_side = self.side(observations) if self.side else ([], [])
-        actor = _joined([features, *actor_side])
+        actor = _concatenate([features, *actor_side])
         if not hidden and len(actor_side) == len(critic_side):
             return actor, actor
-        return actor, _joined([features, *hidden, *critic_side])
+        return actor, _concatenate([features, *hidden, *critic_side])
 
     def _read(self, part: Part, observations: Observations) -> Tensor:
         field = observations[part.field]

@@ -20,13 +20,14 @@ class PolicyKind:
 
     def chosen(self) -> list[str]:
         """Name the settings that are not at their defaults."""
-        chosen = {
-            f"action_distribution={self.action_distribution}": self.action_distribution
-            != "gaussian",
-            "state_dependent_std=true": self.state_dependent_std,
-            f"exploration={self.exploration}": self.exploration != "white",
-        }
-        return [name for name, is_chosen in chosen.items() if is_chosen]
+        names = []
+        if self.action_distribution != "gaussian":
+            names.append(f"action_distribution={self.action_distribution}")
+        if self.state_dependent_std:
+            names.append("state_dependent_std=true")
+        if self.exploration != "white":
+            names.append(f"exploration={self.exploration}")
+        return names
 
     def check(self, actions: ActionLayout) -> None:
         names = self.chosen()
@@ -45,9 +46,9 @@ class PolicyKind:
     def log_std_shape(self, actions: ActionLayout, features: int) -> tuple[int, ...] | None:
         if not actions.continuous or self.action_distribution == "beta":
             return None
-        return (
-            (features, actions.continuous) if self.exploration == "gsde" else (actions.continuous,)
-        )
+        if self.exploration == "gsde":
+            return (features, actions.continuous)
+        return (actions.continuous,)
 
     def noise(self, actions: ActionLayout, features: int) -> Noise:
         if self.action_distribution == "beta":

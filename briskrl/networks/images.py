@@ -17,7 +17,8 @@ def channels_first(images: Tensor) -> Tensor:
     if images.ndim == 3:
         return images.unsqueeze(1)
     first, middle, last = images.shape[-3:]
-    # Two equal sides are the picture. Failing that, the smaller end is the channels.
+    # Two neighbouring axes of equal size are the height and width. If there are none, the smaller
+    # of the first and last axes holds the channels.
     is_last = first == middle or (middle != last and last < first)
     if is_last:
         images = images.movedim(-1, -3)

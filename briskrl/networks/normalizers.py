@@ -98,7 +98,8 @@ class ObservationNormalizer(RunningMoments):
             self.scale.copy_((self.variance + self._epsilon).rsqrt())
         else:
             floor = (_ROUNDING * self.mean).square().clamp(min=self._least_variance)
-            is_zero = (self.variance == 0) & (self.mean == 0)  # so far, and in unknown units
+            # An input that has always been 0 has no known scale, so it is left unscaled.
+            is_zero = (self.variance == 0) & (self.mean == 0)
             self.scale.copy_(torch.where(is_zero, 1, self.variance.maximum(floor).rsqrt()))
 
     def forward(self, vector: Tensor) -> Tensor:

@@ -19,6 +19,8 @@ def chunk_length(length: int, nbytes: int) -> int:
 
 
 class _Stretch(NamedTuple):
+    """A chunk, and the range of positions that it holds."""
+
     chunk: Chunk
     firsts: np.ndarray  # each environment's first position in the chunk
     ends: np.ndarray  # and the one after its last
@@ -28,7 +30,11 @@ class _Stretch(NamedTuple):
 
 
 class Archive:
-    """A slot before a head never changes. The heads' own slots are in `state_dict`."""
+    """Saves and loads a ring.
+
+    Slots before an environment's head never change, so they go in chunks. The heads' own slots are
+    in `state_dict`.
+    """
 
     def __init__(self, ring: Ring) -> None:
         self._ring, shape = ring, ring.shape

@@ -34,7 +34,7 @@ class Sequences(NamedTuple):
     starts: Tensor  # (slots * sequences,)
     state: Tensor  # (sequences, state_size), as it was when the first slot was played
     # These are (steps, sequences), for the slots after the burn-in.
-    counts: Tensor  # 1 for a step, and 0 for a slot that is none
+    counts: Tensor  # 1 for a step, and 0 for a slot from which no action was taken
     actions: Tensor
     returns: Tensor
     discounts: Tensor
@@ -54,8 +54,10 @@ def n_step_returns(rewards: Tensor, is_step: Tensor, gamma: float) -> tuple[Tens
 
 
 class TransitionReader(NamedTuple):
-    """Args:
-    goal_columns: where a drawn "goals" goes in the vector field.
+    """Gathers `Transitions` from the drawn rows.
+
+    Args:
+        goal_columns: where a drawn "goals" goes in the vector field.
     """
 
     slots: Slots
@@ -96,6 +98,8 @@ class TransitionReader(NamedTuple):
 
 
 class SequenceReader(NamedTuple):
+    """Gathers `Sequences`, each of which begins at a drawn row."""
+
     slots: Slots
     gamma: float
     n_step: int
@@ -109,11 +113,14 @@ class SequenceReader(NamedTuple):
         every = slots.after(firsts, offsets[:, None])
         rows = every[self.burn_in : self.burn_in + self.length]
         ahead = slots.after(rows[..., None], offsets[: self.n_step])
-        paid = every[self.burn_in : -1]  # each of which is in several returns
-        rewards = slots.read("rewards", paid)
+        # Each reward is in several returns, and is read and relabelled only once.
+        reward_rows = every[self.burn_in : -1]
+        rewards = slots.read("rewards", reward_rows)
         rewards = scale(rewards) if scale else rewards
         if self.relabel:
-            rewards = self.relabel(*steps_at(slots, paid), rewards.flatten()).view(paid.shape)
+            rewards = self.relabel(*steps_at(slots, reward_rows), rewards.flatten()).view(
+                reward_rows.shape
+            )
         rewards = torch.stack([rewards[k : k + self.length] for k in range(self.n_step)], dim=2)
         returns, steps = n_step_returns(rewards, slots.read("is_step", ahead), self.gamma)
         ends = slots.read("is_terminal", slots.after(rows, steps.long()))

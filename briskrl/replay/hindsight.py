@@ -95,7 +95,8 @@ class Hindsight:
         chosen = np.flatnonzero(choices < self._share)
         if len(chosen):
             if self._compute_terminated and len(ended := chosen[ends[chosen]]):
-                # What its own goal does not explain, such as a crash, ends it under any other.
+                # A termination that the step's own goal does not explain, such as a crash, stays
+                # one under any goal.
                 own = achieved[ended], goals[ended]
                 ends[ended] = self._ask(self._compute_terminated, "compute_terminated", *own) == 0
             future = ring.get("vector", ring.rows(later[chosen], envs[chosen]))
@@ -112,12 +113,11 @@ class Hindsight:
         self, function: GoalFunction, name: str, achieved: np.ndarray, goals: np.ndarray
     ) -> np.ndarray:
         space, count = self.desired.space, len(goals)
-        pair = (
-            each.astype(space.dtype).reshape(-1, *space.shape or ()) for each in (achieved, goals)
-        )
-        results = np.asarray(function(next(pair), next(pair), np.array([{} for _ in range(count)])))
+        shape = (-1, *(space.shape or ()))
+        achieved, goals = (each.astype(space.dtype).reshape(shape) for each in (achieved, goals))
+        results = np.asarray(function(achieved, goals, np.array([{} for _ in range(count)])))
         if name == "compute_terminated" and results.size == 1 and not results.any():
-            return np.zeros(count, bool)  # as Gymnasium-Robotics says that no goal ends an episode
+            return np.zeros(count, bool)  # Gymnasium-Robotics returns one False for a batch
         if results.size != count:
             raise UserError(
                 f"For hindsight, the environment's {name} must take a batch of goals, and return a"

@@ -8,6 +8,8 @@ from briskrl.errors import UserError
 from briskrl.replay.ring import Ring
 from briskrl.rollouts import RolloutStorage
 
+_STEPS_AT_ONCE = 1024  # about how many go into one rollout
+
 
 def prefill(ring: Ring, dataset: Dataset, ends_at_time_limit: bool = False) -> None:
     """Give each environment's share of the ring whole episodes. Recurrent states are stored as 0.
@@ -18,18 +20,20 @@ def prefill(ring: Ring, dataset: Dataset, ends_at_time_limit: bool = False) -> N
     assert dataset.actions is not None
     terminated = dataset.terminated | ends_at_time_limit
     # A time limit bootstraps from the last observation, so without one that step is left out.
-    lengths = dataset.lengths - (0 if dataset.has_finals else ~terminated)
+    lengths = dataset.lengths
+    if not dataset.has_finals:
+        lengths = np.where(terminated, lengths, lengths - 1)
     episodes, shape = np.flatnonzero(lengths > 0), ring.shape
     slots = lengths[episodes] + 1 + shape.history
     owners = (np.cumsum(slots) - slots) * shape.num_envs // max(1, slots.sum())
-    if (most := np.bincount(owners, slots, 1).max() + 1) > shape.length:
+    if (most := np.bincount(owners, weights=slots, minlength=1).max() + 1) > shape.length:
         raise UserError(
             f"The dataset's {lengths.sum():,} steps do not fit the replay buffer. Raise"
             f" replay_buffer.size to {int(most) * shape.num_envs:,} or more."
         )
     for env in np.unique(owners).tolist():
         own = episodes[owners == env]
-        pieces = np.cumsum(lengths[own]) // 1024  # a rollout for about so many steps
+        pieces = np.cumsum(lengths[own]) // _STEPS_AT_ONCE
         for some in np.split(own, np.flatnonzero(np.diff(pieces)) + 1):
             rollouts = _as_rollouts(dataset, some, lengths[some], terminated[some], ring)
             rollouts.env_ids = np.array([env])

@@ -28,11 +28,13 @@ _FLAGS = ("is_step", "is_terminal", "starts")
 
 @dataclass(frozen=True)
 class RingShape:
-    """Attributes:
-    length: the slots of each environment.
-    frame_stack: images whose first axis has this size are stacks of the latest frames.
-    span: how many slots after a drawn one must have been written.
-    stride: if above 1, every so many slots begin a sequence, and those are what is drawn.
+    """The size of a ring, and what its slots hold.
+
+    Attributes:
+        length: the slots of each environment.
+        frame_stack: images whose first axis has this size are stacks of the latest frames.
+        span: how many slots after a drawn one must have been written.
+        stride: if above 1, every so many slots begin a sequence, and those are what is drawn.
     """
 
     layout: Layout
@@ -112,7 +114,7 @@ class Slots(NamedTuple):
 
 
 class Ring:
-    """Positions count up for ever, and lie at their remainder by the length.
+    """The circular storage. Positions only ever grow, and are stored modulo the length.
 
     Attributes:
         heads: each environment's newest position. It holds an observation, and is no step yet.
@@ -193,7 +195,7 @@ class Ring:
             return
         firsts = self.heads.copy()
         after = source.next_observations()
-        # So few steps at a time that no slot is written twice, and no environment's twice.
+        # One `_write` must not wrap around onto its own slots, nor have an environment twice.
         most = max(1, self.shape.length // (2 + self._history) - 1)
         for columns in _groups_of_distinct(rollouts.env_ids):
             for first in range(0, rollouts.steps, most):
@@ -202,18 +204,19 @@ class Ring:
         self.mark_drawable(np.maximum(firsts, self.oldest - 1))
 
     def _append(self, source: "_Source") -> bool:
-        """Do with slices what `_write` would, for one environment. Return whether that serves.
+        """Do with slices what `_write` would, for one environment. Return False if it cannot.
 
-        It is paid for on every frame, and the general way takes twenty times as long.
+        This runs on every frame, and `_write` takes twenty times as long.
         """
         rollouts, arrays, head = source.rollouts, self._arrays, self.heads.item()
+        # The flags are read as bytes, which are quicker to search and index than small arrays.
         starts, row, count = source.starts.tobytes(), head % self.shape.length, rollouts.steps
-        is_odd = rollouts.is_lagged or 1 in rollouts.void.tobytes()
-        if is_odd or row + 2 * count >= self.shape.length:
+        is_irregular = rollouts.is_lagged or 1 in rollouts.void.tobytes()
+        if is_irregular or row + 2 * count >= self.shape.length:
             return False
         terminated = source.terminated.tobytes()
         if 1 in terminated and any(map(operator.gt, terminated, starts[1:])):
-            return False  # a callback has set it
+            return False  # a callback has marked a termination within an episode
 
         first_row, step, is_step = row, 0, arrays["is_step"]
         while step < count:  # for each episode
@@ -250,8 +253,11 @@ class Ring:
         opens = _on_host(source.starts[steps, columns]) | cuts[:-1]
         if rollouts.is_lagged and not steps.start:  # an unroll may have been dropped
             opens[0] |= self._differs_from_head(source, envs, columns)
-        taken = ~void * (1 + opens * (1 + history))
-        ends = self.heads[envs] + taken.cumsum(axis=0)
+        # A step takes a slot for its result. One that opens an episode also takes a slot for its
+        # own observation, and for each earlier frame of that.
+        slots_taken = np.where(opens, 2 + history, 1)
+        slots_taken[void] = 0
+        ends = self.heads[envs] + slots_taken.cumsum(axis=0)
         self.heads[envs], self.is_cut[envs] = ends[-1], cuts[-1]
 
         step, column = np.nonzero(~void)

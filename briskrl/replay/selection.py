@@ -1,4 +1,4 @@
-"""Which rows of the ring to learn from: any alike, or by priority."""
+"""Which rows of the ring to learn from: uniformly, or by priority."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from briskrl.state import State
 
 Arrays = dict[str, np.ndarray]
 _BRANCHES = 32  # a million leaves are then four levels deep, and each level is a few NumPy calls
-_LEAST_ERROR = 1e-6  # so that no row is never drawn again
+_LEAST_ERROR = 1e-6  # so that every row can be drawn again
 
 
 def _nothing_to_draw() -> UserError:
@@ -49,7 +49,7 @@ class Uniform:
 
 
 class SumTree:
-    """Each node is computed anew from its children, so the leaves alone decide every bit."""
+    """Each node is recomputed from its children, so saving the leaves restores it exactly."""
 
     def __init__(self, size: int) -> None:
         self._levels: list[np.ndarray] = []  # from the leaves up, each (parents, branches)
@@ -71,7 +71,7 @@ class SumTree:
             parents.reshape(-1)[places] = children[places].sum(axis=1)
 
     def find(self, masses: np.ndarray) -> np.ndarray:
-        """Return the leaf in which each running sum lies. Whatever the rounding, it is not 0."""
+        """Return the leaf in which each running sum lies. It is never a leaf of priority 0."""
         places, each = np.zeros(len(masses), np.int64), np.arange(len(masses))
         for level in reversed(self._levels):
             children = level[places]

@@ -31,7 +31,7 @@ from briskrl.spaces.observations import Part
 
 _LONGEST_HORIZON = 1000  # steps in the absorbing state, where gamma is near 1
 _LIMIT = 10.0  # on a standardised input
-_USUAL_SAMPLES, _USUAL_BYTES = 20_000, 2**25  # of the buffer, which is in every checkpoint
+_DEFAULT_SAMPLES, _DEFAULT_BYTES = 20_000, 2**25  # of the buffer, which is in every checkpoint
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Samples(nn.Module):
         return min(self.count, self.capacity)
 
     def add(self, tensors: Tensors) -> None:
-        """Of more than it can hold, it takes an even spread."""
+        """If there are more rows than it can hold, keep evenly spaced ones."""
         given = len(tensors[self._names[0]])
         chosen = np.linspace(0, given - 1, min(given, self.capacity)).round().astype(np.int64)
         places = (self.count + np.arange(len(chosen))) % self.capacity
@@ -96,8 +96,10 @@ class Standardizer(nn.Module):
 
 
 class GAIL(RewardModel):
-    """Args:
-    parts: of the observation, that the discriminator sees.
+    """Rewards the steps that its discriminator takes for the dataset's.
+
+    Args:
+        parts: of the observation, that the discriminator sees.
     """
 
     replaces_reward = True
@@ -116,8 +118,10 @@ class GAIL(RewardModel):
         examples = self._examples_in(dataset)
         count = len(next(iter(examples.values())))
         self.expert = Samples(examples, count, is_saved=False)
-        affordable = _USUAL_BYTES * count // sum(each.nbytes for each in examples.values())
-        size = settings.buffer_size or max(settings.minibatch_size, min(_USUAL_SAMPLES, affordable))
+        affordable = _DEFAULT_BYTES * count // sum(each.nbytes for each in examples.values())
+        size = settings.buffer_size or max(
+            settings.minibatch_size, min(_DEFAULT_SAMPLES, affordable)
+        )
         empty = {name: x.new_zeros(size, *x.shape[1:]) for name, x in examples.items()}
         self.recent = Samples(empty, 0, is_saved=True)
 
@@ -130,9 +134,10 @@ class GAIL(RewardModel):
         )
         shapes = [tuple(x.shape[1:]) for x in self._floats(self.expert.read(torch.arange(1)))]
         self.discriminator = Network(shapes, settings.hidden_size, 1)
-        for layer in list(self.discriminator.modules()) if settings.spectral_norm else ():
-            if isinstance(layer, nn.Linear | nn.Conv2d):
-                spectral_norm(layer)
+        if settings.spectral_norm:
+            for layer in list(self.discriminator.modules()):
+                if isinstance(layer, nn.Linear | nn.Conv2d):
+                    spectral_norm(layer)
         self.optimizer = make_optimizer("adam", self.parameters(), settings.learning_rate, {})
 
         self._horizon = min(gamma / max(1 - gamma, 1e-9), _LONGEST_HORIZON)
@@ -157,8 +162,8 @@ class GAIL(RewardModel):
         kind, rows = self.settings.inputs, dataset.steps
         if kind == "pairs" and not dataset.has_finals:
             rows = np.setdiff1d(rows, dataset.finals - 1)
-        if lack := _lack_of(dataset, kind, len(rows)):
-            raise UserError(f"gail.inputs={kind} needs {lack}, and {dataset.name} has none.")
+        if missing := _missing_from(dataset, kind, len(rows)):
+            raise UserError(f"gail.inputs={kind} needs {missing}, and {dataset.name} has none.")
 
         def at(rows: np.ndarray) -> Tensors:
             return {k: torch.from_numpy(dataset.observations[k][rows]) for k in self._inputs.fields}
@@ -250,7 +255,7 @@ class GAIL(RewardModel):
         return torch.stack([each.square().sum() for each in slopes]).sum() / len(shares)
 
 
-def _lack_of(dataset: Dataset, kind: str, steps: int) -> str | None:
+def _missing_from(dataset: Dataset, kind: str, steps: int) -> str | None:
     if kind == "final":
         return None if dataset.has_finals else "the observation after each episode's last action"
     if not steps:

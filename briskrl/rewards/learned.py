@@ -29,8 +29,8 @@ class Weights:
         return self.model * learned + self.env * own
 
 
-class _AsReceived:
-    """A rollout holds actions as they were drawn. A dataset's are as the environment got them."""
+class _ClipActions:
+    """Rounds and clips a rollout's actions as the environment got them, to match a dataset's."""
 
     def __init__(self, actions: ActionLayout, device: torch.device) -> None:
         heads = len(actions.categories)
@@ -60,13 +60,9 @@ class LearnedRewards:
         group: ProcessGroup,
         generator: np.random.Generator,
     ) -> None:
-        self.model, self.weights, self._rollouts, self._group = (
-            model.eval(),
-            weights,
-            rollouts,
-            group,
-        )
-        self._as_received = _AsReceived(rollouts.layout.actions, rollouts.device)
+        self.model, self.weights = model.eval(), weights
+        self._rollouts, self._group = rollouts, group
+        self._clip_actions = _ClipActions(rollouts.layout.actions, rollouts.device)
         example = _example(rollouts)
         self._backend = ModelBackend(model, example, options)
         model.connect(generator, self._backend.take_step)
@@ -101,7 +97,7 @@ class LearnedRewards:
         self._end_at_time_limits()
         experience = Experience(
             {name: field[:-1].flatten(0, 1) for name, field in rollouts.observations.items()},
-            self._as_received(rollouts.actions.flatten(0, 1)),
+            self._clip_actions(rollouts.actions.flatten(0, 1)),
             {name: field.flatten(0, 1) for name, field in rollouts.next_observations().items()},
             rollouts.terminated.flatten(),
         )
@@ -157,19 +153,21 @@ class LearnedRewards:
 
 
 class ReplayedRewards(LearnedRewards):
-    """The replay buffer keeps the environment's rewards, and each batch is paid as it is drawn.
+    """The replay buffer keeps the environment's rewards, and the model's are added to each batch.
 
     The model learns between rounds, from the steps that have come into the buffer.
     """
 
     def read_from(self, buffer: ReplayBuffer, period: int) -> None:
-        """Args:
-        period: the frames of a whole round.
+        """Have the buffer's batches carry the mixed rewards.
+
+        Args:
+            period: the frames of a whole round.
         """
         self._ring, self._period = buffer.ring, max(1, period)
         self._seen, self._frames = buffer.ring.heads.copy(), 0
         device = self._rollouts.device
-        relabel = _Relabel(self.model, self.weights, self._as_received, device)
+        relabel = _Relabel(self.model, self.weights, self._clip_actions, device)
         buffer.reader = buffer.reader._replace(relabel=relabel)
 
     def start(self) -> None:
@@ -184,11 +182,13 @@ class ReplayedRewards(LearnedRewards):
         if frames // self._period == self._frames // self._period:
             return {}
         ring = self._ring
-        firsts = np.maximum(self._seen, ring.oldest + ring.shape.history * (ring.oldest > 0))
+        # Once the ring has wrapped around, its oldest slots have lost their earlier frames.
+        complete_from = np.where(ring.oldest > 0, ring.oldest + ring.shape.history, 0)
+        firsts = np.maximum(self._seen, complete_from)
         rows = ring.rows(*ring.between(firsts, ring.heads))
         self._seen[:], self._frames = ring.heads, frames
         steps = torch.as_tensor(rows[ring.get("is_step", rows)], device=ring.device)
-        experience = _moved(*steps_at(ring.slots, steps), self._as_received, self._rollouts.device)
+        experience = _moved(*steps_at(ring.slots, steps), self._clip_actions, self._rollouts.device)
         return self._learn(experience, self._rewards(experience))
 
     def state_dict(self) -> State:
@@ -205,14 +205,14 @@ class _Relabel:
 
     model: RewardModel
     weights: Weights
-    as_received: _AsReceived
+    clip_actions: _ClipActions
     device: torch.device
 
     @torch.no_grad()
     def __call__(
         self, before: Tensors, actions: Tensor, after: Tensors, terminated: Tensor, rewards: Tensor
     ) -> Tensor:
-        experience = _moved(before, actions, after, terminated, self.as_received, self.device)
+        experience = _moved(before, actions, after, terminated, self.clip_actions, self.device)
         return self.weights.mix(self.model(experience).float().to(rewards.device), rewards)
 
 
@@ -221,12 +221,12 @@ def _moved(
     actions: Tensor,
     after: Tensors,
     terminated: Tensor,
-    as_received: _AsReceived,
+    clip_actions: _ClipActions,
     device: torch.device,
 ) -> Experience:
     flat = Experience(before, actions, after, terminated).flat()
     experience = Experience.from_flat({name: each.to(device) for name, each in flat.items()})
-    return experience._replace(actions=as_received(experience.actions))
+    return experience._replace(actions=clip_actions(experience.actions))
 
 
 def _example(rollouts: RolloutStorage, size: int = 3) -> Experience:

@@ -22,8 +22,8 @@ from briskrl.rewards.networks import Inputs, Network
 from briskrl.spaces.observations import ObservationLayout, Part
 
 _LIMIT = 5.0  # on a whitened input
-_MEMORY = 4096  # about how many frames the bonus's mean and deviation are taken over
-_MEASURED = 256  # steps of each update, for those
+_MEMORY = 4096  # about how many frames the errors' mean and root mean square are taken over
+_MEASURED = 256  # how many of each update's steps are sampled for those statistics
 
 
 @dataclass
@@ -39,8 +39,10 @@ class RNDSettings:
 
 
 class RND(RewardModel):
-    """Args:
-    parts: of the observation, whose novelty counts.
+    """Rewards the observations on which its predictor errs more than usual.
+
+    Args:
+        parts: of the observation, whose novelty counts.
     """
 
     centre: Tensor

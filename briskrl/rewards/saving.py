@@ -28,7 +28,7 @@ _DEEPEST = 4  # of objects that are no modules
 
 
 class ModelState:
-    """Its state dict, and whatever else it, its layers and its helper objects hold.
+    """Saves the model's state dict, and the attributes of it, its layers and its helper objects.
 
     A number that is as the constructor left it is a setting, and is not saved.
 
@@ -68,7 +68,8 @@ class ModelState:
                     self._survey(path, depth + 1)
             else:
                 self._left_out.add(path)
-                self.unsaved += [] if callable(value) else [".".join(path)]
+                if not callable(value):
+                    self.unsaved.append(".".join(path))
 
     def _attributes(self) -> Iterator[tuple[Path, object]]:
         for holder in self._holders:

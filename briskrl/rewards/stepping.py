@@ -1,4 +1,4 @@
-"""A reward model's gradient steps and its forward pass: on the tape, if it serves."""
+"""A reward model's gradient steps and its forward pass: on the tape if possible."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -32,12 +32,15 @@ def _loss(model: RewardModel, batch: object, settings: object) -> tuple[Tensor, 
 
 def _batch(form: object, tensors: Mapping[str, Tensor]) -> Experience | Tensors:
     assert isinstance(form, tuple)
-    return Experience.from_flat(tensors) if form[0] else dict(tensors)
+    is_experience, _shapes = form
+    return Experience.from_flat(tensors) if is_experience else dict(tensors)
 
 
 class ModelBackend:
-    """Args:
-    example: one step, on the model's device.
+    """Computes a reward model's rewards, and takes its gradient steps.
+
+    Args:
+        example: one step, on the model's device.
     """
 
     def __init__(self, model: RewardModel, example: Experience, options: BackendOptions) -> None:

@@ -41,7 +41,7 @@ def _act(
 
 
 class GraphedActor(TorchActor):
-    """One replay acts for all environments. Some of them alone are acted for in PyTorch."""
+    """One replay acts for all environments. PyTorch acts for a subset of them."""
 
     def __init__(
         self, agent: Agent, rollouts: RolloutStorage, bf16: bool, defers_critic: bool

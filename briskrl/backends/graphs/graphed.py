@@ -1,4 +1,4 @@
-"""A PyTorch function on fixed shapes, as a CUDA graph that stays true to it.
+"""A PyTorch function on fixed shapes, as a CUDA graph.
 
 The function is recorded as for a tape, whose guards then tell of any change in Python state. What
 is captured is the recording's operations, so no code of the user's runs inside a capture.
@@ -21,7 +21,9 @@ Storages = dict[int, torch.UntypedStorage]
 
 
 class Graphed:
-    """Args:
+    """A step as a CUDA graph, which is captured again when the step changes.
+
+    Args:
         roots: the objects through which the step reaches any state, other than globals.
         inputs: whose contents the caller sets before each `play`.
 

@@ -61,7 +61,7 @@ class GraphedGradientStep(TorchGradientStep[Any, Any, Any]):
         self._signature: list[object] = []
 
     def capture_ahead(self, request: Request, settings: object) -> None:
-        """Do so before the first update, to learn of any `obstacle`."""
+        """Capture before the first update, to learn of any `obstacle`."""
         self._graph_for(request, settings)
         self._module.eval()
 
@@ -72,7 +72,7 @@ class GraphedGradientStep(TorchGradientStep[Any, Any, Any]):
         return next((each.obstacle for each in self._graphs.values() if each.obstacle), None)
 
     def _graph_for(self, request: Request, settings: object) -> Graphed | None:
-        """Return that of the request's shapes, with its arrays as the inputs, if there is room."""
+        """Return the graph for the request's shapes, with its arrays copied in, if there is one."""
         if self._batch_device.type == "cpu":
             return None
         self._follow_parameters()
