@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,19 +11,18 @@ from torch import Tensor
 from torch._dynamo.utils import counters
 
 from briskrl import clock
+from briskrl.backends.gradients import AnyLoss
 from briskrl.errors import notify_once
-
-Loss = Callable[[Any, Any, Any], tuple[Tensor, dict[str, Tensor]]]
 
 
 class CompiledLoss:
-    def __init__(self, loss: Loss, device: torch.device) -> None:
+    def __init__(self, loss: AnyLoss, device: torch.device) -> None:
         self._loss, self._clip = torch.compile(loss), torch.zeros((), device=device)
         self._first_clip: float | None = None
         self._is_scheduled = False
 
     def __call__(self, module: object, batch: object, settings: Any) -> tuple[Tensor, dict]:
-        """Each new bound of a clamp would be compiled anew, unless it is a tensor."""
+        """Pass `clip_param` as a tensor once it has changed, or each value would recompile."""
         clip = getattr(settings, "clip_param", None)
         if self._first_clip is None:
             self._first_clip = clip

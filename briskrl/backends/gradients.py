@@ -2,11 +2,15 @@
 
 import itertools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-# From a parameter's name in its module, whether a step changes it. One outside has the name "".
+# From a module, a batch and the settings to the loss and its statistics. Each learner has its own
+# types for those three.
+AnyLoss = Callable[[Any, Any, Any], tuple[Tensor, dict[str, Tensor]]]
+# From a parameter's name, whether a step changes it. One that is not in the module has the name "".
 Owns = Callable[[str], bool]
 
 
@@ -51,7 +55,10 @@ def _one_number(statistic: Tensor) -> Tensor:
 
 
 class FlatGradient:
-    """Each view lies in memory as its parameter does, and starts at a multiple of `alignment`."""
+    """One tensor, and a view of it for each parameter's gradient.
+
+    Each view has its parameter's memory layout, and starts at a multiple of `alignment`.
+    """
 
     def __init__(self, parameters: list[Tensor], alignment: int = 1) -> None:
         self.parameters = parameters
@@ -83,7 +90,7 @@ class FlatGradient:
             loss.backward(inputs=learning)
 
     def adopt(self) -> None:
-        """After it, take in any gradient that the user has replaced or removed."""
+        """After a backward pass, take in any gradient that the user has replaced or removed."""
         for parameter, view in zip(self.parameters, self.views, strict=True):
             if (own := parameter.grad) is None:
                 view.zero_()

@@ -23,6 +23,7 @@ from briskrl.devices import CPU, generator_states, restore_generators
 from briskrl.state import State
 
 aten = torch.ops.aten
+MASK_DTYPES = (torch.bool, torch.uint8)  # an index of these types is a mask
 _VALUE_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _MOVES_MEMORY = ("set_", "resize_", "resize_as_")
 _STATISTICS = ("running_mean", "running_var")  # batch norm writes them, and does not say so
@@ -45,11 +46,21 @@ class Call(NamedTuple):
     results: list[Ref | None]
     written: list[Ref]  # the arguments that it changes
 
+    def argument_refs(self) -> list[Ref]:
+        return refs_in([self.args, list(self.kwargs.values())])
+
+
+def refs_in(value: object) -> list[Ref]:
+    """Return the tensors in a recorded argument, which may be a nested list."""
+    if isinstance(value, Ref):
+        return [value]
+    return [ref for each in value for ref in refs_in(each)] if isinstance(value, list) else []
+
 
 @cache
 def _written_arguments(op: OpOverload) -> list[tuple[int, str]]:
     schema = op._schema
-    if schema.name[6:] in _MOVES_MEMORY or any(
+    if schema.name.removeprefix("aten::") in _MOVES_MEMORY or any(
         x.is_out and x.name != "out" for x in schema.arguments
     ):
         raise Obstacle(f"calls {op}, which may move a tensor's memory")
@@ -88,11 +99,13 @@ def storage_bytes(storage: torch.UntypedStorage) -> Tensor:
 
 
 class Operations(TorchDispatchMode):
-    """Attributes:
-    device: of every tensor.
-    outside: the storages that were there before the step, by number.
-    constants: the contents of those that the step made from Python's or NumPy's numbers.
-    backups: what outside storages held before the step wrote to them.
+    """Records each ATen call that is made while it is active, and can undo their effects.
+
+    Attributes:
+        device: of every tensor.
+        outside: the storages that were there before the step, by number.
+        constants: the contents of those that the step made from Python's or NumPy's numbers.
+        backups: what outside storages held before the step wrote to them.
     """
 
     def __init__(self, device: torch.device = CPU) -> None:
@@ -166,7 +179,8 @@ class Operations(TorchDispatchMode):
             result = op(*args, **kwargs)
             if op is not aten.view.dtype:
                 return result
-            return self.refer(result) and result
+            self.refer(result)  # which refuses a view of another type
+            return result
         if op is aten._local_scalar_dense.default and _is_validation():
             self._note(Call(aten._assert_async.default, *given, [], []))
             return True
@@ -234,8 +248,7 @@ class Operations(TorchDispatchMode):
 
 
 def _indexes_by_number(op: OpOverload, args: Sequence[Any]) -> bool:
-    masks = (torch.bool, torch.uint8)
-    return op is aten.index.Tensor and all(x is None or x.dtype not in masks for x in args[1])
+    return op is aten.index.Tensor and all(x is None or x.dtype not in MASK_DTYPES for x in args[1])
 
 
 class PlainForms(TorchFunctionMode):
