@@ -1,5 +1,6 @@
 """The agent: an encoder, optional memory, an actor and a critic, and the two normalisers."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -205,3 +206,11 @@ class Agent(nn.Module):
 def noise_layout_of(agent: Agent) -> Noise:
     """`build_agent` may return a module that acts like an `Agent`, and lacks this attribute."""
     return getattr(agent, "noise_layout", agent.layout.actions.noise)
+
+
+def initial_log_std(continuous_actions: int) -> float:
+    """Return PPO's `log_std_init=auto`: noise of total length about 1, shared among the actions.
+
+    One action needs all of it to explore. With that much on each of many, a body only twitches.
+    """
+    return max(-1.0, math.log(1 / math.sqrt(max(1, continuous_actions))))

@@ -39,9 +39,9 @@ Schedule = Literal["constant", "linear", "cosine"] | list[list[float]] | Callabl
 # fmt: off
 @dataclass
 class Schedules:
-    learning_rate: Schedule | Literal["adaptive"] = option("constant", "A multiplier on learning_rate: constant; linear or cosine, which decay from 1 to 0 over num_frames; a list of [frames, multiplier] points, interpolated linearly; adaptive, which keeps the KL divergence near kl_target; or in Python, a function of the remaining fraction of num_frames.")
-    entropy_coef: Schedule = option("constant", "A multiplier on entropy_coef. Takes the same values as schedule.learning_rate, except adaptive.")
-    clip_param: Schedule = option("constant", "A multiplier on clip_param. Takes the same values as schedule.learning_rate, except adaptive.")
+    learning_rate: Schedule | Literal["auto", "adaptive"] = option("auto", "A multiplier on learning_rate: auto, which for PPO is 1 / (1 + updates / 250) down to 0.2, and for other algorithms constant; constant; linear or cosine, which decay from 1 to 0 over num_frames; a list of [frames, multiplier] points, interpolated linearly; adaptive, which keeps the KL divergence near kl_target; or in Python, a function of the remaining fraction of num_frames.")
+    entropy_coef: Schedule = option("constant", "A multiplier on entropy_coef. Takes the same values as schedule.learning_rate, except auto and adaptive.")
+    clip_param: Schedule = option("constant", "A multiplier on clip_param. Takes the same values as schedule.learning_rate, except auto and adaptive.")
     actor_ramp: bool = option(False, "Warm up the actor's learning rate: start at 1% of its setting, and raise it only while the KL divergence stays near kl_target. This protects a loaded policy that is nearly deterministic.")
     kl_target: float = option(0.01, "The target KL divergence for adaptive and actor_ramp. The learning rate is divided by 1.5 after an update above twice the target, and multiplied by 1.5 after one below half of it.", above=0)
 
@@ -263,7 +263,7 @@ class Config:
     # Continuous actions
     action_distribution: Literal["gaussian", "squashed", "beta"] = option("gaussian", "gaussian, clipped to the action bounds; squashed, a tanh-squashed Gaussian; or beta. The last two are scaled to the bounds.")
     scale_actions: bool | Auto = option("auto", "Rescale the Gaussian so that [-1, 1] spans the action bounds, whatever their units. auto does so if any action's range is under 0.5 or over 8.")
-    log_std_init: float = option(0.0, "The Gaussian's initial log standard deviation, before scale_actions.")
+    log_std_init: float | Auto = option("auto", "The Gaussian's initial log standard deviation, before scale_actions. For PPO with n continuous actions, auto is log(1 / sqrt(n)), but at least -1. For other algorithms it is 0.")
     state_dependent_std: bool = option(False, "Let the actor output the standard deviation for each observation.")
     exploration: Literal["white", "gsde", "colored"] = option("white", "The exploration noise: white is independent at each step; gsde is generalised state-dependent exploration; colored is correlated in time.")
     gsde_interval: int | None = option(None, "For gsde: resample the noise matrix every this many steps. It is also resampled for each rollout.", least=1)

@@ -59,7 +59,8 @@ def briskrl(shape: Shape, where: str, lap: Lap, **settings: object) -> None:
 
     own: dict[str, object] = {"env": shape.env, "normalize_obs": False, "normalize_reward": False}
     if shape.epochs:
-        own |= {"ppo_epoch": shape.epochs, "rollout_steps": shape.steps}
+        own |= {"ppo_epoch": shape.epochs, "rollout_steps": shape.steps, "log_std_init": 0}
+        own["schedule"] = {"learning_rate": "constant"}
     else:
         own |= {"algorithm": "sac", "layer_norm": False, "sac": {"critic_layer_norm": False}}
         own["replay_buffer"] = {"start": 100, "n_step": 1, "updates_per_frame": shape.update_rate}

@@ -64,6 +64,7 @@ def train_briskrl(workload: Workload, callback: object, **settings: Any) -> None
         **{name: {"encoder": each, "hidden_size": []} for name, each in users.ENCODERS.items()},
     }
     defaults = {"num_workers": 0, "device": "cpu", "num_frames": None, **network[workload.network]}
+    defaults |= {"log_std_init": 0, "schedule": {"learning_rate": "constant"}}  # as in SB3
     with tempfile.TemporaryDirectory() as folder:
         (users.PenalisedTrainer if workload.has_own_loss else Trainer).train(
             env=workload.make,

@@ -24,6 +24,7 @@ def ours(seed: int) -> list[tuple[float, float]]:
 
     like_sb3 = {"num_envs": 1, "rollout_steps": 2048, "normalize_obs": False}
     like_sb3 |= {"normalize_reward": False, "eval_interval": None, "use_wandb": False}
+    like_sb3 |= {"schedule": {"learning_rate": "constant"}}
     with tempfile.TemporaryDirectory() as folder:
         train(env=ENV, num_frames=FRAMES, seed=seed, callbacks=[Note()], log_dir=folder, **like_sb3)
     return episodes

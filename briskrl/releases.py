@@ -103,6 +103,9 @@ LATER_KEYS: dict[str, object] = {
     "advantage_noise": 0.0,
 }
 
+# Defaults that have changed since. An old config.yaml lists these values, though nobody chose them.
+FIRST_DEFAULTS: dict[str, object] = {"log_std_init": 0.0, "schedule_learning_rate": "constant"}
+
 # Sections that the first release lacked. A trainer with an option of that name does without it.
 LATER_SECTIONS = {
     "replay_buffer",

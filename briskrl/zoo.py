@@ -70,7 +70,8 @@ class _NotCarried(Exception):
 
 def convert(entry: Mapping[str, Any], env: str) -> tuple[Settings, list[str]]:
     """Return our settings, and a line for each thing that they do not carry over."""
-    settings: Settings = {"env": env, "scale_actions": False}
+    settings: Settings = {"env": env, "scale_actions": False, "log_std_init": 0.0}
+    settings["schedule"] = {"learning_rate": "constant"}
     notes: list[str] = []
     waiting = list((_DEFAULTS | dict(entry)).items())
     for key, value in waiting:  # it grows
@@ -120,7 +121,7 @@ def _convert_one(key: str, value: Any, settings: Settings) -> None:
     elif key in _SCHEDULED:
         settings[_SCHEDULED[key]] = float(str(value).removeprefix("lin_"))
         if str(value).startswith("lin_"):
-            settings.setdefault("schedule", {})[_SCHEDULED[key]] = "linear"
+            settings["schedule"][_SCHEDULED[key]] = "linear"
     elif key == "policy" and str(value).startswith(("Mlp", "Cnn", "MultiInput")):
         settings["encoder"] = {"Mlp": "mlp", "Cnn": "nature"}.get(value[:3], "auto")
         if "Lstm" in value:

@@ -172,5 +172,6 @@ def test_what_an_entry_leaves_out_has_sb3s_default(monkeypatch, capsys):
     settings, said = converted("CartPole-v1", monkeypatch, capsys)
     assert (settings["num_envs"], settings["rollout_steps"], said) == (1, 2048, "")
     assert not settings["normalize_obs"] and not settings["normalize_reward"]
+    assert (settings["log_std_init"], settings["schedule"]) == (0, {"learning_rate": "constant"})
     with pytest.raises(SystemExit, match="Did you mean CartPole-v1"):
         converted("CartPole-v0", monkeypatch, capsys)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from briskrl import config as schema
-from briskrl.agents import Agent
+from briskrl.agents import Agent, initial_log_std
 from briskrl.app import datasets, games, provenance, resources
 from briskrl.app.agent_check import check_agent, dropped_options
 from briskrl.app.buffer_files import BufferFiles
@@ -55,6 +55,7 @@ from briskrl.games.learners import PolicyLearners
 from briskrl.games.parts import PolicyEnvs, SavedPolicyEnvs
 from briskrl.interfaces import Sampler
 from briskrl.learner import Learner
+from briskrl.ppo import PPOLearner
 from briskrl.replay.buffer import ReplayBuffer
 from briskrl.replay.examples import ExamplePool
 from briskrl.rewards.learned import LearnedRewards
@@ -94,7 +95,8 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     if len(policies) > 1:
         learner = _combine_learners({name: each.learner for name, each in policies.items()})
     parts = {"envs": view, "device": device, "agent": agent}
-    schedules = router.build(Schedules, learner)
+    is_ppo = config["algorithm"] == "ppo" and isinstance(first_policy.learner, PPOLearner)
+    schedules = router.build(Schedules, learner, auto_decays=is_ppo)
     warmup = router.build(CriticWarmup, [each.agent for each in policies.values()])
     rewards = learned_rewards(router, view, learner, group)
     _use_dataset(job, learner, rewards)
@@ -303,6 +305,9 @@ def _build_envs(job: Job, source: TaskSource) -> tuple[Envs, Envs | None]:
 def build_agent(
     router: Router, envs: Envs | PolicyEnvs | SavedPolicyEnvs | Layout, device: torch.device
 ) -> Agent:
+    layout = envs if isinstance(envs, Layout) else envs.layout
+    is_ppo = router.config["algorithm"] == "ppo"
+    router.automatic["log_std_init"] = initial_log_std(layout.actions.continuous) if is_ppo else 0.0
     agent: Agent = router.call("build_agent", envs=envs, device=device)
     if not (isinstance(agent, torch.nn.Module) and hasattr(agent, "layout")):
         raise UserError(

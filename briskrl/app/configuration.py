@@ -14,7 +14,7 @@ from briskrl.app.hooks import (
 )
 from briskrl.app.routing import Config, Router
 from briskrl.errors import UserError, notify
-from briskrl.releases import LATER_IN_ATARI
+from briskrl.releases import FIRST_DEFAULTS, LATER_IN_ATARI
 from briskrl.settings import hydra_job
 from briskrl.settings.algorithm_keys import (
     AFTER_CLONING,
@@ -139,7 +139,7 @@ def _for_algorithm(owner: type, settings: Settings) -> tuple[Flat, Flat]:
             each.name
             for key, each in foreign.items()
             if key in settings.given - settings.of_experiment and chosen[key] is not None
-            if not (is_replay and chosen[key] == each.default)
+            if not (is_replay and chosen[key] in (each.default, FIRST_DEFAULTS.get(key)))
         ),
         algorithm,
     )

@@ -86,7 +86,7 @@ def start_agent_from(agent: Agent, state: State, router: Router) -> None:
             if config["state_dependent_std"]:
                 for parameter in agent.actor[-1].parameters():
                     parameter[-len(log_std) :] = 0
-        notify(f"the deviation starts again from log_std_init={config['log_std_init']:g}.")
+        notify(f"the deviation starts again from log_std_init={config['log_std_init']}.")
     elif log_std is not None and "log_std_init" in router.given:
         notify("the loaded deviation is kept. reset_std=true sets it back to log_std_init.")
 

@@ -46,6 +46,7 @@ class Router:
         settings: the config as the user gave it, with the values of any claimed keys.
         used: the keys that a hook or a part has taken so far.
         dataset: the one at `dataset.path`, once a part has read it.
+        automatic: by key, the value that hooks get in place of "auto".
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class Router:
         self.config: Config = {**config, **{key: DEFAULTS[key] for key in self.claimed}}
         self.used: set[str] = set()
         self.dataset: Dataset | None = None
+        self.automatic: dict[str, object] = {}
         self._routes = routes or {}
         self.checkpoints = checkpoints or CheckpointReader()
 
@@ -249,7 +251,8 @@ def _offered_to(
             elif not parents and name in DEFAULTS:
                 offered[name] = DEFAULTS[name]
         elif name in config and not (may_keep_defaults and _keeps_own_default(parameter, config)):
-            offered[name] = config[name]
+            is_automatic = name in call.router.automatic and config[name] == "auto"
+            offered[name] = call.router.automatic[name] if is_automatic else config[name]
     return offered
 
 

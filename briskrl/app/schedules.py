@@ -13,6 +13,9 @@ Schedule = str | list[list[float]] | Callable[[float], float]
 _STEP = 1.5  # by which an adaptive rate moves
 _RAMP_START, _RAMP_FLOOR = 0.01, 1e-4  # shares of the actor's rate
 _REACH = 30  # it stays within this factor of its setting
+# `auto` counts updates, since their size in frames varies a thousandfold. It ignores the budget, so
+# a run can be extended, and a short run learns at nearly the full rate.
+_HALVING_UPDATES, _DECAY_FLOOR = 250, 0.2
 
 
 def factor(schedule: Schedule, frames: int, progress: float) -> float:
@@ -31,7 +34,11 @@ def factor(schedule: Schedule, frames: int, progress: float) -> float:
 class Schedules:
     """Sets a learner's hyperparameters before each update.
 
-    One that is neither scheduled nor steered is left to whoever changes it.
+    One that is neither scheduled nor steered is left to whoever changes it. So is an `auto`
+    learning rate, once other code or `steer.yaml` has changed it.
+
+    Args:
+        auto_decays: whether an `auto` learning rate decays. Otherwise it is constant.
     """
 
     def __init__(
@@ -43,7 +50,10 @@ class Schedules:
         schedule_clip_param: Schedule,
         schedule_kl_target: float,
         schedule_actor_ramp: bool = False,
+        auto_decays: bool = False,
     ) -> None:
+        if schedule_learning_rate == "auto" and not auto_decays:
+            schedule_learning_rate = "constant"
         self._learner, self._budget = learner, num_frames
         self.configured = learner.hyperparameters()
         given = {
@@ -59,6 +69,16 @@ class Schedules:
         # Progress runs from this (frames, progress) to 1 at the budget. It moves when the budget
         # does, so that extending a run makes no jump.
         self._anchor = self._latest = (0, 0.0)
+        self._updates = 0
+        self._rates_left = self._rates()  # as `apply` last left them
+
+    def _rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self._learner.optimizer.param_groups]
+
+    def _is_taken_over(self) -> bool:
+        """Whether the rate is `auto`, and the user's code has changed it."""
+        is_auto = self._schedules.get("learning_rate") == "auto"
+        return is_auto and self._rates() != self._rates_left
 
     def apply(self, frames: int) -> dict[str, float]:
         """Set the values for the update that starts at `frames`, and return them as metrics."""
@@ -66,6 +86,9 @@ class Schedules:
         if self._budget:
             progress += (1 - progress) * min(1, (frames - since) / max(1, self._budget - since))
         self._latest = frames, progress
+        if self._is_taken_over():
+            notify("other code has set the learning rate, so its automatic decay is off.")
+            self._schedules["learning_rate"] = "constant"
         metrics = {}
         for name, schedule in self._schedules.items():
             is_ramped = self._ramp and name == "learning_rate"
@@ -73,6 +96,8 @@ class Schedules:
                 value = self._steered.get(name, self.configured[name])
                 if schedule == "adaptive":
                     value *= self._adapted
+                elif schedule == "auto":
+                    value *= max(_DECAY_FLOOR, 1 / (1 + self._updates / _HALVING_UPDATES))
                 elif schedule != "constant":
                     value *= factor(schedule, *self._latest)
                 self._learner.set_hyperparameter(name, value)
@@ -80,6 +105,8 @@ class Schedules:
         actors = self._learner.optimizer.param_groups[0]
         if self._ramp:
             actors["lr"] *= self._ramp
+        self._updates += 1
+        self._rates_left = self._rates()
         return metrics | {"schedule/learning_rate": float(actors["lr"])}
 
     def steer(self, values: dict[str, float], frames: int) -> None:
@@ -88,6 +115,8 @@ class Schedules:
             if value != (before := self._steered.get(name, self.configured[name])):
                 notify(f"steered at {frames:,} frames: {name} from {before:g} to {value:g}.")
                 self._steered[name] = value
+                if self._schedules.get(name) == "auto":
+                    self._schedules[name] = "constant"
 
     def adapt(self, divergence: float | None) -> None:
         """Move an adaptive rate, or the actor's ramp, by an update's mean KL divergence."""
@@ -106,6 +135,8 @@ class Schedules:
 
     def state_dict(self) -> State:
         progress = {"budget": self._budget, "anchor": self._anchor, "latest": self._latest}
+        is_constant = self._schedules.get("learning_rate") == "constant" or self._is_taken_over()
+        progress |= {"updates": self._updates, "rate_is_constant": is_constant}
         return progress | {"steered": self._steered, "adapted": self._adapted, "ramp": self._ramp}
 
     def load_state_dict(self, state: State) -> None:
@@ -113,7 +144,10 @@ class Schedules:
         self._steered = state["steered"]
         self._ramp = self._ramp and (state.get("ramp") or self._ramp)  # the first release had none
         self._anchor = state["anchor"] if state["budget"] == self._budget else self._latest
+        self._updates, self._rates_left = state.get("updates", 0), self._rates()
         schedule = self._schedules.get("learning_rate", "constant")
+        if schedule == "auto" and state.get("rate_is_constant"):
+            self._schedules["learning_rate"] = "constant"
         if state["budget"] != self._budget and schedule in ("linear", "cosine"):
             share = factor(schedule, *self._latest)
             notify(f"the learning rate goes on falling from {share:.2%} of its setting.")

@@ -104,7 +104,7 @@ class Buffers:
         self.tasks[row] = task
 
     def note_actions(self, actions: np.ndarray, rows: list[int] | slice) -> None:
-        """Before a step, store its actions as `previous_action`. The layout must have that field."""
+        """Before a step, store its actions as `previous_action`, a field of the layout."""
         for fields in (self.observations, self.final):
             fields[PREVIOUS_ACTION][rows, :-1] = actions[rows]
             fields[PREVIOUS_ACTION][rows, -1] = 1

@@ -41,7 +41,7 @@ def respell(layer: Flat) -> Flat:
 def _as_schedule(key: str, layer: Flat) -> Flat:
     """Split a function of the share of the run that is left into its peak, and a factor on it."""
     function = layer[key]
-    if layer.get(f"schedule_{key}", "constant") != "constant":
+    if layer.get(f"schedule_{key}", "constant") not in ("constant", "auto"):
         raise UserError(f"{key} is a function, which is its schedule. Leave schedule.{key} out.")
     try:
         peak = max(float(function(left / 100)) for left in range(1, 101))

@@ -8,4 +8,7 @@ ppo_epoch: 5
 num_minibatches: 4
 learning_rate: 3e-3
 activation: elu
+log_std_init: 0
 eval_episodes: 256
+schedule:
+  learning_rate: constant

@@ -23,3 +23,5 @@ entropy_coef: 0.01
 eval_interval: 1_000_000  # a pass that fails takes 2,560 steps an episode
 eval_episodes: 50
 eval_deterministic: false  # with no memory and a partial view, a greedy policy walks in circles
+schedule:
+  learning_rate: constant

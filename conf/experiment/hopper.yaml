@@ -4,5 +4,6 @@ env: Hopper-v4
 num_frames: 1_000_000
 advantage_noise: 0  # as it was tuned
 rollout_steps: 256
+log_std_init: 0
 schedule:
   learning_rate: linear

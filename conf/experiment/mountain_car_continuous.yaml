@@ -19,3 +19,5 @@ orthogonal_init: false
 obs_clip: 10
 reward_clip: 10
 normalize_epsilon: 1e-8
+schedule:
+  learning_rate: constant

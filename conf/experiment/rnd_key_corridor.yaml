@@ -18,3 +18,5 @@ reward_clip: 10
 eval_interval: 600_000
 eval_episodes: 100
 eval_deterministic: false  # with no memory and a partial view, a greedy policy walks in circles
+schedule:
+  learning_rate: constant

@@ -26,7 +26,7 @@ def test_an_edit_takes_effect_is_logged_and_survives_a_resume(fit, backend, caps
     (folder / "steer.yaml").unlink()
     watch = Watch()
     fit(log_dir=folder, num_frames=640, callbacks=[watch], normalize_obs=False, **EVERY_UPDATE)
-    assert column(folder, "learning_rate") == [1e-3, 1e-3, 0, 0, 0]
+    assert column(folder, "learning_rate") == pytest.approx([1e-3, 1e-3 / 1.004, 0, 0, 0])
     assert column(folder, "entropy_coef") == [None, None, 0.01, 0.01, 0.01]
     assert watch.updates[0]["loss/approx_kl"] == pytest.approx(0, abs=1e-9)
 

@@ -37,7 +37,7 @@ def test_a_released_program_trains_continues_evaluates_and_loads(monkeypatch, ca
     settings = {"log_dir": "a", "num_workers": 1, "bonus": 0.5, "width": 3, "learning_rate": 0.1}
     settings |= {"eval_interval": 256, "log_interval": 256}
     settings |= {"callbacks": "[{_target_:tests.released.program.Tally}]"}
-    settings |= {"advantage_noise": 0}  # a new run has a later default
+    settings |= {"advantage_noise": 0, "schedule.learning_rate": "constant"}  # the old defaults
     done = run_forked(*arguments(num_frames=256, **settings), script=program.__file__)
     assert done.returncode == 0, done.stderr
     assert "train finished" in done.stdout and "in 1 worker" in done.stderr
