@@ -6,13 +6,16 @@ Runs that have finished are not made again, and the table holds every run that i
 import argparse
 import contextlib
 import io
+import math
 import multiprocessing
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.reaching import FILE, Reaching, Target, learn_with_sb3, seconds_to_reach
 from briskrl import train
 from briskrl.cores import usable_cores
 from briskrl.reporting import pages
@@ -28,6 +31,9 @@ class Published:
     zoo: float  # the return of a greedy evaluation
     is_mujoco: bool = False
 
+    def score(self, arm: str) -> float | None:
+        return self.cleanrl if arm.startswith("cleanrl") else self.zoo
+
 
 # By the name of the preset, whose budget is the smaller of the two published ones.
 TASKS = {
@@ -42,47 +48,38 @@ TASKS = {
     "door_key_small": Published(None, 0.964),
     "cartpole_memory": Published(None, 500),
 }
-ARMS = ("cleanrl", "cleanrl, torch", "preset", "defaults", "sb3's defaults")
+ARMS = ("cleanrl", "preset")
+SB3_TASKS = ("cartpole", "acrobot", "mountain_car", "pendulum", "lunar_lander")
 RAW = {"normalize_obs": False, "normalize_reward": False}
 # CleanRL halves the squared error before it applies its coefficient of 0.5.
 CLEANRL = {"clip_value": True, "value_loss_coef": 0.25, "schedule": {"learning_rate": "linear"}}
 CLEANRL_MUJOCO = {"num_envs": 1, "rollout_steps": 2048, "num_minibatches": 32, "num_frames": 1e6}
 CLEANRL_MUJOCO |= {"obs_clip": 10, "reward_clip": 10, "normalize_epsilon": 1e-8}
-CLEANRL_MUJOCO |= {"advantage_noise": 0}
+CLEANRL_MUJOCO |= {"advantage_noise": 0, "log_std_init": 0}
 CLEANRL_DISCRETE = {"num_envs": 4, "rollout_steps": 128, "num_minibatches": 4, "ppo_epoch": 4}
 CLEANRL_DISCRETE |= {"learning_rate": 2.5e-4, "entropy_coef": 0.01, "num_frames": 5e5, **RAW}
-DEFAULTS_BUDGET = 100_000
 
 
 def settings_of(task: str, arm: str) -> dict | None:
-    published, preset = TASKS[task], read_choice("experiment", task)
-    env = {"env": preset["env"]}
+    published = TASKS[task]
     if arm == "preset":
-        return {"experiment": task}
-    if arm == "cleanrl" and published.cleanrl is not None:
-        return env | CLEANRL | (CLEANRL_MUJOCO if published.is_mujoco else CLEANRL_DISCRETE)
-    if arm == "cleanrl, torch" and task == "acrobot":
-        return env | CLEANRL | CLEANRL_DISCRETE | {"backend": "torch"}
-    if not arm.endswith("defaults") or task in ("cartpole_memory", "door_key_small"):
-        return None  # neither's defaults have memory, and SB3 needs a wrapper for MiniGrid
-    sb3 = {"num_envs": 1, "rollout_steps": 2048, **RAW} if arm != "defaults" else {}
-    return env | sb3 | {"num_frames": min(DEFAULTS_BUDGET, preset["num_frames"])}
+        episodes = 16 if published.is_mujoco else 100
+        return {"experiment": task, "eval_episodes": episodes, "eval_interval": 10**9}
+    if published.cleanrl is None:
+        return None
+    settings = {"env": read_choice("experiment", task)["env"], "eval_interval": None}
+    return settings | CLEANRL | (CLEANRL_MUJOCO if published.is_mujoco else CLEANRL_DISCRETE)
 
 
 def learn(folder: Path, task: str, arm: str, seed: int) -> None:
+    log_dir, score = folder / task / arm / str(seed), TASKS[task].score(arm)
+    if arm == "sb3":
+        learn_with_sb3(log_dir, task, score, seed)
+        return
     quiet = {"use_wandb": False, "html_report": False, "num_workers": 0, "num_threads": 1}
-    passes: dict = {"eval_episodes": 16 if TASKS[task].is_mujoco else 100}
-    passes["eval_interval"] = 10**9 if arm == "preset" else None
+    own = {"seed": seed, "log_dir": log_dir, "callbacks": [Reaching(Target(score, log_dir))]}
     with contextlib.redirect_stdout(io.StringIO()):
-        log_dir = folder / task / arm / str(seed)
-        train(
-            **settings_of(task, arm),
-            **quiet,
-            **passes,
-            log_interval=2000,
-            seed=seed,
-            log_dir=log_dir,
-        )
+        train(**settings_of(task, arm), **quiet, **own, log_interval=2000)
 
 
 def late_return(result: Result) -> float:
@@ -97,47 +94,64 @@ def duration(result: Result) -> float:
     return float(np.median(np.diff(seconds) / np.diff(frames)) * frames[-1])
 
 
-def cell(values: list[float], published: float | None = None) -> str:
+def interval(values: Sequence[float]) -> str:
     mean, (_, high) = np.mean(values), mean_interval(values)
     digits = 3 if abs(mean) < 2 else 0 if abs(mean) > 1000 else 1
-    text = f"{mean:,.{digits}f} ± {high - mean:,.{digits}f}"
-    if published is None:
-        return f"{text} |"
-    verdict = "" if mean >= published else ": short" + ", within noise" * bool(high >= published)
-    return f"{text} | {published:,}{verdict}"
+    return f"{mean:,.{digits}f} ± {high - mean:,.{digits}f}"
+
+
+def against(values: Sequence[float], published: float) -> str:
+    """Return the published figure, and say so if the mean falls short of it."""
+    if np.mean(values) >= published:
+        return f"{published:,}"
+    _, high = mean_interval(values)
+    return f"{published:,}: short" + (", within noise" if high >= published else "")
+
+
+def cell(values: Sequence[float], published: float | None = None) -> str:
+    return f"{interval(values)} | {'' if published is None else against(values, published)}"
+
+
+def time_to_reach(folders: Sequence[Path]) -> str:
+    """Return the median over seeds, in which one that never gets there counts as the slowest."""
+    if not folders:
+        return ""
+    seconds = list(map(seconds_to_reach, folders))
+    reached, median = sum(map(math.isfinite, seconds)), np.median(seconds)
+    text = "never" if math.isinf(median) else f"{median:.{int(median < 10)}f}"
+    return text if reached == len(seconds) else f"{text} ({reached} of {len(seconds)})"
+
+
+def row(folder: Path, task: str, arm: str, results: list[Result]) -> str:
+    published, greedy, sb3 = TASKS[task], "|", []
+    if arm == "preset":
+        returns = [read_summary(each.folder)["eval/return"] for each in results]
+        greedy = cell(returns, published.zoo)
+        sb3 = [each.parent for each in (folder / task / "sb3").glob(f"*/{FILE}")]
+    cells = (
+        *(task, arm, f"{results[0].settings['num_frames']:,}", str(len(results))),
+        cell(list(map(late_return, results)), published.cleanrl),
+        greedy,
+        f"{np.median(list(map(duration, results))):.0f}",
+        time_to_reach([each.folder for each in results]),
+        time_to_reach(sb3),
+    )
+    return f"| {' | '.join(cells)} |".replace("|  |", "| |")
 
 
 def report(folder: Path) -> None:
-    print("| task | settings | frames | seeds | training | CleanRL | greedy | RL Zoo | seconds |")
-    print("|---|---|--:|--:|--:|---|--:|---|--:|")
+    scores = "task | settings | frames | seeds | training | CleanRL | greedy | RL Zoo"
+    print(f"| {scores} | seconds | to the score | SB3's |")
+    print("|---|---|--:|--:|--:|---|--:|---|--:|--:|--:|")
     with pages.new_figure(13, 5.4) as figure:
         figure.set_layout_engine("constrained")
         lines = {}
-        for axis, (task, published) in zip(figure.subplots(2, 5).flat, TASKS.items(), strict=True):
+        for axis, task in zip(figure.subplots(2, 5).flat, TASKS, strict=True):
             for colour, arm in enumerate(ARMS):
                 found = [Result.read(each) for each in sorted((folder / task / arm).glob("[0-9]"))]
                 if len(results := [each for each in found if each.status == "finished"]) < 2:
                     continue
-                summaries = [read_summary(each.folder) for each in results]
-                is_published = not arm.endswith("defaults")
-                training = cell(
-                    list(map(late_return, results)), published.cleanrl if is_published else None
-                )
-                greedy = (
-                    cell([s["eval/return"] for s in summaries], published.zoo)
-                    if arm == "preset"
-                    else "|"
-                )
-                seconds = np.median(list(map(duration, results)))
-                cells = (
-                    task,
-                    arm,
-                    f"{results[0].settings['num_frames']:,}",
-                    len(results),
-                    training,
-                    greedy,
-                )
-                print(f"| {' | '.join(map(str, cells))} | {seconds:.0f} |")
+                print(row(folder, task, arm, results))
                 (group,) = group_results(results, "train/return", "folder")
                 x, mean, low, high = group.band("frames", STATISTICS["mean"])
                 (lines[arm],) = axis.plot(x, mean, color=f"C{colour}", linewidth=1)
@@ -153,7 +167,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tasks", nargs="*", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--arms", nargs="*", choices=ARMS, default=ARMS)
+    parser.add_argument("--arms", nargs="*", choices=(*ARMS, "sb3"), default=(*ARMS, "sb3"))
     parser.add_argument("--seeds", nargs="*", type=int, default=range(1, 6))
     parser.add_argument("--jobs", type=int, default=usable_cores())
     options = parser.parse_args()
@@ -163,7 +177,7 @@ def main() -> None:
             for task in options.tasks
             for arm in options.arms
             for seed in options.seeds
-            if settings_of(task, arm)
+            if (task in SB3_TASKS if arm == "sb3" else settings_of(task, arm))
         ]
         for job in jobs:
             job.result()
