@@ -1,4 +1,4 @@
-"""Seconds until training reaches a published score, for briskrl and for SB3 with the same preset."""
+"""Seconds until training reaches a published score, for briskrl and for SB3 with its preset."""
 
 import json
 import math
