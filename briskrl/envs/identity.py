@@ -23,6 +23,10 @@ def is_rsl_rl(env: object) -> bool:
     return all(hasattr(env, name) for name in ("get_observations", "num_actions", "num_envs"))
 
 
+def is_from_envpool(env: object) -> bool:
+    return hasattr(env, "all_env_ids")
+
+
 def is_simulator(env: object) -> bool:
     """Whether it is a batched simulator that needs a `SimulatorFacade`.
 

@@ -10,7 +10,7 @@ import gymnasium
 from briskrl.envs.adapters.old_gym import as_gymnasium
 from briskrl.envs.atari import AtariProtocol
 from briskrl.envs.games.contract import is_game
-from briskrl.envs.identity import is_rsl_rl, is_simulator
+from briskrl.envs.identity import is_from_envpool, is_rsl_rl, is_simulator
 from briskrl.envs.registry import is_envpool, is_registered, resolve_env
 from briskrl.envs.wrapping import GymEnv, layers
 from briskrl.errors import UserError
@@ -138,8 +138,7 @@ def env_recipe(
 
 def is_batched(env: object) -> bool:
     """Whether this is a vector environment of any kind, rather than a single one."""
-    is_from_envpool = hasattr(env, "all_env_ids")
-    if is_from_envpool or is_rsl_rl(env) or is_simulator(env):
+    if is_from_envpool(env) or is_rsl_rl(env) or is_simulator(env):
         return True
     # A single environment may well keep the `num_envs` that its constructor was offered.
     is_single = isinstance(env, gymnasium.Env) and not hasattr(env, "single_action_space")

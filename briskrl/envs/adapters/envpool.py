@@ -7,10 +7,15 @@ import numpy as np
 from briskrl.envs.adapters.batched import map_nested
 from briskrl.envs.adapters.gymnasium_vector import VectorEnvs
 from briskrl.episodes import Info
+from briskrl.spaces.layout import Encoding
 from briskrl.spaces.observations import MASK_KEY
 
 
 class EnvPoolEnvs(VectorEnvs):
+    def __init__(self, env: Any, encoding: Encoding, seed: int) -> None:
+        super().__init__(env, encoding, seed)
+        self.description = "EnvPool"
+
     def reset_source(self, seed: int | None) -> Any:
         return self.env.reset()
 
