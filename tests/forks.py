@@ -15,6 +15,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recvfds, sendfds
 from pathlib import Path
@@ -107,6 +108,7 @@ def _serve(descriptor):
             reader, writer = os.pipe()
             # The process in between ends at once, and so leaves its child to the caller.
             if not (between := os.fork()):
+                between = os.getpid()
                 if child := os.fork():
                     if request["group"] is not None:
                         os.setpgid(child, request["group"])
@@ -115,6 +117,8 @@ def _serve(descriptor):
                     os._exit(0)
                 os.close(reader)
                 os.close(writer)
+                while os.getppid() == between:
+                    time.sleep(0.001)
                 return request, dict(zip(numbers, received, strict=True))
             for each in (writer, *received):
                 os.close(each)

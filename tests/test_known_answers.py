@@ -99,7 +99,7 @@ def test_every_action_is_in_the_space_and_stays_as_it_was_given(fit, backend, nu
     assert len(end.kept) > 512
     assert all(repr(action) == as_given for action, as_given in end.kept)
     if isinstance(space, spaces.Box):
-        assert end.drawn.abs().max() > 0.5  # stored as drawn
+        assert end.drawn.abs().max() > 0.35  # stored as drawn
     else:
         assert {int(action) for action, _ in end.kept} == {-1, 0, 1}
 

@@ -98,7 +98,7 @@ def test_structure_config_decides_what_a_hook_gets(fit):
             routes["build_optimizer"]["learning_rate"] = 0.125
             return routes
 
-    assert fit(Rerouted)["schedule/learning_rate"] == 0.125
+    assert fit(Rerouted, num_frames=1)["schedule/learning_rate"] == 0.125
 
 
 def test_a_hook_that_is_an_instance_method_is_refused(fit):

@@ -130,7 +130,7 @@ def test_an_exempted_learning_rate_takes_effect(fit):
     folder, watch = fit()["dir"], Watch()
     changed = {"learning_rate": 0.5, "resume_ignore": ["learning_rate"]}
     fit(log_dir=folder, num_frames=640, callbacks=[watch], **changed)
-    assert checkpoint_of(folder)["optimizer"]["groups"][0]["lr"] == 0.5
+    assert checkpoint_of(folder)["optimizer"]["groups"][0]["lr"] == 0.5 * (1 / (1 + 4 / 250))
 
 
 def test_one_object_cannot_be_several_environments(fit):

@@ -99,7 +99,7 @@ def test_a_schedule_keeps_the_proportions_of_the_rates(agent):
 
 def test_only_a_need_that_meets_a_shortfall_is_refused():
     needs = needs_of(validate({"sampler": "async", "stagger_steps": 9}), False, None, ranks=1)
-    assert Need("stagger_steps", Capability.SINGLE_ENVS) in needs
+    assert Need("stagger_steps", Capability.STAGGERING) in needs
     refuse_incompatible(needs, {Capability.TWO_HALVES: "is odd."})
     with pytest.raises(UserError, match=r"^sampler=async has no workers\.$"):
         refuse_incompatible(needs, {Capability.WORKERS: "has no workers."})

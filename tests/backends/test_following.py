@@ -31,7 +31,7 @@ RUN |= {"num_frames": 512, "learning_rate": 3e-3}
 def recordings(monkeypatch):
     found, record = [], taped.record
     monkeypatch.setattr(taped, "record", lambda *given: found.append(1) or record(*given))
-    monkeypatch.setattr(taped, "_SHARE_FOR_AUDITS", 1e-9)  # so that only the guards can notice
+    monkeypatch.setattr(taped, "SHARE_FOR_AUDITS", 1e-9)  # so that only the guards can notice
     return found
 
 
@@ -261,7 +261,7 @@ def test_a_loss_may_leave_the_tape_and_come_back(compare):
 
 
 def test_a_change_that_no_guard_sees_is_found_by_an_audit(fit, capsys, monkeypatch):
-    monkeypatch.setattr(taped, "_SHARE_FOR_AUDITS", math.inf)
+    monkeypatch.setattr(taped, "SHARE_FOR_AUDITS", math.inf)
     monkeypatch.setattr(torch, "mine", 0.0, raising=False)  # torch's own globals are not watched
     run = fit(
         with_term(lambda x: torch.mine + 0 * x),

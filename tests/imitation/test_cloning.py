@@ -106,7 +106,7 @@ def test_ppo_keeps_a_clones_policy_and_normaliser_while_the_critic_learns(
             changed.append({k.split(".")[0] for k in now if not torch.equal(now[k], cloned[k])})
 
     own = {"load_path": source, "critic_warmup_frames": 256, "backend": backend}
-    own |= {"save_interval": 128, "log_interval": 128}
+    own |= {"save_interval": 128, "log_interval": 128, "schedule": {"learning_rate": "constant"}}
     whole = fit(**own, callbacks=[Compares()])
     assert changed[0] == changed[1] == {"critic", "reward_normalizer"}
     assert changed[2] == changed[0] | {"trunk", "actor", "log_std"}

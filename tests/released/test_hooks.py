@@ -147,7 +147,7 @@ def test_build_optimizer(fit):
             return torch.optim.SGD(agent.critic.parameters(), lr=learning_rate * envs.num_envs)
 
     moved = Moved()
-    run = fit(Mine, learning_rate=0.01, callbacks=[moved])
+    run = fit(Mine, learning_rate=0.01, callbacks=[moved], schedule={"learning_rate": "constant"})
     assert run["schedule/learning_rate"] == 0.04
     assert {name.partition(".")[0] for name in moved.names} == {"critic"}
 
@@ -514,8 +514,9 @@ def test_args_to_methods_gives_the_keys_that_structure_config_routes(fit):
             table["build_optimizer"].remove("learning_rate")
             return table
 
-    assert fit(Halving, learning_rate=0.01)["schedule/learning_rate"] == 0.005
-    assert fit(Withholding, learning_rate=0.01)["schedule/learning_rate"] == 0.01
+    rate = {"learning_rate": 0.01, "schedule": {"learning_rate": "constant"}}
+    assert fit(Halving, **rate)["schedule/learning_rate"] == 0.005
+    assert fit(Withholding, **rate)["schedule/learning_rate"] == 0.01
 
 
 def test_structure_config_can_give_two_hooks_different_values_of_one_key(fit):

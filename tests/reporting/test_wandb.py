@@ -24,7 +24,7 @@ def test_the_offline_run_holds_the_config_and_every_row(fit):
     record = logged["run"]
     assert (record.display_name, record.run_group, record.project) == ("mine", "ours", "a-b")
     assert list(record.tags) == ["x"]
-    assert values(record.config.update)["schedule_learning_rate"] == "constant"
+    assert values(record.config.update)["schedule_learning_rate"] == "auto"
     assert any(
         metric.glob_name == "*" and metric.step_metric == "frames" for metric in logged["metrics"]
     )
