@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 import torch
+from gymnasium import spaces
 from torch import nn
 
 from briskrl import Trainer, UserError, ppo_loss
@@ -12,6 +13,7 @@ from examples.custom_agent import ResidualTrainer
 from examples.custom_aggregator import MedianTrainer
 from examples.custom_buffer import WorstTrainer
 from examples.custom_distribution import LaplaceTrainer
+from examples.custom_encoder import NormalizedPixels
 from examples.custom_loss import SmoothTrainer
 from examples.custom_trainer import MyTrainer
 from examples.reinforce import ReinforceTrainer
@@ -135,3 +137,17 @@ def test_an_encoder_that_keeps_an_activation_is_evaluated_beside_training(fit):
     settings = {"sampler": "async", "num_workers": 1, "backend": "torch", "eval_interval": 128}
     run = fit(encoder=Keeping(4, 8), **settings, eval_episodes=1)
     assert "eval/frames" in run and checkpoint_of(run["dir"])["probes"]
+
+
+def test_normalised_pixels_lose_their_background_and_are_not_moved_by_acting():
+    encoder, inputs = NormalizedPixels(spaces.Box(0, 255, (2, 36, 36), "uint8")), []
+    encoder.convolutions.register_forward_pre_hook(lambda _, given: inputs.append(given[0]))
+    pixels = torch.rand(36, 36).repeat(8, 2, 1, 1)
+    pixels[:4, :, 0, 0], pixels[4:, :, 0, 0] = 0.2, 0.4
+    encoder(pixels)
+    encoder.eval()(torch.rand_like(pixels))
+    encoder(pixels)
+    expected = torch.zeros_like(pixels)
+    expected[:4, :, 0, 0], expected[4:, :, 0, 0] = -1, 1
+    for each in inputs[::2]:
+        torch.testing.assert_close(each, expected, atol=1e-3, rtol=0)
