@@ -1,13 +1,15 @@
 """Do the defaults keep what they have learnt? `python -m benchmarks.keeping FOLDER`.
 
 Each task is given only its budget, and is evaluated ten times. A run has kept its result if the
-last evaluation is within 10% of the best. Runs that have finished are not made again.
+last evaluation is within 10% of the best. The best of ten noisy figures is too high, so the two
+policies are also compared on fresh episodes. Runs that have finished are not made again.
 """
 
 import argparse
 import contextlib
 import io
 import multiprocessing
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import fmean
@@ -17,7 +19,7 @@ import yaml
 from briskrl import train
 from briskrl.cores import usable_cores
 from briskrl.reporting.setback import setback_in
-from briskrl.storage.folder import Summary
+from briskrl.storage.folder import BEST, Summary
 
 # By name: the frames, and any further settings. Short episodes get more of them in a pass.
 MANY = {"eval_episodes": 128, "eval_num_envs": 32}
@@ -38,13 +40,27 @@ TASKS: dict[str, tuple[int, dict]] = {
 }
 
 
-def learn(folder: Path, task: str, seed: int, changes: dict) -> Summary:
+QUIET = {"use_wandb": False, "html_report": False, "num_workers": 0, "num_threads": 1}
+FRESH = {"mode": "eval", "eval_episodes": 256, "eval_num_envs": 32, "seed": 1000}
+
+
+def learn(folder: Path, task: str, seed: int, changes: dict) -> tuple[Summary, bool]:
+    """Return the summary, and whether the last policy is near the best on fresh episodes."""
     frames, own = TASKS[task]
-    settings = {"use_wandb": False, "html_report": False, "num_workers": 0, "num_threads": 1}
-    settings |= {"eval_interval": frames // 10, "eval_episodes": 32, "eval_num_envs": 32}
+    settings = {"eval_interval": frames // 10, "eval_episodes": 32, "eval_num_envs": 32}
     settings |= {"env": task.partition(",")[0], "num_frames": frames, "log_interval": 2000}
+    log_dir = folder / task / str(seed)
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        return train(**settings | own | changes, seed=seed, log_dir=folder / task / str(seed))
+        summary = train(**QUIET | settings | own | changes, seed=seed, log_dir=log_dir)
+        if summary["eval/return"] == summary["best"]:
+            return summary, True
+        last, best = evaluate(log_dir), evaluate(log_dir / BEST)
+    return summary, not setback_in(summary | {"eval/return": last, "best": best}, "eval/return")
+
+
+def evaluate(checkpoint: Path) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        return train(**QUIET, **FRESH, load_path=checkpoint, log_dir=folder)["eval/return"]
 
 
 def main() -> None:
@@ -55,20 +71,22 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=usable_cores())
     parser.add_argument("--set", type=yaml.safe_load, default={}, help="such as '{gamma: 0.9}'")
     options = parser.parse_args()
-    print("| task | frames | kept | last | best |\n|---|--:|--:|--:|--:|")
-    total = 0
+    print("| task | frames | last | best | kept | on fresh episodes |")
+    print("|---|--:|--:|--:|--:|--:|")
+    total = total_fresh = 0
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         jobs = {
             task: [pool.submit(learn, options.folder, task, n, options.set) for n in options.seeds]
             for task in options.tasks
         }
         for task, own in jobs.items():
-            runs = [job.result() for job in own]
+            runs, fresh = zip(*(job.result() for job in own), strict=True)
+            total_fresh += sum(fresh)
             total += (kept := sum(not setback_in(each, "eval/return") for each in runs))
             last, best = (fmean(each[key] for each in runs) for key in ("eval/return", "best"))
-            cells = f"{TASKS[task][0]:,} | {kept} of {len(runs)} | {last:.4g} | {best:.4g}"
+            cells = f"{TASKS[task][0]:,} | {last:.4g} | {best:.4g} | {kept} | {sum(fresh)}"
             print(f"| {task} | {cells} |", flush=True)
-    print(f"\n{total} of {len(jobs) * len(options.seeds)} runs kept their result.")
+    print(f"| all {len(jobs) * len(options.seeds)} runs | | | | {total} | {total_fresh} |")
 
 
 if __name__ == "__main__":
