@@ -1,7 +1,7 @@
 # @package _global_
 # MinAtar's SpaceInvaders, with its board as a flat vector. Needs the minatar extra.
 env: MinAtar/SpaceInvaders-v1
-num_frames: 2_000_000
+num_frames: 4_000_000
 normalize_obs: false
 num_envs: 32
 rollout_steps: 64
