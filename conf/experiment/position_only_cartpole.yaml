@@ -11,6 +11,10 @@ gamma: 0.995
 gae_lambda: 0.9
 learning_rate: 2e-3
 target_kl: 0.01
+eval_interval: 20_000
+eval_episodes: 32
+eval_deterministic: false
+stop_at: 0.999  # if training goes on after that, the policy drifts away and back
 schedule:
   learning_rate: linear
   clip_param: linear
