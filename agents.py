@@ -31,8 +31,8 @@ class Output(NamedTuple):
 class Agent(nn.Module):
     """An actor and a critic on the features of one encoder.
 
-    The arguments that are not listed are the config's keys. The last four default to what the
-    first release did, which an override's own `Agent(layout)` must go on doing.
+    The arguments that are not listed are the config's keys. The last four have other defaults here
+    than in the config, so that a hook's own `Agent(layout)` behaves the same in every release.
 
     Args:
         layout: the environment's spaces and how they are stored: `envs.layout`.

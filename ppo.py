@@ -99,7 +99,9 @@ class PPO:
         minibatches = chain.from_iterable(
             rollouts.minibatches(self.minibatch_size, self.generator) for _ in range(self.ppo_epoch)
         )
+        # `group` is the ranks under torchrun. With one process, its methods change nothing.
         for minibatch in self.group.align(minibatches, rollouts.advantages):
+            # The loss and its backward pass. backends/torch_step.py has this in plain PyTorch.
             approx_kl = backend.gradients(minibatch, self.settings)
             if self.target_kl is not None:
                 if approx_kl is None:
@@ -107,7 +109,7 @@ class PPO:
                 if self.group.mean(approx_kl) > 1.5 * self.target_kl:
                     break
             self.group.all_reduce(backend.gradient)
-            backend.apply()
+            backend.apply()  # clip the gradient to `max_grad_norm`, and step the optimiser
 
         remedy = ", or normalize_obs=true normalize_reward=true"
         statistics = require_finite_statistics(backend.statistics(), remedy=remedy)
@@ -134,6 +136,7 @@ class PPOLearner(Learner):
     """Joins `PPO` to the training loop, and to the back end that computes it."""
 
     checkpoint_key = "ppo"
+    # What the loop may ask of this learner. `Learner` says what each means.
     corrects_lag = averages_over_ranks = computes_advantages = sets_mode = True
 
     def __init__(

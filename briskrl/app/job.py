@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from briskrl.app.best import best_so_far
 from briskrl.app.metrics import Reports
 from briskrl.app.progress import Progress
 from briskrl.app.provenance import describe_trainer, warn_of_other_code
@@ -239,5 +240,5 @@ def _progress_so_far(folder: RunFolder, settings: Config) -> Progress:
         has_same_end = all(state["settings"][k] == settings[k] for k in ("num_frames", "stop_at"))
         progress.frames = progress.previous_frames = state["frames"]
         progress.stopped = state["stopped"] and has_same_end
-        progress.best = folder.best_so_far(settings["best_metric"])
+        progress.best = best_so_far(folder.path, settings, goes_on=not progress.finished)
     return progress

@@ -115,6 +115,7 @@ def export_saved(router: Router) -> Summary:
     """Write the policy at `load_path` as ONNX: in `log_dir`, or without one beside its file."""
     file, state = router.checkpoints.find_source(router.config)
     path = (router.config["log_dir"] or file.parent) / "policy.onnx"
+    notify(f"exporting {file}, from {state['frames']:,} frames.")
     policy = rebuild_policy(router, state)
     policies = policy.policies if isinstance(policy, GamePolicy) else {"": policy}
     for name, each in reversed(policies.items()):

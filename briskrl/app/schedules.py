@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from briskrl.errors import UserError, notify
+from briskrl.errors import UserError, notify, notify_once
 from briskrl.learner import Learner
 from briskrl.state import State
 
@@ -75,6 +75,9 @@ class Schedules:
     def _rates(self) -> list[float]:
         return [float(group["lr"]) for group in self._learner.optimizer.param_groups]
 
+    def _decay(self) -> float:
+        return max(_DECAY_FLOOR, 1 / (1 + self._updates / _HALVING_UPDATES))
+
     def _is_taken_over(self) -> bool:
         """Whether the rate is `auto`, and the user's code has changed it."""
         is_auto = self._schedules.get("learning_rate") == "auto"
@@ -89,6 +92,11 @@ class Schedules:
         if self._is_taken_over():
             notify("other code has set the learning rate, so its automatic decay is off.")
             self._schedules["learning_rate"] = "constant"
+        is_scheduled = self._schedules.get("learning_rate", "constant") != "constant"
+        if is_scheduled and self._rates() != self._rates_left:
+            notify_once(
+                "other code has set the learning rate, but schedule.learning_rate overwrites it."
+            )
         metrics = {}
         for name, schedule in self._schedules.items():
             is_ramped = self._ramp and name == "learning_rate"
@@ -97,7 +105,7 @@ class Schedules:
                 if schedule == "adaptive":
                     value *= self._adapted
                 elif schedule == "auto":
-                    value *= max(_DECAY_FLOOR, 1 / (1 + self._updates / _HALVING_UPDATES))
+                    value *= self._decay()
                 elif schedule != "constant":
                     value *= factor(schedule, *self._latest)
                 self._learner.set_hyperparameter(name, value)
@@ -112,11 +120,14 @@ class Schedules:
     def steer(self, values: dict[str, float], frames: int) -> None:
         """Put these values in place of the configured ones."""
         for name, value in values.items():
-            if value != (before := self._steered.get(name, self.configured[name])):
-                notify(f"steered at {frames:,} frames: {name} from {before:g} to {value:g}.")
+            before, remark = self._steered.get(name, self.configured[name]), ""
+            if self._schedules.get(name) == "auto":
+                self._schedules[name] = "constant"
+                before, remark = before * self._decay(), " Its automatic decay is off."
+            if value != before or remark:
+                change = f"{name} from {before:g} to {value:g}"
+                notify(f"steered at {frames:,} frames: {change}.{remark}")
                 self._steered[name] = value
-                if self._schedules.get(name) == "auto":
-                    self._schedules[name] = "constant"
 
     def adapt(self, divergence: float | None) -> None:
         """Move an adaptive rate, or the actor's ramp, by an update's mean KL divergence."""

@@ -14,7 +14,7 @@ _LEAST = {"learning_rate": 0}
 _ABOVE = {"clip_param": 0}
 _TEMPLATE = """\
 # Remove a line's # and save, and that value replaces the setting from the next update.
-# Any schedule is still a factor on it.
+# A schedule that you chose still multiplies it, but the default decay of the learning rate ends.
 """
 
 

@@ -45,8 +45,8 @@ def warnings_of(rows: Rows, summary: Summary, actions: ActionLayout) -> Iterator
     if explained is not None and explained < 0.05:
         yield (
             f"The critic explains nothing: {explained:.3g} of the returns' variance. That is"
-            " harmless once every episode earns the same. Otherwise the observation may lack what"
-            " the reward depends on: try frame_stack or recurrent."
+            " harmless once every episode earns the same. If it stays so in a longer run, the"
+            " observation may lack what the reward depends on: try frame_stack or recurrent."
         )
     if (clipped := _recent(rows, "loss/clipped") or 0) > 0.25:
         yield f"{clipped:.0%} of the targets lie outside dqn.value_range. Widen it."

@@ -224,13 +224,6 @@ class RunFolder:
         if (self.path / METRICS).exists():
             notify(f"the earlier attempt in {self.path} left no checkpoint: starting from frame 0.")
 
-    def best_so_far(self, metric: str) -> float | None:
-        """Return the value of `best.pt`, which may be newer than the newest checkpoint."""
-        with suppress(UserError):
-            state = read_checkpoint(self.path / BEST)
-            return state["best"] if state["settings"]["best_metric"] == metric else None
-        return None
-
     def save_newest(self, packed: State) -> None:
         """Write `checkpoint.pt`. The one that it replaces is kept under its number of frames."""
         path = self.path / CHECKPOINT

@@ -61,6 +61,17 @@ def test_a_rate_that_the_user_sets_stays_as_it_is_set(fit, callback, stop):
     assert rates(folder)[2:] == [5e-4] * 3
 
 
+def test_steering_to_the_configured_rate_ends_the_decay(fit):
+    folder = fit(num_frames=512, callbacks=[Steers()], log_interval=128, learning_rate=5e-4)["dir"]
+    assert rates(folder) == pytest.approx([5e-4, 5e-4 / 1.004, 5e-4, 5e-4])
+
+
+@pytest.mark.parametrize("callbacks", [[], [SetsTheRate()]])
+def test_a_chosen_schedule_says_when_it_overwrites_a_rate(fit, capsys, callbacks):
+    fit(callbacks=callbacks, schedule={"learning_rate": "linear"}, **EVERY_UPDATE)
+    assert capsys.readouterr().err.count("overwrites it") == len(callbacks)
+
+
 @pytest.mark.parametrize(
     ("actions", "settings", "deviation"),
     [

@@ -22,7 +22,8 @@ def column(folder, key):
 def test_an_edit_takes_effect_is_logged_and_survives_a_resume(fit, backend, capsys):
     edit = Edit({256: "learning_rate: 0\r\nentropy_coef: 1e-2\r\n".encode("utf-16")})
     folder = fit(callbacks=[edit], backend=backend, normalize_obs=False, **EVERY_UPDATE)["dir"]
-    assert "steered at 256 frames: learning_rate from 0.001 to 0." in capsys.readouterr().err
+    said = f"steered at 256 frames: learning_rate from {1e-3 / 1.008:g} to 0. Its automatic decay"
+    assert said in capsys.readouterr().err
     (folder / "steer.yaml").unlink()
     watch = Watch()
     fit(log_dir=folder, num_frames=640, callbacks=[watch], normalize_obs=False, **EVERY_UPDATE)

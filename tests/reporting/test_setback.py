@@ -17,7 +17,7 @@ from briskrl.reporting.setback import setback_in
     ],
 )
 def test_a_setback_is_a_tenth_of_the_best(metric, best, last, is_said):
-    summary = {"status": "finished", "best": best, "x": last}
+    summary = {"status": "interrupted", "best": best, "x": last}
     assert bool(setback_in(summary, metric)) == is_said
 
 
@@ -35,3 +35,21 @@ def test_the_last_line_and_the_report_point_at_the_best_policy(fit, capsys, last
         (run["dir"] / "report.html").read_text(),
     ):
         assert (sentence in text) == ("best.pt" in text) == (last == 3)
+
+
+@pytest.mark.parametrize(
+    ("change", "best"),
+    [({"eval_episodes": 7}, 3), ({"eval_seeds": [4]}, 3), ({"eval_interval": 256}, 10)],
+)
+def test_scores_that_were_measured_otherwise_are_not_compared(fit, change, best):
+    class Scripted(Trainer):
+        @classmethod
+        def evaluate(cls, run):
+            return {"eval/return": {0: 1, 128: 10, 256: 3}[run.frames]}
+
+    settings = {"eval_interval": 128, "eval_seeds": [1, 2], "eval_env_kwargs": {"g": 9.0}}
+    settings["env"] = "Pendulum-v1"
+    folder = fit(Scripted, num_frames=128, **settings)["dir"]
+    old = (folder / "best.pt").read_bytes()
+    assert fit(Scripted, num_frames=256, log_dir=folder, **settings | change)["best"] == best
+    assert (folder / ("best.pt" if best == 10 else "best-128.pt")).read_bytes() == old
