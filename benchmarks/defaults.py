@@ -36,9 +36,9 @@ def learn(log_dir: Path, settings: dict) -> np.ndarray:
     return returns[frames >= PASS_INTERVAL]
 
 
-def small(pool: ProcessPoolExecutor, folder: Path, seeds: list[int]) -> None:
+def small(pool: ProcessPoolExecutor, folder: Path, tasks: list[str], seeds: list[int]) -> None:
     jobs = {}
-    for env in SMALL_TASKS:
+    for env in tasks:
         episodes = 8 if env.startswith("Bipedal") else 64
         task = {"env": env, "num_frames": 300_000, "eval_episodes": episodes}
         for arm, changes in ARMS.items():
@@ -48,39 +48,43 @@ def small(pool: ProcessPoolExecutor, folder: Path, seeds: list[int]) -> None:
             ]
     print("| task | 100,000 frames | without `auto` | 300,000 frames | without `auto` |")
     print("|---|--:|--:|--:|--:|")
-    for env in SMALL_TASKS:
+    for env in tasks:
         passes = [np.array([job.result() for job in jobs[env, arm]]) for arm in ARMS]
         cells = [interval(each[:, index]) for index in (0, -1) for each in passes]
         print(f"| {env} | {' | '.join(cells)} |", flush=True)
 
 
-def mujoco(pool: ProcessPoolExecutor, folder: Path, seeds: list[int]) -> None:
+def mujoco(pool: ProcessPoolExecutor, folder: Path, tasks: list[str], seeds: list[int]) -> None:
     task = {"num_frames": 1_000_000, "eval_episodes": 10, "eval_num_envs": 10}
     jobs = {
         env: [
             pool.submit(learn, folder / env / str(n), task | {"env": env, "seed": n}) for n in seeds
         ]
-        for env in TIANSHOU
+        for env in tasks
     }
     print("| task | last pass | by seed | best pass | Tianshou |\n|---|--:|---|--:|---|")
-    for env, published in TIANSHOU.items():
+    for env in tasks:
         passes = np.array([job.result() for job in jobs[env]])
         last, best = passes[:, -1], passes[:, passes.mean(axis=0).argmax()]
         by_seed = "; ".join(f"{each:,.0f}" for each in last)
-        cells = (env, interval(last), by_seed, interval(best), against(best, published))
+        cells = (env, interval(last), by_seed, interval(best), against(best, TIANSHOU[env]))
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
-    studies = {"small": small, "mujoco": mujoco}
+    studies = {"small": (small, SMALL_TASKS), "mujoco": (mujoco, TIANSHOU)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--tasks", nargs="*", help="some of the study's tasks; default all")
     parser.add_argument("--seeds", nargs="*", type=int, default=[1, 2, 3, 4, 5])
     parser.add_argument("--jobs", type=int, default=usable_cores())
     options = parser.parse_args()
+    study, tasks = studies[options.study]
+    if unknown := set(options.tasks or ()) - set(tasks):
+        parser.error(f"the study has no task named {', '.join(unknown)}")
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        studies[options.study](pool, options.folder, options.seeds)
+        study(pool, options.folder, options.tasks or list(tasks), options.seeds)
 
 
 if __name__ == "__main__":
