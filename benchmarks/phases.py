@@ -4,6 +4,8 @@ It times briskrl's own calls in a real run. Reading the clock adds about 0.2 us 
 """
 
 import argparse
+import contextlib
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -68,7 +70,8 @@ def main() -> None:
     print(f"| us per frame | {' | '.join(PHASES)} | other | total |\n|---|{'--:|' * 8}")
     for name in options.workloads:
         phases = Phases(options.seconds)
-        train_briskrl(WORKLOADS[name], phases, **settings)
+        with contextlib.redirect_stdout(sys.stderr):
+            train_briskrl(WORKLOADS[name], phases, **settings)
         cells = " | ".join(f"{each:.1f}" for each in phases.microseconds.values())
         print(f"| {WORKLOADS[name].title} | {cells} |", flush=True)
 
