@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from briskrl.config import Config
+from briskrl.app.routing import Config
 from briskrl.errors import UserError, notify
 from briskrl.storage.checkpoints import read_checkpoint
 from briskrl.storage.files import write_atomically
