@@ -146,6 +146,5 @@ def test_every_preset_of_ppos_trains(fit, experiment):
     np.savez("cheetah.npz", observations=np.zeros((9, 17)), actions=np.zeros((9, 6)))
     paths = {"gail_drawing": ROOT / "examples/digits.npz", "gail_half_cheetah": "cheetah.npz"}
     own = {"dataset": {"path": paths[experiment]}} if experiment in paths else {}
-    assert (
-        fit(experiment=experiment, minibatch_size=64, num_frames=1, **own)["status"] == "finished"
-    )
+    summary = fit(experiment=experiment, minibatch_size=64, num_frames=1, stop_at=None, **own)
+    assert summary["status"] == "finished"
