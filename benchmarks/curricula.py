@@ -11,6 +11,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 
+from benchmarks.one_core import ONE_CORE
 from briskrl import train
 from briskrl.reporting import pages
 from briskrl.storage.folder import read_rows
@@ -71,11 +72,8 @@ def main() -> None:
         for seed in study["seeds"]:
             folder = options.folder / f"{arm}, seed {seed}"
             settings = {**study["settings"], **changes, "seed": seed}
-            settings |= {"num_workers": 0, "num_threads": 1}
             with contextlib.redirect_stdout(sys.stderr):
-                summaries.append(
-                    train(**settings, use_wandb=False, html_report=False, log_dir=folder)
-                )
+                summaries.append(train(**settings | ONE_CORE, log_dir=folder))
             for axis, (key, title) in zip(axes, study["curves"].items(), strict=True):
                 points = [
                     (row["frames"], row[key])

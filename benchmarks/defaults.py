@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.one_core import ONE_CORE
 from benchmarks.scores import against, interval
 from briskrl import train
 from briskrl.cores import usable_cores
@@ -29,9 +30,8 @@ ARMS = {"defaults": {}, "without auto": AUTO_OFF}
 
 def learn(log_dir: Path, settings: dict) -> np.ndarray:
     """Return the mean return of each evaluation pass."""
-    quiet = {"use_wandb": False, "html_report": False, "num_workers": 0, "num_threads": 1}
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        train(**settings, **quiet, eval_interval=PASS_INTERVAL, log_dir=log_dir)
+        train(**settings, **ONE_CORE, eval_interval=PASS_INTERVAL, log_dir=log_dir)
     frames, returns = Result.read(log_dir).curve("eval/return", "frames")
     return returns[frames >= PASS_INTERVAL]
 

@@ -18,6 +18,7 @@ import pyspiel
 import yaml
 from open_spiel.python.algorithms.exploitability import exploitability
 
+from benchmarks.one_core import ONE_CORE
 from briskrl import load_policy, train
 from briskrl.cores import usable_cores
 
@@ -111,10 +112,9 @@ PRESETS = {  # the judge, and the number of seeds
 
 
 def learn_and_judge(folder: Path, name: str, seed: int, settings: dict) -> str:
-    quiet = {"use_wandb": False, "html_report": False, "num_workers": 0, "num_threads": 1}
     log_dir = folder / name / str(seed)
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        summary = train(experiment=name, **quiet | settings, seed=seed, log_dir=log_dir)
+        summary = train(experiment=name, **ONE_CORE | settings, seed=seed, log_dir=log_dir)
     figures = PRESETS[name][0](load_policy(log_dir / "checkpoint.pt"))
     cells = name, seed, f"{summary['frames']:,}", f"{summary['time/seconds']:.0f}"
     results = ", ".join(f"{key} {value:.4g}" for key, value in figures.items())

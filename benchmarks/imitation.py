@@ -19,20 +19,20 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.game_speed import training_rate
+from benchmarks.one_core import ONE_CORE
 from briskrl import load_policy, train
 from briskrl.cores import usable_cores
 from briskrl.storage.folder import read_rows, read_summary
 from examples.drawing import Canvas, overlap
 
 SEEDS = (1, 2, 3)
-_QUIET = {"use_wandb": False, "html_report": False, "num_workers": 0, "num_threads": 1}
 _JUDGING = {"mode": "eval", "eval_episodes": 32, "seed": 1000}  # episodes that no run has met
 
 
 def run(log_dir: Path, **settings) -> dict:
     if read_summary(log_dir).get("status") != "finished":
         with contextlib.redirect_stdout(io.StringIO()):
-            train(**_QUIET | settings, log_dir=log_dir)
+            train(**ONE_CORE | settings, log_dir=log_dir)
     return read_summary(log_dir)
 
 

@@ -16,6 +16,7 @@ from statistics import fmean
 
 import yaml
 
+from benchmarks.one_core import ONE_CORE
 from briskrl import train
 from briskrl.cores import usable_cores
 from briskrl.reporting.setback import setback_in
@@ -40,7 +41,6 @@ TASKS: dict[str, tuple[int, dict]] = {
 }
 
 
-QUIET = {"use_wandb": False, "html_report": False, "num_workers": 0, "num_threads": 1}
 FRESH = {"mode": "eval", "eval_episodes": 256, "eval_num_envs": 32, "seed": 1000}
 
 
@@ -51,7 +51,7 @@ def learn(folder: Path, task: str, seed: int, changes: dict) -> tuple[Summary, b
     settings |= {"env": task.partition(",")[0], "num_frames": frames, "log_interval": 2000}
     log_dir = folder / task / str(seed)
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        summary = train(**QUIET | settings | own | changes, seed=seed, log_dir=log_dir)
+        summary = train(**ONE_CORE | settings | own | changes, seed=seed, log_dir=log_dir)
         if summary["eval/return"] == summary["best"]:
             return summary, True
         last, best = evaluate(log_dir), evaluate(log_dir / BEST)
@@ -60,7 +60,7 @@ def learn(folder: Path, task: str, seed: int, changes: dict) -> tuple[Summary, b
 
 def evaluate(checkpoint: Path) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        return train(**QUIET, **FRESH, load_path=checkpoint, log_dir=folder)["eval/return"]
+        return train(**ONE_CORE, **FRESH, load_path=checkpoint, log_dir=folder)["eval/return"]
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.ticker import EngFormatter, NullFormatter
 
+from benchmarks.one_core import ONE_CORE
 from benchmarks.scores import cell
 from briskrl import train
 from briskrl.cores import usable_cores
@@ -66,14 +67,13 @@ RACES = {
 
 def learn(folder: Path, name: str, seed: int) -> None:
     arm = ARMS[name]
-    quiet = {"use_wandb": False, "html_report": False, "num_workers": 0, "num_threads": 1}
     passes = {"eval_interval": 10**9, "eval_episodes": arm.episodes, "eval_num_envs": 25}
     with contextlib.redirect_stdout(io.StringIO()):
         log_dir = folder / name / str(seed)
         train(
             experiment=arm.experiment,
             **arm.settings,
-            **quiet,
+            **ONE_CORE,
             **passes,
             log_interval=2000,
             seed=seed,

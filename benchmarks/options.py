@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from statistics import fmean
 
+from benchmarks.one_core import ONE_CORE
 from briskrl import train
 
 SEEDS = (1, 2, 3, 4, 5)
@@ -15,10 +16,9 @@ EPISODES = 100
 
 
 def ours(metric: str, seed: int, **settings: object) -> float:
-    quiet = {"use_wandb": False, "html_report": False, "num_workers": 0, "num_threads": 1}
     passes = {"eval_interval": 10**9, "eval_episodes": EPISODES}
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
-        return float(train(**settings, **quiet, **passes, seed=seed, log_dir=folder)[metric])
+        return float(train(**settings, **ONE_CORE, **passes, seed=seed, log_dir=folder)[metric])
 
 
 def sb3_with_gsde(seed: int) -> float:

@@ -10,9 +10,9 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
+from benchmarks.one_core import ONE_CORE
 from briskrl import train
 
-QUIET = {"use_wandb": False, "html_report": False, "num_workers": 0, "num_threads": 1}
 # By preset: the published score, the seeds, and the episodes that judge each final policy.
 TASKS = {
     "breakout": (28, (1, 2, 3), 100),
@@ -27,8 +27,8 @@ def learn(folder: Path, task: str, seed: int, episodes: int) -> tuple[int, float
     log_dir = folder / task / str(seed)
     judging = {"mode": "eval", "eval_episodes": episodes, "eval_deterministic": False, "seed": 1000}
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
-        summary = train(experiment=task, seed=seed, log_dir=log_dir, **QUIET)
-        judged = train(load_path=log_dir, log_dir=scratch, **judging, **QUIET)
+        summary = train(experiment=task, seed=seed, log_dir=log_dir, **ONE_CORE)
+        judged = train(load_path=log_dir, log_dir=scratch, **judging, **ONE_CORE)
     return summary["frames"], summary["time/seconds"], judged["eval/return"]
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.one_core import ONE_CORE
 from benchmarks.reaching import FILE, Reaching, Target, learn_with_sb3, seconds_to_reach
 from briskrl import train
 from briskrl.cores import usable_cores
@@ -76,10 +77,9 @@ def learn(folder: Path, task: str, arm: str, seed: int) -> None:
     if arm == "sb3":
         learn_with_sb3(log_dir, task, score, seed)
         return
-    quiet = {"use_wandb": False, "html_report": False, "num_workers": 0, "num_threads": 1}
     own = {"seed": seed, "log_dir": log_dir, "callbacks": [Reaching(Target(score, log_dir))]}
     with contextlib.redirect_stdout(io.StringIO()):
-        train(**settings_of(task, arm), **quiet, **own, log_interval=2000)
+        train(**settings_of(task, arm), **ONE_CORE, **own, log_interval=2000)
 
 
 def late_return(result: Result) -> float:
