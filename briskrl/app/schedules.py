@@ -78,10 +78,12 @@ class Schedules:
     def _decay(self) -> float:
         return max(_DECAY_FLOOR, 1 / (1 + self._updates / _HALVING_UPDATES))
 
-    def _is_taken_over(self) -> bool:
-        """Whether the rate is `auto`, and the user's code has changed it."""
-        is_auto = self._schedules.get("learning_rate") == "auto"
-        return is_auto and self._rates() != self._rates_left
+    @property
+    def _rate_schedule(self) -> Schedule:
+        return self._schedules.get("learning_rate", "constant")
+
+    def _other_code_set_rate(self) -> bool:
+        return self._rates() != self._rates_left
 
     def apply(self, frames: int) -> dict[str, float]:
         """Set the values for the update that starts at `frames`, and return them as metrics."""
@@ -89,14 +91,13 @@ class Schedules:
         if self._budget:
             progress += (1 - progress) * min(1, (frames - since) / max(1, self._budget - since))
         self._latest = frames, progress
-        if self._is_taken_over():
-            notify("other code has set the learning rate, so its automatic decay is off.")
-            self._schedules["learning_rate"] = "constant"
-        is_scheduled = self._schedules.get("learning_rate", "constant") != "constant"
-        if is_scheduled and self._rates() != self._rates_left:
-            notify_once(
-                "other code has set the learning rate, but schedule.learning_rate overwrites it."
-            )
+        if self._other_code_set_rate():
+            cause = "other code has set the learning rate"
+            if self._rate_schedule == "auto":
+                notify(f"{cause}, so its automatic decay is off.")
+                self._schedules["learning_rate"] = "constant"
+            elif self._rate_schedule != "constant":
+                notify_once(f"{cause}, but schedule.learning_rate overwrites it.")
         metrics = {}
         for name, schedule in self._schedules.items():
             is_ramped = self._ramp and name == "learning_rate"
@@ -120,12 +121,14 @@ class Schedules:
     def steer(self, values: dict[str, float], frames: int) -> None:
         """Put these values in place of the configured ones."""
         for name, value in values.items():
-            before, remark = self._steered.get(name, self.configured[name]), ""
-            if self._schedules.get(name) == "auto":
+            before = self._steered.get(name, self.configured[name])
+            ends_decay = self._schedules.get(name) == "auto"
+            if ends_decay:
                 self._schedules[name] = "constant"
-                before, remark = before * self._decay(), " Its automatic decay is off."
-            if value != before or remark:
+                before *= self._decay()
+            if value != before or ends_decay:
                 change = f"{name} from {before:g} to {value:g}"
+                remark = " Its automatic decay is off." if ends_decay else ""
                 notify(f"steered at {frames:,} frames: {change}.{remark}")
                 self._steered[name] = value
 
@@ -146,7 +149,8 @@ class Schedules:
 
     def state_dict(self) -> State:
         progress = {"budget": self._budget, "anchor": self._anchor, "latest": self._latest}
-        is_constant = self._schedules.get("learning_rate") == "constant" or self._is_taken_over()
+        is_taken_over = self._rate_schedule == "auto" and self._other_code_set_rate()
+        is_constant = self._rate_schedule == "constant" or is_taken_over
         progress |= {"updates": self._updates, "rate_is_constant": is_constant}
         return progress | {"steered": self._steered, "adapted": self._adapted, "ramp": self._ramp}
 
@@ -156,7 +160,7 @@ class Schedules:
         self._ramp = self._ramp and (state.get("ramp") or self._ramp)  # the first release had none
         self._anchor = state["anchor"] if state["budget"] == self._budget else self._latest
         self._updates, self._rates_left = state.get("updates", 0), self._rates()
-        schedule = self._schedules.get("learning_rate", "constant")
+        schedule = self._rate_schedule
         if schedule == "auto" and state.get("rate_is_constant"):
             self._schedules["learning_rate"] = "constant"
         if state["budget"] != self._budget and schedule in ("linear", "cosine"):
