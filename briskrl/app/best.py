@@ -3,19 +3,25 @@
 from pathlib import Path
 
 from briskrl.app.routing import Config
+from briskrl.config import OPTIONS
 from briskrl.errors import UserError, notify
 from briskrl.storage.checkpoints import read_checkpoint
 from briskrl.storage.files import write_atomically
 from briskrl.storage.folder import BEST
 
-_WHAT_A_PASS_MEASURES = (
-    "eval_episodes",
-    "eval_seeds",
-    "eval_steps",
-    "eval_deterministic",
-    "eval_env_kwargs",
-    "self_play_eval_opponents",
-)
+# Every key of evaluation may change a pass's score, but for these two.
+_OF_THE_SCORE = {key for key in OPTIONS if "eval_" in key} - {"eval_interval", "eval_num_envs"}
+
+
+def _measured_by(settings: Config) -> Config:
+    """Return the settings that give `best_metric` its meaning."""
+    measure = {"best_metric": settings["best_metric"]}
+    section, _, name = settings["best_metric"].lstrip("-").partition("/")
+    if section == "eval":
+        measure |= {key: value for key, value in settings.items() if key in _OF_THE_SCORE}
+        # In `eval/SUITE/return`, only that suite counts.
+        measure["eval_suites"] = settings["eval_suites"].get(name.partition("/")[0])
+    return measure
 
 
 def best_so_far(folder: Path, settings: Config, goes_on: bool) -> float | None:
@@ -28,13 +34,8 @@ def best_so_far(folder: Path, settings: Config, goes_on: bool) -> float | None:
         state = read_checkpoint(path)
     except UserError:
         return None
-    keys = ["best_metric"]
-    if settings["best_metric"].lstrip("-").startswith("eval/"):
-        keys += _WHAT_A_PASS_MEASURES
-    if settings["best_metric"].count("/") > 1:
-        keys.append("eval_suites")
-    then = state["settings"]
-    changed = [key for key in keys if key in then and then[key] != settings[key]]
+    then, now = _measured_by({**settings, **state["settings"]}), _measured_by(settings)
+    changed = [key for key in now if then.get(key) != now[key]]
     if not changed:
         best: float | None = state["best"]
         return best

@@ -53,3 +53,18 @@ def test_scores_that_were_measured_otherwise_are_not_compared(fit, change, best)
     old = (folder / "best.pt").read_bytes()
     assert fit(Scripted, num_frames=256, log_dir=folder, **settings | change)["best"] == best
     assert (folder / ("best.pt" if best == 10 else "best-128.pt")).read_bytes() == old
+
+
+@pytest.mark.parametrize(("changed", "best"), [("heavy", 3), ("light", 10)])
+def test_a_suite_s_score_depends_on_no_other_suite(fit, changed, best):
+    class Scripted(Trainer):
+        @classmethod
+        def evaluate(cls, run):
+            return {"eval/heavy/return": {0: 1, 128: 10, 256: 3}[run.frames]}
+
+    suites = {"heavy": {"env_kwargs": {"g": 12.0}}, "light": {"env_kwargs": {"g": 8.0}}}
+    settings = {"env": "Pendulum-v1", "eval_interval": 128, "best_metric": "eval/heavy/return"}
+    folder = fit(Scripted, num_frames=128, eval_suites=suites, **settings)["dir"]
+    suites |= {changed: {"env_kwargs": {"g": 9.0}}}
+    resumed = fit(Scripted, num_frames=256, log_dir=folder, eval_suites=suites, **settings)
+    assert resumed["best"] == best
