@@ -20,7 +20,7 @@ def key_table():
     lines = ["| key | default | free | meaning |", "|---|---|---|---|"]
     for option in schema.OPTIONS.values():
         default = yaml.safe_dump([option.default], default_flow_style=True).strip()[1:-1]
-        meaning = re.sub(r"\S*(<|_target_|\[')\S*[^\s.,]", r"`\g<0>`", option.help)
+        meaning = re.sub(r"\S*(?:_target_|(?:<|\[')\S*[^\s.,])", r"`\g<0>`", option.help)
         lines.append(f"| `{option.name}` | `{default}` | {'free' * option.free} | {meaning} |")
     return "\n".join(lines) + "\n"
 
