@@ -212,5 +212,7 @@ def initial_log_std(continuous_actions: int) -> float:
     """Return PPO's `log_std_init=auto`: noise of total length about 1, shared among the actions.
 
     One action needs all of it to explore. With that much on each of many, a body only twitches.
+    The floor is higher for a few actions: with less, BipedalWalker learns to stand still.
     """
-    return max(-1.0, math.log(1 / math.sqrt(max(1, continuous_actions))))
+    floor = math.log(1 / math.sqrt(2)) if continuous_actions <= 4 else -1.0
+    return max(floor, math.log(1 / math.sqrt(max(1, continuous_actions))))

@@ -263,7 +263,7 @@ class Config:
     # Continuous actions
     action_distribution: Literal["gaussian", "squashed", "beta"] = option("gaussian", "gaussian, clipped to the action bounds; squashed, a tanh-squashed Gaussian; or beta. The last two are scaled to the bounds.")
     scale_actions: bool | Auto = option("auto", "Rescale the Gaussian so that [-1, 1] spans the action bounds, whatever their units. auto does so if any action's range is under 0.5 or over 8.")
-    log_std_init: float | Auto = option("auto", "The Gaussian's initial log standard deviation, before scale_actions. For PPO with n continuous actions, auto is log(1 / sqrt(n)), but at least -1. For other algorithms it is 0.")
+    log_std_init: float | Auto = option("auto", "The Gaussian's initial log standard deviation, before scale_actions. For PPO with n continuous actions, auto is log(1 / sqrt(n)), but at least -0.35 for up to four actions, and -1 for more. For other algorithms it is 0.")
     state_dependent_std: bool = option(False, "Let the actor output the standard deviation for each observation.")
     exploration: Literal["white", "gsde", "colored"] = option("white", "The exploration noise: white is independent at each step; gsde is generalised state-dependent exploration; colored is correlated in time.")
     gsde_interval: int | None = option(None, "For gsde: resample the noise matrix every this many steps. It is also resampled for each rollout.", least=1)

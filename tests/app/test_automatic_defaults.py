@@ -76,7 +76,9 @@ def test_a_chosen_schedule_says_when_it_overwrites_a_rate(fit, capsys, callbacks
     ("actions", "settings", "deviation"),
     [
         (1, {}, 1),
-        (4, {}, 0.5),
+        (2, {}, 2**-0.5),
+        (4, {}, 2**-0.5),
+        (5, {}, 5**-0.5),
         (20, {}, math.exp(-1)),
         (4, {"log_std_init": 0}, 1),
         (4, {"algorithm": "a2c"}, 1),
@@ -105,4 +107,4 @@ def test_a_hook_gets_the_deviation_as_a_number(fit):
 
     box = spaces.Box(-1, 1, (4,))
     fit(Own, env=lambda: tasks.Strict(box, box), num_frames=1)
-    assert given == [pytest.approx(math.log(0.5))]
+    assert given == [pytest.approx(math.log(2**-0.5))]
