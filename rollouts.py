@@ -1,6 +1,6 @@
 """Storage for one rollout, the targets computed from it, and its minibatches."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -121,6 +121,7 @@ class RolloutStorage:
     # In games of several agents, a column holds one agent's moves, padded with void steps.
     num_games: int | None = None
     shuffles_on_device = False  # a simulator's rollouts are too large to shuffle on the host
+    after_targets: Callable[["RolloutStorage"], None] | None = None  # the callbacks' `on_targets`
 
     def __init__(
         self, steps: int, num_envs: int, layout: Layout, state_size: int, device: torch.device
@@ -259,6 +260,8 @@ class RolloutStorage:
         else:
             targets = vtrace(*steps, self.log_rhos, gamma, gae_lambda, limits)
             self.advantages[:], self.returns[:] = targets
+        if self.after_targets:
+            self.after_targets(self)
 
     def minibatches(self, size: float, generator: np.random.Generator) -> Iterator[Minibatch]:
         """Split the rollout at random into minibatches of `size` steps, which may be a fraction."""

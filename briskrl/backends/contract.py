@@ -65,14 +65,6 @@ class Backend:
     step: GradientStep[Request, LossSettings]
 
     @property
-    def name(self) -> str:
-        return self.info.name
-
-    @property
-    def threads(self) -> int:
-        return self.info.threads
-
-    @property
     def gradient(self) -> Tensor:
         return self.step.gradient
 
@@ -86,9 +78,3 @@ class Backend:
 
     def statistics(self) -> dict[str, float]:
         return self.step.pop_statistics()
-
-    def revisit(self) -> None:
-        self.critic.recompute()
-
-    def evaluate(self, finals: FinalObservations, rows: np.ndarray) -> None:
-        self.critic.compute_values(finals, rows)

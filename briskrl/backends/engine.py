@@ -55,8 +55,7 @@ IN_PYTORCH = BackendOptions("torch")
 class Engine:
     """Builds all that one module needs on one back end. Ask for any actor first.
 
-    Attributes:
-        obstacle: why nothing of it is on the tape.
+    It looks at the module only then, since a callback's `on_start` may yet change that.
     """
 
     def __init__(
@@ -67,8 +66,18 @@ class Engine:
         device: torch.device | None = None,
     ) -> None:
         self.module, self._optimizer, self._options = module, optimizer, options
-        self.checks, parameters = options.checks, parameters_of(module, optimizer)
-        self.device = device or next(iter(parameters), torch.zeros(0)).device
+        self.checks = options.checks
+        self.device = device or next(iter(parameters_of(module, optimizer)), torch.zeros(0)).device
+        self._uses_graphs = options.cuda_graphs and can_capture_graphs(self.device)
+        self._tape_actor: TapeActor | None = None
+        self._graphed_actor: GraphedActor | None = None
+        self._tapes: list[Taped] = []
+        self._graphed_steps: list[GraphedGradientStep] = []
+
+    @cached_property
+    def obstacle(self) -> str | None:
+        """Why nothing of it is on the tape."""
+        options, parameters = self._options, parameters_of(self.module, self._optimizer)
         obstacles = {
             "as asked": options.backend == "torch",
             f"the device is {self.device}": self.device.type != "cpu",
@@ -77,12 +86,7 @@ class Engine:
             "compile=true": options.compile,
             "a parameter is not float32": any(each.dtype != torch.float32 for each in parameters),
         }
-        self.obstacle = next((reason for reason, applies in obstacles.items() if applies), None)
-        self._uses_graphs = options.cuda_graphs and can_capture_graphs(self.device)
-        self._tape_actor: TapeActor | None = None
-        self._graphed_actor: GraphedActor | None = None
-        self._tapes: list[Taped] = []
-        self._graphed_steps: list[GraphedGradientStep] = []
+        return next((reason for reason, applies in obstacles.items() if applies), None)
 
     @property
     def uses_tape(self) -> bool:
