@@ -1,249 +1,92 @@
-"""Every setting: its type, default and meaning, and the checks that need no part to be built."""
+"""The keys that algorithms share, and PPO's: each one's type, default and meaning, and their checks.
+
+Another algorithm declares its section beside its code, as do games, datasets and reward models.
+"""
 
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
 from briskrl.curricula.tasks import Task, check_task, key_of
-from briskrl.devices import check_device
+from briskrl.devices import can_capture_graphs, check_device
 from briskrl.envs.given import GivenEnv
 from briskrl.errors import UserError
 from briskrl.extras import require
 from briskrl.networks.encoders import check_encoder
 from briskrl.networks.layers import widths
 from briskrl.optimizers import check_optimizer
-from briskrl.releases import LATER_SECTIONS
-from briskrl.settings.algorithm_keys import (
-    ON_POLICY,
-    REWARD_MODELS,
-    check_cloning,
-    check_off_policy,
-)
-from briskrl.settings.layers import nest
-from briskrl.settings.options import option, options_of
-from briskrl.settings.schema_node import store_schema
-from briskrl.settings.yaml_files import plain, refuse_placeholders
-from briskrl.spaces.layout import Layout
+from briskrl.settings.options import AGENT, ENV, POLICY, SCORE, START, option
+from briskrl.settings.yaml_files import plain
 from briskrl.spaces.tree import is_text, leaves
 
 MOST_LAYERS = 1024
+DEFAULT_MINIBATCH_SIZE = 64
 Auto = Literal["auto"]
 Factory = str | Callable[..., object]
 Schedule = Literal["constant", "linear", "cosine"] | list[list[float]] | Callable[[float], float]
 
 
+def _has_std(run: Any) -> bool:
+    return bool(run.layout.actions.continuous and run.action_distribution != "beta")
+
+
+def _normalizes_obs(run: Any) -> bool:
+    return bool(run.normalize_obs and run.layout.observations.vector_size)
+
+
+def _has_text(run: Any) -> bool:
+    return any(is_text(leaf) for _, leaf in leaves(run.layout.observation_space))
+
+
 # fmt: off
 @dataclass
-class Schedules:
-    learning_rate: Schedule | Literal["auto", "adaptive"] = option("auto", "A multiplier on learning_rate: auto, which for PPO is 1 / (1 + updates / 250) down to 0.2, and for other algorithms constant; constant; linear or cosine, which decay from 1 to 0 over num_frames; a list of [frames, multiplier] points, interpolated linearly; adaptive, which keeps the KL divergence near kl_target; or in Python, a function of the remaining fraction of num_frames.")
-    entropy_coef: Schedule = option("constant", "A multiplier on entropy_coef. Takes the same values as schedule.learning_rate, except auto and adaptive.")
-    clip_param: Schedule = option("constant", "A multiplier on clip_param. Takes the same values as schedule.learning_rate, except auto and adaptive.")
-    actor_ramp: bool = option(False, "Warm up the actor's learning rate: start at 1% of its setting, and raise it only while the KL divergence stays near kl_target. This protects a loaded policy that is nearly deterministic.")
-    kl_target: float = option(0.01, "The target KL divergence for adaptive and actor_ramp. The learning rate is divided by 1.5 after an update above twice the target, and multiplied by 1.5 after one below half of it.", above=0)
+class Purpose:
+    """What to do."""
 
-
-@dataclass
-class Curriculum:
-    kind: Literal["none", "staged", "adaptive"] = option("none", "The type of curriculum. Set it with curriculum=none, staged or adaptive.")
-    tasks: list[object] = option([], "The tasks, easiest first. Each may have env, env_kwargs, options (passed to reset) and setting (passed to the environment's set_curriculum).")
-    window: int = option(100, "How many recent episodes a task's success rate is computed from. Replayed episodes do not count.", least=1)
-    threshold: float = option(0.8, "For staged: the success rate at which training moves to the next task.", least=0, most=1)
-    rehearsal: float = option(0.1, "For staged: the fraction of episodes that use earlier tasks.", least=0, most=0.99)
-    floor: float = option(0.1, "For adaptive: the fraction of episodes that is spread evenly over all tasks.", least=0, most=1)
-
-
-@dataclass
-class FailureBuffer:
-    size: int | None = option(None, "How many episodes (a seed and a task each) to keep for replaying. null or 0 turns the buffer off.", least=0)
-    priority: Literal["failure", "plr"] = option("failure", "Which episodes to replay: failure keeps failed episodes until they are solved; plr is Prioritized Level Replay.")
-    target: float = option(0.75, "For failure: replay often enough to keep the overall success rate near this value.", least=0, most=1)
-    share: float = option(0.5, "For plr: the fraction of episodes that are replays.", least=0, most=0.99)
-    temperature: float = option(0.1, "For plr: the temperature of rank-based sampling. Lower values favour the top-ranked episodes more.", above=0)
-    staleness: float = option(0.3, "For plr: the staleness coefficient, which favours episodes that have not been played for a while.", least=0, most=1)
-    load_path: Path | None = option(None, "Fill the buffer at the start from a failure_buffer.jsonl, or from a run folder that has one.")
-
-
-@dataclass
-class ReplayBuffer:
-    size: int = option(1_000_000, "The capacity in frames, summed over all environments. Each episode's final observation also takes one entry.", least=1)
-    start: int = option(1000, "How many frames to collect with random actions before learning starts.", least=0)
-    updates_per_frame: float = option(1.0, "The update-to-data ratio: gradient steps per frame. They are taken after each rollout.", above=0, most=100_000)
-    n_step: int = option(1, "The n of n-step returns: how many rewards a target sums before it bootstraps.", least=1, most=1000)
-    priority: float = option(0.0, "Prioritised replay's alpha: sample transitions in proportion to their last TD error to this power. 0 samples uniformly.", least=0, most=4)
-    importance: float = option(0.6, "Prioritised replay's beta: the exponent of the importance weights. 1 fully corrects the sampling bias.", least=0, most=1)
-    hindsight: bool | int = option(0, "Hindsight experience replay (HER), for goal environments: relabelled transitions per original one. The new goal is one that the episode went on to achieve. true means 4.", least=0)
-    check_goals: bool = option(True, "For hindsight: keep the infos that compute_reward reads, hold the environment's functions to every played step, and learn from those whether reaching a goal terminates. false gives empty infos, and checks nothing.")
-
-
-@dataclass
-class DQN:
-    double: bool = option(True, "Double DQN: the online network chooses the next action, and the target network evaluates it.")
-    dueling: bool = option(False, "Dueling DQN: learn Q as a state value plus an advantage for each action.")
-    atoms: int | None = option(None, "Distributional DQN: the number of atoms in the return distribution (51 for C51). null learns only the mean.", least=2, most=1001)
-    value_range: list[float] | None = option(None, "With dqn.atoms: the lowest and highest discounted return, as [low, high].")
-    target_interval: int = option(100, "Gradient steps between updates of the target network.", least=1)
-    tau: float = option(1.0, "The Polyak coefficient of each target network update. 1 copies the weights.", above=0, most=1)
-    epsilon_start: float = option(1.0, "Epsilon, the probability of a random action, at frame 0.", least=0, most=1)
-    epsilon_end: float = option(0.05, "Epsilon after epsilon_frames.", least=0, most=1)
-    epsilon_frames: int | None = option(10_000, "The number of frames over which epsilon decays linearly. null is a tenth of num_frames, as in SB3.", least=1)
-
-
-@dataclass
-class R2D1:
-    burn_in: int = option(8, "Steps before each sequence that only refresh its stored recurrent state, and give no loss.", least=0, most=10_000)
-    sequence_length: int = option(32, "Steps per training sequence, not counting burn-in. minibatch_size counts sequences.", least=1, most=10_000)
-    value_rescaling: bool = option(True, "Learn values on a roughly square-root scale, so that rewards need no clipping.")
-
-
-@dataclass
-class SAC:
-    tau: float = option(0.005, "The Polyak coefficient of the target critics, applied at each gradient step.", above=0, most=1)
-    temperature: float = option(1.0, "The initial entropy coefficient (alpha).", above=0)
-    learn_temperature: bool = option(True, "Tune the temperature automatically, so that the entropy stays near target_entropy.")
-    target_entropy: float | None = option(None, "The target entropy, for actions scaled to [-1, 1]. null means minus the action dimension.")
-    critics: int = option(2, "The number of Q-networks. Their minimum is used.", least=1, most=64)
-    critic_layer_norm: bool = option(False, "Like layer_norm, but only in the critics.")
-
-
-@dataclass
-class TD3:
-    tau: float = option(0.005, "The Polyak coefficient of the target networks, applied at each actor update.", above=0, most=1)
-    policy_delay: int = option(2, "Critic updates per actor update.", least=1)
-    action_noise: float = option(0.1, "The standard deviation of the exploration noise, for actions scaled to [-1, 1].", least=0)
-    target_noise: float = option(0.2, "The standard deviation of the target policy smoothing noise.", least=0)
-    target_noise_clip: float = option(0.5, "Clip the target policy smoothing noise to plus or minus this value.", least=0)
-    critics: int = option(2, "The number of Q-networks. Their minimum is used.", least=1, most=64)
-    critic_layer_norm: bool = option(False, "Like layer_norm, but only in the critics.")
-
-
-@dataclass
-class MultiAgent:
-    policies: Literal["auto", "separate"] | dict[str, object] = option("auto", "Which agents share a policy: auto shares among agents with equal spaces; separate gives each agent its own; or give a mapping from policy names to agents, with * as a wildcard.")
-    one_hot_seats: int | None = option(64, "A policy that plays up to this many agents is told which one it is by a one-hot input, and beyond that by a binary number. null always uses the one-hot input.", least=1)
-    central_critic: bool = option(False, "Give the critic the game's global state() too, as in MAPPO.")
-
-
-@dataclass
-class SelfPlay:
-    pool_size: int = option(0, "How many past snapshots of the policy to keep as opponents. 0 turns the pool off.", least=0, most=1000)
-    interval: int = option(20_000, "Frames between snapshots. The first snapshot is the untrained policy.", least=1)
-    sampling: Literal["uniform", "prioritized"] = option("uniform", "How to pick each game's opponent: uniform, or prioritized by how often it has recently beaten the policy.")
-    opponent: Factory | Path | None = option(None, "A fixed opponent to train against, in addition to any pool: random, a saved run, or a function as module:name.")
-    share: float | None = option(None, "The fraction of games played against an opponent. In the rest, the policy controls every agent. null means 0.5 with a pool, and 1 without.", above=0, most=1)
-    eval_opponents: list[object] | Auto = option("auto", "Opponents for evaluation, in the forms of self_play.opponent. Each is played from every side. An empty list means self-play. auto uses self_play.opponent, or random in a competitive game.", free=True)
-    kl_coef: float = option(0.0, "The weight of a KL penalty towards a reference policy. Imperfect-information games need it to converge.", least=0)
-    kl_interval: int = option(100_000, "The reference policy's weights are a moving average of the policy's, over about this many frames.", least=1)
-
-
-@dataclass
-class Search:
-    simulations: int = option(50, "MCTS simulations per move.", least=1, most=1_000_000)
-    exploration: float = option(1.5, "The PUCT exploration constant, for values between -1 and 1.", above=0)
-    noise_share: float = option(0.25, "The weight of Dirichlet noise in the root's prior, during training.", least=0, most=1)
-    noise_alpha: float = option(1.0, "The Dirichlet noise's alpha. A usual value is about 10 divided by the number of legal moves.", above=0)
-    temperature: float = option(1.0, "Moves are sampled in proportion to their visit counts to the power of 1/temperature.", least=0)
-    temperature_moves: int = option(30, "How many opening moves of a game are sampled. After them, the most visited move is played.", least=0)
-    bootstrap: float = option(0.0, "The weight of the search's value in the value target. The rest is the game's outcome.", least=0, most=1)
-    resign: bool = option(True, "Resign hopeless games. 10% of games are played to the end, to set a threshold at which under 5% of resignations are wrong.")
-
-
-@dataclass
-class Dataset:
-    path: str | Path | None = option(None, "The demonstrations to learn from, or the output of mode=record: a Minari id or folder, or an .npz file. D4RL's, d3rlpy's, imitation's and SB3's files are read too.")
-    check: bool = option(True, "Hold the dataset's episodes to its observations and to the time limit, and refuse a contradiction. false takes its flags as they stand, and dones as terminations.")
-    replay: bool | Auto = option("auto", "Prefill the replay buffer with the dataset. auto does so unless a reward model uses the dataset.")
-
-
-@dataclass
-class BC:
-    held_out: float = option(0.1, "The fraction of episodes held out for the validation loss, loss/held_out. At most about 5,000 steps are held out.", least=0, most=0.9)
-
-
-@dataclass
-class GAIL:
-    inputs: Literal["action", "pairs", "final"] = option("action", "The discriminator's input: action for an observation and its action; pairs for an observation and the next one; final for an episode's final observation, which is rewarded at the end.")
-    keys: list[str] = option([], "The keys of a Dict observation that the discriminator sees, including any that it is conditioned on. Empty means all.")
-    hidden_size: list[int] = option([64, 64], "The widths of the discriminator's hidden layers.", least=1, most=65_536)
-    learning_rate: float = option(3e-4, "The discriminator's learning rate (Adam).", least=0)
-    minibatch_size: int = option(128, "Expert samples per gradient step of the discriminator. It gets the same number of policy samples.", least=1, most=1_000_000)
-    updates_per_frame: float | None = option(None, "The discriminator's gradient steps per frame. null means 1/128, or 1/8 with an off-policy algorithm.", above=0, most=1000)
-    buffer_size: int | None = option(None, "How many recent policy samples the discriminator trains on. null means 20,000, or as many as fit in 32 MB.", least=1, most=100_000_000)
-    gradient_penalty: float = option(1.0, "The weight of the penalty on the discriminator's squared gradient, at points between expert and policy samples.", least=0)
-    spectral_norm: bool = option(False, "Apply spectral normalisation to the discriminator's layers.")
-    absorbing: bool = option(True, "Use absorbing states, so that a termination is rewarded according to how the dataset's episodes end. If false, longer episodes always earn more.")
-
-
-@dataclass
-class RND:
-    keys: list[str] = option([], "The keys of a Dict observation that the novelty bonus is computed from. Empty means all.")
-    hidden_size: list[int] = option([64, 64], "The widths of the hidden layers of the predictor and the target network.", least=1, most=65_536)
-    features: int = option(32, "The output size of the predictor and the target network.", least=1, most=65_536)
-    learning_rate: float = option(3e-4, "The predictor's learning rate (Adam).", least=0)
-    minibatch_size: int = option(128, "Observations per gradient step of the predictor.", least=1, most=1_000_000)
-    updates_per_frame: float = option(0.01, "The predictor's gradient steps per frame.", above=0, most=1000)
-    scale: float = option(0.01, "The typical size of the bonus. The default suits a task whose reward for success is about 1.", above=0)
-
-
-@dataclass
-class Actors:
-    inference: Literal["auto", "workers", "central"] = option("auto", "With sampler=async, where actions are computed: workers; or central, in dynamic batches in the learner's process. auto uses the workers for a small actor that runs entirely on the fused backend.", free=True)
-    min_batch: int = option(1, "For central inference: how many environments to wait for before computing actions.", least=1, free=True)
-    max_batch: int = option(1024, "For central inference: the most environments in one batch. One worker's environments are never split.", least=1, free=True)
-    timeout: float = option(0.002, "For central inference: how many seconds to wait for min_batch.", least=0, free=True)
-    queue: int = option(2, "With sampler=async: a worker pauses when this many of its unrolls are waiting for the learner.", least=1, free=True)
-    max_lag: int = option(20, "With sampler=async: drop an unroll that began more than this many updates ago.", least=0, free=True)
-
-
-@dataclass
-class Wandb:
-    project: str | None = option(None, "The wandb project. null uses WANDB_PROJECT, or else briskrl.", free=True)
-    entity: str | None = option(None, "The wandb team or user.", free=True)
-    tags: list[str] = option([], "Tags for the wandb run.", free=True)
-    mode: Literal["auto", "online", "offline", "disabled"] = option("auto", "auto follows WANDB_MODE if it is set. Otherwise it is online if you are logged in, and offline if not.", free=True)
-    save_best: bool = option(False, "At the end, upload best.pt and config.yaml as an artifact.", free=True)
-
-
-@dataclass
-class Config:
-    # What to do
     mode: Literal["train", "check", "eval", "record", "export"] = option("train", "train; check tests the environment; eval evaluates the policy at load_path; record saves that policy's episodes as a dataset; export saves it as policy.onnx.", per_call=True)
     config_file: Path | None = option(None, "A YAML file of settings. It overrides the defaults, and the command line overrides it.", per_call=True)
-    algorithm: Literal["ppo", "a2c", "impala", "dqn", "r2d1", "sac", "td3", "ddpg", "alphazero", "bc"] = option("ppo", "On-policy: ppo, a2c or impala. Off-policy: dqn, r2d1, sac, td3 or ddpg. Board games: alphazero. Behavioural cloning: bc. Each also loads its preset from conf/algorithm, which changes the defaults of other keys.")
+    algorithm: Factory = option("ppo", "On-policy: ppo, a2c or impala. Off-policy: dqn, r2d1, sac, td3 or ddpg. Board games: alphazero. Behavioural cloning: bc. Or your own Algorithm or Trainer subclass, as module:Class. Each changes the defaults of other keys.", names_code=True)
     seed: int = option(0, "The random seed. All other seeds are derived from it.", least=0)
     num_frames: int | None = option(100_000, "Total environment steps (frames) to train for, rounded up to whole updates. null trains until stopped.", least=1, free=True)
 
-    # The environment
-    env: Factory = option("CartPole-v1", "A registered id, module:Id-v0, module:callable, pettingzoo:id or openspiel:name. A callable is passed rank, seed, evaluating and num_envs if it has such parameters. In Python, also an environment or VecEnv object.")
-    env_kwargs: dict[str, object] = option({}, "Keyword arguments for the environment. A mapping with a _target_ is instantiated.")
-    eval_env_kwargs: dict[str, object] = option({}, "Overrides of env_kwargs for evaluation.", free=True)
-    wrappers: list[object] = option([], "Wrappers, innermost first: import paths, or mappings with a _target_ and arguments.", names_code=True)
-    max_episode_steps: int | None = option(None, "Truncate episodes at this length. It replaces any registered time limit.", least=1)
-    frame_stack: int = option(1, "How many of the latest observations to stack as the agent's input.", least=1, most=10_000)
-    frame_padding: Literal["first", "zero"] | list[float] | dict[str, list[float]] = option("first", "What a stack holds for the frames before an episode: first repeats its first frame; zero is as SB3's VecFrameStack; or one frame's numbers, for a Dict by key.")
-    round_actions: bool = option(True, "Round the actions of an integer Box. false passes them on as floats, as SB3 does.")
-    atari_preprocessing: bool = option(False, "Standard Atari preprocessing: up to 30 no-ops at reset, a frame skip of 4, and 84x84 greyscale frames.")
-    atari_protocol: bool = option(False, "Clip rewards to their sign, end an episode at each lost life, and press FIRE at its start. Logged returns are still the scores of whole games.")
-    use_action_masks: bool = option(True, "Mask invalid actions, if the environment gives masks by info['action_mask'], an action_mask observation key or an action_masks() method.")
-    critic_only_keys: list[str] = option([], "Keys of a Dict observation that only the critic sees (asymmetric actor-critic).")
-    critic_groups: list[str] = option(["critic", "privileged_state"], "Observation groups of a batched simulator that only the critic sees. Ignored if critic_only_keys is set.")
-    ignore_keys: list[str] | Literal["unsupported"] = option([], "Keys of a Dict observation to leave out. A part that cannot be encoded is refused unless it is named here. unsupported leaves out every such part.")
-    step_infos: list[str] = option([], "Keys of each step's info to sum over an episode, logged as train/sum/<key> and eval/sum/<key>.", free=True)
-    env_conventions: bool = option(True, "Follow what the environment's library means by a success, a bound or a seed, and find out by play whether a game's agents are opposed. false takes its flags and spaces as they stand.")
-    text_length: int = option(32, "How many tokens (words and punctuation marks) of a text observation the agent sees. 0 ignores text.", least=0, most=65_536)
-    observe_previous_action: bool = option(False, "Add the previous action to the agent's input.")
+
+@dataclass
+class Environment:
+    """The environment."""
+
+    env: Factory = option("CartPole-v1", "A registered id, module:Id-v0, module:callable, pettingzoo:id or openspiel:name. A callable is passed rank, seed, evaluating and num_envs if it has such parameters. In Python, also an environment or VecEnv object.", shapes=ENV)
+    env_kwargs: dict[str, object] = option({}, "Keyword arguments for the environment. A mapping with a _target_ is instantiated.", shapes=ENV)
+    eval_env_kwargs: dict[str, object] = option({}, "Overrides of env_kwargs for evaluation.", free=True, shapes=ENV | SCORE)
+    wrappers: list[object] = option([], "Wrappers, innermost first: import paths, or mappings with a _target_ and arguments.", names_code=True, shapes=ENV)
+    max_episode_steps: int | None = option(None, "Truncate episodes at this length. It replaces any registered time limit.", least=1, shapes=ENV)
+    frame_stack: int = option(1, "How many of the latest observations to stack as the agent's input.", least=1, most=10_000, shapes=ENV)
+    frame_padding: Literal["first", "zero"] | list[float] | dict[str, list[float]] = option("first", "What a stack holds for the frames before an episode: first repeats its first frame; zero is as SB3's VecFrameStack; or one frame's numbers, for a Dict by key.", shapes=ENV, needs=lambda run: run.frame_stack > 1)
+    round_actions: bool = option(True, "Round the actions of an integer Box. false passes them on as floats, as SB3 does.", shapes=ENV)
+    atari_preprocessing: bool = option(False, "Standard Atari preprocessing: up to 30 no-ops at reset, a frame skip of 4, and 84x84 greyscale frames.", shapes=ENV)
+    atari_protocol: bool = option(False, "Clip rewards to their sign, end an episode at each lost life, and press FIRE at its start. Logged returns are still the scores of whole games.", shapes=ENV)
+    use_action_masks: bool = option(True, "Mask invalid actions, if the environment gives masks by info['action_mask'], an action_mask observation key or an action_masks() method.", shapes=ENV)
+    critic_only_keys: list[str] = option([], "Keys of a Dict observation that only the critic sees (asymmetric actor-critic).", shapes=ENV)
+    critic_groups: list[str] = option(["critic", "privileged_state"], "Observation groups of a batched simulator that only the critic sees. Ignored if critic_only_keys is set.", shapes=ENV, needs=lambda run: getattr(run.envs, "hides_groups", False))
+    ignore_keys: list[str] | Literal["unsupported"] = option([], "Keys of a Dict observation to leave out. A part that cannot be encoded is refused unless it is named here. unsupported leaves out every such part.", shapes=ENV)
+    step_infos: list[str] = option([], "Keys of each step's info to keep, as rollouts.extras[key]. Their sums over an episode are logged as train/sum/<key> and eval/sum/<key>.", free=True, shapes=ENV)
+    env_conventions: bool = option(True, "Follow what the environment's library means by a success, a bound or a seed, and find out by play whether a game's agents are opposed. false takes its flags and spaces as they stand.", shapes=ENV)
+    text_length: int = option(32, "How many tokens (words and punctuation marks) of a text observation the agent sees. 0 ignores text.", least=0, most=65_536, shapes=ENV, needs=_has_text)
+    observe_previous_action: bool = option(False, "Add the previous action to the agent's input.", shapes=ENV)
     seed_episodes: bool | Auto = option("auto", "true seeds every reset, which an exact resume needs; false seeds only the first. auto seeds every reset unless that is slow or impossible.")
     fresh_instances: bool = option(False, "Create a new environment for every episode. Use it if reset leaves state behind from the previous episode.")
     stagger_steps: int = option(0, "Truncate the environments' first episodes at even intervals over this many steps, so that episodes of this fixed length do not all end together.", least=0)
-    success_return: float | None = option(None, "An episode counts as a success if its return is at least this. null reads info['success'] or info['is_success'] instead.")
+    success_return: float | None = option(None, "An episode counts as a success if its return is at least this. null reads info['success'] or info['is_success'] instead.", shapes=ENV)
     success_rule: Literal["last", "any"] = option("last", "How to read success from the infos: last uses the episode's last value; any counts a success at any step.")
-    curriculum: Curriculum = field(default_factory=Curriculum)
-    failure_buffer: FailureBuffer = field(default_factory=FailureBuffer)
 
-    # Parallel environments and workers
+
+@dataclass
+class Workers:
+    """Parallel environments and workers."""
+
     num_envs: int = option(8, "The number of parallel environments.", least=1, most=262_144)
     num_workers: int | Auto = option("auto", "The number of worker processes that step the environments. 0 steps them in the main process. auto adds workers when they are likely to be faster, and steps some environments in the main process too.", least=0, most=1024, per_call=True)
     vec_env: Literal["builtin", "dummy", "subproc"] = option("builtin", "How to vectorise: builtin is briskrl's own pool; dummy and subproc are SB3's DummyVecEnv and SubprocVecEnv.")
@@ -251,96 +94,99 @@ class Config:
     env_timeout: float | None = option(None, "Treat a worker as hung if it does not answer for this many seconds. Needs workers.", above=0, free=True)
     worker_restarts: int = option(0, "How many times in total to restart a worker that fails during a step. Its unfinished episodes are excluded from the loss.", least=0, free=True)
 
-    # The network
-    encoder: dict[str, Any] | Factory = option("auto", "The feature extractor: auto, mlp, nature, impala, grid, or the import path of your own nn.Module. For images, auto picks nature or grid by their size.", names_code=True)
-    hidden_size: int | list[int] = option(64, "The width of the hidden layers, or a list of widths.", least=1)
-    num_layers: int = option(2, "The number of hidden layers, if hidden_size or critic_hidden_size is a single number.", least=0, most=MOST_LAYERS)
-    critic_hidden_size: int | list[int] | None = option(None, "The critic's hidden_size, if it differs from the actor's.", least=1)
-    shared_layers: int = option(0, "How many of the first hidden layers the actor and the critic share.", least=0)
-    activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = option("tanh", "The activation function: tanh, relu, elu, gelu or silu.")
-    layer_norm: bool = option(False, "Add a LayerNorm before each hidden layer's activation.")
-    orthogonal_init: bool = option(True, "Initialise weights orthogonally, with a small gain in the actor's last layer. false uses PyTorch's default initialisation.")
-    recurrent: bool | Literal["gru", "lstm"] = option(False, "false, gru (or true) or lstm. The actor and the critic each get a recurrent layer before their hidden layers.")
-    recurrent_size: int = option(64, "The hidden size of each recurrent layer.", least=1)
-    normalize_obs: bool = option(True, "Normalise Box observations, except images, by their running mean and standard deviation.")
-    normalize_reward: bool = option(True, "Divide rewards by the running standard deviation of the discounted return. Logged returns are not normalised.")
-    obs_clip: float | None = option(None, "Clip normalised observations to plus or minus this value. null compresses values beyond 10 logarithmically instead.", above=0)
-    reward_clip: float | None = option(None, "Clip normalised rewards to plus or minus this value. null does not clip.", above=0)
-    normalize_epsilon: float = option(0.0, "Added to the variance in observation and reward normalisation. Variation smaller than its square root is then lost.", least=0)
 
-    # Continuous actions
-    action_distribution: Literal["gaussian", "squashed", "beta"] = option("gaussian", "gaussian, clipped to the action bounds; squashed, a tanh-squashed Gaussian; or beta. The last two are scaled to the bounds.")
-    scale_actions: bool | Auto = option("auto", "Rescale the Gaussian so that [-1, 1] spans the action bounds, whatever their units. auto does so if any action's range is under 0.5 or over 8.")
-    log_std_init: float | Auto = option("auto", "The Gaussian's initial log standard deviation, before scale_actions. For PPO with n continuous actions, auto is log(1 / sqrt(n)), but at least -0.35 for up to four actions, and -1 for more. For other algorithms it is 0.")
-    state_dependent_std: bool = option(False, "Let the actor output the standard deviation for each observation.")
-    exploration: Literal["white", "gsde", "colored"] = option("white", "The exploration noise: white is independent at each step; gsde is generalised state-dependent exploration; colored is correlated in time.")
-    gsde_interval: int | None = option(None, "For gsde: resample the noise matrix every this many steps. It is also resampled for each rollout.", least=1)
-    noise_beta: float = option(0.5, "For colored: the noise's power spectrum is 1/f to this power. 1 is pink noise.", above=0, most=4)
+@dataclass
+class Network:
+    """The network."""
 
-    # PPO
+    encoder: dict[str, Any] | Factory = option("auto", "The feature extractor: auto, mlp, nature, impala, grid, or the import path of your own nn.Module. For images, auto picks nature or grid by their size.", names_code=True, shapes=POLICY)
+    hidden_size: int | list[int] = option(64, "The width of the hidden layers, or a list of widths.", least=1, shapes=POLICY)
+    num_layers: int = option(2, "The number of hidden layers, if hidden_size or critic_hidden_size is a single number.", least=0, most=MOST_LAYERS, shapes=POLICY)
+    critic_hidden_size: int | list[int] | None = option(None, "The critic's hidden_size, if it differs from the actor's.", least=1, shapes=POLICY)
+    shared_layers: int = option(0, "How many of the first hidden layers the actor and the critic share.", least=0, shapes=POLICY)
+    activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = option("tanh", "The activation function: tanh, relu, elu, gelu or silu.", shapes=POLICY)
+    layer_norm: bool = option(False, "Add a LayerNorm before each hidden layer's activation.", shapes=POLICY)
+    orthogonal_init: bool = option(True, "Initialise weights orthogonally, with a small gain in the actor's last layer. false uses PyTorch's default initialisation.", shapes=AGENT)
+    recurrent: bool | Literal["gru", "lstm"] = option(False, "false, gru (or true) or lstm. The actor and the critic each get a recurrent layer before their hidden layers.", shapes=POLICY)
+    recurrent_size: int = option(64, "The hidden size of each recurrent layer.", least=1, shapes=POLICY)
+    normalize_obs: bool = option(True, "Normalise Box observations, except images, by their running mean and standard deviation.", shapes=POLICY)
+    normalize_reward: bool = option(True, "Divide rewards by the running standard deviation of the discounted return. Logged returns are not normalised.", shapes=POLICY)
+    obs_clip: float | None = option(None, "Clip normalised observations to plus or minus this value. null compresses values beyond 10 logarithmically instead.", above=0, shapes=POLICY, needs=_normalizes_obs)
+    reward_clip: float | None = option(None, "Clip normalised rewards to plus or minus this value. null does not clip.", above=0, shapes=AGENT, needs=lambda run: run.normalize_reward)
+    normalize_epsilon: float = option(0.0, "Added to the variance in observation and reward normalisation. Variation smaller than its square root is then lost.", least=0, shapes=AGENT, needs=lambda run: _normalizes_obs(run) or run.normalize_reward)
+
+
+@dataclass
+class ContinuousActions:
+    """Continuous actions."""
+
+    action_distribution: Literal["gaussian", "squashed", "beta"] = option("gaussian", "gaussian, clipped to the action bounds; squashed, a tanh-squashed Gaussian; or beta. The last two are scaled to the bounds.", shapes=POLICY)
+    scale_actions: bool | Auto = option("auto", "Rescale the Gaussian so that [-1, 1] spans the action bounds, whatever their units. auto does so if any action's range is under 0.5 or over 8.", shapes=POLICY, needs=lambda run: _has_std(run) and run.action_distribution == "gaussian")
+    log_std_init: float | Auto = option("auto", "The Gaussian's initial log standard deviation, before scale_actions. For PPO with n continuous actions, auto is log(1 / sqrt(n)), but at least -0.35 for up to four actions, and -1 for more. For other algorithms it is 0.", shapes=AGENT, needs=_has_std)
+    state_dependent_std: bool = option(False, "Let the actor output the standard deviation for each observation.", shapes=POLICY)
+    exploration: Literal["white", "gsde", "colored"] = option("white", "The exploration noise: white is independent at each step; gsde is generalised state-dependent exploration; colored is correlated in time.", shapes=POLICY)
+    gsde_interval: int | None = option(None, "For gsde: resample the noise matrix every this many steps. It is also resampled for each rollout.", least=1, shapes=AGENT, needs=lambda run: run.exploration == "gsde")
+    noise_beta: float = option(0.5, "For colored: the noise's power spectrum is 1/f to this power. 1 is pink noise.", above=0, most=4, shapes=AGENT, needs=lambda run: run.exploration == "colored")
+
+
+@dataclass
+class Learning:
+    """Learning."""
+
     rollout_steps: int = option(128, "Steps to collect from each environment per update.", least=1)
-    ppo_epoch: int = option(10, "Epochs: how many times an update goes over the rollout.", least=1, most=100_000)
     minibatch_size: int | None = option(None, "Samples per minibatch. It is 64 if neither this nor num_minibatches is set.", least=1)
     num_minibatches: int | None = option(None, "Minibatches per epoch. An alternative to minibatch_size.", least=1)
     learning_rate: float = option(3e-4, "The learning rate. In Python, also a function of the remaining fraction of num_frames.", least=0)
     critic_learning_rate: float | None = option(None, "The learning rate of the critic's own layers. null uses learning_rate.", least=0)
+    max_grad_norm: float | None = option(0.5, "Clip the gradient to this norm. null does not clip.", above=0)
+    gamma: float = option(0.99, "The discount factor.", least=0, most=1)
+    optimizer: Factory = option("adam", "The name of a class in torch.optim (case-insensitive), or an import path.", names_code=True)
+    optimizer_kwargs: dict[str, object] = option({}, "Extra arguments for the optimiser. For adam, adamw and rmsprop, eps defaults to 1e-5.")
+
+
+@dataclass
+class Clipping:
+    """PPO's loss and epochs."""
+
+    ppo_epoch: int = option(10, "Epochs: how many times an update goes over the rollout.", least=1, most=100_000)
     critic_warmup_frames: int = option(0, "Train only the critic's own layers for this many frames at the start.", least=0)
     clip_param: float | None = option(0.2, "PPO's clip range: how far the probability ratio may move from 1. null does not clip.", above=0)
     clip_value: bool | float | None = option(False, "Clip the value loss too: true uses clip_param as the range, and a number sets its own range.", above=0)
     entropy_coef: float = option(0.0, "The weight of the entropy bonus.")
     value_loss_coef: float = option(0.5, "The weight of the value loss (mean squared error).", least=0)
     normalize_advantage: bool = option(True, "Normalise the advantages of each minibatch to mean 0 and standard deviation 1.")
-    advantage_noise: float | Auto = option("auto", "Normalised advantages are shrunk towards 0 if their standard deviation was below about this, so that the critic's noise cannot undo a solved task. auto is 0.05 with normalize_reward, and otherwise 0, as in SB3.", least=0)
-    max_grad_norm: float | None = option(0.5, "Clip the gradient to this norm. null does not clip.", above=0)
-    gamma: float = option(0.99, "The discount factor.", least=0, most=1)
+    advantage_noise: float | Auto = option("auto", "Normalised advantages are shrunk towards 0 if their standard deviation was below about this, so that the critic's noise cannot undo a solved task. auto is 0.05 with normalize_reward, and otherwise 0, as in SB3.", least=0, needs=lambda run: run.normalize_advantage)
     gae_lambda: float = option(0.95, "Lambda of generalised advantage estimation (GAE): 0 has the most bias, and 1 the most variance.", least=0, most=1)
     target_kl: float | None = option(None, "Stop an update early when a minibatch's KL divergence exceeds 1.5 times this.", above=0)
     vtrace_rho: float = option(1.0, "With sampler=async: the clipping threshold of V-trace's importance weights (rho).", above=0)
     vtrace_c: float = option(1.0, "With sampler=async: the clipping threshold of V-trace's trace coefficients (c).", above=0)
-    optimizer: Factory = option("adam", "The name of a class in torch.optim (case-insensitive), or an import path.", names_code=True)
-    optimizer_kwargs: dict[str, object] = option({}, "Extra arguments for the optimiser. For adam, adamw and rmsprop, eps defaults to 1e-5.")
-    schedule: Schedules = field(default_factory=Schedules)
 
-    # Off-policy algorithms
-    replay_buffer: ReplayBuffer = field(default_factory=ReplayBuffer)
-    dqn: DQN = field(default_factory=DQN)
-    r2d1: R2D1 = field(default_factory=R2D1)
-    sac: SAC = field(default_factory=SAC)
-    td3: TD3 = field(default_factory=TD3)
 
-    # Multi-agent games
-    multi_agent: MultiAgent = field(default_factory=MultiAgent)
-    self_play: SelfPlay = field(default_factory=SelfPlay)
-    search: Search = field(default_factory=Search)
+@dataclass
+class Computing:
+    """Backend, sampler and device."""
 
-    # Demonstrations and learned rewards
-    dataset: Dataset = field(default_factory=Dataset)
-    bc: BC = field(default_factory=BC)
-    reward_model: dict[str, Any] | Factory | None = option(None, "A learned reward: gail imitates the dataset; rnd adds a novelty bonus; or your own RewardModel, as an import path or a mapping with a _target_.", names_code=True)
-    reward_model_weight: float = option(1.0, "The weight of the reward model's output in the training reward.")
-    env_reward_weight: float | None = option(None, "The weight of the environment's reward when there is a reward model. null means 0 with gail, and 1 otherwise.")
-    gail: GAIL = field(default_factory=GAIL)
-    rnd: RND = field(default_factory=RND)
-
-    # Backend, sampler and device
     backend: Literal["auto", "fused", "torch"] = option("auto", "fused traces the networks and the loss, and runs them with compiled CPU kernels; torch is plain PyTorch; auto uses fused where it can. The start-up message says which is used, and why.", free=True)
     sampler: Literal["lockstep", "alternating", "async"] = option("lockstep", "How rollouts are collected: lockstep steps all environments together; alternating steps half of them in workers while the policy acts for the other half; async lets each worker run at its own pace, also during updates.", free=True)
-    actors: Actors = field(default_factory=Actors)
     device: str = option("auto", "cpu, cuda, cuda:1 or mps. auto uses a batched simulator's device; otherwise CUDA, if it is available and the network is large enough to benefit.", per_call=True)
     num_threads: int | Auto = option("auto", "CPU threads for the learner. auto uses as many available cores as help; with the torch backend, all for large networks and one for small ones.", least=1, most=1024, per_call=True)
     cuda_deterministic: bool = option(False, "Use only deterministic algorithms, so that CUDA runs are reproducible bit for bit.", free=True)
     bf16: bool = option(False, "Run the networks' forward passes in bfloat16.", free=True)
-    compile: bool = option(False, "Compile the loss with torch.compile.", free=True)
-    cuda_graphs: bool = option(False, "On CUDA, run action selection and each gradient step as CUDA graphs.", free=True)
+    compile: bool = option(False, "Compile the loss with torch.compile.", free=True, needs=lambda run: not (run.cuda_graphs and can_capture_graphs(run.device)))
+    cuda_graphs: bool = option(False, "On CUDA, run action selection and each gradient step as CUDA graphs.", free=True, needs=lambda run: can_capture_graphs(run.device))
 
-    # Evaluation
+
+@dataclass
+class Evaluation:
+    """Evaluation."""
+
     eval_interval: int | None = option(50_000, "Frames between evaluations. There is also one at the start and one at the end. null turns all of them off.", least=1, free=True)
-    eval_episodes: int = option(10, "Episodes per evaluation.", least=1, most=1_000_000, free=True)
+    eval_episodes: int = option(10, "Episodes per evaluation.", least=1, most=1_000_000, free=True, shapes=SCORE)
     eval_num_envs: int | Auto = option("auto", "The number of evaluation environments. 0 evaluates on the training environments. auto uses up to num_envs if the seed determines the episode, and otherwise one.", least=0, most=262_144, free=True)
-    eval_seeds: list[int] | None = option(None, "The seeds of the evaluation episodes. null derives eval_episodes seeds from the run's seed.", least=0, free=True)
-    eval_steps: int = option(27_000, "Stop an evaluation episode at this length, and count it as unfinished.", least=1, free=True)
-    eval_deterministic: bool = option(True, "Evaluate with the most likely action. false samples actions.", free=True)
-    eval_suites: dict[str, object] = option({}, "Extra named tasks to play at each evaluation, logged as eval/<name>/...", free=True)
+    eval_seeds: list[int] | None = option(None, "The seeds of the evaluation episodes. null derives eval_episodes seeds from the run's seed.", least=0, free=True, shapes=SCORE)
+    eval_steps: int = option(27_000, "Stop an evaluation episode at this length, and count it as unfinished.", least=1, free=True, shapes=SCORE)
+    eval_deterministic: bool = option(True, "Evaluate with the most likely action. false samples actions.", free=True, shapes=ENV | SCORE)
+    eval_suites: dict[str, object] = option({}, "Extra named tasks to play at each evaluation, logged as eval/<name>/...", free=True, shapes=ENV | SCORE)
     best_metric: str = option("eval/return", "The metric that best.pt, stop_at and sweepers use. Higher is better; prefix it with a minus if lower is better.", free=True)
     stop_at: float | None = option(None, "Stop training when best_metric reaches this value.", free=True)
     render: bool = option(False, "Render training episodes, or with mode=eval the evaluation episodes: in a window, or as videos if there is no display.", per_call=True)
@@ -348,13 +194,17 @@ class Config:
     render_episodes: int = option(1, "How many episodes to render per evaluation, and per evaluation suite.", least=1, free=True)
     render_interval: int = option(100_000, "Frames between videos of training episodes.", least=1, free=True)
 
-    # Checkpoints and logging
+
+@dataclass
+class Saving:
+    """Checkpoints and logging."""
+
     log_dir: Path | None = option(None, "The run folder. If it already has a checkpoint, that run resumes. null creates a new folder under outputs/.", per_call=True)
-    load_path: Path | None = option(None, "Start from the policy that this run folder stands for, or from this checkpoint, with its environment and network settings. Also takes the zip of an SB3 PPO, DQN, SAC, TD3 or DDPG model.")
-    vec_normalize_path: Path | None = option(None, "The VecNormalize file that belongs to the SB3 zip at load_path, or none if it has none.")
-    load_partial: bool = option(False, "Load the weights at load_path that still fit when the spaces or the network have changed, and list the rest.")
-    reset_std: bool = option(False, "After loading load_path, reset the policy's standard deviation to log_std_init.")
-    freeze_normalizer: bool = option(False, "Do not update the observation statistics. They stay as loaded, or as estimated from the initial random steps.")
+    load_path: Path | None = option(None, "Start from the policy that this run folder stands for, or from this checkpoint, with its environment and network settings. Also takes the zip of an SB3 PPO, DQN, SAC, TD3 or DDPG model.", shapes=START)
+    vec_normalize_path: Path | None = option(None, "The VecNormalize file that belongs to the SB3 zip at load_path, or none if it has none.", shapes=START)
+    load_partial: bool = option(False, "Load the weights at load_path that still fit when the spaces or the network have changed, and list the rest.", shapes=START)
+    reset_std: bool = option(False, "After loading load_path, reset the policy's standard deviation to log_std_init.", shapes=START, needs=_has_std)
+    freeze_normalizer: bool = option(False, "Do not update the observation statistics. They stay as loaded, or as estimated from the initial random steps.", needs=_normalizes_obs)
     resume_ignore: list[str] = option([], "Keys that may differ when a run resumes, such as env_kwargs.scratch_dir. code declares that a change of code, Trainer or network does not matter. replay_buffer also lets a run resume without the frames of any damaged chunk.", per_call=True)
     trust_code: bool = option(False, "Let the settings stored with a run import code, call resolvers and name remote addresses that you have never given yourself. Set it only for a folder whose author you trust.", per_call=True)
     log_interval: int = option(10_000, "Frames between rows of logged metrics.", least=1, free=True)
@@ -367,48 +217,83 @@ class Config:
     use_wandb: bool = option(True, "Also log to Weights & Biases (wandb).", free=True)
     name: str | None = option(None, "The run's name in wandb. null uses the run folder's name, or in a sweep the overrides.", free=True)
     group: str | None = option(None, "The run's group in wandb. null uses the sweep folder's name.", free=True)
-    wandb: Wandb = field(default_factory=Wandb)
+
+
+@dataclass
+class Schedules:
+    """Schedules."""
+
+    section = "schedule"
+    learning_rate: Schedule | Literal["auto", "adaptive"] = option("auto", "A multiplier on learning_rate: auto, which for PPO is 1 / (1 + updates / 250) down to 0.2, and for other algorithms constant; constant; linear or cosine, which decay from 1 to 0 over num_frames; a list of [frames, multiplier] points, interpolated linearly; adaptive, which keeps the KL divergence near kl_target; or in Python, a function of the remaining fraction of num_frames.")
+    entropy_coef: Schedule = option("constant", "A multiplier on entropy_coef. Takes the same values as schedule.learning_rate, except auto and adaptive.")
+    clip_param: Schedule = option("constant", "A multiplier on clip_param. Takes the same values as schedule.learning_rate, except auto and adaptive.")
+    actor_ramp: bool = option(False, "Warm up the actor's learning rate: start at 1% of its setting, and raise it only while the KL divergence stays near kl_target. This protects a loaded policy that is nearly deterministic.")
+    kl_target: float = option(0.01, "The target KL divergence for adaptive and actor_ramp. The learning rate is divided by 1.5 after an update above twice the target, and multiplied by 1.5 after one below half of it.", above=0)
+
+
+@dataclass
+class Curriculum:
+    """A curriculum."""
+
+    section = "curriculum"
+    kind: Literal["none", "staged", "adaptive"] = option("none", "The type of curriculum. Set it with curriculum=none, staged or adaptive.", shapes=ENV)
+    tasks: list[object] = option([], "The tasks, easiest first. Each may have env, env_kwargs, options (passed to reset) and setting (passed to the environment's set_curriculum).", shapes=ENV)
+    window: int = option(100, "How many recent episodes a task's success rate is computed from. Replayed episodes do not count.", least=1)
+    threshold: float = option(0.8, "For staged: the success rate at which training moves to the next task.", least=0, most=1)
+    rehearsal: float = option(0.1, "For staged: the fraction of episodes that use earlier tasks.", least=0, most=0.99)
+    floor: float = option(0.1, "For adaptive: the fraction of episodes that is spread evenly over all tasks.", least=0, most=1)
+
+
+@dataclass
+class FailureBuffer:
+    """Replaying episodes."""
+
+    section = "failure_buffer"
+    size: int | None = option(None, "How many episodes (a seed and a task each) to keep for replaying. null or 0 turns the buffer off.", least=0)
+    priority: Literal["failure", "plr"] = option("failure", "Which episodes to replay: failure keeps failed episodes until they are solved; plr is Prioritized Level Replay.")
+    target: float = option(0.75, "For failure: replay often enough to keep the overall success rate near this value.", least=0, most=1)
+    share: float = option(0.5, "For plr: the fraction of episodes that are replays.", least=0, most=0.99)
+    temperature: float = option(0.1, "For plr: the temperature of rank-based sampling. Lower values favour the top-ranked episodes more.", above=0)
+    staleness: float = option(0.3, "For plr: the staleness coefficient, which favours episodes that have not been played for a while.", least=0, most=1)
+    load_path: Path | None = option(None, "Fill the buffer at the start from a failure_buffer.jsonl, or from a run folder that has one.", shapes=START)
+
+
+@dataclass
+class Actors:
+    """The asynchronous sampler."""
+
+    section = "actors"
+    inference: Literal["auto", "workers", "central"] = option("auto", "With sampler=async, where actions are computed: workers; or central, in dynamic batches in the learner's process. auto uses the workers for a small actor that runs entirely on the fused backend.", free=True)
+    min_batch: int = option(1, "For central inference: how many environments to wait for before computing actions.", least=1, free=True)
+    max_batch: int = option(1024, "For central inference: the most environments in one batch. One worker's environments are never split.", least=1, free=True)
+    timeout: float = option(0.002, "For central inference: how many seconds to wait for min_batch.", least=0, free=True)
+    queue: int = option(2, "With sampler=async: a worker pauses when this many of its unrolls are waiting for the learner.", least=1, free=True)
+    max_lag: int = option(20, "With sampler=async: drop an unroll that began more than this many updates ago.", least=0, free=True)
+
+
+@dataclass
+class Wandb:
+    """Weights & Biases."""
+
+    section = "wandb"
+    project: str | None = option(None, "The wandb project. null uses WANDB_PROJECT, or else briskrl.", free=True)
+    entity: str | None = option(None, "The wandb team or user.", free=True)
+    tags: list[str] = option([], "Tags for the wandb run.", free=True)
+    mode: Literal["auto", "online", "offline", "disabled"] = option("auto", "auto follows WANDB_MODE if it is set. Otherwise it is online if you are logged in, and offline if not.", free=True)
+    save_best: bool = option(False, "At the end, upload best.pt and config.yaml as an artifact.", free=True)
+
+
+@dataclass
+class Config(Saving, Evaluation, Computing, Clipping, Learning, ContinuousActions, Network, Workers, Environment, Purpose):
+    """The keys that are in no section, as an `Algorithm` reads them."""
 # fmt: on
 
 
-OPTIONS = {each.name.replace(".", "_"): each for each in options_of(Config)}
-DEFAULTS = {key: each.default for key, each in OPTIONS.items()}
-SECTIONS = {each.name.partition(".")[0] for each in OPTIONS.values() if "." in each.name}
-DEFAULT_MINIBATCH_SIZE = 64
-
-# Untyped, because Hydra would refuse 1e6 for an int and turn false into "False". `validate` checks.
-store_schema(asdict(Config()))
+SECTIONS = (Config, Schedules, Curriculum, FailureBuffer, Actors, Wandb)
 
 
-def flatten(settings: Mapping[str, Any], own: Collection[str] = ()) -> dict[str, Any]:
-    """Turn `schedule.learning_rate` into `schedule_learning_rate`. Other mappings stay whole.
-
-    Args:
-        own: the options that a trainer has added.
-    """
-    sections = SECTIONS - LATER_SECTIONS.intersection(own)
-    # A section whose lines are all comments reads as null.
-    filled = {k: v for k, v in settings.items() if k not in sections or v is not None}
-    flat = {}
-    for key, value in nest(filled).items():
-        if key not in sections:
-            flat[key] = value
-        elif isinstance(value, Mapping):
-            flat |= {f"{key}_{inner}": item for inner, item in value.items()}
-        else:
-            inner = [each.name for each in OPTIONS.values() if each.name.startswith(f"{key}.")]
-            raise UserError(f"{key}={value} is a section, not a key. Its keys: {', '.join(inner)}.")
-    return flat
-
-
-def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Fill in the defaults, and refuse settings that cannot go together."""
-    config = flatten(asdict(Config())) | dict(flat)
-    for key, value in config.items():
-        refuse_placeholders(key, value)
-    config |= {key: each.check(config[key]) for key, each in OPTIONS.items()}
-    if config["curriculum_tasks"] and "curriculum_kind" not in flat:
-        raise UserError("curriculum.tasks is given, so add curriculum=staged or adaptive.")
+def validate(config: dict[str, Any]) -> dict[str, Any]:
+    """Refuse settings that cannot go together. Each has been checked by itself."""
     if config["recurrent"] is True:
         config["recurrent"] = "gru"
     if config["mode"] in ("eval", "record", "export") and not config["load_path"]:
@@ -416,19 +301,9 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
     for key in ("load_partial", "reset_std"):
         if config[key] and not config["load_path"]:
             raise UserError(f"{key}=true needs load_path.")
-    if str(config["reward_model"]).lower() in REWARD_MODELS:
-        config["reward_model"] = config["reward_model"].lower()
-    if config["dqn_epsilon_frames"] is None:
-        if config["num_frames"] is None:
-            raise UserError("dqn.epsilon_frames=null is a share of num_frames, which is null too.")
-        config["dqn_epsilon_frames"] = max(1, config["num_frames"] // 10)
     if config["tensorboard"]:
         require("tensorboard", "tensorboard", "tensorboard=true")
     _check_sharing(config)
-    if config["algorithm"] == "bc":
-        check_cloning(config)
-    elif config["algorithm"] not in ON_POLICY:
-        check_off_policy(config)
     if config["success_rule"] == "any" and config["success_return"] is not None:
         raise UserError("success_rule=any is for the infos, but success_return decides.")
     if config["sampler"] == "async" and config["actors_min_batch"] > config["actors_max_batch"]:
@@ -458,39 +333,6 @@ def validate(flat: Mapping[str, Any]) -> dict[str, Any]:
     return config
 
 
-def inert_keys(config: Mapping[str, Any], layout: Layout) -> set[str]:
-    """Return the keys that other settings, or the spaces, leave with no effect."""
-    config = {**DEFAULTS, **config}  # a trainer's own option may have taken a section's place
-    has_std = layout.actions.continuous and config["action_distribution"] != "beta"
-    normalizes_obs = config["normalize_obs"] and layout.observations.vector_size
-    has_effect = {
-        "scale_actions": has_std and config["action_distribution"] == "gaussian",
-        "obs_clip": normalizes_obs,
-        "reward_clip": config["normalize_reward"],
-        "normalize_epsilon": normalizes_obs or config["normalize_reward"],
-        "text_length": any(is_text(leaf) for _, leaf in leaves(layout.observation_space)),
-        "log_std_init": has_std,
-        "frame_padding": config["frame_stack"] > 1,
-        "reset_std": has_std,
-        "advantage_noise": config["normalize_advantage"],
-        "gsde_interval": config["exploration"] == "gsde",
-        "noise_beta": config["exploration"] == "colored",
-        "freeze_normalizer": normalizes_obs,
-        "replay_buffer_importance": config["replay_buffer_priority"],
-        "replay_buffer_check_goals": config["replay_buffer_hindsight"],
-        "sac_target_entropy": config["sac_learn_temperature"],
-        "td3_target_noise_clip": config["td3_target_noise"],
-        "self_play_interval": config["self_play_pool_size"],
-        "self_play_sampling": config["self_play_pool_size"],
-        "self_play_share": config["self_play_pool_size"] or config["self_play_opponent"],
-        "self_play_kl_interval": config["self_play_kl_coef"],
-        "gail_absorbing": config["gail_inputs"] != "final",
-        "search_noise_alpha": config["search_noise_share"],
-        "search_temperature": config["search_temperature_moves"],
-    }
-    return {key for key, effect in has_effect.items() if not effect}
-
-
 def minibatch_size(num_envs: float, config: Mapping[str, Any]) -> int:
     samples = math.ceil(num_envs * config["rollout_steps"])
     if config["num_minibatches"]:
@@ -513,7 +355,7 @@ def check_minibatches(num_envs: float, config: Mapping[str, Any]) -> int:
             )
     size = minibatch_size(num_envs, config)
     is_one_step = size == samples and config["ppo_epoch"] == 1
-    adapts = config["schedule_learning_rate"] == "adaptive" or config.get("schedule_actor_ramp")
+    adapts = config["schedule_learning_rate"] == "adaptive" or config["schedule_actor_ramp"]
     if is_one_step and (config["target_kl"] or adapts):
         raise UserError(
             "target_kl, an adaptive rate and schedule.actor_ramp follow the KL divergence before each"
@@ -529,9 +371,8 @@ def _check_sharing(config: Mapping[str, Any]) -> None:
     actor, critic = (widths(size or sizes[0], config["num_layers"])[:count] for size in sizes)
     if len(actor) < count or actor != critic:
         raise UserError(f"shared_layers={count}, but the networks begin {actor} and {critic}.")
-    for key in ("critic_only_keys", "multi_agent_central_critic"):
-        if count and config[key]:
-            name = OPTIONS[key].name
+    for name in ("critic_only_keys", "multi_agent.central_critic"):
+        if count and config[name.replace(".", "_")]:
             raise UserError(f"With {name} the inputs differ, so shared_layers must be 0.")
 
 

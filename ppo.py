@@ -4,11 +4,10 @@ A2C and IMPALA are this with one pass and no clip: at a ratio of 1, the gradient
 that of the log probability.
 
 Change the loss in `ppo_loss`. It is the only definition: the fused back end records it, and plays
-the recording.
+the recording. `PPOAlgorithm`, in briskrl/algorithms/on_policy.py, says which keys apply.
 """
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import chain
 
 import numpy as np
@@ -16,12 +15,11 @@ import torch
 from torch import Tensor
 
 from briskrl.agents import Agent
-from briskrl.backends.contract import Backend, BackendInfo, Loss, LossSettings
-from briskrl.backends.engine import BackendOptions, Engine
+from briskrl.backends.contract import Backend, Loss, LossSettings
 from briskrl.distributed import ProcessGroup
 from briskrl.errors import UserError, require_finite_statistics
-from briskrl.interfaces import Actor
-from briskrl.learner import Learner
+from briskrl.learner import MinibatchLearner, scaled_rewards, update_normalizer
+from briskrl.policies import Parts
 from briskrl.rollouts import Array, Batch, RolloutStorage, numpy_if_cpu
 from briskrl.state import State
 
@@ -94,7 +92,7 @@ class PPO:
 
     def update(self, rollouts: RolloutStorage, backend: Backend) -> dict[str, float]:
         """Improve the agent on a rollout, and return the mean statistics of the minibatches."""
-        rewards = self._scaled_rewards(rollouts)
+        rewards = scaled_rewards(self.agent, rollouts, self.gamma, self.group)
         rollouts.compute_targets(rewards, self.gamma, self.gae_lambda, self.vtrace_limits)
         minibatches = chain.from_iterable(
             rollouts.minibatches(self.minibatch_size, self.generator) for _ in range(self.ppo_epoch)
@@ -113,17 +111,8 @@ class PPO:
 
         remedy = ", or normalize_obs=true normalize_reward=true"
         statistics = require_finite_statistics(backend.statistics(), remedy=remedy)
-        # Only now, so that the rollout was both collected and learnt from with the same inputs.
-        if normalizer := self.agent.obs_normalizer:
-            normalizer.merge(rollouts.real(rollouts.observations["vector"]), self.group)
+        update_normalizer(self.agent, rollouts, self.group)
         return statistics | explained_variance(rollouts)
-
-    def _scaled_rewards(self, rollouts: RolloutStorage) -> Tensor:
-        normalizer = self.agent.reward_normalizer
-        if normalizer is None:
-            return rollouts.rewards
-        normalizer.merge(rollouts.real(rollouts.discounted_rewards(self.gamma)), self.group)
-        return normalizer.forward(rollouts.rewards)
 
     def state_dict(self) -> State:
         return {"generator": self.generator.bit_generator.state}
@@ -132,55 +121,30 @@ class PPO:
         self.generator.bit_generator.state = state["generator"]
 
 
-class PPOLearner(Learner):
+class PPOLearner(MinibatchLearner):
     """Joins `PPO` to the training loop, and to the back end that computes it."""
 
     checkpoint_key = "ppo"
-    # What the loop may ask of this learner. `Learner` says what each means.
-    corrects_lag = averages_over_ranks = computes_advantages = sets_mode = True
+    corrects_lag = computes_advantages = True  # `Learner` says what these mean
 
-    def __init__(
-        self,
-        ppo: PPO,
-        agent: Agent,
-        optimizer: torch.optim.Optimizer,
-        rollouts: RolloutStorage,
-        options: BackendOptions,
-    ) -> None:
-        super().__init__(agent, optimizer, rollouts)
-        self.ppo, self._options = ppo, options
+    def __init__(self, parts: Parts, ppo: PPO) -> None:
+        super().__init__(parts, ppo.settings, ppo.minibatch_size)
+        self.ppo, ppo.group = ppo, parts.group
 
-    @property
-    def loss(self) -> Loss:
-        return self.ppo.loss
-
-    @cached_property
-    def backend(self) -> Backend:
-        """Chosen at its first use, since a callback's `on_start` may yet change the agent."""
-        engine = Engine(self.agent, self.optimizer, self._options)
-        return engine.on_policy(
-            self.rollouts, self.loss, self.ppo.settings, self.ppo.minibatch_size
-        )
-
-    @cached_property
-    def actor(self) -> Actor:
-        return self.backend.actor
-
-    @property
-    def backend_info(self) -> BackendInfo:
-        return self.backend.info
+    def loss(
+        self, agent: Agent, batch: Batch, settings: LossSettings
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        return self.ppo.loss(agent, batch, settings)
 
     def prepare(self, rollouts: RolloutStorage) -> None:
         """Compute the values, the bootstraps, and for a lagged rollout V-trace's ratios."""
-        critic = self.backend.critic
         if rollouts.is_lagged:
             acted = rollouts.log_probs.clone()
-            critic.recompute()
-            critic.compute_values(rollouts.final_observations, rollouts.final_rows)
+            self.backend.critic.recompute()
+        super().prepare(rollouts)
+        if rollouts.is_lagged:
             rollouts.log_rhos = rollouts.log_probs - acted
             rollouts.carry_between_columns(self.ppo.gamma)
-        else:
-            critic.compute_values(rollouts.final_observations, rollouts.final_rows)
 
     def update(self, rollouts: RolloutStorage) -> dict[str, float]:
         return self.ppo.update(rollouts, self.backend)

@@ -15,17 +15,12 @@ class BuildInsidePackage(build_py):
         super().run()
         if self.editable_mode:
             return
-        top = Path(self.build_lib)
-        package = top / "briskrl"
-        for name in self.py_modules:
-            (top / f"{name}.py").replace(package / f"{name}.py")
+        package = Path(self.build_lib, "briskrl")
+        for name in ("trainer", "agents", "ppo", "rollouts", "config"):
+            shutil.copy(f"{name}.py", package)
             (package / f"{name}.pyi").unlink(missing_ok=True)
         shutil.rmtree(package / "conf", ignore_errors=True)  # of an earlier build
-        (top / "conf").replace(package / "conf")
-        shutil.copy(package / "bare_names.py", top / "_briskrl_bare_names.py")
-        (top / "briskrl.pth").write_text(
-            "import _briskrl_bare_names; _briskrl_bare_names.install()\n"
-        )
+        shutil.copytree("conf", package / "conf", ignore=shutil.ignore_patterns("__pycache__"))
 
 
 setup(cmdclass={"build_py": BuildInsidePackage})

@@ -3,94 +3,84 @@
     python trainer.py env=Hopper-v5 num_frames=1e6
 
 To change a part, subclass `Trainer` and override its hook. An override names only the config keys
-that it uses, and a parameter with a new name becomes a new option.
+that it uses, and a parameter with a new name becomes a new option. What follows the `*` in
+a hook's signature is no key, and no override gets it.
 """
 
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
 from omegaconf import DictConfig
 
-from briskrl import config as schema
-from briskrl.agents import Agent, noise_layout_of
-from briskrl.algorithms.anchored_ppo import AnchoredPPOLearner
-from briskrl.app import algorithms, datasets, environments, games, modes, rewards
+from briskrl.agents import Agent
+from briskrl.algorithm import Algorithm
+from briskrl.app import entry, environments, modes
 from briskrl.app.building import build_training
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.checking import check
-from briskrl.app.configuration import configure, configure_policy
-from briskrl.app.hooks import HOOKS, added_options, schema_of, settings_of
+from briskrl.app.hooks import HOOKS, settings_of
 from briskrl.app.job import open_job
-from briskrl.app.resources import require_room
 from briskrl.app.routing import Router, hook
 from briskrl.app.run import Run
 from briskrl.app.training import Training
 from briskrl.backends.contract import Loss, LossSettings
-from briskrl.callbacks import Callback
+from briskrl.config import DEFAULT_MINIBATCH_SIZE
 from briskrl.curricula.buffer_file import dump_buffer
 from briskrl.curricula.builtin import Curriculum, adaptive, staged
 from briskrl.curricula.replay import FailureBuffer, LevelBuffer, LevelReplay
+from briskrl.datasets.source import DatasetSource
 from briskrl.distributed import ProcessGroup
-from briskrl.envs.adapters.gymnasium_vector import VectorEnvs
 from briskrl.envs.contract import Envs
 from briskrl.envs.frames import Padding
 from briskrl.envs.make import EnvSetting, WrapperSetting, env_recipe
-from briskrl.envs.pool import Pool
-from briskrl.envs.vectorize import vectorize
 from briskrl.episodes import Episode, SuccessCriterion
 from briskrl.errors import UserError
-from briskrl.games.parts import PolicyEnvs
-from briskrl.games.policy import GamePolicy
-from briskrl.games.search_rollouts import SearchRollouts
 from briskrl.interfaces import Sampler
 from briskrl.learner import Learner
 from briskrl.networks.encoders import EncoderSetting
 from briskrl.networks.layers import widths
 from briskrl.optimizers import OptimizerSetting, make_optimizer, parameter_groups
-from briskrl.policy import Policy
-from briskrl.ppo import PPO, PPOLearner
-from briskrl.replay.buffer import ReplayBuffer
+from briskrl.policies import Parts
+from briskrl.ppo import PPO
+from briskrl.replay.building import ReplayBuffer, ReplaySettings, replay_buffer
 from briskrl.reporting.aggregators import Aggregator, InfosAggregator
-from briskrl.rewards.model import RewardModel
+from briskrl.rewards.building import RewardModel, RewardModelSetting, build_model
 from briskrl.rollouts import RolloutStorage
-from briskrl.sampling.alternating import AlternatingSampler
-from briskrl.sampling.asynchronous.sampler import ActorSettings, AsyncSampler
-from briskrl.sampling.lockstep import LockstepSampler
-from briskrl.sampling.on_device import DeviceSampler
 from briskrl.sampling.scheduler import EpisodeScheduler
-from briskrl.sampling.worker_side import WorkerSideSampler
 from briskrl.seeding import derive_seed, separate_randomness
-from briskrl.settings import hydra_job
-from briskrl.settings.command_line import launch
-from briskrl.settings.composition import from_config, from_keywords
-from briskrl.settings.resume_command import as_hydra_job
 from briskrl.state import State
 from briskrl.storage.folder import BEST, CHECKPOINT, Summary
 
-__all__ = ["Callback", "Learner", "Trainer", "load_policy", "train"]
+Part = TypeVar("Part")
 
 
 class Trainer:
-    """Builds the parts of a run from its config, and trains."""
+    """Builds the parts of a run from its config, and trains.
+
+    Attributes:
+        defaults: a subclass's values for any keys, laid over its algorithm's.
+    """
+
+    defaults: ClassVar[Mapping[str, object]] = {}
 
     # The loop
 
     @classmethod
     @hook
-    def run(cls, mode: str) -> Summary:
+    def run(cls, mode: str, *, router: Router) -> Summary:
         """Train, check, evaluate, record or export, and return the summary."""
-        router = Router.current()
         if mode == "export":
             return modes.export_saved(router)
         if mode == "check":
             return check(router)
         with separate_randomness(derive_seed(router.config["seed"], "callbacks")):
-            callbacks = router.build(Callbacks)
+            of_method = router.call("build_callbacks") if mode == "train" else []
+            callbacks = Callbacks([*of_method, *router.config["callbacks"]])
         with open_job(router) as job:
             if mode in ("eval", "record"):
                 modes.evaluate_saved(job, callbacks)
@@ -176,9 +166,8 @@ class Trainer:
         atari_preprocessing: bool,
         num_envs: int,
         render_mode: str | None = None,
-        *,
-        atari_protocol: bool,
-        frame_padding: Padding,
+        atari_protocol: bool = False,
+        frame_padding: Padding = "first",
     ) -> Any:
         """Return one environment. `rank` is its index, and `seed` is its own."""
         kwargs = env_kwargs | eval_env_kwargs if evaluating else env_kwargs
@@ -200,15 +189,17 @@ class Trainer:
     @classmethod
     @hook
     def make_vec_envs(
-        cls, evaluating: bool, task: object, seed: int, num_envs: int, num_workers: int | str
+        cls,
+        evaluating: bool,
+        task: object,
+        seed: int,
+        num_envs: int,
+        num_workers: int | str,
+        *,
+        router: Router,
     ) -> Any:
         """Return the environments: briskrl's own pool, an SB3 VecEnv or a Gymnasium VectorEnv."""
-        router = Router.current()
-        how = environments.vectorization(
-            router, evaluating, num_envs=num_envs, num_workers=num_workers
-        )
-        factory = environments.task_variant(router, task, evaluating, num_envs=how.num_envs)
-        return vectorize(factory, derive_seed(seed, evaluating), environments.encoding(router), how)
+        return environments.vectorized(router, evaluating, task, seed, num_envs, num_workers)
 
     @classmethod
     @hook
@@ -226,7 +217,6 @@ class Trainer:
         log_std_init: float,
         normalize_obs: bool,
         normalize_reward: bool,
-        *,
         layer_norm: bool,
         orthogonal_init: bool,
         action_distribution: str,
@@ -238,11 +228,12 @@ class Trainer:
         obs_clip: float | None,
         reward_clip: float | None,
         normalize_epsilon: float,
+        *,
+        method: Algorithm,
         agent_class: Callable[..., Agent] | None = None,
     ) -> Agent:
-        """Return an `Agent`; or for an off-policy algorithm, its own kind."""
-        return algorithms.agent_builder(agent_class)(
-            envs.layout,
+        """For PPO, return an `Agent` with these arguments."""
+        network = dict(  # noqa: C408 (they are keyword arguments)
             encoder=encoder,
             actor_widths=widths(hidden_size, num_layers),
             critic_widths=widths(
@@ -267,6 +258,8 @@ class Trainer:
             reward_clip=reward_clip,
             normalize_epsilon=normalize_epsilon,
         )
+        agent = method.using(agent_class=agent_class).agent(envs.layout, network)
+        return _as_asked(agent, agent_class)
 
     @classmethod
     @hook
@@ -277,7 +270,6 @@ class Trainer:
         critic_learning_rate: float | None,
         optimizer: OptimizerSetting,
         optimizer_kwargs: dict[str, object],
-        *,
         schedule_actor_ramp: bool,
     ) -> torch.optim.Optimizer:
         if schedule_actor_ramp and critic_learning_rate is None:  # the ramp is for the first group
@@ -288,13 +280,15 @@ class Trainer:
     @classmethod
     @hook
     def build_rollouts(
-        cls, envs: Envs, agent: Agent, device: torch.device, rollout_steps: int
+        cls,
+        envs: Envs,
+        agent: Agent,
+        device: torch.device,
+        rollout_steps: int,
+        *,
+        method: Algorithm,
     ) -> RolloutStorage:
-        searches = Router.current().config["algorithm"] == "alphazero"
-        kind = SearchRollouts if searches else RolloutStorage
-        storage = partial(kind, rollout_steps, envs.num_envs, envs.layout, agent.state_size)
-        require_room(storage(torch.device("meta")), device)
-        return storage(device)
+        return method.rollouts(rollout_steps, envs, agent, device)
 
     @classmethod
     @hook
@@ -306,31 +300,15 @@ class Trainer:
         optimizer: torch.optim.Optimizer,
         rollouts: RolloutStorage,
         process_group: ProcessGroup,
+        parts: Parts,
         *,
-        learner_class: Callable[..., Any] | None = None,
+        method: Algorithm,
+        learner_class: Callable[..., Learner] | None = None,
     ) -> Learner:
-        """Return the algorithm. PPO's learner serves A2C and IMPALA too."""
-        router = Router.current()
-        if router.config["algorithm"] in algorithms.OFF_POLICY:
-            parts = envs, agent, optimizer, rollouts, process_group
-            return algorithms.build_off_policy_learner(*parts, learner_class)
-        if router.config["algorithm"] == "alphazero":
-            return games.alphazero_learner(agent, optimizer, rollouts, process_group, learner_class)
-        if router.config["algorithm"] == "bc":
-            return datasets.cloning_learner(
-                agent, optimizer, rollouts, process_group, learner_class
-            )
-        if learner_class:
-            raise UserError(
-                "learner_class is for the off-policy algorithms. Give algorithm=... too."
-            )
-        schema.check_minibatches(envs.moves_per_step, router.config)
-        ppo = router.call("build_ppo", envs=envs, device=device, agent=agent, optimizer=optimizer)
-        ppo.group = process_group
-        options = router.backend_options()
-        if environments.own_setting(router, "self_play_kl_coef"):
-            return router.build(AnchoredPPOLearner, ppo, agent, optimizer, rollouts, options)
-        return PPOLearner(ppo, agent, optimizer, rollouts, options)
+        """For PPO, return a `PPOLearner` around the result of `build_ppo`."""
+        own = {"envs": envs, "agent": agent, "optimizer": optimizer, "rollouts": rollouts}
+        parts = replace(parts, **own, group=process_group)  # type: ignore[arg-type]
+        return _as_asked(method.using(learner_class=learner_class).learner(parts), learner_class)
 
     @classmethod
     @hook
@@ -353,14 +331,14 @@ class Trainer:
         target_kl: float | None,
         vtrace_rho: float,
         vtrace_c: float,
-        *,
         advantage_noise: float | str,
+        *,
         loss: Loss | None = None,
     ) -> PPO:
         if isinstance(advantage_noise, str):  # 0.05 means something only for returns of scale 1
             advantage_noise = 0.05 if getattr(agent, "reward_normalizer", None) else 0.0
         samples = math.ceil(envs.moves_per_step * rollout_steps)
-        size = minibatch_size or min(samples, schema.DEFAULT_MINIBATCH_SIZE)
+        size = minibatch_size or min(samples, DEFAULT_MINIBATCH_SIZE)
         return PPO(
             agent,
             LossSettings(
@@ -395,28 +373,29 @@ class Trainer:
         replay_buffer_priority: float,
         replay_buffer_importance: float,
         replay_buffer_hindsight: bool | int,
+        replay_buffer_check_goals: bool,
+        *,
+        method: Algorithm,
     ) -> ReplayBuffer:
         """Return what an off-policy learner keeps its experience in."""
-        return algorithms.replay_buffer(
-            envs,
-            agent,
-            device,
+        settings = ReplaySettings(
             size=replay_buffer_size,
-            gamma=gamma,
             n_step=replay_buffer_n_step,
-            frame_stack=frame_stack,
             priority=replay_buffer_priority,
             importance=replay_buffer_importance,
             hindsight=replay_buffer_hindsight,
+            check_goals=replay_buffer_check_goals,
         )
+        return replay_buffer(envs, agent, device, settings, gamma, frame_stack, method.sequences())
 
     @classmethod
     @hook
     def build_reward_model(
-        cls, envs: Envs, *, reward_model: rewards.RewardModelSetting
+        cls, envs: Envs, reward_model: RewardModelSetting, *, router: Router, dataset: DatasetSource
     ) -> RewardModel | None:
         """Return what replaces the rewards that the learner reads, or adds to them."""
-        return rewards.reward_model(envs.layout, reward_model)
+        is_off_policy = router.schema.applies("dataset_replay")
+        return build_model(reward_model, envs.layout, router.config, dataset, is_off_policy)
 
     @classmethod
     @hook
@@ -429,25 +408,24 @@ class Trainer:
         sampler: str,
         success_return: float | None,
         stagger_steps: int,
+        *,
+        method: Algorithm,
+        parts: Parts,
     ) -> Sampler:
         """Return what steps the environments and fills the rollouts."""
-        if isinstance(envs, PolicyEnvs):
-            return games.game_sampler(envs, scheduler, SuccessCriterion(success_return))
-        if Router.current().config["algorithm"] == "bc":
-            return datasets.cloning_sampler(rollouts, scheduler.rank)
-        common = rollouts, scheduler, SuccessCriterion(success_return), stagger_steps
-        noise = noise_layout_of(agent)
-        if isinstance(envs, VectorEnvs) and envs.device:
-            return DeviceSampler(envs, *common, noise)
-        if isinstance(envs, Pool):
-            if sampler == "async":
-                return AsyncSampler(envs, *common, agent, Router.current().build(ActorSettings))
-            if sampler == "alternating":
-                return AlternatingSampler(envs, *common, noise)
-            # Sending the weights to the workers costs more than a few steps win back.
-            if envs.allows_worker_side_inference and rollouts.steps > 4:
-                return WorkerSideSampler(envs, *common, noise)
-        return LockstepSampler(envs, *common, noise)
+        keys = {
+            "sampler": sampler,
+            "success_return": success_return,
+            "stagger_steps": stagger_steps,
+        }
+        parts = replace(parts, envs=envs, agent=agent, rollouts=rollouts)
+        return method.using(**keys).sampler(parts, scheduler)
+
+    @classmethod
+    @hook
+    def build_callbacks(cls, *, method: Algorithm) -> list[object]:
+        """Return those that are a part of the method. The user's `callbacks` come after them."""
+        return method.callbacks()
 
     @classmethod
     @hook
@@ -526,9 +504,11 @@ class Trainer:
 
     @classmethod
     @hook
-    def load_checkpoint(cls, run: Run, path: Path, vec_normalize_path: Path | None) -> None:
+    def load_checkpoint(
+        cls, run: Run, path: Path, vec_normalize_path: Path | None, *, router: Router
+    ) -> None:
         normalizers = None if run.resumed else vec_normalize_path
-        run.load_state_dict(Router.current().checkpoints.find(Path(path), normalizers).state)
+        run.load_state_dict(router.checkpoints.find(Path(path), normalizers).state)
 
     @classmethod
     @hook
@@ -546,9 +526,11 @@ class Trainer:
 
     @classmethod
     @hook
-    def structure_config(cls, config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    def structure_config(
+        cls, config: dict[str, Any], *, router: Router
+    ) -> dict[str, dict[str, Any]]:
         """Return, for each hook, its arguments from the flat config."""
-        table = Router.current().call("args_to_methods")
+        table = router.call("args_to_methods")
         return {name: {key: config[key] for key in table[name] if key in config} for name in table}
 
     # Ways in
@@ -556,38 +538,33 @@ class Trainer:
     @classmethod
     def cli(cls) -> None:
         """Be the command line, with the options that a subclass has added."""
-        launch(cls.main, schema_of(cls), added_options(cls))
+        entry.launch(cls, cls.main)
 
     @classmethod
     def main(cls, cfg: DictConfig | Mapping[str, object]) -> float | None:
         """Run a composed config. Return the last `best_metric`, with its sign, for a sweeper."""
-        composition = from_config(cfg)
-        with hydra_job.recording_refusal(composition.log_dir):
-            router = configure(cls, composition)
-        with as_hydra_job(cfg):
-            summary: dict[str, float] = router.call("run")
-        name = router.config["best_metric"]
-        if name.lstrip("-") not in summary:
-            hydra_job.refuse_if_searching(name)
-            return None
-        return -summary[name[1:]] if name.startswith("-") else summary[name]
+        return entry.run_config(cls, cfg)
 
     @classmethod
     def train(cls, **settings: object) -> Summary:
         """Run with the command line's keys as arguments, and return the summary."""
-        summary: Summary = configure(cls, from_keywords(settings)).call("run")
-        return summary
+        return entry.run_keywords(cls, settings)
 
     @classmethod
-    def load_policy(cls, path: str | Path, **settings: object) -> Policy | GamePolicy:
+    def load_policy(cls, path: str | Path, **settings: object) -> modes.AnyPolicy:
         """Load a run folder's result, a checkpoint or an SB3 zip. No environment is made.
 
         Args:
-            settings: `device`, `trust_code`, `vec_normalize_path`, or an `encoder` that cannot be
-                imported.
+            settings: `device`, `trust_code`, `vec_normalize_path`, or an `encoder` or `algorithm`
+                that cannot be imported.
         """
-        router, checkpoint = configure_policy(cls, path, settings)
-        return modes.rebuild_policy(router, checkpoint.state)
+        return modes.load_policy(cls, path, settings)
+
+
+def _as_asked(part: Part, kind: object) -> Part:
+    if isinstance(kind, type) and not isinstance(part, kind):
+        raise UserError(f"The algorithm has built a {type(part).__name__}, and no {kind.__name__}.")
+    return part
 
 
 train = Trainer.train

@@ -3,70 +3,70 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from briskrl import bare_names, checkout
-from briskrl.errors import UserError
+from briskrl import checkout
+from briskrl.errors import UserError as UserError
 
 if TYPE_CHECKING:
-    from briskrl.agents import Agent, Output
-    from briskrl.backends.contract import LossSettings
-    from briskrl.curricula.replay import LevelBuffer
-    from briskrl.episodes import Episode
-    from briskrl.networks.distributions import Distribution
-    from briskrl.ppo import ppo_loss
-    from briskrl.reporting.aggregators import Aggregator
-    from briskrl.rewards.model import Experience, RewardModel
-    from briskrl.rollouts import Batch, RolloutStorage
-    from briskrl.spaces.noise import Noise
-    from briskrl.spaces.text import tokenize
-    from briskrl.trainer import Callback, Learner, Trainer, load_policy, train
+    from briskrl.agents import Agent as Agent, Output as Output
+    from briskrl.algorithm import Algorithm as Algorithm
+    from briskrl.algorithms.networks import (
+        NetworkOptions as NetworkOptions,
+        OffPolicyAgent as OffPolicyAgent,
+    )
+    from briskrl.algorithms.on_policy import PPOAlgorithm as PPOAlgorithm
+    from briskrl.backends.contract import LossSettings as LossSettings
+    from briskrl.callbacks import Callback as Callback
+    from briskrl.curricula.replay import LevelBuffer as LevelBuffer
+    from briskrl.episodes import Episode as Episode
+    from briskrl.learner import Learner as Learner, MinibatchLearner as MinibatchLearner
+    from briskrl.networks.distributions import (
+        Distribution as Distribution,
+        EpsilonGreedy as EpsilonGreedy,
+    )
+    from briskrl.policies import Parts as Parts
+    from briskrl.ppo import ppo_loss as ppo_loss
+    from briskrl.reporting.aggregators import Aggregator as Aggregator
+    from briskrl.rewards.model import Experience as Experience, RewardModel as RewardModel
+    from briskrl.rollouts import Batch as Batch, RolloutStorage as RolloutStorage, gae as gae
+    from briskrl.settings.options import option as option
+    from briskrl.spaces.noise import Noise as Noise
+    from briskrl.spaces.text import tokenize as tokenize
+    from briskrl.trainer import Trainer as Trainer, load_policy as load_policy, train as train
 
-__all__ = [
-    "Agent",
-    "Aggregator",
-    "Batch",
-    "Callback",
-    "Distribution",
-    "Episode",
-    "Experience",
-    "Learner",
-    "LevelBuffer",
-    "LossSettings",
-    "Noise",
-    "Output",
-    "RewardModel",
-    "RolloutStorage",
-    "Trainer",
-    "UserError",
-    "load_policy",
-    "ppo_loss",
-    "tokenize",
-    "train",
-]
-_MODULE_OF = {
-    "Agent": "agents",
-    "Aggregator": "reporting.aggregators",
-    "Batch": "rollouts",
-    "Distribution": "networks.distributions",
-    "Episode": "episodes",
-    "Experience": "rewards.model",
-    "LevelBuffer": "curricula.replay",
-    "LossSettings": "backends.contract",
-    "Noise": "spaces.noise",
-    "Output": "agents",
-    "RewardModel": "rewards.model",
-    "RolloutStorage": "rollouts",
-    "ppo_loss": "ppo",
-    "tokenize": "spaces.text",
+_NAMES_IN = {
+    "agents": ("Agent", "Output"),
+    "algorithm": ("Algorithm",),
+    "algorithms.networks": ("NetworkOptions", "OffPolicyAgent"),
+    "algorithms.on_policy": ("PPOAlgorithm",),
+    "backends.contract": ("LossSettings",),
+    "callbacks": ("Callback",),
+    "curricula.replay": ("LevelBuffer",),
+    "episodes": ("Episode",),
+    "errors": ("UserError",),
+    "learner": ("Learner", "MinibatchLearner"),
+    "policies": ("Parts",),
+    "networks.distributions": ("Distribution", "EpsilonGreedy"),
+    "ppo": ("ppo_loss",),
+    "reporting.aggregators": ("Aggregator",),
+    "rewards.model": ("Experience", "RewardModel"),
+    "rollouts": ("Batch", "RolloutStorage", "gae"),
+    "settings.options": ("option",),
+    "spaces.noise": ("Noise",),
+    "spaces.text": ("tokenize",),
+    "trainer": ("Trainer", "load_policy", "train"),
 }
+_MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names}
+__all__ = sorted(_MODULE_OF)
 
 
 def __getattr__(name: str) -> object:
     # Lazy, because workers import this package and must not import torch.
-    if name not in __all__:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("briskrl")
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'briskrl' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"briskrl.{_MODULE_OF.get(name, 'trainer')}"), name)
+    return getattr(importlib.import_module(f"briskrl.{_MODULE_OF[name]}"), name)
 
 
-bare_names.install()
 if checkout.IS_CHECKOUT:
     checkout.install()

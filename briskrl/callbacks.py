@@ -21,6 +21,9 @@ class Callback:
     def on_rollout(self, run: Run, rollouts: RolloutStorage) -> None:
         """After a rollout, before it is learnt from."""
 
+    def on_targets(self, run: Run, rollouts: RolloutStorage) -> None:
+        """After GAE, before any gradient step: change `advantages`, `returns` or `extras` here."""
+
     def on_update(self, run: Run, metrics: dict[str, float]) -> None:
         """After an update, with its `loss/` metrics."""
 

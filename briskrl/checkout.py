@@ -5,30 +5,43 @@ A wheel has them inside the package, and needs none of this.
 
 import importlib
 import sys
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 
-from briskrl.bare_names import MODULES, NAMES, is_checkout, is_of_checkout
-
+MODULES = ("trainer", "agents", "ppo", "rollouts", "config")
 _PACKAGE = Path(__file__).resolve().parent
-IS_CHECKOUT = is_checkout(str(_PACKAGE.parent))
+IS_CHECKOUT = (_PACKAGE / "trainer.pyi").exists()
 HOME = _PACKAGE.parent if IS_CHECKOUT else _PACKAGE  # the folder of trainer.py and conf/
 
 
 class CheckoutFinder:
+    """Also lets `import ppo` give `briskrl.ppo`, where it would run that same file again."""
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        package, _, last = name.rpartition(".")
-        if package != "briskrl" or last not in NAMES:
-            return None
-        file = HOME / f"{last}.py" if last in MODULES else HOME / last / "__init__.py"
-        return spec_from_file_location(name, file)
+        if name == "briskrl.conf":
+            return spec_from_file_location(name, HOME / "conf/__init__.py")
+        if name.startswith("briskrl.") and (last := name.removeprefix("briskrl.")) in MODULES:
+            return spec_from_file_location(name, HOME / f"{last}.py")
+        if name in MODULES and _is_ours(PathFinder.find_spec(name)):
+            return ModuleSpec(name, self)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(f"briskrl.{module.__name__}")
+
+
+def _is_ours(spec: ModuleSpec | None) -> bool:
+    return bool(spec and spec.origin and Path(spec.origin).resolve().parent == HOME)
 
 
 def install() -> None:
-    sys.meta_path.insert(0, CheckoutFinder())
-    # If `import ppo` is what has led here, that import is to return the canonical module too.
-    for name in MODULES:
-        spec = getattr(sys.modules.get(name), "__spec__", None)
-        if spec and is_of_checkout(spec):
-            sys.modules[name] = importlib.import_module(f"briskrl.{name}")
+    finder = CheckoutFinder()
+    sys.meta_path.insert(0, finder)
+    for name in MODULES:  # `import ppo` may be what has led here
+        if _is_ours(getattr(sys.modules.get(name), "__spec__", None)):
+            finder.exec_module(sys.modules[name])

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from briskrl.config import OPTIONS
+from briskrl.app.schema import OPTIONS
 from briskrl.errors import UserError
 from briskrl.reporting import pages
 from briskrl.reporting.comparison import (

@@ -1,17 +1,24 @@
-"""The base class of every algorithm. examples/reinforce.py adds one."""
+"""The base classes of learners. examples/pqn.py and examples/reinforce.py each add one."""
 
 import math
 from abc import ABC, abstractmethod
 from functools import cached_property
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from briskrl.agents import Agent
-from briskrl.backends.contract import BackendInfo
+from briskrl.backends.contract import Backend, BackendInfo
+from briskrl.backends.engine import Engine
 from briskrl.backends.torch_actor import TorchActor
+from briskrl.distributed import ProcessGroup
+from briskrl.errors import require_finite_statistics
 from briskrl.interfaces import Actor
-from briskrl.rollouts import RolloutStorage
+from briskrl.policies import Parts
+from briskrl.rollouts import Batch, RolloutStorage
 from briskrl.state import State
 
 
@@ -36,6 +43,8 @@ class Learner(ABC):
     # For rollouts of a few steps: how many frames of them make a round. Signals, schedules,
     # `on_update`, the curriculum and reports come between rounds. If 0, each rollout is a round.
     frames_per_round = 0
+    engine: Engine | None = None  # `Parts.engine`, if it acts and learns through that
+    replay_buffer: object = None  # one of briskrl's is saved beside the checkpoints
 
     def __init__(
         self, agent: Agent, optimizer: torch.optim.Optimizer, rollouts: RolloutStorage
@@ -46,11 +55,17 @@ class Learner(ABC):
     @cached_property
     def actor(self) -> Actor:
         """What the sampler acts with. It is first asked for after the callbacks' `on_start`."""
+        if isinstance(self.engine, Engine):
+            return self.engine.actor(self.rollouts, only_acts=True)
         return TorchActor(self.agent, self.rollouts)
 
     @property
     def backend_info(self) -> BackendInfo:
-        return BackendInfo("torch", "the learner is your own", torch.get_num_threads())
+        if isinstance(self.engine, Engine):
+            assert self.actor is not None  # which records what can be recorded
+            return self.engine.info()
+        reason = "the learner does not use parts.engine, as a MinibatchLearner would"
+        return BackendInfo("torch", reason, torch.get_num_threads())
 
     def start(self) -> None:  # noqa: B027 (optional)
         """Called as a new run begins, and not on a resume. It is the time to copy the agent.
@@ -93,3 +108,77 @@ class Learner(ABC):
 
     def load_state_dict(self, state: State) -> None:  # noqa: B027 (optional)
         pass
+
+
+class MinibatchLearner(Learner):
+    """Descends its `loss` on minibatches of the latest rollout, on the fused backend if it can.
+
+    Args:
+        settings: any object, which `loss` is handed.
+    """
+
+    averages_over_ranks = sets_mode = True
+    engine: Engine
+
+    def __init__(self, parts: Parts, settings: Any, minibatch_size: float) -> None:
+        super().__init__(parts.agent, parts.optimizer, parts.rollouts)
+        self.engine, self.group, self._generator = parts.engine, parts.group, parts.generator
+        self.settings, self.minibatch_size = settings, minibatch_size
+
+    @abstractmethod
+    def loss(self, agent: Any, batch: Batch, settings: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the loss of one minibatch, and the statistics that are logged as `loss/<name>`."""
+
+    @cached_property
+    def backend(self) -> Backend:
+        """Built at its first use, since a callback's `on_start` may yet change the agent."""
+        return self.engine.on_policy(self.rollouts, self.loss, self.settings, self.minibatch_size)
+
+    @cached_property
+    def actor(self) -> Actor:
+        return self.backend.actor
+
+    def prepare(self, rollouts: RolloutStorage) -> None:
+        """Fill `values` and `final_values` with the agent's."""
+        self.backend.critic.compute_values(rollouts.final_observations, rollouts.final_rows)
+
+    def compute_targets(self, gamma: float, gae_lambda: float) -> None:
+        """Fill the rollout's `advantages` and `returns`, by GAE."""
+        rewards = scaled_rewards(self.agent, self.rollouts, gamma, self.group)
+        self.rollouts.compute_targets(rewards, gamma, gae_lambda, (1.0, 1.0))
+
+    def run_epochs(self, epochs: int) -> dict[str, float]:
+        """Take a gradient step on each minibatch, and return the mean statistics."""
+        rollouts, backend = self.rollouts, self.backend
+        minibatches = chain.from_iterable(
+            rollouts.minibatches(self.minibatch_size, self._generator) for _ in range(epochs)
+        )
+        for minibatch in self.group.align(minibatches, rollouts.advantages):
+            backend.gradients(minibatch, self.settings)
+            self.group.all_reduce(backend.gradient)
+            backend.apply()
+        statistics = require_finite_statistics(backend.statistics())
+        update_normalizer(self.agent, rollouts, self.group)
+        return statistics
+
+    def state_dict(self) -> State:
+        return {"generator": self._generator.bit_generator.state}
+
+    def load_state_dict(self, state: State) -> None:
+        self._generator.bit_generator.state = state["generator"]
+
+
+def scaled_rewards(
+    agent: Agent, rollouts: RolloutStorage, gamma: float, group: ProcessGroup
+) -> Tensor:
+    """Add the rollout to any reward normaliser, and return its rewards on the critic's scale."""
+    if (normalizer := agent.reward_normalizer) is None:
+        return rollouts.rewards
+    normalizer.merge(rollouts.real(rollouts.discounted_rewards(gamma)), group)
+    return normalizer.forward(rollouts.rewards)
+
+
+def update_normalizer(agent: Agent, rollouts: RolloutStorage, group: ProcessGroup) -> None:
+    """Call it after the update, so that a rollout is learnt from with the inputs that played it."""
+    if normalizer := agent.obs_normalizer:
+        normalizer.merge(rollouts.real(rollouts.observations["vector"]), group)

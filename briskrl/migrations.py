@@ -7,7 +7,6 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from briskrl.credentials import escape
-from briskrl.releases import LATER_KEYS
 from briskrl.state import State
 
 FORMAT = 2
@@ -31,6 +30,29 @@ FORMER_DEFAULTS: dict[int, dict[str, object]] = {
     },
     2: {},
 }
+# The keys of b92ae86. Any other that it stored was a trainer's own option.
+_FIRST_KEYS = """
+    mode config_file algorithm seed num_frames env env_kwargs eval_env_kwargs wrappers
+    max_episode_steps frame_stack atari_preprocessing use_action_masks critic_only_keys
+    seed_episodes stagger_steps success_return curriculum_kind curriculum_tasks
+    curriculum_window curriculum_threshold curriculum_rehearsal curriculum_floor
+    failure_buffer_size failure_buffer_priority failure_buffer_target failure_buffer_share
+    failure_buffer_temperature failure_buffer_staleness failure_buffer_load_path num_envs
+    num_workers vec_env pin_workers env_timeout worker_restarts encoder hidden_size num_layers
+    critic_hidden_size shared_layers activation recurrent recurrent_size normalize_obs
+    normalize_reward log_std_init rollout_steps ppo_epoch minibatch_size num_minibatches
+    learning_rate critic_learning_rate clip_param clip_value entropy_coef value_loss_coef
+    normalize_advantage max_grad_norm gamma gae_lambda target_kl vtrace_rho vtrace_c optimizer
+    optimizer_kwargs schedule_learning_rate schedule_entropy_coef schedule_clip_param
+    schedule_kl_target backend sampler actors_inference actors_min_batch actors_max_batch
+    actors_timeout actors_queue actors_max_lag device num_threads cuda_deterministic bf16
+    compile cuda_graphs eval_interval eval_episodes eval_seeds eval_steps eval_deterministic
+    eval_suites best_metric stop_at render render_eval render_episodes render_interval log_dir
+    load_path vec_normalize_path resume_ignore log_interval save_interval save_minutes
+    keep_checkpoints callbacks html_report tensorboard use_wandb name group wandb_project
+    wandb_entity wandb_tags wandb_mode wandb_save_best
+"""
+OWN = "own_"  # before the name of a trainer's option that has since become a key of briskrl's
 # A config.yaml of b92ae86 lists these, its own defaults, though nobody chose them.
 FIRST_DEFAULTS: dict[str, object] = {"log_std_init": 0.0, "schedule_learning_rate": "constant"}
 # What `experiment=atari` has come to set since b92ae86.
@@ -55,7 +77,26 @@ def migrate_settings(settings: Mapping[str, Any], record: State) -> tuple[State,
     version = record.get("format", 1)
     if version == 1:
         record = _provenance_from_1(record, settings)
-    return former_defaults(version) | dict(settings), record
+    return former_defaults(version) | dict(settings), unknown_provenance() | record
+
+
+def set_own_options_apart(
+    settings: State, record: State, taken: Collection[str], in_signatures: Mapping[str, object]
+) -> State:
+    """Rename the options that a hook had claimed, as it could until 46944b9. Their keys were off.
+
+    Args:
+        taken: the names of today's keys and sections.
+        in_signatures: the defaults that the reading trainer's hooks have for those names.
+    """
+    claimed = set(taken).intersection(record["own_options"])
+    values = record["defaults"] | settings
+    if record["trainer"] is None:  # b92ae86 stored only the options that were given
+        claimed |= in_signatures.keys() - _FIRST_KEYS.split()
+        values = {**in_signatures, **{k: settings[k] for k in record["own_options"]}}
+    own = {OWN + key: values[key] for key in claimed & values.keys()}
+    off = {key: x for key, x in former_defaults(1).items() if key in claimed}
+    return {key: x for key, x in settings.items() if key not in claimed} | off | own
 
 
 def unknown_provenance(own_options: Collection[str] = ()) -> State:
@@ -71,6 +112,8 @@ def unknown_provenance(own_options: Collection[str] = ()) -> State:
         "versions": {},
         "git": None,
         "own_options": list(own_options),
+        "of_algorithm": [],
+        "passed": {},
         "defaults": {},
         "tuples": [],
         "unused": [],
@@ -82,7 +125,9 @@ def _provenance_from_1(record: State, settings: Mapping[str, Any]) -> State:
     if not record:
         # To b92ae86 a later name could only be a trainer's option. Any later release lists all.
         is_first = not {"text_length", "advantage_noise"} <= settings.keys()
-        record = unknown_provenance(sorted(LATER_KEYS & settings.keys()) if is_first else ())
+        record = unknown_provenance(
+            sorted(settings.keys() - _FIRST_KEYS.split()) if is_first else ()
+        )
         return record | {"wrappers": _wrappers_in(settings)}
     # Digests of bytecode tell runs of format 1 apart, but cannot be compared with today's.
     bytecode = record["code"] | record.get("part_code", {})

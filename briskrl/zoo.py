@@ -9,12 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from briskrl.config import DEFAULTS, OPTIONS, flatten
+from briskrl.app.schema import ALGORITHMS, DEFAULTS, OPTIONS, Schema
 from briskrl.errors import UserError, did_you_mean, notify
-from briskrl.settings.algorithm_keys import OFF_POLICY, SECTIONS_OF, applies
-from briskrl.settings.conf_files import CONF
-from briskrl.settings.layers import nest_by_name
-from briskrl.settings.yaml_files import dump_yaml, read_text, read_yaml, stored
+from briskrl.settings.layers import flatten, nest_by_name
+from briskrl.settings.presets import read_preset
+from briskrl.settings.yaml_files import dump_yaml, read_text, stored
 from briskrl.storage.zoo_files import as_wrappers, read_zoo_file, saved_arguments
 
 Settings = dict[str, Any]  # flat
@@ -94,10 +93,10 @@ class _NotCarried(Exception):
 
 def convert(entry: Mapping[str, Any], env: str, algorithm: str) -> tuple[Settings, list[str]]:
     """Return our nested settings, and a line for each thing that they do not carry over."""
-    settings: Settings = flatten(read_yaml(CONF / f"experiment/{_PRESETS[algorithm]}.yaml")) | {
-        "env": env
-    }
-    is_off_policy, notes = algorithm in OFF_POLICY, list[str]()
+    preset = read_preset(f"experiment/{_PRESETS[algorithm]}").settings
+    settings: Settings = flatten(preset, OPTIONS) | {"env": env}
+    applies = Schema(object, ALGORITHMS[settings["algorithm"]]).applies
+    is_off_policy, notes = applies("replay_buffer_size"), list[str]()
     waiting = [each for each in entry.items() if not (is_off_policy and each[0] in _IN_FRAMES)]
     has_widths = False
     for key, value in waiting:  # it grows
@@ -116,7 +115,7 @@ def convert(entry: Mapping[str, Any], env: str, algorithm: str) -> tuple[Setting
                 notes += _about_wrappers(str(value))
             else:
                 found = _convert_one(key, value, settings["algorithm"], settings)
-                if not all(applies(OPTIONS[x].name, settings["algorithm"]) for x in found):
+                if not all(map(applies, found)):
                     raise _NotCarried(f"algorithm={settings['algorithm']} has no such setting")
                 settings |= found
                 has_widths |= key == "net_arch"
@@ -131,10 +130,7 @@ def convert(entry: Mapping[str, Any], env: str, algorithm: str) -> tuple[Setting
         settings["minibatch_size"] = min(settings.get("minibatch_size", 64), samples)
     for normalizer, defaults in _NORMALIZER_DEFAULTS.items():
         if settings.get(normalizer):
-            own = {
-                k: x for k, x in defaults.items() if applies(OPTIONS[k].name, settings["algorithm"])
-            }
-            settings = own | settings
+            settings = {key: x for key, x in defaults.items() if applies(key)} | settings
     if settings.get("exploration") != "gsde":
         settings.pop("gsde_interval", None)
     if settings.get("encoder") == "nature" and not has_widths:
@@ -147,7 +143,7 @@ def convert(entry: Mapping[str, Any], env: str, algorithm: str) -> tuple[Setting
 
 
 def _convert_one(key: str, value: Any, algorithm: str, settings: Settings) -> Settings:
-    section = SECTIONS_OF.get(algorithm, ("",))[0]
+    section = next((each.section for each in ALGORITHMS[algorithm].options()), "")
     if key == "n_steps":
         return {"replay_buffer_n_step" if section else "rollout_steps": int(float(value))}
     if key in _COUNTS:

@@ -1,1 +1,1 @@
-"""The algorithms beside PPO, one file each. `off_policy.py` has what they share."""
+"""The built-in algorithms, one file each, and what the off-policy ones share."""

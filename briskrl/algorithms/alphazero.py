@@ -6,23 +6,54 @@ The search is in briskrl/envs/games/search.py, and the games are played in brisk
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from briskrl.agents import Agent
+from briskrl.algorithm import EPISODE_KEYS, Algorithm
+from briskrl.algorithms.replaying import warn_if_never_learning
 from briskrl.backends.contract import BackendInfo
-from briskrl.backends.engine import BackendOptions, Engine, Step
+from briskrl.backends.engine import Engine, Step
 from briskrl.backends.inference import fields_in
-from briskrl.distributed import ProcessGroup
-from briskrl.errors import require_finite_statistics
+from briskrl.config import DEFAULT_MINIBATCH_SIZE, Config, Schedules
+from briskrl.envs.games.search import BYTES_PER_MOVE, SearchSettings
+from briskrl.episodes import SuccessCriterion
+from briskrl.errors import UserError, require_finite_statistics
+from briskrl.games.parts import GamePolicies
 from briskrl.games.search_rollouts import SearchRollouts, priors_of
-from briskrl.interfaces import Actor
-from briskrl.learner import Learner, split_owed
-from briskrl.replay.examples import Arrays, Columns, ExamplePool
+from briskrl.games.search_sampler import PlaySettings, SearchSampler
+from briskrl.games.searchers import Searchers
+from briskrl.imports import named_by
+from briskrl.interfaces import Sampler
+from briskrl.learner import Learner, split_owed, update_normalizer
+from briskrl.memory import require_memory, require_minibatch_room
+from briskrl.policies import Parts
+from briskrl.replay.examples import Arrays, Columns, ExamplePool, bytes_per_example
+from briskrl.replay.settings import ReplaySettings
+from briskrl.sampling.scheduler import EpisodeScheduler
+from briskrl.settings.options import AGENT, option
 from briskrl.spaces.layout import Layout
 from briskrl.state import State
+
+
+# fmt: off
+@dataclass
+class SearchKeys:
+    """The tree search."""
+
+    section = "search"
+    simulations: int = option(50, "MCTS simulations per move.", least=1, most=1_000_000, shapes=AGENT)
+    exploration: float = option(1.5, "The PUCT exploration constant, for values between -1 and 1.", above=0, shapes=AGENT)
+    noise_share: float = option(0.25, "The weight of Dirichlet noise in the root's prior, during training.", least=0, most=1)
+    noise_alpha: float = option(1.0, "The Dirichlet noise's alpha. A usual value is about 10 divided by the number of legal moves.", above=0, needs=lambda run: run.search_noise_share)
+    temperature: float = option(1.0, "Moves are sampled in proportion to their visit counts to the power of 1/temperature.", least=0, needs=lambda run: run.search_temperature_moves)
+    temperature_moves: int = option(30, "How many opening moves of a game are sampled. After them, the most visited move is played.", least=0)
+    bootstrap: float = option(0.0, "The weight of the search's value in the value target. The rest is the game's outcome.", least=0, most=1)
+    resign: bool = option(True, "Resign hopeless games. 10% of games are played to the end, to set a threshold at which under 5% of resignations are wrong.")
+# fmt: on
 
 
 @dataclass
@@ -74,22 +105,14 @@ class AlphaZero(Learner):
     checkpoint_key = "alphazero"
     averages_over_ranks = sets_mode = True
     rollouts: SearchRollouts
+    engine: Engine
+    replay_buffer: ExamplePool
 
-    def __init__(
-        self,
-        agent: Agent,
-        optimizer: torch.optim.Optimizer,
-        rollouts: SearchRollouts,
-        pool: ExamplePool,
-        settings: AlphaZeroSettings,
-        options: BackendOptions,
-        group: ProcessGroup,
-        generator: np.random.Generator,
-    ) -> None:
-        super().__init__(agent, optimizer, rollouts)
+    def __init__(self, parts: Parts, pool: ExamplePool, settings: AlphaZeroSettings) -> None:
+        super().__init__(parts.agent, parts.optimizer, parts.rollouts)
         self.replay_buffer, self.settings = pool, settings
-        self._options, self._group, self._generator = options, group, generator
-        self._unfinished: list[Arrays] = [{} for _ in range(rollouts.num_envs)]  # by game
+        self.engine, self._group, self._generator = parts.engine, parts.group, parts.generator
+        self._unfinished: list[Arrays] = [{} for _ in range(parts.rollouts.num_envs)]  # by game
         self.frames = self.updates = 0
         self._owed = 0.0
 
@@ -112,8 +135,7 @@ class AlphaZero(Learner):
             step.apply()
 
         statistics = require_finite_statistics(step.pop_statistics())
-        if normalizer := self.agent.obs_normalizer:
-            normalizer.merge(rollouts.real(rollouts.observations["vector"]), self._group)
+        update_normalizer(self.agent, rollouts, self._group)
         return statistics
 
     def _add_finished_games(self, rollouts: SearchRollouts) -> None:
@@ -152,25 +174,17 @@ class AlphaZero(Learner):
     # The back end
 
     @cached_property
-    def _engine(self) -> Engine:
-        return Engine(self.agent, self.optimizer, self._options)
-
-    @cached_property
     def _step(self) -> Step:
         example = self.replay_buffer.read(np.zeros(self.settings.minibatch_size, np.int64))
         for name, field in self.agent.layout.example().items():
             example[name][:] = field
         assert self.actor is not None  # if it cannot be recorded, nothing is
-        return self._engine.gradient_step(self.loss, _as_dict, ((), example), self.settings)
-
-    @cached_property
-    def actor(self) -> Actor:
-        return self._engine.actor(self.rollouts, only_acts=True)
+        return self.engine.gradient_step(self.loss, _as_dict, ((), example), self.settings)
 
     @property
     def backend_info(self) -> BackendInfo:
         assert self._step is not None  # building the step records it
-        return self._engine.info()
+        return self.engine.info()
 
     def state_dict(self) -> State:
         return {
@@ -185,3 +199,56 @@ class AlphaZero(Learner):
         self._generator.bit_generator.state = state["generator"]
         self._unfinished = state["unfinished"]
         self.frames, self.updates, self._owed = state["frames"], state["updates"], state["owed"]
+
+
+class AlphaZeroAlgorithm(Algorithm):
+    Settings, learner_class, rollouts_class = SearchKeys, AlphaZero, SearchRollouts
+    shared_keys = EPISODE_KEYS | {"shared_layers", "critic_hidden_size", "critic_learning_rate"}
+    shared_keys |= {f"replay_buffer.{key}" for key in ("size", "start", "updates_per_frame")}
+    shared_keys |= {"value_loss_coef"}
+
+    def check(self, config: Config) -> None:
+        if self.read(Schedules).learning_rate == "adaptive":
+            raise UserError("AlphaZero measures no KL divergence for an adaptive rate to follow.")
+
+    def search(self) -> SearchSettings:
+        return SearchSettings(self.settings.simulations, self.settings.exploration)
+
+    def learner(self, parts: Parts) -> Learner:
+        agent, replay = parts.agent, self.read(ReplaySettings)
+        if not isinstance(parts.rollouts, SearchRollouts):
+            raise UserError(
+                "For algorithm=alphazero, build_rollouts must return its usual storage."
+            )
+        if agent.state_size or agent.layout.observations.previous_action:
+            raise UserError("A search values positions alone, so its agent can have no memory.")
+        columns = example_columns(agent.layout)
+        size = replay.size * bytes_per_example(columns)
+        require_memory(size, "The replay buffer", "replay_buffer.size")
+        warn_if_never_learning(replay, self.config)
+        settings = AlphaZeroSettings(
+            value_loss_coef=self.config.value_loss_coef,
+            bootstrap=self.settings.bootstrap,
+            minibatch_size=self.config.minibatch_size or DEFAULT_MINIBATCH_SIZE,
+            start=replay.start,
+            updates_per_frame=replay.updates_per_frame,
+        )
+        require_minibatch_room(settings.minibatch_size, agent, parts.rollouts.device)
+        return self.learner_class(parts, ExamplePool(columns, replay.size), settings)
+
+    def sampler(self, parts: Parts, scheduler: EpisodeScheduler) -> Sampler:
+        game, rollouts = cast(GamePolicies, parts.policies), cast(SearchRollouts, parts.rollouts)
+        envs, lineup, own = game.envs, game.lineup, self.settings
+        (seats,) = lineup.policies.values()
+        moves = envs.num_envs * (own.simulations + 1) * seats.layout.actions.logits
+        require_memory(moves * BYTES_PER_MOVE, "The search", "num_envs or search.simulations")
+        search = self.search()._replace(
+            largest_return=lineup.traits.largest_return, noise_share=own.noise_share
+        )
+        searchers = Searchers(envs, parts.agent, seats, search, parts.options)
+        play = PlaySettings(**named_by(PlaySettings, vars(own)))
+        criterion = SuccessCriterion(self.config.success_return)
+        return SearchSampler(envs, lineup, rollouts, scheduler, criterion, searchers, play)
+
+    def trial(self, num_envs: int, affordable_frames: int) -> tuple[dict[str, object], int]:
+        return {"replay_buffer_start": 0, "minibatch_size": self.config.minibatch_size}, 0

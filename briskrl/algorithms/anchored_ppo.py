@@ -11,9 +11,10 @@ from torch import Tensor
 
 from briskrl.acting import Acting
 from briskrl.agents import Agent
-from briskrl.backends.contract import Loss, LossSettings
-from briskrl.backends.engine import BackendOptions
+from briskrl.backends.contract import Backend, Loss, LossSettings
+from briskrl.games.settings import SelfPlaySettings
 from briskrl.networks.distributions import ActionDistribution, Distribution
+from briskrl.policies import Parts
 from briskrl.ppo import PPO, PPOLearner
 from briskrl.rollouts import Batch, RolloutStorage
 from briskrl.state import State
@@ -34,34 +35,21 @@ def divergences(policy: Distribution, reference: Distribution, batch: Batch) -> 
 
 
 class AnchoredPPOLearner(PPOLearner):
-    """Adds the KL term to PPO's loss, and moves the reference after each update.
+    """Adds the KL term to PPO's loss, and moves the reference after each update."""
 
-    Args:
-        self_play_kl_interval: about how many frames the reference averages over.
-    """
-
-    def __init__(
-        self,
-        ppo: PPO,
-        agent: Agent,
-        optimizer: torch.optim.Optimizer,
-        rollouts: RolloutStorage,
-        options: BackendOptions,
-        self_play_kl_coef: float,
-        self_play_kl_interval: int,
-    ) -> None:
-        super().__init__(ppo, agent, optimizer, rollouts, options)
-        self.kl_coef, self._interval = self_play_kl_coef, self_play_kl_interval
+    def __init__(self, parts: Parts, ppo: PPO, settings: SelfPlaySettings) -> None:
+        super().__init__(parts, ppo)
+        self.kl_coef, self._interval = settings.kl_coef, settings.kl_interval
 
     @cached_property
     def reference(self) -> Agent:
         return copy_agent(self.agent).requires_grad_(False).eval()
 
     @cached_property
-    def loss(self) -> Loss:
-        return _AnchoredLoss(
-            self.ppo.loss, Acting(self.agent), Acting(self.reference), self.kl_coef
-        )
+    def backend(self) -> Backend:
+        own, reference = Acting(self.agent), Acting(self.reference)
+        loss = _AnchoredLoss(self.loss, own, reference, self.kl_coef)
+        return self.engine.on_policy(self.rollouts, loss, self.settings, self.minibatch_size)
 
     def update(self, rollouts: RolloutStorage) -> dict[str, float]:
         statistics = super().update(rollouts)

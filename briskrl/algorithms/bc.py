@@ -4,7 +4,9 @@ Its rollouts come from the dataset, by `DatasetSampler`. The critic is left untr
 """
 
 import math
-from functools import cached_property
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,17 +14,33 @@ from torch import Tensor
 
 from briskrl.acting import Acting
 from briskrl.agents import Agent
-from briskrl.backends.contract import Backend, BackendInfo, LossSettings
-from briskrl.backends.engine import BackendOptions, Engine
+from briskrl.algorithm import INPUT_KEYS, Algorithm
+from briskrl.algorithms.on_policy import AGENT_KEYS, PPOAlgorithm
+from briskrl.algorithms.replaying import OffPolicyAlgorithm
+from briskrl.backends.contract import LossSettings
+from briskrl.config import Config, Schedules
 from briskrl.datasets.dataset import Dataset
-from briskrl.distributed import ProcessGroup
-from briskrl.errors import require_finite_statistics
-from briskrl.interfaces import Actor
-from briskrl.learner import Learner
+from briskrl.datasets.sampler import DatasetSampler
+from briskrl.errors import UserError, require_finite_statistics
+from briskrl.interfaces import Sampler
+from briskrl.learner import Learner, MinibatchLearner
+from briskrl.policies import Parts
 from briskrl.rollouts import Batch, RolloutStorage
-from briskrl.state import State
+from briskrl.sampling.scheduler import EpisodeScheduler
+from briskrl.seeding import derive_seed
+from briskrl.settings.options import option
 
 _ROWS_AT_ONCE = 1024
+
+
+# fmt: off
+@dataclass
+class BCSettings:
+    """Behavioural cloning."""
+
+    section = "bc"
+    held_out: float = option(0.1, "The fraction of episodes held out for the validation loss, loss/held_out. At most about 5,000 steps are held out.", least=0, most=0.9)
+# fmt: on
 
 
 def bc_loss(agent: Agent, batch: Batch, settings: LossSettings) -> tuple[Tensor, dict[str, Tensor]]:
@@ -33,11 +51,7 @@ def bc_loss(agent: Agent, batch: Batch, settings: LossSettings) -> tuple[Tensor,
     return loss, {"cloning": cloning, "entropy": entropy}
 
 
-def hold_out(dataset: Dataset, share: float) -> tuple[np.ndarray, np.ndarray]:
-    return dataset.split(share)
-
-
-class BC(Learner):
+class BC(MinibatchLearner):
     """Learns from a dataset's steps, and reports the loss on those that are held out.
 
     Args:
@@ -45,35 +59,28 @@ class BC(Learner):
     """
 
     checkpoint_key = "bc"
-    averages_over_ranks = sets_mode = True
     frames_per_round = 10_240
 
     def __init__(
         self,
-        agent: Agent,
-        optimizer: torch.optim.Optimizer,
-        rollouts: RolloutStorage,
+        parts: Parts,
         dataset: Dataset,
-        options: BackendOptions,
-        group: ProcessGroup,
-        generator: np.random.Generator,
         *,
         minibatch_size: int,
         entropy_coef: float,
-        bc_held_out: float,
+        held_out: float,
         is_fresh: bool,
     ) -> None:
-        super().__init__(agent, optimizer, rollouts)
-        self.dataset, self._options, self._group = dataset, options, group
-        self._generator, self._minibatch_size, self._is_fresh = generator, minibatch_size, is_fresh
-        self._training_rows, self._held_out_rows = dataset.split(bc_held_out)
-        self.settings = LossSettings(
+        settings = LossSettings(
             clip_param=math.inf,
             clip_value=False,
             entropy_coef=entropy_coef,
             value_loss_coef=0.0,
             normalize_advantage=False,
         )
+        super().__init__(parts, settings, minibatch_size)
+        self.dataset, self._is_fresh = dataset, is_fresh
+        self._training_rows, self._held_out_rows = dataset.split(held_out)
 
     def loss(
         self, agent: Agent, batch: Batch, settings: LossSettings
@@ -98,9 +105,9 @@ class BC(Learner):
             self.backend.critic.recompute()
 
     def update(self, rollouts: RolloutStorage) -> dict[str, float]:
-        for minibatch in rollouts.minibatches(self._minibatch_size, self._generator):
+        for minibatch in rollouts.minibatches(self.minibatch_size, self._generator):
             self.backend.gradients(minibatch, self.settings)
-            self._group.all_reduce(self.backend.gradient)
+            self.group.all_reduce(self.backend.gradient)
             self.backend.apply()
         return {}
 
@@ -138,23 +145,58 @@ class BC(Learner):
         else:
             super().set_hyperparameter(name, value)
 
-    # The back end
 
-    @cached_property
-    def backend(self) -> Backend:
-        engine = Engine(self.agent, self.optimizer, self._options)
-        return engine.on_policy(self.rollouts, self.loss, self.settings, self._minibatch_size)
+class BCAlgorithm(Algorithm):
+    """It builds PPO's agent, so that PPO can go on from it."""
 
-    @cached_property
-    def actor(self) -> Actor:
-        return self.backend.actor
+    Settings, learner_class, has_usual_agent = BCSettings, BC, True
+    shared_keys = AGENT_KEYS | INPUT_KEYS | {"entropy_coef", "schedule.entropy_coef"}
 
-    @property
-    def backend_info(self) -> BackendInfo:
-        return self.backend.info
+    def check(self, config: Config) -> None:
+        if self.read(Schedules).learning_rate == "adaptive":
+            raise UserError(
+                "algorithm=bc measures no KL divergence for an adaptive rate to follow."
+            )
+        if config.render and config.mode == "train":
+            raise UserError(
+                "algorithm=bc plays no training episodes to render. Use render_eval=true."
+            )
 
-    def state_dict(self) -> State:
-        return {"generator": self._generator.bit_generator.state}
+    def _dataset(self, parts: Parts) -> Dataset:
+        if parts.rollouts.num_games:
+            raise UserError("algorithm=bc is for one agent, and this is a game.")
+        looks_back = bool(self.config.recurrent or self.config.observe_previous_action)
+        return parts.dataset.read_with_actions(
+            "algorithm=bc", needs_terminations=False, needs_episodes=looks_back
+        )
 
-    def load_state_dict(self, state: State) -> None:
-        self._generator.bit_generator.state = state["generator"]
+    def learner(self, parts: Parts) -> Learner:
+        return self.learner_class(
+            parts,
+            self._dataset(parts),
+            minibatch_size=self.minibatch_size(parts),
+            entropy_coef=self.config.entropy_coef,
+            held_out=self.settings.held_out,
+            is_fresh=not self.config.load_path,
+        )
+
+    def sampler(self, parts: Parts, scheduler: EpisodeScheduler) -> Sampler:
+        dataset = self._dataset(parts)
+        generator = np.random.default_rng(derive_seed(self.config.seed, scheduler.rank, "dataset"))
+        rows, _ = dataset.split(self.settings.held_out)
+        return DatasetSampler(dataset, rows, parts.rollouts, generator)
+
+    @classmethod
+    def defaults_after(cls, later: type[Algorithm], flat: Mapping[str, Any]) -> dict[str, object]:
+        """Keep PPO from destroying the clone."""
+        if issubclass(later, OffPolicyAlgorithm) and not flat.get("load_partial"):
+            raise UserError(
+                f"A clone is PPO's agent, and cannot start algorithm={flat['algorithm']}. Give that"
+                " the dataset.path instead, for its replay buffer."
+            )
+        if not issubclass(later, PPOAlgorithm):
+            return {}
+        guards: dict[str, object] = {"freeze_normalizer": True, "critic_warmup_frames": 20_000}
+        if flat.get("schedule_learning_rate") != "adaptive" and flat.get("ppo_epoch") != 1:
+            guards["schedule_actor_ramp"] = True
+        return guards

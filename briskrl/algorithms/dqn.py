@@ -4,7 +4,9 @@ Double Q-learning: van Hasselt et al. 2016, arXiv:1509.06461. Dueling heads: Wan
 arXiv:1511.06581. Categorical values (C51): Bellemare et al. 2017, arXiv:1707.06887.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +21,8 @@ from briskrl.algorithms.networks import (
     keeping_statistics,
 )
 from briskrl.algorithms.off_policy import OffPolicyLearner, OffPolicyParts, Statistics
+from briskrl.algorithms.replaying import OffPolicyAlgorithm
+from briskrl.config import Config
 from briskrl.errors import UserError
 from briskrl.networks.distributions import EpsilonGreedy, best_legal
 from briskrl.networks.encoders import Encoder, Observations, UserEncoder
@@ -26,22 +30,33 @@ from briskrl.networks.layers import initialize_as_pytorch
 from briskrl.networks.memory import Memory
 from briskrl.replay.batches import Transitions
 from briskrl.replay.selection import Arrays
+from briskrl.settings.options import POLICY, option
 from briskrl.spaces.layout import Layout
 
 
+# fmt: off
 @dataclass
-class DQNSettings:
-    """The keys of the section `dqn`."""
+class QSettings:
+    """Q-learning."""
 
-    double: bool
-    dueling: bool
-    atoms: int | None
-    value_range: list[float] | None
-    target_interval: int
-    tau: float
-    epsilon_start: float
-    epsilon_end: float
-    epsilon_frames: int
+    section = "dqn"
+    double: bool = option(True, "Double DQN: the online network chooses the next action, and the target network evaluates it.")
+    dueling: bool = option(False, "Dueling DQN: learn Q as a state value plus an advantage for each action.", shapes=POLICY)
+    target_interval: int = option(100, "Gradient steps between updates of the target network.", least=1)
+    tau: float = option(1.0, "The Polyak coefficient of each target network update. 1 copies the weights.", above=0, most=1)
+    epsilon_start: float = option(1.0, "Epsilon, the probability of a random action, at frame 0.", least=0, most=1)
+    epsilon_end: float = option(0.05, "Epsilon after epsilon_frames.", least=0, most=1)
+    epsilon_frames: int | None = option(10_000, "The number of frames over which epsilon decays linearly. null is a tenth of num_frames, as in SB3.", least=1)
+
+
+@dataclass
+class DQNSettings(QSettings):
+    """Q-learning."""
+
+    section = "dqn"
+    atoms: int | None = option(None, "Distributional DQN: the number of atoms in the return distribution (51 for C51). null learns only the mean.", least=2, most=1001, shapes=POLICY)
+    value_range: list[float] | None = option(None, "With dqn.atoms: the lowest and highest discounted return, as [low, high].", shapes=POLICY)
+# fmt: on
 
 
 class QNetwork(nn.Module):
@@ -202,7 +217,7 @@ class DQN(OffPolicyLearner):
         settings, epsilon = self.settings, self.settings.epsilon_end
         if self.frames < self.parts.start:
             epsilon = 1.0
-        elif self.frames < settings.epsilon_frames:
+        elif settings.epsilon_frames and self.frames < settings.epsilon_frames:
             remaining = 1 - self.frames / settings.epsilon_frames
             epsilon += remaining * (settings.epsilon_start - settings.epsilon_end)
         if epsilon != self._epsilon:
@@ -211,3 +226,35 @@ class DQN(OffPolicyLearner):
 
     def present_metrics(self) -> dict[str, float]:
         return super().present_metrics() | {"schedule/epsilon": self.agent.epsilon.item()}
+
+
+class QAlgorithm(OffPolicyAlgorithm):
+    @classmethod
+    def derived_settings(cls, flat: Mapping[str, Any], given: frozenset[str]) -> dict[str, object]:
+        derived = super().derived_settings(flat, given)
+        if flat["dqn_epsilon_frames"] is None:
+            if flat["num_frames"] is None:
+                raise UserError(
+                    "dqn.epsilon_frames=null is a share of num_frames, which is null too."
+                )
+            derived["dqn_epsilon_frames"] = max(1, flat["num_frames"] // 10)
+        return derived
+
+
+class DQNAlgorithm(QAlgorithm):
+    Settings, agent_class, learner_class = DQNSettings, QAgent, DQN
+
+    def check(self, config: Config) -> None:
+        super().check(config)
+        atoms, bounds = self.settings.atoms, self.settings.value_range
+        if atoms and config.normalize_reward:
+            raise UserError(
+                "dqn.value_range is in the rewards' own units. Leave normalize_reward out."
+            )
+        if atoms and not (bounds and len(bounds) == 2 and bounds[0] < bounds[1]):
+            raise UserError(
+                "dqn.atoms needs dqn.value_range=[low,high], the bounds of the discounted return."
+                " For a reward of 1 at every step and gamma=0.99, they are [0,100]."
+            )
+        if bounds and not atoms:
+            raise UserError("dqn.value_range is for categorical values. Add dqn.atoms=51.")

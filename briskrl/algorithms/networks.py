@@ -2,10 +2,11 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from briskrl.agents import Agent
 from briskrl.errors import UserError
+from briskrl.imports import named_by
 from briskrl.networks.bounded import Bounds
 from briskrl.networks.encoders import (
     Encoder,
@@ -50,6 +52,11 @@ class NetworkOptions:
     obs_clip: float | None = None
     reward_clip: float | None = None
     normalize_epsilon: float = 0.0
+
+    @classmethod
+    def of(cls, network: Mapping[str, Any]) -> "NetworkOptions":
+        """Take them from what `Algorithm.agent` is given."""
+        return cls(**named_by(cls, network))
 
     def build_encoder(self, layout: Layout, is_second: bool = False) -> Encoder | UserEncoder:
         setting = self.encoder

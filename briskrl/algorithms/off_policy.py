@@ -1,4 +1,4 @@
-"""What the off-policy learners share: the replay buffer, when to learn, and target networks."""
+"""What the off-policy algorithms share: the replay buffer, when to learn, and target networks."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from briskrl.agents import Agent
 from briskrl.algorithms.networks import ActorCritic, OffPolicyAgent
-from briskrl.backends.contract import BackendInfo
-from briskrl.backends.engine import BackendOptions, Engine, Step
+from briskrl.backends.engine import Engine, Step
 from briskrl.backends.gradients import AnyLoss, Owns
 from briskrl.distributed import ProcessGroup
 from briskrl.errors import UserError, require_finite_statistics
@@ -41,7 +40,7 @@ class OffPolicyParts:
     optimizer: torch.optim.Optimizer
     rollouts: RolloutStorage
     replay_buffer: ReplayBuffer
-    options: BackendOptions
+    engine: Engine
     group: ProcessGroup
     generator: np.random.Generator
     minibatch_size: int
@@ -62,10 +61,12 @@ class OffPolicyLearner(Learner):
     frames_per_round = 200
     noise_shape: tuple[int, ...] | None = None
     replay_buffer: ReplayBuffer
+    engine: Engine
 
     def __init__(self, parts: OffPolicyParts, settings: object) -> None:
         super().__init__(parts.agent, parts.optimizer, parts.rollouts)
         self.parts, self.settings, self.replay_buffer = parts, settings, parts.replay_buffer
+        self.engine = parts.engine
         self.frames = self.updates = 0
         self._owed, self._has_begun = 0.0, False
         self._feed = NormalizerFeed(parts.replay_buffer, parts.group)
@@ -120,7 +121,7 @@ class OffPolicyLearner(Learner):
         if self.noise_shape:
             example["noise"] = np.zeros((self.parts.minibatch_size, *self.noise_shape), np.float32)
         device = self.replay_buffer.ring.device
-        step = self._engine.gradient_step(
+        step = self.engine.gradient_step(
             loss, make_batch, ((), example), self.settings, owns=owns, batch_device=device
         )
         self._step_prefixes[step] = prefix
@@ -134,25 +135,16 @@ class OffPolicyLearner(Learner):
 
     def update_target(self, tau: float) -> None:
         """Move each target's weights this share of the way to the agent's."""
-        self._engine.average(self.target, tau)
+        self.engine.average(self.target, tau)
 
     # What the training loop calls
 
     @cached_property
-    def _engine(self) -> Engine:
-        return Engine(self.agent, self.optimizer, self.parts.options)
-
-    @cached_property
     def actor(self) -> Actor:
         self.target.eval()  # it must exist before a loss that reads it is recorded
-        actor = self._engine.actor(self.rollouts, only_acts=True)
+        actor = self.engine.actor(self.rollouts, only_acts=True)
         self.build_steps()
         return actor
-
-    @property
-    def backend_info(self) -> BackendInfo:
-        assert self.actor is not None  # which records the steps
-        return self._engine.info()
 
     def start(self) -> None:
         self.explore()
@@ -182,7 +174,7 @@ class OffPolicyLearner(Learner):
         if self.noise_shape:
             drawn["noise"] = generator.standard_normal((size, *self.noise_shape), np.float32)
         if not self.agent.training:
-            self._engine.train()
+            self.engine.train()
         self.updates += 1
         self.learn(drawn)
         if buffer.selection.needs_errors:

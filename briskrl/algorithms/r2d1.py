@@ -5,30 +5,39 @@ first slots, the burn-in, only bring the state up to date.
 """
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from briskrl.algorithms.dqn import DQN, DQNSettings, QAgent, QNetwork
+from briskrl.algorithm import Algorithm
+from briskrl.algorithms.dqn import DQN, DQNSettings, QAgent, QAlgorithm, QNetwork, QSettings
 from briskrl.algorithms.networks import NetworkOptions, auxiliary_loss
 from briskrl.algorithms.off_policy import Statistics
 from briskrl.backends.torch_actor import TorchCritic
+from briskrl.config import Config
+from briskrl.errors import UserError
 from briskrl.networks.distributions import best_legal
 from briskrl.replay.batches import Sequences
 from briskrl.rollouts import RolloutStorage
+from briskrl.settings.options import POLICY, option
 from briskrl.spaces.layout import Layout
 
 _SLOPE = 1e-3  # which keeps the inverse of `rescale` from growing too fast
 _SHARE_OF_LARGEST = 0.9  # in a sequence's priority. The rest is its mean error
 
 
+# fmt: off
 @dataclass
-class R2D1Settings(DQNSettings):
-    """The keys of the sections `dqn` and `r2d1`."""
+class R2D1Settings(QSettings):
+    """Sequences."""
 
-    burn_in: int
-    sequence_length: int
-    value_rescaling: bool
+    section = "r2d1"
+    atoms = value_range = None
+    burn_in: int = option(8, "Steps before each sequence that only refresh its stored recurrent state, and give no loss.", least=0, most=10_000)
+    sequence_length: int = option(32, "Steps per training sequence, not counting burn-in. minibatch_size counts sequences.", least=1, most=10_000)
+    value_rescaling: bool = option(True, "Learn values on a roughly square-root scale, so that rewards need no clipping.", shapes=POLICY)
+# fmt: on
 
 
 def rescale(values: Tensor) -> Tensor:
@@ -45,7 +54,7 @@ def unscale(outputs: Tensor) -> Tensor:
 
 class RecurrentQAgent(QAgent):
     def __init__(self, layout: Layout, options: NetworkOptions, settings: R2D1Settings) -> None:
-        super().__init__(layout, options, settings)
+        super().__init__(layout, options, cast(DQNSettings, settings))
         self.is_rescaled = settings.value_rescaling
 
     def q_values(self, outputs: Tensor) -> Tensor:
@@ -108,3 +117,21 @@ class R2D1(DQN):
         """Workers send only an unroll's first state, so the others are computed again."""
         if rollouts.is_lagged and rollouts.steps > 1:
             TorchCritic(self.agent, rollouts).recompute()
+
+
+class R2D1Algorithm(QAlgorithm):
+    Settings, agent_class, learner_class = R2D1Settings, RecurrentQAgent, R2D1
+    shared_keys = Algorithm.shared_keys | {"recurrent", "recurrent_size", "dataset.replay"}
+    shared_keys |= {f"replay_buffer.{key}" for key in ("size", "start", "updates_per_frame")}
+    shared_keys |= {f"replay_buffer.{key}" for key in ("n_step", "priority", "importance")}
+
+    def check(self, config: Config) -> None:
+        super().check(config)
+        if not config.recurrent:
+            raise UserError(
+                "algorithm=r2d1 needs recurrent=gru or lstm, also of a load_path. Without memory"
+                " it is algorithm=dqn."
+            )
+
+    def sequences(self) -> tuple[int, int]:
+        return self.settings.burn_in, self.settings.sequence_length

@@ -18,26 +18,31 @@ from briskrl.algorithms.networks import (
     uniform_from,
 )
 from briskrl.algorithms.off_policy import ActorCriticLearner, OffPolicyParts, Statistics
+from briskrl.algorithms.replaying import ActorCriticAlgorithm
 from briskrl.networks.bounded import SquashedGaussian, log_tanh_slope
 from briskrl.networks.distributions import HALF_LOG_2_PI
 from briskrl.networks.encoders import Observations
 from briskrl.replay.batches import Transitions
 from briskrl.replay.selection import Arrays
+from briskrl.settings.options import POLICY, option
 from briskrl.spaces.layout import Layout
 
 _LOG_STDS = (-20, 2)
 
 
+# fmt: off
 @dataclass
 class SACSettings:
-    """The keys of the section `sac`."""
+    """Soft actor-critic."""
 
-    tau: float
-    temperature: float
-    learn_temperature: bool
-    target_entropy: float | None
-    critics: int
-    critic_layer_norm: bool
+    section = "sac"
+    tau: float = option(0.005, "The Polyak coefficient of the target critics, applied at each gradient step.", above=0, most=1)
+    temperature: float = option(1.0, "The initial entropy coefficient (alpha).", above=0)
+    learn_temperature: bool = option(True, "Tune the temperature automatically, so that the entropy stays near target_entropy.")
+    target_entropy: float | None = option(None, "The target entropy, for actions scaled to [-1, 1]. null means minus the action dimension.", needs=lambda run: run.sac_learn_temperature)
+    critics: int = option(2, "The number of Q-networks. Their minimum is used.", least=1, most=64, shapes=POLICY)
+    critic_layer_norm: bool = option(False, "Like layer_norm, but only in the critics.", shapes=POLICY)
+# fmt: on
 
 
 class SACAgent(ActorCritic):
@@ -136,3 +141,7 @@ class SAC(ActorCriticLearner):
         self.take(self.critic_step, drawn)
         self.take(self.actor_step, drawn)
         self.update_target(self.settings.tau)
+
+
+class SACAlgorithm(ActorCriticAlgorithm):
+    Settings, agent_class, learner_class = SACSettings, SACAgent, SAC

@@ -20,26 +20,31 @@ from briskrl.algorithms.networks import (
     uniform_from,
 )
 from briskrl.algorithms.off_policy import ActorCriticLearner, OffPolicyParts, Statistics
+from briskrl.algorithms.replaying import ActorCriticAlgorithm
 from briskrl.networks.distributions import ActionDistribution
 from briskrl.networks.encoders import Observations
 from briskrl.replay.batches import Transitions
 from briskrl.replay.selection import Arrays
+from briskrl.settings.options import POLICY, option
 from briskrl.spaces.layout import Layout
 
 _LEAST_STD = 1e-6  # which the policy reports, so that its density exists
 
 
+# fmt: off
 @dataclass
 class TD3Settings:
-    """The keys of the section `td3`. Noise is in units of half the action range."""
+    """TD3 and DDPG."""
 
-    tau: float
-    policy_delay: int
-    action_noise: float
-    target_noise: float
-    target_noise_clip: float
-    critics: int
-    critic_layer_norm: bool
+    section = "td3"
+    tau: float = option(0.005, "The Polyak coefficient of the target networks, applied at each actor update.", above=0, most=1)
+    policy_delay: int = option(2, "Critic updates per actor update.", least=1)
+    action_noise: float = option(0.1, "The standard deviation of the exploration noise, for actions scaled to [-1, 1].", least=0, shapes=POLICY)
+    target_noise: float = option(0.2, "The standard deviation of the target policy smoothing noise.", least=0)
+    target_noise_clip: float = option(0.5, "Clip the target policy smoothing noise to plus or minus this value.", least=0, needs=lambda run: run.td3_target_noise)
+    critics: int = option(2, "The number of Q-networks. Their minimum is used.", least=1, most=64, shapes=POLICY)
+    critic_layer_norm: bool = option(False, "Like layer_norm, but only in the critics.", shapes=POLICY)
+# fmt: on
 
 
 class TD3Agent(ActorCritic):
@@ -118,3 +123,11 @@ class TD3(ActorCriticLearner):
         if self.updates % self.settings.policy_delay == 0:
             self.take(self.actor_step, drawn)
             self.update_target(self.settings.tau)
+
+
+class TD3Algorithm(ActorCriticAlgorithm):
+    Settings, agent_class, learner_class = TD3Settings, TD3Agent, TD3
+
+
+class DDPGAlgorithm(TD3Algorithm):
+    pass

@@ -1,12 +1,12 @@
 """Try an agent of the user's own on a few inputs, before a wrong shape can broadcast in silence."""
 
 import inspect
-from collections.abc import Mapping
 
 import numpy as np
 import torch
 
 from briskrl.agents import Agent, noise_layout_of
+from briskrl.app.routing import Router
 from briskrl.errors import UserError, notify
 from briskrl.seeding import separate_randomness
 from briskrl.storage.weights import cpu_copy
@@ -50,7 +50,7 @@ def _has_own_distribution(copied: Agent) -> bool:
     return True
 
 
-def dropped_options(agent: Agent, config: Mapping[str, object]) -> set[str]:
+def dropped_options(agent: Agent, router: Router) -> set[str]:
     """Return the keys that a subclass's constructor neither names nor hands on to `Agent`'s."""
     if type(agent) is Agent or not isinstance(agent, Agent):
         return set()
@@ -58,6 +58,7 @@ def dropped_options(agent: Agent, config: Mapping[str, object]) -> set[str]:
     own = [each for each in constructors if each is not Agent.__init__]
     named = {name for each in own for name in inspect.signature(each).parameters}
     received = getattr(agent, "received_options", {})
+    config = {**router.config, **router.passed}
     differing = {key for key in received if (received[key] or None) != (config[key] or None)}
     return differing - named
 

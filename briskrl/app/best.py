@@ -5,15 +5,15 @@ from pathlib import Path
 
 from briskrl.app.code import edited_code
 from briskrl.app.routing import Config
-from briskrl.config import OPTIONS
+from briskrl.app.schema import OPTIONS
 from briskrl.errors import UserError, notify
+from briskrl.settings.options import SCORE
 from briskrl.state import State
 from briskrl.storage.checkpoints import digest_of, read_checkpoint
 from briskrl.storage.files import unused_name, write_atomically
 from briskrl.storage.folder import BEST, SET_ASIDE
 
-# Every key of evaluation may change a pass's score, but for these two.
-_OF_THE_SCORE = {key for key in OPTIONS if "eval_" in key} - {"eval_interval", "eval_num_envs"}
+_OF_THE_SCORE = {key for key, each in OPTIONS.items() if SCORE in each.shapes}
 
 
 def _measured_by(settings: Config) -> Config:

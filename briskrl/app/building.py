@@ -1,30 +1,27 @@
 """Build a training run from the trainer's hooks, in order."""
 
-from collections.abc import Mapping
-from typing import NamedTuple, cast
+from typing import cast
 
+import numpy as np
 import torch
 
-from briskrl import config as schema
-from briskrl.agents import Agent, initial_log_std
-from briskrl.app import datasets, games, provenance, resources
+from briskrl.agents import Agent
+from briskrl.app import provenance, resources
 from briskrl.app.agent_check import check_agent, dropped_options
 from briskrl.app.buffer_files import BufferFiles
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.checkpointing import Checkpointer
-from briskrl.app.code import checks_for
 from briskrl.app.compatibility import (
     needs_of,
     refuse_incompatible,
     shortfalls_of_envs,
-    shortfalls_of_game,
     shortfalls_of_learner,
 )
 from briskrl.app.critic_warmup import CriticWarmup
 from briskrl.app.environments import (
-    encoding,
     make_envs,
     make_eval_envs,
+    policies_of,
     start_curriculum,
     task_definer,
 )
@@ -35,7 +32,6 @@ from briskrl.app.job import Job
 from briskrl.app.loading import list_differences
 from briskrl.app.metrics import Metrics
 from briskrl.app.outputs import open_outputs
-from briskrl.app.rewards import learned_rewards
 from briskrl.app.rollout_fields import RolloutFields
 from briskrl.app.routing import Router
 from briskrl.app.run import Run
@@ -44,28 +40,36 @@ from briskrl.app.schedules import Schedules
 from briskrl.app.snapshots import Snapshots
 from briskrl.app.steering import Steering
 from briskrl.app.training import Training
-from briskrl.app.unused import unused_keys, warn_of_unused
+from briskrl.app.unused import report_unused, unused_keys
 from briskrl.app.user_state import UserState, attributes_of, unsaved_in_envs
+from briskrl.backends.engine import BackendOptions
+from briskrl.config import check_minibatches, minibatch_size
 from briskrl.curricula.buffer_file import load_buffer
 from briskrl.curricula.manager import CurriculumManager
 from briskrl.curricula.replay import LevelBuffer
 from briskrl.curricula.source import TaskSource
-from briskrl.devices import can_capture_graphs, move_module
+from briskrl.datasets.settings import DatasetSettings
+from briskrl.datasets.source import DatasetSource
+from briskrl.devices import move_module
 from briskrl.envs.contract import Envs
 from briskrl.errors import UserError, notify
-from briskrl.games.learners import PolicyLearners
-from briskrl.games.parts import PolicyEnvs, SavedPolicyEnvs
+from briskrl.games.learners import one_learner
+from briskrl.games.views import SavedPolicyEnvs
 from briskrl.interfaces import Sampler
 from briskrl.learner import Learner
+from briskrl.policies import Parts, Policies
 from briskrl.ppo import PPOLearner
 from briskrl.replay.buffer import ReplayBuffer
 from briskrl.replay.examples import ExamplePool
+from briskrl.replay.prefill import prefill
+from briskrl.rewards.building import learned_rewards
 from briskrl.rewards.learned import LearnedRewards
-from briskrl.rollouts import RolloutStorage
+from briskrl.rewards.settings import RewardSettings
 from briskrl.sampling.scheduler import EpisodeScheduler
-from briskrl.settings.algorithm_keys import ON_POLICY
+from briskrl.seeding import derive_seed, separate_randomness
+from briskrl.settings.yaml_files import stored
 from briskrl.spaces.layout import Layout
-from briskrl.state import Stateful
+from briskrl.state import State, Stateful
 from briskrl.storage.checkpoints import Checkpoint
 from briskrl.storage.chunks import BUFFER, ChunkFolder
 from briskrl.storage.folder import STEER
@@ -76,51 +80,50 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     """Build every part, load any checkpoint, and open the loggers. No episode has begun yet."""
     router, config, group, resume = job.router, job.config, job.process.group, job.folder.resume
 
-    router.checks = checks_for(router.owner, job.provenance["code"])
-
     # The environments. The curriculum's first task decides how they are built.
     source = start_curriculum(router, resume)
     envs, eval_envs = _build_envs(job, source)
-    router.identity = envs.identity
     if envs.identity.is_judged_by_success and eval_envs and not resume:
         _follow_success(job)
     seeded = config["seed_episodes"]
     if seeded == "auto":
         seeded = envs.seeds_each and not envs.seeding_is_costly
 
-    # The agents, their rollout storage and their learners.
-    game = games.find_game(router, envs, encoding(router), group.size)
-    if game and resume:
-        game.earlier_opponents = resume.state["opponents"]
-    views = games.policy_envs(router, envs, game)
-    view = next(iter(views.values()))  # a game's first policy stands where the agent would
-    batch_size = schema.minibatch_size(view.moves_per_step, config)
+    # Each policy's agent, rollout storage and learner.
+    policies = policies_of(router, envs, resume)
+    views = policies.views()
+    view = next(iter(views.values()))
+    batch_size = minibatch_size(view.moves_per_step, config)
     device = resources.claim_device(job, view.layout, batch_size, envs.device)
-    policies = {name: _build_policy(job, each, device) for name, each in views.items()}
-    first_policy = next(iter(policies.values()))
-    agent, rollouts, learner = first_policy
-    if game:
-        game.agents = {name: each.agent for name, each in policies.items()}
-        game.rollouts = {name: each.rollouts for name, each in policies.items()}
-    if len(policies) > 1:
-        learner = _combine_learners({name: each.learner for name, each in policies.items()})
-    parts = {"envs": view, "device": device, "agent": agent}
-    is_ppo = config["algorithm"] == "ppo" and isinstance(first_policy.learner, PPOLearner)
+    dataset = DatasetSource(router.method.read(DatasetSettings), view)
+    built = {
+        name: _build_policy(job, policies, name, views[name], device, dataset) for name in views
+    }
+    learners = {name: each for name, (_, each) in built.items()}
+    (parts, first_learner), learner = next(iter(built.values())), one_learner(learners)
+    agent, rollouts = parts.agent, parts.rollouts
+
+    # The stages.
+    decays = router.method.decays_learning_rate and isinstance(first_learner, PPOLearner)
+    warmup = router.build(CriticWarmup, policies.agents.values())
     schedules = router.build(
-        Schedules, learner, auto_decays=is_ppo, finished_at=_finished_at(resume)
+        Schedules, learner, warmup, auto_decays=decays, finished_at=_finished_at(resume)
     )
-    warmup = router.build(CriticWarmup, [each.agent for each in policies.values()])
-    rewards = learned_rewards(router, view, learner, group)
-    _use_dataset(job, learner, rewards)
+    rewards = _build_rewards(router, parts, learner)
+    _use_dataset(job, dataset, learner, rewards)
 
     buffer: LevelBuffer | None = router.call("build_failure_buffer")
     needs = needs_of(config, source.is_active, buffer, group.size)
-    shortfalls = shortfalls_of_envs(envs, eval_envs, seeded) | shortfalls_of_learner(learner)
-    refuse_incompatible(needs, shortfalls | shortfalls_of_game(envs))
+    refuse_incompatible(
+        needs, shortfalls_of_envs(envs, eval_envs, seeded) | shortfalls_of_learner(learner)
+    )
+    if callbacks.listens_to("on_targets") and not first_learner.computes_advantages:
+        raise UserError("on_targets needs a learner with computes_advantages, as PPO's has.")
 
     # The sampler and the curriculum.
     scheduler = EpisodeScheduler(config["seed"], group.rank, envs.num_envs, seeded, buffer)
-    sampler: Sampler = router.call("build_sampler", **parts, rollouts=rollouts, scheduler=scheduler)
+    context = {"envs": view, "device": device, "agent": agent, "rollouts": rollouts}
+    sampler: Sampler = router.call("build_sampler", **context, scheduler=scheduler, parts=parts)
     if not hasattr(sampler, "collect"):
         raise _wrong_result("build_sampler", "a Sampler", sampler)
     job.process.resources.callback(sampler.close)
@@ -134,7 +137,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     # Metrics, evaluation and checkpoints.
     aggregator = router.call("build_infos_aggregator")
     metrics = Metrics(infos=aggregator)
-    suites = evaluation_suites(router, eval_envs, source, game) if eval_envs else None
+    suites = evaluation_suites(router, eval_envs, source, policies) if eval_envs else None
     helpers = {
         "trainer": router.owner,
         "aggregator": aggregator,
@@ -143,15 +146,13 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         "sampler": sampler,
         "failure buffer": buffer,
         **{key: x for key, x in config.items() if key.startswith("schedule_") and callable(x)},
-        **{f"opponent {name}": each for name, each in (game.functions if game else {}).items()},
+        **policies.helpers,
         **{f"callback {name}": each for name, each in callbacks.by_name.items()},
     }
-    agents = {name: each.agent for name, each in policies.items()}
-    learners = {name: each.learner for name, each in policies.items()}
-    attributes = attributes_of(agents, learners, helpers, device)
+    attributes = attributes_of(policies.agents, learners, helpers, device)
     optimizer = OptimizerState(learner.optimizer, agent.named_parameters, attributes.parameters)
     optimizers = [optimizer, *getattr(learner, "other_optimizers", {}).values()]
-    user_state = UserState(attributes, optimizers, agents, warmup)
+    user_state = UserState(attributes, optimizers, policies.agents, warmup)
     stateful: dict[str, Stateful] = {
         "optimizer": optimizer,
         "frozen": user_state,
@@ -160,7 +161,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         "sampler": SamplingState(sampler, rollouts, curriculum.scores),
         "curriculum": curriculum,
         "callbacks": callbacks,
-        "backend": router.checks,
+        "backend": job.checks,
         **metrics.parts(),
     }
     if rewards:
@@ -169,7 +170,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         stateful["evaluation"] = suites
     checkpointer = Checkpointer(
         job,
-        agent,
+        policies,
         stateful,
         required=(learner.checkpoint_key,),
         unsaved=lambda: [
@@ -178,29 +179,26 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
             *user_state.unsaved(),
         ],
         buffer=_buffer_files(job, learner),
-        game=game,
         user_state=user_state,
     )
     run = Run(
         job,
-        agent=agent,
-        envs=envs,
+        policies=policies,
         learner=learner,
         tasks=tasks,
         suites=suites,
         metrics=metrics,
         checkpointer=checkpointer,
-        game=game,
         reward_model=rewards.model if rewards else None,
     )
     evaluator_class = BackgroundEvaluator if config["sampler"] == "async" else Evaluator
 
     # Record what was built and which keys had an effect. Then load, and open the outputs.
-    ppo = getattr(first_policy.learner, "ppo", None)
-    built = {
+    ppo = getattr(first_learner, "ppo", None)
+    made = {
         "agent": agent,
         "encoder": getattr(getattr(agent, "encoder", None), "module", None),
-        "learner": first_policy.learner,
+        "learner": first_learner,
         "ppo": ppo,
         "loss": getattr(ppo, "loss_function", None),
         "optimizer": learner.optimizer,
@@ -211,12 +209,9 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         "failure buffer": buffer,
         "aggregator": aggregator,
     }
-    router.used -= dropped_options(agent, router.config)
-    if not can_capture_graphs(device):
-        router.used.discard("cuda_graphs")
-    elif config["cuda_graphs"]:
-        router.used.discard("compile")
-    _complete_provenance(job, built, view)
+    unused = unused_keys(router, envs, learner, has_reward_model=rewards is not None)
+    unused += sorted(dropped_options(agent, router) - {*unused})
+    _complete_provenance(job, provenance.describe_parts(made, envs.identity, unused), dataset)
     _load_checkpoint(job, run)
     job.write_config()
     provenance.write_provenance(run.log_dir, job.provenance)
@@ -234,44 +229,51 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         checkpointer=checkpointer,
         callbacks=callbacks,
         needs=needs,
-        fields=RolloutFields(rollouts),
+        fields=[RolloutFields(each) for each in policies.rollouts.values()],
         snapshots=Snapshots(job, checkpointer),
-        warmup=warmup,
-        rewards=rewards,
-        checks=router.checks,
+        stages=[each for each in (rewards, schedules, warmup) if each],
     )
 
 
-class _Policy(NamedTuple):
-    agent: Agent
-    rollouts: RolloutStorage
-    learner: Learner
-
-
-def _build_policy(job: Job, envs: Envs | PolicyEnvs, device: torch.device) -> _Policy:
+def _build_policy(
+    job: Job,
+    policies: Policies,
+    name: str,
+    envs: Envs,
+    device: torch.device,
+    dataset: DatasetSource,
+) -> tuple[Parts, Learner]:
     router, group = job.router, job.process.group
-    agent = build_agent(router, envs, device)
+    agent = policies.agents[name] = build_agent(router, envs, device)
     check_agent(agent)
-    parts = {"envs": envs, "device": device, "agent": agent}
-    optimizer = router.call("build_optimizer", **parts)
-    rollouts: RolloutStorage = router.call("build_rollouts", **parts, optimizer=optimizer)
-    if isinstance(envs, PolicyEnvs):
-        rollouts.num_games = envs.pool.num_envs
-    learner = router.call(
-        "build_learner", **parts, optimizer=optimizer, rollouts=rollouts, process_group=group
+    context = {"envs": envs, "device": device, "agent": agent}
+    optimizer = router.call("build_optimizer", **context)
+    rollouts = router.call("build_rollouts", **context, optimizer=optimizer)
+    policies.add_rollouts(name, rollouts)
+    generator = np.random.default_rng(derive_seed(job.config["seed"], "minibatches"))
+    options = router.build(BackendOptions, checks=job.checks)
+    parts = Parts(
+        envs, agent, optimizer, rollouts, group, generator, options, policies, dataset, router.offer
     )
+    context |= {"optimizer": optimizer, "rollouts": rollouts, "process_group": group}
+    learner = router.call("build_learner", **context, parts=parts)
     if not isinstance(learner, Learner):
         raise _wrong_result("build_learner", "a briskrl.Learner", learner)
-    return _Policy(agent, rollouts, learner)
+    return parts, learner
 
 
-def _combine_learners(learners: Mapping[str, Learner]) -> Learner:
-    if any(map(_replay_buffer, learners.values())):
-        raise UserError(
-            f"A run holds one replay buffer, and this game has the policies {', '.join(learners)}."
-            " Use algorithm=ppo, or give every agent the same spaces."
-        )
-    return PolicyLearners(learners)
+def _build_rewards(router: Router, parts: Parts, learner: Learner) -> LearnedRewards | None:
+    """Build the run's reward model, if it has one. It starts the same on every rank."""
+    seed = parts.group.gather(derive_seed(router.config["seed"], "reward model"))[0]
+    with separate_randomness(seed):
+        context = {"envs": parts.envs, "device": parts.rollouts.device, "dataset": parts.dataset}
+        model = router.call("build_reward_model", **context)
+    if model is None:
+        return None
+    if parts.rollouts.num_games or not router.schema.applies("reward_model_weight"):
+        raise UserError("A reward model needs one agent that plays: no game, and no cloning.")
+    settings, generator = router.method.read(RewardSettings), np.random.default_rng(seed)
+    return learned_rewards(model, settings, learner, parts.options, parts.group, generator)
 
 
 def _follow_success(job: Job) -> None:
@@ -279,7 +281,7 @@ def _follow_success(job: Job) -> None:
     router = job.router
     if "best_metric" not in router.given and job.config["stop_at"] is None:
         job.progress.best_metric = "eval/success"
-        for settings in (router.config, router.settings, job.settings):
+        for settings in (router.config, job.settings):
             cast(dict[str, object], settings)["best_metric"] = job.progress.best_metric
         notify("best.pt follows eval/success, as this simulator's returns do not rank policies.")
 
@@ -290,32 +292,33 @@ def _finished_at(resume: Checkpoint | None) -> int | None:
 
 
 def _replay_buffer(learner: Learner) -> ReplayBuffer | ExamplePool | None:
-    buffer = getattr(learner, "replay_buffer", None)
+    buffer = learner.replay_buffer
     return buffer if isinstance(buffer, ReplayBuffer | ExamplePool) else None
 
 
-def _use_dataset(job: Job, learner: Learner, rewards: LearnedRewards | None) -> None:
+def _use_dataset(
+    job: Job, source: DatasetSource, learner: Learner, rewards: LearnedRewards | None
+) -> None:
     """Fill a new run's replay buffer from the dataset, if asked. Refuse one that nothing reads."""
-    router, config, buffer = job.router, job.config, _replay_buffer(learner)
-    is_read, choice = "dataset_path" in router.used, config["dataset_replay"]
-    is_wanted = choice is True or (choice == "auto" and config["dataset_path"] and not is_read)
+    buffer, path, choice = learner.replay_buffer, source.settings.path, source.settings.replay
+    is_spare = path and source.dataset is None and not job.router.schema.is_named("dataset_path")
+    is_wanted = choice is True or (choice == "auto" and is_spare)
     if is_wanted and isinstance(buffer, ReplayBuffer) and not learner.rollouts.num_games:
-        router.used |= {"dataset_path", "dataset_replay", "dataset_check"}
         if not job.folder.resume:
-            needs_rewards = rewards is None or rewards.weights.env != 0
-            is_episodic = rewards is not None and rewards.model.ends_at_time_limit
-            datasets.fill_replay_buffer(router, buffer, needs_rewards, is_episodic)
-    elif config["dataset_path"] and not is_read and choice is False:
+            dataset = source.read_with_actions("The replay buffer")
+            if dataset.rewards is None and (rewards is None or rewards.weights.env):
+                raise UserError(f"The replay buffer needs rewards, and {dataset.name} has none.")
+            prefill(buffer.ring, dataset, rewards is not None and rewards.model.ends_at_time_limit)
+    elif is_spare and choice is False:
         raise UserError(
             "With dataset.replay=false and no reward model, nothing reads dataset.path."
         )
-    elif config["dataset_path"] and not is_read:
+    elif is_spare:
         raise UserError(
-            "Nothing would read dataset.path. Add algorithm=bc to clone it, reward_model=gail to"
-            " imitate it, or an off-policy algorithm to replay it. All are for one agent."
+            "Nothing would read dataset.path. Add behavioural cloning as the algorithm,"
+            " reward_model=gail to imitate it, or an off-policy algorithm to replay it. All are for"
+            " one agent."
         )
-    elif config["dataset_path"] and buffer is not None:
-        router.used.add("dataset_replay")
 
 
 def _buffer_files(job: Job, learner: Learner) -> BufferFiles | None:
@@ -341,8 +344,8 @@ def _build_envs(job: Job, source: TaskSource) -> tuple[Envs, Envs | None]:
     has_workers = config["num_workers"] not in (0, "auto")
     is_built_in = not any(is_overridden(owner, h) for h in ("make_vec_envs", "build_learner"))
     is_game = str(config["env"]).startswith(("pettingzoo:", "openspiel:"))  # it has more samples
-    if has_workers and is_built_in and not is_game and config["algorithm"] in ON_POLICY:
-        schema.check_minibatches(config["num_envs"], config)
+    if has_workers and is_built_in and not is_game and job.router.schema.applies("ppo_epoch"):
+        check_minibatches(config["num_envs"], config)
     router, closing = job.router, job.process.resources
     envs = make_envs(router, closing, source.first, evaluating=False)
     if envs.num_envs != config["num_envs"]:
@@ -355,11 +358,10 @@ def _build_envs(job: Job, source: TaskSource) -> tuple[Envs, Envs | None]:
 
 
 def build_agent(
-    router: Router, envs: Envs | PolicyEnvs | SavedPolicyEnvs | Layout, device: torch.device
+    router: Router, envs: Envs | SavedPolicyEnvs | Layout, device: torch.device
 ) -> Agent:
-    layout = envs if isinstance(envs, Layout) else envs.layout
-    is_ppo = router.config["algorithm"] == "ppo"
-    router.automatic["log_std_init"] = initial_log_std(layout.actions.continuous) if is_ppo else 0.0
+    if router.arguments("build_agent")["log_std_init"] == "auto":
+        router = router.replace(log_std_init=router.method.log_std_init(envs.layout))
     agent: Agent = router.call("build_agent", envs=envs, device=device)
     if not (isinstance(agent, torch.nn.Module) and hasattr(agent, "layout")):
         raise UserError(
@@ -373,18 +375,20 @@ def build_agent(
     return agent
 
 
-def _complete_provenance(job: Job, parts: Mapping[str, object], envs: Envs | PolicyEnvs) -> None:
-    """Add the parts to the record. Refuse to continue another method's run."""
+def _complete_provenance(job: Job, facts: State, dataset: DatasetSource) -> None:
+    """Add what is known of the parts to the record. Refuse to continue another method's run."""
     record, resume = job.provenance, job.folder.resume
-    record |= provenance.describe_parts(parts, envs.identity, unused_keys(job.router, envs))
-    record |= datasets.describe_dataset(job.router, resume.state["provenance"] if resume else None)
-    job.router.dataset = None  # the parts keep what they need of it
+    record |= facts | {"passed": stored(job.router.passed)}
+    record |= dataset.describe(
+        resume.state["provenance"] if resume else {}, job.config["resume_ignore"]
+    )
+    dataset.dataset = None  # the parts keep what they need of it
     if resume:
         saved = resume.state["provenance"]
         if "code" not in job.config["resume_ignore"]:
             provenance.refuse_other_method(job.folder.path, saved, record)
         record["earlier"] = provenance.history(saved, record, job.progress.frames)
-    warn_of_unused(job.router, record["unused"])
+    report_unused(job.router, record["unused"], is_new=not resume)
 
 
 def _load_checkpoint(job: Job, run: Run) -> None:

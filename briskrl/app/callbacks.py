@@ -15,7 +15,9 @@ from briskrl.errors import UserError, did_you_mean
 from briskrl.imports import instantiate, locate
 from briskrl.state import State
 
-EVENTS = ("on_start", "on_episode", "on_rollout", "on_update", "on_evaluation", "on_end")
+EVENTS = [
+    f"on_{x}" for x in ("start", "episode", "rollout", "targets", "update", "evaluation", "end")
+]
 
 
 class _Listener(NamedTuple):

@@ -1,7 +1,6 @@
 """`mode=check`: examine an environment, and say what would go wrong in training."""
 
 import io
-import math
 import re
 import tempfile
 import textwrap
@@ -13,19 +12,17 @@ from pathlib import Path
 import gymnasium
 from gymnasium.utils.env_checker import check_env
 
-from briskrl.algorithms.off_policy import OffPolicyLearner
 from briskrl.app import findings
 from briskrl.app.environments import (
-    encoding,
     last_line,
     make_envs,
+    policies_of,
     start_curriculum,
     user_code_receives,
 )
 from briskrl.app.findings import Finding, Sample
-from briskrl.app.games import find_game
 from briskrl.app.ranks import NO_OUTPUTS
-from briskrl.app.routing import Config, Router
+from briskrl.app.routing import Router
 from briskrl.envs.contract import Envs
 from briskrl.envs.given import GivenEnv
 from briskrl.envs.identity import about_normalizers
@@ -33,8 +30,8 @@ from briskrl.envs.pool import Pool
 from briskrl.envs.wrapping import layers
 from briskrl.errors import UserError, counted, forget_notices, quietly, warnings_so_far
 from briskrl.games.lineup import Lineup
+from briskrl.games.parts import GamePolicies
 from briskrl.sampling.probing import Behaviour, probe, trace
-from briskrl.settings.algorithm_keys import OFF_POLICY
 from briskrl.storage.folder import METRICS, Summary, read_rows
 
 _TRIAL_SECONDS = 0.5  # of stepping, in each rollout of the trial run
@@ -83,8 +80,8 @@ def _examine(router: Router) -> Iterator[Finding]:
         )
         is_scaled = layout.actions.is_scaled(config["scale_actions"])
         sample = Sample.play(envs, layout.actions.units if is_scaled else 1.0)
-        if game := find_game(one_env, envs, encoding(one_env)):
-            yield from _about_game(game.lineup)
+        if isinstance(policies := policies_of(one_env, envs), GamePolicies):
+            yield from _about_game(policies.lineup)
         else:
             yield from findings.about_observations(layout, sample, config)
             yield from (Finding("warning", "values", text) for text in warnings_so_far())
@@ -105,7 +102,7 @@ def _examine(router: Router) -> Iterator[Finding]:
         if neighbour and envs.seeds_each:
             yield _about_instances(behaviour, config["num_envs"])
         yield _about_resuming(envs, second, behaviour, config["seed_episodes"])
-        if isinstance(envs, Pool) and envs.first_env is not None and not game:
+        if isinstance(envs, Pool) and envs.first_env is not None and not identity.is_game:
             yield from _by_gymnasium(layers(envs.first_env)[-1])
 
     if envs.seeds_each and not isinstance(config["env"], GivenEnv):
@@ -229,11 +226,8 @@ def _trial_run(router: Router, step_seconds: float, batch: int) -> Finding:
         steps = affordable
         size = min(config["minibatch_size"] or 64, steps * batch)
         changes |= {"rollout_steps": steps, "minibatch_size": size, "num_minibatches": None}
-    frames = 2 * steps * count
-    if config["algorithm"] in (*OFF_POLICY, "alphazero"):
-        changes |= {"replay_buffer_start": 0, "minibatch_size": config["minibatch_size"]}
-    if config["algorithm"] in OFF_POLICY:
-        frames = max(frames, _off_policy_frames(config, count, affordable * count))
+    own, least = router.method.trial(count, affordable * count)
+    changes, frames = changes | own, max(2 * steps * count, least)
     with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
         router.replace(**changes, num_frames=frames, log_dir=Path(folder)).call("run")
         rows = [row for row in read_rows(Path(folder) / METRICS) if "time/update" in row]
@@ -246,15 +240,6 @@ def _trial_run(router: Router, step_seconds: float, batch: int) -> Finding:
         f"a step takes {_duration(step_seconds)}. A short trial run trained at about"
         f" {float(f'{rate:.2g}'):,g} frames a second. In a long one, workers may add to that.",
     )
-
-
-def _off_policy_frames(config: Config, num_envs: int, affordable: int) -> int:
-    """Return two rounds if they are cheap, and in any case enough for two gradient steps."""
-    rate, rounds = config["replay_buffer_updates_per_frame"], 2 * OffPolicyLearner.frames_per_round
-    steps = config["replay_buffer_n_step"] + config["frame_stack"]
-    if config["algorithm"] == "r2d1":
-        steps += config["r2d1_burn_in"] + 2 * config["r2d1_sequence_length"]
-    return math.ceil(max(steps * num_envs + 2 / rate, min(rounds, rounds / rate, 2 * affordable)))
 
 
 def _duration(seconds: float) -> str:

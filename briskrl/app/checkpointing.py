@@ -24,18 +24,17 @@ import torch
 from briskrl.agents import Agent
 from briskrl.app.buffer_files import BufferFiles
 from briskrl.app.job import Job
-from briskrl.app.loading import resume_agent, start_agent_from, state_for_agents
+from briskrl.app.loading import resume_agent, start_agent_from
 from briskrl.app.user_state import UserState
 from briskrl.errors import UserError, notify
-from briskrl.games.parts import GameParts
 from briskrl.migrations import migrate_checkpoint
+from briskrl.policies import Policies
 from briskrl.seeding import GlobalGenerators
 from briskrl.state import State, Stateful
 from briskrl.storage.checkpoints import pack, unpack, write_checkpoint
 from briskrl.storage.chunks import BUFFER
 from briskrl.storage.folder import CHECKPOINT
 from briskrl.storage.probes import make_probes
-from briskrl.storage.weights import describe_agent
 
 _SAME_ON_ALL_RANKS = {"agent", "optimizer", "layout", "ranks", "provenance", "older"}
 _SAME_ON_ALL_RANKS |= {"game", "policies", "opponents"}
@@ -49,7 +48,6 @@ class Checkpointer:
         required: the keys without which a checkpoint is another learner's.
         unsaved: names what a checkpoint would lack if it were written now.
         buffer: it is in snapshots and in `checkpoint.pt`, and in no other file.
-        game: its first policy's agent is `agent`. The others' are saved under "policies".
 
     Attributes:
         snapshot: the latest state that a run can go on from. It is what a failure saves.
@@ -58,17 +56,15 @@ class Checkpointer:
     def __init__(
         self,
         job: Job,
-        agent: Agent,
+        policies: Policies,
         parts: Mapping[str, Stateful],
         required: tuple[str, ...] = (),
         unsaved: Callable[[], Iterable[str]] = tuple,
         buffer: BufferFiles | None = None,
-        game: GameParts | None = None,
         user_state: UserState | None = None,
     ) -> None:
-        self._buffer, self._game, self._user_state = buffer, game, user_state
-        self._other_agents = list(game.agents.items())[1:] if game else []
-        self._job, self._agent, self._parts, self._required = job, agent, parts, required
+        self._buffer, self._user_state = buffer, user_state
+        self._job, self._policies, self._parts, self._required = job, policies, parts, required
         self.is_resuming = job.folder.resume is not None
         self._has_warned = False
         self._unsaved, self._reported_unsaved = unsaved, set[str]()
@@ -92,15 +88,11 @@ class Checkpointer:
             "summary": job.reports.summary("finished" if is_over else "interrupted"),
             "ranks": [],
             "older": {},
-            "opponents": self._game.saved_opponents if self._game else {},
             "generators": GlobalGenerators().state_dict(),
             "attributes": self._user_state.attributes.state_dict() if self._user_state else {},
-            **describe_agent(self._agent),
+            **self._policies.state_dict(),
             **{key: part.state_dict() for key, part in self._parts.items()},
         }
-        if self._game:
-            state["game"] = self._game.lineup.state_dict()
-            state["policies"] = {name: describe_agent(agent) for name, agent in self._other_agents}
         # These two are plain data already, and do not change once the run is built.
         return pack(state) | {"settings": dict(job.settings), "provenance": job.provenance}
 
@@ -111,7 +103,7 @@ class Checkpointer:
         """
         state: State = {}
         group = self._job.process.group
-        if all(map(_is_finite, [self._agent, *(x for _, x in self._other_agents)])):
+        if all(map(_is_finite, self._policies.agents.values())):
             with suppress(*tolerated):
                 state = self.state_dict()
         if self._buffer and state:
@@ -181,10 +173,9 @@ class Checkpointer:
         def probed(agent: Agent, own: State) -> State:
             return own | {"probes": pack(make_probes(agent, unpack(own["agent"])))}
 
-        others = {
-            name: probed(agent, state["policies"][name]) for name, agent in self._other_agents
-        }
-        return probed(self._agent, state) | ({"policies": others} if others else {})
+        (_, first), *rest = self._policies.agents.items()
+        others = {name: probed(agent, state["policies"][name]) for name, agent in rest}
+        return probed(first, state) | ({"policies": others} if others else {})
 
     def _warn_if_ranks_differ(self, agent: Mapping[str, object]) -> None:
         own = {
@@ -206,15 +197,10 @@ class Checkpointer:
         state = migrate_checkpoint({"probes": None, **state})  # an override may have read it itself
         if self.is_resuming and self._user_state:  # the policy may depend on them
             self._user_state.attributes.load_state_dict(state["attributes"])
-        saved = [(self._agent, state)]
-        if self._game:
-            saved = [
-                (self._game.agents[name], state_for_agents(state, seats.agents))
-                for name, seats in self._game.lineup.policies.items()
-            ]
-        for agent, own in saved:
+        for name, own in self._policies.states_in(state).items():
+            agent = self._policies.agents[name]
             if not self.is_resuming:
-                start_agent_from(agent, own, self._job.router)
+                start_agent_from(agent, own, self._job.router, self._policies.envs.identity)
             elif not resume_agent(agent, own, self._job.router, self._job.provenance):
                 self._misfits.append((agent, own))
         if not self.is_resuming:

@@ -11,7 +11,6 @@ from briskrl.agents import Agent
 from briskrl.app.hooks import HOOKS, versions
 from briskrl.app.routing import Router
 from briskrl.backends.checks import Checks
-from briskrl.config import OPTIONS
 from briskrl.definitions import is_built_in, is_library, name_of
 from briskrl.envs.given import GivenEnv
 from briskrl.envs.registry import resolve_env
@@ -30,19 +29,23 @@ _CALLBACK, _ARGUMENTS = "the callback ", "the arguments of "
 
 def describe_code(router: Router) -> dict[str, str]:
     """Return a digest for each hook, setting and callback that has code of the user's."""
-    owner = router.owner
+    owner, options = router.owner, router.schema.options
     code = {BUILT_IN_CODE: fingerprint_of_files(inspect.getfile(PPO), inspect.getfile(Agent))}
     own_classes = [base for base in owner.__mro__[:-1] if not is_built_in(base)]
     for hook in HOOKS:
         overrides = [method for _, method in versions(owner, hook)[:-1]]
         if overrides and hook not in _OBSERVERS:
             code[hook] = fingerprint(*overrides, *own_classes, without=HOOKS)
+    if not is_built_in(router.schema.algorithm):
+        code["algorithm"] = fingerprint(router.schema.algorithm)
     # A module may draw as it is imported. Building the environments would import it with this seed.
     with separate_randomness(derive_seed(router.config["seed"], False)):
-        for key, value in router.settings.items():
-            names_code = key in OPTIONS and OPTIONS[key].names_code
+        for key, value in router.config.items():
+            names_code = key in options and options[key].names_code
             is_path = names_code or key.startswith("self_play_")
-            if key != "callbacks" and (found := list(_definitions(key, value, is_path))):
+            if key not in ("callbacks", "algorithm") and (
+                found := list(_definitions(key, value, is_path))
+            ):
                 code[key] = fingerprint(*found)
         if isinstance(env := router.config["env"], str):
             with suppress(Exception):

@@ -56,6 +56,7 @@ def needs_of(
     is_async, is_training = config["sampler"] == "async", config["mode"] == "train"
     table = [
         (has_curriculum, "A curriculum", Capability.SINGLE_ENVS),
+        (config["mode"] == "record", "mode=record", Capability.ONE_AGENT),
         (config["eval_seeds"], "eval_seeds", Capability.SINGLE_EVAL_ENVS),
         (has_tasks, "eval_suites", Capability.SINGLE_EVAL_ENVS),
         (config["render_eval"], "render_eval", Capability.SINGLE_EVAL_ENVS),
@@ -103,6 +104,8 @@ def shortfalls_of_envs(envs: Envs, eval_envs: Envs | None, seeded: bool) -> Shor
         return f"needs single environments, and {batched.description} resets by itself."
 
     shortfalls = {}
+    if envs.identity.is_game:
+        shortfalls[Capability.ONE_AGENT] = f"is for one agent, and {envs.identity.name} is a game."
     if not envs.seeds_each:
         shortfalls[Capability.SINGLE_ENVS] = not_single(envs)
     if not envs.seeds_each and envs.step_counters is None:
@@ -127,12 +130,6 @@ def shortfalls_of_envs(envs: Envs, eval_envs: Envs | None, seeded: bool) -> Shor
             "needs single environments and an even num_workers, of at least 2 and at most num_envs."
         )
     return shortfalls
-
-
-def shortfalls_of_game(envs: Envs) -> Shortfalls:
-    if not envs.identity.is_game:
-        return {}
-    return {Capability.ONE_AGENT: f"is for one agent, and {envs.identity.name} is a game."}
 
 
 def shortfalls_of_learner(learner: Learner) -> Shortfalls:

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from briskrl.errors import UserError
+from briskrl.stage import Metrics, Stage
 
 
-class CriticWarmup:
+class CriticWarmup(Stage):
     """Freezes all but the critic's own layers. Those that the user has frozen stay so."""
 
     def __init__(self, agents: Iterable[nn.Module], critic_warmup_frames: int) -> None:
@@ -22,8 +23,7 @@ class CriticWarmup:
                     f" {type(agent).__name__} has none. Set it to 0."
                 )
 
-    def apply(self, frames: int) -> None:
-        """Call it before the update that starts at `frames`."""
+    def before_round(self, frames: int) -> Metrics:
         if frames < self._until and not self.frozen:
             self.frozen = [
                 parameter.requires_grad_(False)
@@ -34,3 +34,4 @@ class CriticWarmup:
         elif frames >= self._until:
             while self.frozen:
                 self.frozen.pop().requires_grad_()
+        return {}

@@ -2,16 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from functools import partial
 
 from briskrl.app.hooks import is_overridden, parameters, signatures
-from briskrl.app.resources import require_memory
 from briskrl.app.routing import Config, HookCall, Router
-from briskrl.config import DEFAULTS
 from briskrl.curricula.builtin import adaptive, staged
 from briskrl.curricula.saving import saved_tasks
 from briskrl.curricula.source import TaskSource
 from briskrl.curricula.tasks import Task, key_of
+from briskrl.definitions import is_built_in
 from briskrl.envs.adapters import adapt
 from briskrl.envs.contract import BuildFailure, EnvFailure, Envs
 from briskrl.envs.games.env import GameOptions
@@ -19,10 +18,15 @@ from briskrl.envs.given import GivenEnv
 from briskrl.envs.make import EnvFactory, env_recipe
 from briskrl.envs.registry import is_registered, resolve_env
 from briskrl.envs.variants import Variant
-from briskrl.envs.vectorize import Vectorization
+from briskrl.envs.vectorize import Vectorization, vectorize
 from briskrl.errors import UserError, notify
+from briskrl.games.opponents import Opponents
+from briskrl.games.parts import find_policies
 from briskrl.imports import named_by
+from briskrl.memory import require_memory
+from briskrl.migrations import OWN
 from briskrl.networks.encoders import images_for
+from briskrl.policies import Policies
 from briskrl.seeding import derive_seed, separate_randomness
 from briskrl.spaces.layout import Encoding
 from briskrl.storage.checkpoints import Checkpoint
@@ -35,29 +39,35 @@ _HOOKS_THAT_SEE_EPISODES = (
 )
 
 
-def own_setting(router: Router, key: str) -> Any:
-    """Return a key's value, or its default if the trainer has its own option by that name."""
-    return DEFAULTS[key] if key in router.claimed else router.config[key]
-
-
 def encoding(router: Router) -> Encoding:
     # Only the user's own code can read an array in an info.
     is_read = any(is_overridden(router.owner, hook) for hook in _HOOKS_THAT_SEE_EPISODES)
-    config = {**DEFAULTS, **router.config}
+    config = router.config
     return router.build(
         Encoding,
         keeps_goal_infos=config["replay_buffer_hindsight"] and config["replay_buffer_check_goals"],
         images=images_for(router.arguments("build_agent")["encoder"]),
-        keeps_large_infos=is_read or bool(router.config["callbacks"]),
+        keeps_large_infos=is_read
+        or router.has_callbacks
+        or not is_built_in(router.schema.algorithm),
     )
 
 
-def vectorization(router: Router, evaluating: bool, **chosen: object) -> Vectorization:
-    guess = _guess_worker_side_steps(router.config)
-    if router.config["algorithm"] == "alphazero":
-        chosen["acting_seconds"] = _SIMULATION_SECONDS * router.config["search_simulations"]
-    how: Vectorization = router.build(Vectorization, worker_side_steps=guess, **chosen)
-    return router.build(how.for_evaluation) if evaluating else how
+def vectorized(
+    router: Router, evaluating: bool, task: object, seed: int, num_envs: int, num_workers: int | str
+) -> Envs:
+    search = router.method.search()
+    how = router.build(
+        Vectorization,
+        num_envs=num_envs,
+        num_workers=num_workers,
+        worker_side_steps=_guess_worker_side_steps(router.config),
+        acting_seconds=_SIMULATION_SECONDS * search.simulations if search else 0.0,
+    )
+    if evaluating:
+        how = router.build(how.for_evaluation)
+    factory = task_variant(router, task, evaluating, num_envs=how.num_envs)
+    return vectorize(factory, derive_seed(seed, evaluating), encoding(router), how)
 
 
 def _guess_worker_side_steps(config: Config) -> int:
@@ -73,8 +83,8 @@ def start_curriculum(router: Router, checkpoint: Checkpoint | None) -> TaskSourc
         given = [*router.config["curriculum_tasks"]]
         tasks = saved_tasks(saved, given, checkpoint.path, router.config["trust_code"])
     generator = router.call("initialize_curriculum", curriculum_state=state)
-    is_built_in = getattr(generator, "gi_code", None) in (staged.__code__, adaptive.__code__)
-    listed = router.config["curriculum_tasks"] if is_built_in else []
+    is_ours = getattr(generator, "gi_code", None) in (staged.__code__, adaptive.__code__)
+    listed = router.config["curriculum_tasks"] if is_ours else []
     return TaskSource(generator, state, listed, tasks)
 
 
@@ -103,22 +113,21 @@ def task_variant(
     takes_setting = "curriculum_setting" in named
     build: EnvFactory
     if is_overridden(router.owner, "make_env"):
-        config = {key: arguments[key] for key in named if key in arguments}
-        build = HookCall(router.owner, "make_env", config, context, router.used)
+        config = {
+            key: x for key, x in arguments.items() if key.removeprefix(OWN) in named or key in named
+        }
+        build = HookCall(router.owner, "make_env", config, context, router.taken)
     else:  # what the hook would do, without the hook: a worker then need not import torch
-        build = Router(router.owner, arguments | context).build(env_recipe)
-        router.used |= named.keys()
+        build = env_recipe(**named_by(env_recipe, arguments | context))
+        router.taken |= named.keys()
     # A setting stays in force once given, so tasks without one need an environment of their own.
     setting = task.setting if takes_setting else task.setting is None
     key = key_of([task.env, task.env_kwargs, setting])
-    router.used.add("fresh_instances")
     is_fresh = router.config["fresh_instances"]
-    game_options = GameOptions(
-        shows_state=own_setting(router, "multi_agent_central_critic"),
+    game_options = router.build(
+        GameOptions,
+        shows_state=router.config["multi_agent_central_critic"],
         max_episode_steps=arguments["max_episode_steps"],
-        success_rule=own_setting(router, "success_rule"),
-        step_infos=own_setting(router, "step_infos"),
-        env_conventions=own_setting(router, "env_conventions"),
         is_borrowed=isinstance(context["env"], GivenEnv),
     )
     return Variant(build, key, task.options, task.setting, takes_setting, is_fresh, game_options)
@@ -151,9 +160,7 @@ def make_envs(router: Router, closing: ExitStack, task: object, evaluating: bool
             failure.cause += f"\nThe first could be built. If there can be only one, set {key}=1."
             raise
         notify(f"a second environment cannot be built ({last_line(failure)}), so there is one.")
-        alone = router.replace(num_envs=1)
-        alone.used = router.used
-        envs = _make(alone, task, evaluating)
+        envs = _make(router.replace(num_envs=1), task, evaluating)
     if not (isinstance(config["env"], GivenEnv) and config["env"].is_batched):
         closing.callback(envs.close)
     return envs
@@ -174,7 +181,7 @@ def user_code_receives(router: Router, name: str) -> bool:
         return True
     if any(name in each.parameters for each in signatures(router.owner, "make_env")[:-1]):
         return True
-    if is_overridden(router.owner, "make_env") and "env" not in router.used:
+    if is_overridden(router.owner, "make_env") and "env" not in router.taken:
         return False
     builder = resolve_env(router.config["env"])
     return not is_registered(builder) and bool(named_by(builder, {name: None}))
@@ -195,7 +202,7 @@ def make_eval_envs(router: Router, closing: ExitStack, source: TaskSource, train
         **{key: config[key] for key in ("eval_env_kwargs", "eval_suites", "render_eval")},
     }
     obstacle = next((name for name, is_used in obstacles.items() if is_used), None)
-    is_given = isinstance(config["env"], GivenEnv) and "env" in router.used
+    is_given = isinstance(config["env"], GivenEnv) and "env" in router.taken
     if is_given or config["eval_num_envs"] == 0:
         if obstacle:
             remedy = "give env=lambda: MyEnv()" if is_given else "leave eval_num_envs=0 out"
@@ -225,3 +232,11 @@ def make_eval_envs(router: Router, closing: ExitStack, source: TaskSource, train
 def _allows_fused_backend(config: Config) -> bool:
     """Whether the config leaves it possible. The device and the network may still rule it out."""
     return config["backend"] != "torch" and not (config["bf16"] or config["compile"])
+
+
+def policies_of(router: Router, envs: Envs, resume: Checkpoint | None = None) -> Policies:
+    trust = {"trust_code": True} if router.config["trust_code"] else {}
+    load = partial(router.owner.load_policy, **trust)  # type: ignore[attr-defined]
+    opponents = Opponents(load, earlier=resume.state["opponents"] if resume else {})
+    searches = router.method.search() is not None
+    return find_policies(envs, router.config, encoding(router), searches, opponents)

@@ -6,16 +6,13 @@ from dataclasses import dataclass, field
 
 from briskrl.agents import Agent
 from briskrl.app.environments import task_definer
-from briskrl.app.opponents import evaluation_opponents
 from briskrl.app.routing import Router
 from briskrl.curricula.source import TaskSource
 from briskrl.curricula.tasks import TaskTable
 from briskrl.envs.contract import EnvFailure, Envs, OwnState
 from briskrl.episodes import Episode, SuccessCriterion
 from briskrl.errors import notify, warn
-from briskrl.games.evaluation import GameEvaluation, game_metrics
-from briskrl.games.parts import GameParts
-from briskrl.games.players import Player
+from briskrl.policies import Evaluation, Policies
 from briskrl.reporting.aggregators import Aggregator, evaluation_metrics
 from briskrl.sampling.evaluation import EvaluationSampler
 from briskrl.sampling.probing import Behaviour, probe
@@ -25,14 +22,13 @@ from briskrl.state import State
 
 @dataclass
 class EvaluationSuites:
-    """The environments, tasks and opponents of evaluation. Only the environments have state."""
+    """The environments and tasks of evaluation. Only the environments have state."""
 
     envs: Envs
     tasks: TaskTable
     curriculum: TaskSource
     infos: Aggregator
-    game: GameParts | None = None
-    opponents: list[Player] = field(default_factory=list)
+    policies: Policies
     behaviour: Behaviour = field(default_factory=Behaviour)
     disturbs_training: bool = False  # then training's episodes restart after each pass
     _saved: list[OwnState | None] | None = None
@@ -98,15 +94,13 @@ class EvaluationSuites:
 
     def sampler(
         self, agent: Agent, criterion: SuccessCriterion, max_steps: int, deterministic: bool
-    ) -> EvaluationSampler | GameEvaluation:
+    ) -> Evaluation:
         how = self.envs, criterion, max_steps, deterministic, self.copies
-        if self.game is None:
-            return EvaluationSampler(agent, *how)
-        return GameEvaluation(self.game.lineup, self.game.agents, self.opponents, *how)
+        return self.policies.evaluation(EvaluationSampler(agent, *how))
 
     def play(
         self,
-        sampler: EvaluationSampler | GameEvaluation,
+        sampler: Evaluation,
         suites: Mapping[str, object],
         run_seed: int,
         count: int,
@@ -123,24 +117,20 @@ class EvaluationSuites:
         return played
 
     def metrics(self, played: Mapping[str, list[Episode]]) -> dict[str, float]:
+        by_prefix = {f"eval/{suite}/" if suite else "eval/": x for suite, x in played.items()}
         metrics: dict[str, float] = {}
-        for suite, episodes in played.items():
-            prefix = f"eval/{suite}/" if suite else "eval/"
+        for prefix, episodes in by_prefix.items():
             metrics |= evaluation_metrics(episodes, self.infos, prefix)
-            if self.game:
-                metrics |= game_metrics(episodes, prefix)
-        if self.game and self.game.league:
-            metrics |= {f"eval/{name}": x for name, x in self.game.league.metrics().items()}
-        return metrics
+        return metrics | self.policies.metrics(by_prefix)
 
 
 def evaluation_suites(
-    router: Router, envs: Envs, source: TaskSource, game: GameParts | None
+    router: Router, envs: Envs, source: TaskSource, policies: Policies
 ) -> EvaluationSuites:
     """Tell the evaluation's environments of every suite's task, which checks it."""
     tasks = TaskTable(source.final, task_definer(router, envs, evaluating=True))
     for suite in router.config["eval_suites"].values():
         tasks.number(suite)
-    opponents = evaluation_opponents(router, game, envs.num_envs) if game else []
+    policies.prepare_evaluation(envs)
     infos = router.call("build_infos_aggregator")
-    return EvaluationSuites(envs, tasks, source, infos, game, opponents)
+    return EvaluationSuites(envs, tasks, source, infos, policies)

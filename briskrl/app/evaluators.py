@@ -8,7 +8,7 @@ from briskrl.app.callbacks import Callbacks
 from briskrl.app.hooks import is_overridden
 from briskrl.app.job import Job
 from briskrl.app.run import Run
-from briskrl.config import DEFAULTS
+from briskrl.app.schema import DEFAULTS
 from briskrl.errors import UserError, did_you_mean, notify_once, warn
 from briskrl.interfaces import Sampler
 from briskrl.seeding import is_beside_training
@@ -68,7 +68,7 @@ class Evaluator:
         """Refuse, at the first pass, a metric that no later pass could report."""
         config = self._job.config
         name = config["best_metric"].lstrip("-")
-        may_come = "success" in name or "/info/" in name or config["callbacks"]
+        may_come = "success" in name or "/info/" in name or self._job.router.has_callbacks
         may_come = may_come or is_overridden(self._job.router.owner, "evaluate")
         if name.startswith("eval/") and name not in metrics and not may_come:
             raise UserError(f"No pass reports best_metric={name}.{did_you_mean(name, metrics)}")

@@ -1,13 +1,13 @@
 """What exists of a run before any part is built: its folder, its process and its counters."""
 
 import signal
-import textwrap
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from briskrl.app.code import checks_for
 from briskrl.app.metrics import Reports
 from briskrl.app.progress import Progress
 from briskrl.app.provenance import describe_trainer
@@ -15,7 +15,7 @@ from briskrl.app.ranks import open_folder
 from briskrl.app.resuming import progress_so_far, refuse_another_run
 from briskrl.app.routing import Config, Router
 from briskrl.app.signals import Signals
-from briskrl.config import DEFAULTS, OPTIONS
+from briskrl.backends.checks import Checks
 from briskrl.cores import shared_among
 from briskrl.credentials import hide
 from briskrl.curricula.buffer_file import NAME as BUFFER_FILE
@@ -23,7 +23,6 @@ from briskrl.distributed import ProcessGroup, joining, ranks_on_this_machine
 from briskrl.errors import Interrupted, Mismatch, UserError, forget_notices, notify
 from briskrl.reporting.report import ReportWriter
 from briskrl.settings import hydra_job
-from briskrl.settings.algorithm_keys import applies, is_for_games, is_for_imitation
 from briskrl.settings.layers import nest_by_name
 from briskrl.settings.resume_command import mark_saved
 from briskrl.settings.yaml_files import dump_yaml, stored
@@ -64,6 +63,7 @@ class Job:
     progress: Progress
     reports: Reports
     provenance: State  # it is completed once the parts are built
+    checks: Checks
     has_work: bool = True  # false for a finished run whose folder is complete
 
     @property
@@ -71,30 +71,17 @@ class Job:
         return self.router.config
 
     @property
+    def _used_settings(self) -> Config:
+        return {key: x for key, x in self.settings.items() if key not in self.provenance["unused"]}
+
+    @property
     def settings_in_effect(self) -> Config:
-        """With the defaults of the trainer's own options, and without what nothing has used."""
-        unused = self.provenance.get("unused", ())
-        used = {key: value for key, value in self.settings.items() if key not in unused}
-        return {**used, **self.provenance["defaults"]}
+        """With the defaults of the trainer's own options, and what its hooks have passed on."""
+        return {**self._used_settings, **self.provenance["defaults"], **self.provenance["passed"]}
 
     def write_config(self) -> None:
-        """Write `config.yaml`, without the keys that had no effect.
-
-        Such a key is kept if it belongs to the run's algorithm and is at its default, because other
-        programs may expect it in the file.
-        """
-        unused = self.provenance.get("unused", ())
-        own = [key for key in unused if applies(OPTIONS[key].name, self.config["algorithm"])]
-        for is_of_feature in (is_for_games, is_for_imitation):
-            own = [key for key in own if not is_of_feature(OPTIONS[key].name)]
-        kept = {
-            key: value
-            for key, value in self.settings.items()
-            if key not in unused or (key in own and value == DEFAULTS[key])
-        }
-        note = f"These had no effect: {', '.join(OPTIONS[key].name for key in own)}."
-        header = "".join(f"# {line}\n" for line in textwrap.wrap(note, 98)) if own else ""
-        text = header + dump_yaml(nest_by_name(kept, OPTIONS))
+        """Write `config.yaml`, without the keys that had no effect."""
+        text = dump_yaml(nest_by_name(self._used_settings, self.router.schema.options))
         write_atomically(self.folder.path / CONFIG, text.encode())
 
     @contextmanager
@@ -184,7 +171,7 @@ def open_job(router: Router) -> Iterator[Job]:
     """Join any other ranks and lock the folder."""
     config = router.config
     forget_notices()
-    settings = stored({k: v for k, v in router.settings.items() if k not in _NEVER_STORED})
+    settings = stored({k: v for k, v in router.config.items() if k not in _NEVER_STORED})
     with ExitStack() as stack:
         group = stack.enter_context(router.build(joining))
         router = router.replace(log_dir=_folder_for(config["log_dir"], config["mode"]))
@@ -209,6 +196,7 @@ def open_job(router: Router) -> Iterator[Job]:
             progress=progress,
             reports=reports,
             provenance=provenance,
+            checks=checks_for(router.owner, provenance["code"]),
             has_work=has_work,
         )
         if not has_work:

@@ -1,46 +1,27 @@
 """Give an agent a checkpoint's weights, and make sure that it is then the policy that was saved."""
 
 import copy
+from pathlib import Path
 
 import torch
 
 from briskrl.agents import Agent
 from briskrl.app.code import edited_code
-from briskrl.app.hooks import agent_keys, settings_of
+from briskrl.app.hooks import settings_of
+from briskrl.app.own_settings import stored_run
 from briskrl.app.routing import Router
-from briskrl.config import DEFAULTS, OPTIONS
 from briskrl.envs.contract import Identity
 from briskrl.errors import Mismatch, notify
 from briskrl.networks.normalizers import CLIP
-from briskrl.releases import LATER_KEYS
-from briskrl.settings.inherit import STARTING_KEYS, saved_settings
+from briskrl.settings.options import AGENT, START
 from briskrl.settings.yaml_files import stored
 from briskrl.spaces.layout import Layout
 from briskrl.state import State
+from briskrl.storage.checkpoints import Checkpoint
 from briskrl.storage.partial import load_what_fits
 from briskrl.storage.probes import find_difference
 from briskrl.storage.sb3_inputs import has_stacking_axis, refit
 from briskrl.storage.weights import load_agent, load_common_weights, way_to_load
-
-_SAME_POLICY = {"seed", "device", "log_std_init", "orthogonal_init", "gsde_interval", "noise_beta"}
-_SAME_POLICY |= {"reward_clip", "normalize_epsilon", "algorithm"}
-_SAME_POLICY |= {"search_simulations", "search_exploration"}
-
-
-def states_by_policy(state: State) -> dict[str, State]:
-    """Return a game's checkpoint once for each policy, as if that were its only agent."""
-    others = state.get("policies", {})
-    return {name: state | others.get(name, {}) for name in state["game"]["policies"]}
-
-
-def state_for_agents(state: State, agents: list[str]) -> State:
-    """Return it for the policy that played the first of these agents, or for the only policy."""
-    if "game" not in state or len(state["game"]["policies"]) == 1:
-        return state
-    for name, own in states_by_policy(state).items():
-        if agents[0] in state["game"]["policies"][name]:
-            return own
-    raise Mismatch(f"The checkpoint has no policy for {agents[0]}: {state['game']['policies']}.")
 
 
 def resume_agent(
@@ -53,7 +34,7 @@ def resume_agent(
     """
     is_same_code = state["provenance"]["code"] is not None
     is_same_code &= not edited_code(state["provenance"], record)
-    may_wait = is_same_code and bool(router.config["callbacks"]) and not has_started
+    may_wait = is_same_code and router.has_callbacks and not has_started
     try:
         load_agent(agent, state)
     except Mismatch:
@@ -95,10 +76,10 @@ def _for_environment(state: State, layout: Layout, env: Identity, router: Router
     return refit(state, layout, config["frame_stack"])
 
 
-def start_agent_from(agent: Agent, state: State, router: Router) -> None:
+def start_agent_from(agent: Agent, state: State, router: Router, env: Identity | None) -> None:
     """Load `load_path`."""
-    if "is_sb3" in state and router.identity and not router.config["load_partial"]:
-        state = _for_environment(state, agent.layout, router.identity, router)
+    if "is_sb3" in state and env and not router.config["load_partial"]:
+        state = _for_environment(state, agent.layout, env, router)
     config, log_std = router.config, getattr(agent, "log_std", None)
     fresh_log_std = None if log_std is None else log_std.detach().clone()
     bounds = getattr(agent, "action_bounds", None)
@@ -119,7 +100,7 @@ def start_agent_from(agent: Agent, state: State, router: Router) -> None:
         notify(
             "the bounds of the actions have changed, and the policy is stretched to the new ones."
         )
-    if "obs_clip" in router.given - router.claimed and agent.obs_normalizer is not None:
+    if "obs_clip" in router.given and agent.obs_normalizer is not None:
         agent.obs_normalizer.clip.fill_(config["obs_clip"] or CLIP)  # it is among the weights
 
     is_new = config["log_std_init"] != state["settings"].get("log_std_init", 0)
@@ -148,21 +129,21 @@ def _refusal(state: State, difference: str, escape: str) -> Mismatch:
 
 def _differing(state: State, router: Router) -> dict[str, tuple[object, object]]:
     """Return the loaded run's value and the present one, of each setting that shapes a run."""
-    record = state["provenance"]
-    saved = record["defaults"] | saved_settings(state, router.claimed)
-    saved = {key: DEFAULTS[key] for key in LATER_KEYS - router.claimed} | saved
-    now = stored(dict(router.settings))
+    record, schema = state["provenance"], router.schema
+    saved = record["defaults"] | stored_run(schema, Checkpoint(Path(), state)).settings
+    exempt = {*record["unused"], *schema.keys(START)}
     return {
         key: (saved[key], value)
-        for key, value in now.items()
-        if key in saved and not (key in OPTIONS and OPTIONS[key].free) and key not in STARTING_KEYS
-        if repr(saved[key]) != repr(value) and key not in record["unused"]
+        for key, value in stored(dict(router.config)).items()
+        if key in saved and repr(saved[key]) != repr(value)
+        if schema.applies(key) and not (schema.is_free(key) or key in exempt)
     }
 
 
 def _changed_network(state: State, router: Router) -> list[str]:
-    """Return the agent's settings that the user has changed on purpose."""
-    keys = agent_keys(router.owner) & router.given - _SAME_POLICY
+    """Return the settings that the user has changed on purpose, and that make another policy."""
+    same = {key for key, each in router.schema.options.items() if each.shapes is AGENT}
+    keys = router.schema.keys(AGENT) & router.given - same
     return [key for key in _differing(state, router) if key in keys]
 
 
@@ -172,7 +153,7 @@ def list_differences(state: State, router: Router, env: Identity) -> None:
     of_env = settings_of(router.owner, "make_env").keys() - {"seed", "num_envs"}
     for key, (before, now) in _differing(state, router).items():
         if router.config["mode"] == "train" or key in of_env:
-            lines.append(f"{OPTIONS[key].name if key in OPTIONS else key}={now} (was {before})")
+            lines.append(f"{router.schema.name_of(key)}={now} (was {before})")
     if record["trainer"] not in (None, router.owner.__name__):
         lines.append(f"the trainer is {router.owner.__name__} (was {record['trainer']})")
     if record["environment"] and (record["environment"], record["wrappers"]) != (

@@ -2,28 +2,32 @@
 
 import csv
 import io
+from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from urllib.parse import quote
 
-from briskrl.app import datasets, games, resources
+from briskrl.app import recording, resources
 from briskrl.app.building import build_agent
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.checkpointing import Checkpointer
 from briskrl.app.compatibility import needs_of, refuse_incompatible, shortfalls_of_envs
-from briskrl.app.environments import encoding, make_envs, start_curriculum
+from briskrl.app.configuration import configure_policy
+from briskrl.app.environments import make_envs, policies_of, start_curriculum
 from briskrl.app.evaluation import evaluation_suites
 from briskrl.app.job import Job
-from briskrl.app.loading import list_differences, start_agent_from, states_by_policy
+from briskrl.app.loading import list_differences, start_agent_from
 from briskrl.app.metrics import Metrics
 from briskrl.app.outputs import open_outputs
 from briskrl.app.routing import Router
 from briskrl.app.run import Run
 from briskrl.as_in_sb3 import AsInSb3
 from briskrl.envs.identity import about_normalizers
-from briskrl.errors import UserError, notify, warn
+from briskrl.errors import notify, warn
 from briskrl.export import export_onnx
-from briskrl.games.parts import SavedPolicyEnvs
 from briskrl.games.policy import GamePolicy
+from briskrl.games.views import SavedPolicyEnvs
+from briskrl.policies import saved_policies
 from briskrl.policy import Policy
 from briskrl.reporting.terminal import TerminalLogger
 from briskrl.seeding import separate_randomness
@@ -32,6 +36,8 @@ from briskrl.state import State
 from briskrl.storage.files import write_atomically
 from briskrl.storage.folder import EPISODES, Summary
 
+AnyPolicy = Policy | GamePolicy
+
 
 def evaluate_saved(job: Job, callbacks: Callbacks) -> None:
     """Play one pass with the policy at `load_path`, and list its episodes in `episodes.csv`.
@@ -39,17 +45,15 @@ def evaluate_saved(job: Job, callbacks: Callbacks) -> None:
     With mode=record, they are written as a dataset too.
     """
     with job.recording_failure():
-        writer = datasets.dataset_writer(job.router) if job.config["mode"] == "record" else None
+        writer = recording.dataset_writer(job.router) if job.config["mode"] == "record" else None
         run = _build_evaluation(job, callbacks)
-        if writer and run.game:
-            raise UserError("mode=record is for one agent, and this is a game.")
     on_end = partial(callbacks.fire, "on_end", run)
     with job.recording_failure(on_end):
         callbacks.fire("on_start", run)
         assert run.suites is not None
         run.suites.start(None, may_probe=job.config["eval_num_envs"] == "auto")
         if writer:
-            metrics = datasets.record(job.router, run, writer)
+            metrics = recording.record(job.router, run, writer)
             job.reports.latest["dataset"] = str(writer.path)
         else:
             metrics = job.router.call("evaluate", run=run)
@@ -65,36 +69,30 @@ def _build_evaluation(job: Job, callbacks: Callbacks) -> Run:
     path, state = checkpoint = router.checkpoints.find_source(router.config)
     source = start_curriculum(router, checkpoint)
     envs = make_envs(router, job.process.resources, source.final, evaluating=True)
-    router.identity = envs.identity
     needs = needs_of(job.config, source.is_active, buffer=None, ranks=1)
     refuse_incompatible(needs, shortfalls_of_envs(envs, envs, seeded=envs.seeds_each))
-    game = games.find_game(router, envs, encoding(router))
-    views = games.policy_envs(router, envs, game)
+    policies = policies_of(router, envs)
+    views = policies.views()
     layout = next(iter(views.values())).layout
     device = resources.claim_device(job, layout, envs.num_envs, envs.device)
-    agents = {name: build_agent(router, view, device) for name, view in views.items()}
-    agent = next(iter(agents.values()))
-    if game:
-        game.agents = agents
-    suites = evaluation_suites(router, envs, source, game)
+    policies.agents |= {name: build_agent(router, view, device) for name, view in views.items()}
+    suites = evaluation_suites(router, envs, source, policies)
     run = Run(
         job,
-        agent=agent,
-        envs=envs,
+        policies=policies,
         learner=None,
         tasks=None,
         suites=suites,
         metrics=Metrics(suites.infos),
-        checkpointer=Checkpointer(job, agent, {"callbacks": callbacks}, game=game),
-        game=game,
+        checkpointer=Checkpointer(job, policies, {"callbacks": callbacks}),
     )
     router.call("load_checkpoint", run=run, path=path)
     list_differences(state, router, envs.identity)
     for line in about_normalizers(envs.identity):
         warn(line)
     job.provenance["environment"] = envs.identity.name
-    if game:
-        games.announce(game.lineup, suites.opponents)
+    for line in policies.describe():
+        notify(line)
     open_outputs(job, layout, callbacks, sampler=None)
     job.reports.loggers.append(TerminalLogger(frames=0, num_frames=None, is_training=False))
     return run
@@ -102,13 +100,13 @@ def _build_evaluation(job: Job, callbacks: Callbacks) -> Run:
 
 def _list_episodes(run: Run) -> None:
     columns = ("seed", "return", "length", "success", "finished")
-    of_game = ("agent", "opponent", "outcome") if run.game else ()
+    further = run.policies.episode_columns
     table = io.StringIO()
     writer = csv.writer(table)
-    writer.writerow([*columns, "suite", *of_game])
+    writer.writerow([*columns, "suite", *further])
     for suite, episodes in run.eval_episodes.items():
         for each in episodes:
-            writer.writerow([*(each[x] for x in columns), suite, *(each[x] for x in of_game)])
+            writer.writerow([*(each[x] for x in columns), suite, *(each[x] for x in further)])
     write_atomically(run.log_dir / EPISODES, table.getvalue().encode())
     notify(f"each episode is listed in {run.log_dir / EPISODES}")
 
@@ -136,14 +134,17 @@ def _wrappers_of(state: State) -> list[str]:
     return [stack if name == "FrameStackObservation" and frames > 1 else name for name in built]
 
 
-def rebuild_policy(router: Router, state: State) -> Policy | GamePolicy:
+def load_policy(owner: type, path: str | Path, settings: Mapping[str, object]) -> AnyPolicy:
+    router, checkpoint = configure_policy(owner, path, settings)
+    return rebuild_policy(router, checkpoint.state)
+
+
+def rebuild_policy(router: Router, state: State) -> AnyPolicy:
     """Build a checkpoint's agents from its own record of the spaces."""
     if "game" not in state:
         return _rebuild(router, state)
-    policies = {name: _rebuild(router, own, name) for name, own in states_by_policy(state).items()}
-    searches = state["settings"]["algorithm"] == "alphazero"
-    search = games.search_settings(router.config) if searches else None
-    return GamePolicy(policies, state["game"], search)
+    policies = {name: _rebuild(router, own, name) for name, own in saved_policies(state).items()}
+    return GamePolicy(policies, state["game"], router.method.search())
 
 
 def _rebuild(router: Router, state: State, name: str | None = None) -> Policy:
@@ -154,5 +155,5 @@ def _rebuild(router: Router, state: State, name: str | None = None) -> Policy:
     device = resources.choose_device(router.config["device"], work=0)
     with separate_randomness(0):
         agent = build_agent(router, envs, device)
-    start_agent_from(agent, state, router)
+    start_agent_from(agent, state, router, env=None)
     return Policy(agent, AsInSb3(layout, state["settings"]) if "is_sb3" in state else None)

@@ -2,14 +2,12 @@
 
 from functools import partial
 
-from briskrl.app import games
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.environments import task_variant
 from briskrl.app.job import Job
 from briskrl.app.rendering import Renderer
 from briskrl.app.run import Run
 from briskrl.app.transformations import transformations
-from briskrl.config import OPTIONS
 from briskrl.envs.identity import about_normalizers
 from briskrl.errors import counted, notify, warn
 from briskrl.interfaces import Sampler
@@ -40,7 +38,7 @@ def open_outputs(job: Job, layout: Layout, callbacks: Callbacks, sampler: Sample
         if config["tensorboard"]:
             loggers.append(TensorBoardLogger(folder.path / "tensorboard", resumed_at))
     if config["html_report"]:
-        named = nest_by_name(job.settings_in_effect, OPTIONS)
+        named = nest_by_name(job.settings_in_effect, job.router.schema.options)
         loggers.append(ReportWriter(folder.path, layout.actions, named, job.provenance))
 
 
@@ -55,8 +53,8 @@ def announce(job: Job, run: Run) -> None:
     )
     if changes := list(transformations(run.agent, envs.identity)):
         notify(f"{'; '.join(changes)}.")
-    if run.game:
-        games.announce(run.game.lineup, run.suites.opponents if run.suites else None)
+    for line in run.policies.describe():
+        notify(line)
     for line in about_normalizers(envs.identity):
         warn(line)
     actions = run.agent.layout.actions

@@ -1,18 +1,18 @@
 """A run that is continued keeps its settings, until the user gives others."""
 
 import dataclasses
+from collections.abc import Set
 from contextlib import suppress
 from pathlib import Path
 
-from briskrl import config as schema
-from briskrl.app.hooks import added_options, claimed_keys, schema_of
-from briskrl.app.routing import Config, Router
+from briskrl.app.routing import Config
+from briskrl.app.schema import OPTIONS, Schema
 from briskrl.errors import UserError, notify
-from briskrl.migrations import later_in_presets, migrate_settings
-from briskrl.releases import LATER_KEYS
-from briskrl.settings.inherit import StoredRun, refuse_changes, saved_settings
-from briskrl.settings.layering import Settings
-from briskrl.settings.layers import nest_by_name
+from briskrl.migrations import later_in_presets, migrate_settings, set_own_options_apart
+from briskrl.settings.inherit import StoredRun, refuse_changes
+from briskrl.settings.layers import flatten, nest_by_name
+from briskrl.settings.options import AGENT
+from briskrl.settings.spellings import Flat
 from briskrl.settings.yaml_files import read_yaml, stored
 from briskrl.storage.checkpoints import Checkpoint
 from briskrl.storage.folder import CHECKPOINT, CONFIG, checkpoints_in, read_provenance, was_killed
@@ -21,44 +21,61 @@ from briskrl.storage.sources import CheckpointReader
 _NEED_WORKERS = {"env_timeout", "worker_restarts"}
 
 
-def stored_run(owner: type, checkpoint: Checkpoint) -> StoredRun:
-    """A key that it lacks is at its default, not a preset's. A model of SB3's lacks most."""
-    state, options = checkpoint.state, schema_of(owner)
-    keys = options.keys() & LATER_KEYS if "is_sb3" in state else options
-    defaults = stored({key: options[key].default for key in keys})
-    settings = defaults | saved_settings(state, claimed_keys(owner))
-    return StoredRun(checkpoint.path, settings, state["provenance"], options)
-
-
-def continued_run(owner: type, folder: Path, checkpoints: CheckpointReader) -> StoredRun | None:
-    """Return the folder's training run: its checkpoint's, or one killed before it had any."""
+def continued_checkpoint(folder: Path, checkpoints: CheckpointReader) -> Checkpoint | None:
+    """Return that of the folder's training run, or of one killed before it had any, its settings."""
     if checkpoints_in(folder):
-        run = stored_run(owner, checkpoints.find(folder, quiet=True))
-        # A later call may have given other free values, and been killed before it saved.
-        with suppress(UserError):
-            later = schema.flatten(read_yaml(folder / CONFIG), added_options(owner))
-            run.settings.update(
-                {k: later[k] for k, x in run.options.items() if x.free and k in later}
-            )
-        return run
+        return checkpoints.find(folder, quiet=True)
     if not was_killed(folder):
         return None
-    flat = schema.flatten(read_yaml(folder / CONFIG), added_options(owner))
-    settings, record = migrate_settings(flat, read_provenance(folder))
+    record = read_provenance(folder)
+    options = {k: x for k, x in OPTIONS.items() if x.section not in record.get("own_options", ())}
+    settings, record = migrate_settings(flatten(read_yaml(folder / CONFIG), options), record)
     if settings.get("mode", "train") != "train":
         return None
-    state = {"settings": settings, "provenance": record}
-    return stored_run(owner, Checkpoint(folder / CONFIG, state))
+    return Checkpoint(folder / CONFIG, {"settings": settings, "provenance": record})
 
 
-def with_runs_own(owner: type, config: Config, settings: Settings, run: StoredRun) -> Config:
+def stored_algorithm(checkpoint: Checkpoint, given: Config) -> str:
+    """Return its name, if the user trusts any code that it stands for."""
+    path, state = checkpoint
+    settings = {"algorithm": state["settings"].get("algorithm", "ppo")}
+    run = StoredRun(path, settings, state["provenance"], OPTIONS)
+    return str(run.inherit(settings, given)["algorithm"])
+
+
+def stored_run(schema: Schema, checkpoint: Checkpoint) -> StoredRun:
+    """A key that it lacks is at its default, not a preset's. A model of SB3's has only an agent."""
+    (path, state), options = checkpoint, schema.options
+    settings, record, keys = state["settings"], state["provenance"], options.keys()
+    if "is_sb3" in state:
+        keys &= schema.keys(AGENT)
+    else:
+        taken = {*OPTIONS, *(each.section for each in OPTIONS.values())}
+        settings = set_own_options_apart(settings, record, taken, stored(schema.in_signatures))
+    defaults = stored({key: options[key].default for key in keys})
+    return StoredRun(path, defaults | flatten(settings, options), record, options)
+
+
+def continued_run(schema: Schema, checkpoint: Checkpoint) -> StoredRun:
+    """A later call may have given other free values, and been killed before it saved."""
+    run = stored_run(schema, checkpoint)
+    with suppress(UserError):
+        later = flatten(read_yaml(checkpoint.path.parent / CONFIG), schema.options)
+        run.settings.update({key: x for key, x in later.items() if schema.is_free(key)})
+    return run
+
+
+def with_runs_own(
+    schema: Schema, config: Flat, given: Set[str], of_experiment: Set[str], run: StoredRun
+) -> Flat:
     """Return the config, with the run's values in place of all that the user has not given.
 
     So a default that changes, in `conf/` or in a later release, neither alters nor refuses the run.
     """
-    options, added, folder = run.options, added_options(owner), run.path.parent
-    given = settings.given & config.keys() - later_in_presets(run.record, config)
-    given -= {key for key in settings.of_experiment if key in options and options[key].free}
+    options, added, folder = run.options, schema.added, run.path.parent
+    given = (
+        {*given} - later_in_presets(run.record, config) - {*filter(schema.is_free, of_experiment)}
+    )
     if config.get("load_path") in (folder, folder / CHECKPOINT):  # that only says "continue"
         given -= {"load_path"}
     names = {key: each.name for key, each in options.items() if not each.per_call}
@@ -87,16 +104,16 @@ def with_runs_own(owner: type, config: Config, settings: Settings, run: StoredRu
     return {**config, **inherited}
 
 
-def refuse_other_settings(run: StoredRun, settings: Config, router: Router) -> None:
+def refuse_other_settings(run: StoredRun, settings: Config, schema: Schema) -> None:
     """Raise if these stored settings differ from the run's, in a key that is not free."""
     absent = {key: each for key, each in run.record["defaults"].items() if key in settings}
     free = [each.name for each in run.options.values() if each.free]
-    free += [schema.OPTIONS[key].name for key in run.record["unused"] if key in schema.OPTIONS]
+    free += map(schema.name_of, run.record["unused"])
     maker = run.record["trainer"]
     refuse_changes(
         run.path.parent,
-        nest_by_name(absent | run.settings, schema.OPTIONS),
-        nest_by_name(settings, schema.OPTIONS),
+        nest_by_name(absent | run.settings, schema.options),
+        nest_by_name(settings, schema.options),
         free + settings["resume_ignore"],
-        maker=None if maker == router.owner.__name__ else maker,
+        maker=None if maker == schema.owner.__name__ else maker,
     )

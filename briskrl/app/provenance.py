@@ -12,13 +12,14 @@ from functools import cache
 from pathlib import Path
 
 from briskrl.app.code import changed_code, describe_code
-from briskrl.app.hooks import HOOKS, added_options, is_overridden
+from briskrl.app.hooks import HOOKS, is_overridden
 from briskrl.app.routing import Router
 from briskrl.checkout import HOME
 from briskrl.definitions import is_built_in, name_of
 from briskrl.envs.contract import Identity
 from briskrl.errors import Mismatch
 from briskrl.migrations import unknown_provenance
+from briskrl.settings.layers import leaves
 from briskrl.settings.yaml_files import plain, stored
 from briskrl.state import State
 from briskrl.storage.files import write_atomically
@@ -32,14 +33,16 @@ _PACKAGES = (
 
 def describe_trainer(router: Router) -> State:
     """Return what is known before any part is built."""
-    owner, settings = router.owner, router.settings
-    added = added_options(owner)
+    owner, schema, settings = router.owner, router.schema, router.config
+    added = {key: each for key, each in schema.added.items() if key == each.name}
+    preset = [name for each in schema.algorithm_defaults() for name in leaves(each)]
     return unknown_provenance() | {
         "trainer": owner.__name__,
         "module": owner.__module__,
         "hooks": [hook for hook in HOOKS if is_overridden(owner, hook)],
         "code": describe_code(router),
-        "own_options": list(added),
+        "own_options": [key for key in added if key not in schema.in_signatures],
+        "of_algorithm": preset + [each.name for each in schema.algorithm.options()],
         "defaults": {
             key: stored(each.default)
             for key, each in added.items()

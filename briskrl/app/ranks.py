@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 
 from briskrl.app.routing import Config, Router
-from briskrl.config import OPTIONS
+from briskrl.app.schema import Schema
 from briskrl.distributed import ProcessGroup
 from briskrl.errors import UserError, counted, quietly
 from briskrl.seeding import derive_seed
-from briskrl.settings.inherit import STARTING_KEYS
+from briskrl.settings.options import START
 from briskrl.state import State
 from briskrl.storage.checkpoints import Checkpoint, pack, write_checkpoint
 from briskrl.storage.chunks import BUFFER
@@ -46,7 +46,7 @@ def open_folder(
 
     no_state: State | None = None
     of_rank_0, state = group.gather((settings, no_state))[0]
-    _refuse_other_settings(group.rank, settings, of_rank_0)
+    _refuse_other_settings(router.schema, group.rank, settings, of_rank_0)
     with tempfile.TemporaryDirectory(prefix="briskrl-") as scratch, quietly():
         path = Path(scratch)
         if state:
@@ -63,9 +63,9 @@ def _find_resumable(router: Router, folder: Path) -> Checkpoint:
     return newest if is_over or BUFFER in config["resume_ignore"] else with_sound_buffer(newest)
 
 
-def _refuse_other_settings(rank: int, own: Config, of_rank_0: Config) -> None:
+def _refuse_other_settings(schema: Schema, rank: int, own: Config, of_rank_0: Config) -> None:
+    with_paths = {"env_kwargs", *schema.keys(START)}  # each machine has its own
     for key in own:
-        is_free = key in OPTIONS and OPTIONS[key].free and key != "num_frames"
-        may_differ = is_free or key in ("env_kwargs", *STARTING_KEYS)  # a machine has its own paths
+        may_differ = key in with_paths or (schema.is_free(key) and key != "num_frames")
         if not may_differ and repr(of_rank_0.get(key)) != repr(own[key]):
             raise UserError(f"Rank {rank} and rank 0 are given different {key}.")

@@ -1,21 +1,20 @@
-"""The device, the threads and the memory that a run may use."""
+"""The device and the threads that a run may use."""
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import pairwise
 
 import torch
 from threadpoolctl import threadpool_limits
 
 from briskrl import devices
-from briskrl.agents import Agent
 from briskrl.app.job import Job
-from briskrl.cores import cgroup_folders, sharers, usable_cores
-from briskrl.distributed import gpu_of_rank, ranks_on_this_machine
+from briskrl.cores import usable_cores
+from briskrl.distributed import gpu_of_rank
 from briskrl.errors import UserError, notify
+from briskrl.memory import require_memory
 from briskrl.networks.layers import widths
-from briskrl.rollouts import RolloutStorage
 from briskrl.seeding import derive_seed, separate_randomness
 from briskrl.spaces.layout import Layout
 
@@ -23,8 +22,6 @@ from briskrl.spaces.layout import Layout
 _WORK_FOR_THREADS = 256 * 256 * 256
 _WORK_FOR_CUDA = 512 * 512 * 512
 _BYTES_PER_PARAMETER = 16  # the weight, its gradient and Adam's two moments
-_SCRATCH_BYTES_PER_FRAME = 64
-_SHARE_FOR_REPLAY = 0.6  # of a GPU's free memory
 
 
 def claim_device(
@@ -94,60 +91,3 @@ def _thread_settings(
         torch.set_num_threads(before[0])
         if cuda_deterministic:
             torch.use_deterministic_algorithms(before[1])
-
-
-def require_memory(size: float, what: str, remedy: str, device: torch.device | None = None) -> None:
-    """Refuse, before it is allocated, what cannot fit."""
-    if device is not None and devices.has_own_memory(device):
-        capacity: float = devices.free_and_total_memory(device)[1]
-    else:
-        capacity = _host_memory()
-    if size > capacity:
-        raise UserError(
-            f"{what} would need {size / 2**30:,.1f} GiB of memory, and there are"
-            f" {capacity / 2**30:,.1f} GiB. Lower {remedy}."
-        )
-
-
-def require_room(storage: RolloutStorage, device: torch.device) -> None:
-    """Raise if `device` cannot hold this storage, which was built on torch's meta device."""
-    held = [*vars(storage).values(), *storage.observations.values()]
-    size = sum(each.nbytes for each in held if isinstance(each, torch.Tensor))
-    # The normaliser may copy the observations once, and the targets need a few arrays for a while.
-    vector = storage.observations.get("vector")
-    size += (0 if vector is None else vector.nbytes) + _SCRATCH_BYTES_PER_FRAME * storage.size
-    require_memory(size, "A rollout", "num_envs or rollout_steps", device)
-
-
-def require_minibatch_room(samples: int, agent: Agent, device: torch.device) -> None:
-    """A sample takes two observations, and each unit's value and gradient."""
-    fields = sum(each.size for each in agent.layout.example().values())
-    units = sum(len(each) for each in agent.parameters() if each.ndim > 1)
-    require_memory(samples * 8 * (fields + units), "A minibatch", "minibatch_size", device)
-
-
-def place_replay_buffer(size: int, host_size: int, device: torch.device) -> torch.device:
-    """Return the training device if it has room to spare, and else the CPU. Refuse what cannot fit.
-
-    Args:
-        host_size: further bytes, which are on the host in any case.
-    """
-    free = devices.free_and_total_memory(device)[0] if devices.has_own_memory(device) else 0
-    jobs = max(1, sharers() // ranks_on_this_machine())  # ranks have a card each, and jobs do not
-    if size < _SHARE_FOR_REPLAY * free / jobs:
-        return device
-    ranks = ranks_on_this_machine()
-    what = "The replay buffer" if ranks == 1 else f"The replay buffers of {ranks} ranks"
-    require_memory(ranks * (size + host_size), what, "replay_buffer.size")
-    return devices.CPU
-
-
-def _host_memory() -> float:
-    limits = [float("inf")]
-    with suppress(AttributeError, ValueError):  # Windows cannot say
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for folder in cgroup_folders():
-        for name in ("memory.max", "memory.limit_in_bytes"):
-            with suppress(OSError, ValueError):
-                limits.append(int((folder / name).read_text()))
-    return min(limits)

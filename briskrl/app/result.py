@@ -16,9 +16,9 @@ from scipy.special import stdtrit
 from briskrl.agents import Agent
 from briskrl.app.best import has_same_settings, set_aside
 from briskrl.app.job import Job
-from briskrl.app.loading import states_by_policy
 from briskrl.app.run import Run
 from briskrl.errors import UserError, notify
+from briskrl.policies import saved_policies
 from briskrl.seeding import derive_seed, separate_randomness
 from briskrl.state import State
 from briskrl.storage.checkpoints import read_checkpoint
@@ -42,7 +42,7 @@ def judge(job: Job, run: Run) -> Verdict | None:
     files = set_aside(run.log_dir)[:_MOST_SET_ASIDE]
     if last != progress.best:
         files.insert(0, run.log_dir / BEST)
-    if not files or _converges_unseen(job):
+    if not files or not run.policies.are_ranked_by(progress.best_metric):
         return Verdict(CHECKPOINT, run.frames, last)
     rivals = {file.name: state for file in files if (state := _as_rival(file, job, run))}
     if not rivals:
@@ -57,8 +57,7 @@ def _as_rival(file: Path, job: Job, run: Run) -> State | None:
         state = read_checkpoint(file)
     except UserError:  # an override of `save_checkpoint` may have put it elsewhere
         return None
-    policies = states_by_policy(state) if run.game else {"": state}
-    weights = {name: each["agent"] for name, each in policies.items()}
+    weights = {name: each["agent"] for name, each in saved_policies(state).items()}
     if not all(_fits(agent, weights.get(name, {})) for name, agent in run.agents.items()):
         return None
     if file.name != BEST:
@@ -68,14 +67,6 @@ def _as_rival(file: Path, job: Job, run: Run) -> State | None:
             if state["probes"] and find_difference(run.agent, state["probes"]):
                 return None
     return {"frames": state["frames"], "weights": weights}
-
-
-def _converges_unseen(job: Job) -> bool:
-    """With a reference policy, play nears an equilibrium. Returns against random do not show it."""
-    config = job.config
-    is_own_measure = config["self_play_eval_opponents"] != "auto" or config["self_play_opponent"]
-    is_own_measure = is_own_measure or config["best_metric"] != "eval/return"
-    return bool(config["self_play_kl_coef"]) and not is_own_measure
 
 
 def _play_off(job: Job, run: Run, rivals: Mapping[str, State]) -> Verdict | None:

@@ -2,7 +2,7 @@
 
 from briskrl.app.best import best_of_lost_attempt, best_so_far
 from briskrl.app.code import changed_code, edited_code, listed
-from briskrl.app.own_settings import continued_run, refuse_other_settings, stored_run
+from briskrl.app.own_settings import continued_checkpoint, refuse_other_settings, stored_run
 from briskrl.app.progress import Pending, Progress
 from briskrl.app.routing import Config, Router
 from briskrl.errors import UserError, notify
@@ -12,13 +12,14 @@ from briskrl.storage.folder import RunFolder, has_trained
 
 def refuse_another_run(folder: RunFolder, settings: Config, router: Router) -> None:
     """Raise if the folder holds a result that is gone, or a run with other settings."""
+    schema = router.schema
     if folder.resume:
-        refuse_other_settings(stored_run(router.owner, folder.resume), settings, router)
+        refuse_other_settings(stored_run(schema, folder.resume), settings, schema)
     elif settings["mode"] == "train":
         folder.check_can_start()
-        earlier = continued_run(router.owner, folder.path, router.checkpoints)
+        earlier = continued_checkpoint(folder.path, router.checkpoints)
         if earlier and has_trained(folder.path):
-            refuse_other_settings(earlier, settings, router)
+            refuse_other_settings(stored_run(schema, earlier), settings, schema)
 
 
 def progress_so_far(folder: RunFolder, settings: Config, provenance: State) -> Progress:

@@ -1,92 +1,73 @@
 """Route a flat config to the hooks that name its keys."""
 
+import dataclasses
 import dis
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from inspect import Parameter
 from typing import Any, NamedTuple, TypeVar, cast
 
-from briskrl.app.hooks import (
-    HOOKS,
-    NAMED,
-    SUPER_ARGUMENTS,
-    claimed_keys,
-    is_users_task,
-    signatures,
-    versions,
-)
-from briskrl.backends.checks import Checks
-from briskrl.backends.engine import BackendOptions
-from briskrl.config import DEFAULTS
-from briskrl.datasets.dataset import Dataset
-from briskrl.envs.contract import Identity
+from briskrl.algorithm import Algorithm
+from briskrl.app.hooks import HOOKS, NAMED, is_overridden, private_names, signatures, versions
+from briskrl.app.schema import Schema
 from briskrl.errors import UserError
 from briskrl.imports import named_by
-from briskrl.releases import LATER_KEYS
+from briskrl.migrations import OWN
 from briskrl.storage.sources import CheckpointReader
 
 Function = TypeVar("Function", bound=Callable[..., object])
 Result = TypeVar("Result")
-Config = Mapping[str, Any]  # flat and validated. config.py gives each key's type
+Config = Mapping[str, Any]  # flat and validated. The schema gives each key's type
 
 
+@dataclass
 class Router:
     """Calls a trainer's hooks, each with the config keys and the context that it names.
 
-    Its config never changes: `replace` returns another router.
-
-    Args:
-        routes: by hook, the values that it gets in place of the config's.
-        checkpoints: the reader through which any settings were inherited from `load_path`.
-        given: the keys that the user has set.
-
     Attributes:
-        config: what briskrl's own code reads. A key that the trainer has claimed, as an option
-            of its own, is at briskrl's default here.
-        settings: the config as the user gave it, with the values of any claimed keys.
-        used: the keys that a hook or a part has taken so far.
-        dataset: the one at `dataset.path`, once a part has read it.
-        automatic: by key, the value that hooks get in place of "auto".
+        checkpoints: the reader through which any settings were inherited from `load_path`.
+        given: the keys that the user has set, or `of_experiment` has.
+        routes: by hook, the values that it gets in place of the config's.
+        taken: a record, for `unused_keys`, of the keys that hooks have taken from the config, and
+            of the hooks whose built-in version has run.
+        passed: the keys for which an override has given the built-in version a value of its own.
     """
 
-    def __init__(
-        self,
-        owner: type,
-        config: Config,
-        routes: Mapping[str, Config] | None = None,
-        checkpoints: CheckpointReader | None = None,
-        given: frozenset[str] = frozenset(),
-    ) -> None:
-        self.owner, self.given, self.claimed = owner, given, claimed_keys(owner)
-        self.settings: Config = dict(config)
-        self.config: Config = {**config, **{key: DEFAULTS[key] for key in self.claimed}}
-        self.used: set[str] = set()
-        self.dataset: Dataset | None = None
-        self.automatic: dict[str, object] = {}
-        self.identity: Identity | None = None  # of the environments, once they are built
-        self.checks = Checks()
-        self._routes = routes or {}
-        self.checkpoints = checkpoints or CheckpointReader()
+    schema: Schema
+    config: Config
+    checkpoints: CheckpointReader = field(default_factory=CheckpointReader)
+    given: frozenset[str] = frozenset()
+    of_experiment: frozenset[str] = frozenset()
+    routes: Mapping[str, Config] = field(default_factory=dict)
+    taken: set[str] = field(default_factory=set)
+    passed: dict[str, object] = field(default_factory=dict)
 
-    @staticmethod
-    def current() -> "Router":
-        call = _current_call.get()
-        if call is None:
-            raise UserError("This hook can be called only during a run: use train() or main().")
-        return call.router
+    @property
+    def owner(self) -> type:
+        return self.schema.owner
+
+    @property
+    def method(self) -> Algorithm:
+        return self.schema.algorithm(self.config)
+
+    @property
+    def has_callbacks(self) -> bool:
+        """Whether there may be any, of the user's or of the method's."""
+        is_own = self.schema.algorithm.callbacks is not Algorithm.callbacks
+        return bool(
+            self.config["callbacks"] or is_own or is_overridden(self.owner, "build_callbacks")
+        )
 
     def arguments(self, hook: str) -> dict[str, Any]:
-        return {**self.settings, **self._routes.get(hook, {})}
+        return {**self.config, **self.routes.get(hook, {})}
 
     def replace(self, **changes: object) -> "Router":
-        """Return a router that gives every hook these values."""
-        routes = {hook: {**route, **changes} for hook, route in self._routes.items()}
-        return Router(
-            self.owner, {**self.settings, **changes}, routes, self.checkpoints, self.given
-        )
+        """Return a router that gives every hook these values, and keeps the same records."""
+        routes = {hook: {**route, **changes} for hook, route in self.routes.items()}
+        return dataclasses.replace(self, config={**self.config, **changes}, routes=routes)
 
     def call(self, hook: str, /, **context: object) -> Any:
         """Call a hook. What it returns may be the user's, so the caller says what it expects."""
@@ -97,27 +78,16 @@ class Router:
         finally:
             _current_call.reset(token)
 
+    def offer(self, hook: str, /, **context: object) -> Any:
+        """Call a hook with as much of the context as it may name."""
+        return self.call(hook, **{key: x for key, x in context.items() if key in HOOKS[hook]})
+
     def build(self, function: Callable[..., Result], /, *args: object, **context: object) -> Result:
         """Call any function or class with the config keys that it names."""
         named = named_by(function, self.config)
         for name in list(inspect.signature(function).parameters)[: len(args)]:
             named.pop(name, None)
-        self.used |= named.keys() - context.keys()
         return function(*args, **(named | context))
-
-    def backend_options(self) -> BackendOptions:
-        return self.build(BackendOptions, checks=self.checks)
-
-    def fill_from_sections(self, kind: type[Result], *sections: str) -> Result:
-        """Build a dataclass from config sections: the field `tau` takes the key `sac.tau`."""
-        keys = {
-            field: key
-            for field in inspect.signature(kind).parameters
-            for section in sections
-            if (key := f"{section}_{field}") in self.config
-        }
-        self.used |= set(keys.values())
-        return kind(**{field: self.config[key] for field, key in keys.items()})
 
 
 class _Call(NamedTuple):
@@ -142,8 +112,7 @@ class HookCall:
     keys_used: set[str]
 
     def __call__(self, **more: object) -> object:
-        router = Router(self.owner, self.config)
-        router.used = self.keys_used
+        router = Router(Schema(self.owner), self.config, taken=self.keys_used)
         return router.call(self.hook, **self.context, **more)
 
 
@@ -191,7 +160,7 @@ def _call_filled(
     call = _current_call.get()
     if call is None:
         return function(*args, **given)
-    owner = call.router.owner
+    router, owner = call.router, call.router.owner
     own = list(inspect.signature(function).parameters.values())
     positional = len(args)
     if is_classmethod:
@@ -199,11 +168,13 @@ def _call_filled(
         if own[0].kind is not Parameter.VAR_POSITIONAL:
             del own[0]
     parents = _signatures_after(function, owner, hook)
+    if not parents:
+        by_position = zip((each.name for each in own), args[len(args) - positional :], strict=False)
+        _note_passed(call, hook, dict(by_position) | call.passed_on | given)
+    passed_on = set(call.passed_on)
     arguments = _offered_to(call, hook, own, positional, parents)
-    if _reads_its_kwargs(function, own):
-        call.router.used |= arguments.keys() - given.keys()
-    else:
-        call.router.used |= ({each.name for each in own} & arguments.keys()) - given.keys()
+    named = arguments.keys() if _reads_its_kwargs(function, own) else {each.name for each in own}
+    router.taken |= (named & arguments.keys()) - given.keys() - passed_on
     arguments |= given
     for parameter in _unbound(own, positional):
         if parameter.name not in arguments and parameter.default is parameter.empty:
@@ -212,7 +183,7 @@ def _call_filled(
 
     unnamed = set() if _takes_any_keyword(own) else given.keys() - {each.name for each in own}
     if not parents:  # an override may pass on all that it was offered
-        for name in unnamed & {*call.router.settings, *call.context}:
+        for name in unnamed & {*router.config, *call.context}:
             del arguments[name]
     for_parents = unnamed & {name for parent in parents for name in parent.parameters}
     if not for_parents:
@@ -227,40 +198,43 @@ def _call_filled(
     return result
 
 
+def _note_passed(call: _Call, hook: str, arguments: Mapping[str, object]) -> None:
+    router, config = call.router, call.router.arguments(hook)
+    router.taken.add(hook)
+    for key in arguments.keys() & config.keys() - {*call.context, *HOOKS.get(hook, ())}:
+        if arguments[key] is not config[key] and not call.context.get("evaluating"):
+            router.passed[key] = arguments[key]
+
+
 def _offered_to(
     call: _Call, hook: str, own: list[Parameter], positional: int, parents: list[inspect.Signature]
 ) -> dict[str, object]:
     """Return the values of the parameters that a version of a hook names, or gets by `**kwargs`."""
-    config, context = call.router.arguments(hook), call.context
+    router, context = call.router, call.context
+    config = router.arguments(hook)
+    built_in = signatures(router.owner, hook)[-1]
+    private = private_names(built_in)
     if call.hook != hook:  # one hook calls another
-        context = {key: value for key, value in context.items() if key in HOOKS.get(hook, ())}
-    is_outermost = len(parents) + 1 == len(versions(call.router.owner, hook))
-    may_keep_defaults = bool(parents) and not (call.hook == hook and is_outermost)
+        context = {key: x for key, x in context.items() if key in {*HOOKS.get(hook, ()), *private}}
 
-    # If the config has one of these, it is the trainer's own option, and only for who names it.
-    private = {*call.router.claimed, *SUPER_ARGUMENTS.get(hook, ())}
-
-    wanted = _unbound(own, positional)
+    wanted = [each.name for each in _unbound(own, positional)]
     if _takes_any_keyword(own) and positional <= len(_positional(own)):
-        inherited = _named_through_kwargs(parents) - {each.name for each in own} - private
-        # An override from before a key may pass its **kwargs to code that would refuse it.
-        inherited -= {k for k in inherited & LATER_KEYS if config.get(k) == DEFAULTS[k]}
-        wanted += [Parameter(name, Parameter.KEYWORD_ONLY) for name in sorted(inherited)]
+        wanted += sorted(_named_through_kwargs(parents) - {each.name for each in own} - private)
     offered = {}
-    for parameter in wanted:
-        name = parameter.name
+    for name in wanted:
         if name in call.passed_on:
             offered[name] = call.passed_on.pop(name)
-        elif name in context and not is_users_task(hook, parameter):
+        elif name in private and not parents:
+            if name in ("router", "method"):
+                offered[name] = router if name == "router" else router.method
+            elif name in context:
+                offered[name] = context[name]
+        elif name in context and name not in private:
             offered[name] = context[name]
-        elif name in private:
-            if parents and name in config:
-                offered[name] = config[name]
-            elif not parents and name in DEFAULTS:
-                offered[name] = DEFAULTS[name]
-        elif name in config and not (may_keep_defaults and _keeps_own_default(parameter, config)):
-            is_automatic = name in call.router.automatic and config[name] == "auto"
-            offered[name] = call.router.automatic[name] if is_automatic else config[name]
+        elif parents and OWN + name in config and name in {each.name for each in own}:
+            offered[name] = config[OWN + name]
+        elif name in config:
+            offered[name] = config[name]
     return offered
 
 
@@ -272,13 +246,6 @@ def _unbound(parameters: list[Parameter], positional: int) -> list[Parameter]:
     """Return the named parameters that so many positional arguments leave open."""
     bound = {each.name for each in _positional(parameters)[:positional]}
     return [each for each in parameters if each.kind in NAMED and each.name not in bound]
-
-
-def _keeps_own_default(parameter: Parameter, config: Config) -> bool:
-    """Whether an override has a default for one of our keys, which the user has left alone."""
-    name = parameter.name
-    has_default = parameter.default is not parameter.empty
-    return has_default and name in DEFAULTS and bool(config[name] == DEFAULTS[name])
 
 
 def _takes_any_keyword(parameters: Iterable[Parameter]) -> bool:

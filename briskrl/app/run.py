@@ -14,11 +14,10 @@ from briskrl.app.evaluation import EvaluationSuites
 from briskrl.app.job import Job
 from briskrl.app.metrics import Metrics
 from briskrl.curricula.tasks import TaskTable
-from briskrl.envs.contract import Envs
 from briskrl.episodes import Episode
 from briskrl.errors import UserError
-from briskrl.games.parts import GameParts
 from briskrl.learner import Learner
+from briskrl.policies import Policies
 from briskrl.ppo import PPO, PPOLearner
 from briskrl.rewards.model import RewardModel
 from briskrl.rollouts import RolloutStorage
@@ -40,18 +39,16 @@ class Run:
         self,
         job: Job,
         *,
-        agent: Agent,
-        envs: Envs,
+        policies: Policies,
         learner: Learner | None,
         tasks: TaskTable | None,
         suites: EvaluationSuites | None,
         metrics: Metrics,
         checkpointer: Checkpointer,
-        game: GameParts | None = None,
         reward_model: RewardModel | None = None,
     ) -> None:
-        self.game, self.reward_model = game, reward_model
-        self._agent, self.envs, self.tasks, self.suites = agent, envs, tasks, suites
+        self.policies, self.envs, self.reward_model = policies, policies.envs, reward_model
+        self._agents, self.tasks, self.suites = policies.agents, tasks, suites
         self.before_agent_use: Callable[[], None] | None = None  # it is called once
         self.eval_envs = suites.envs if suites else None
         self.log_dir, self.rank = job.folder.path, job.process.group.rank
@@ -81,18 +78,13 @@ class Run:
 
     @property
     def agent(self) -> Agent:
-        self.ready_agent()
-        return self._agent
-
-    @agent.setter
-    def agent(self, agent: Agent) -> None:
-        self._agent = agent
+        return next(iter(self.agents.values()))
 
     @property
     def agents(self) -> dict[str, Agent]:
         """A game's agents by policy name, with `agent` first. Otherwise `{"": agent}`."""
-        agent = self.agent
-        return self.game.agents if self.game else {"": agent}
+        self.ready_agent()
+        return self._agents
 
     @property
     def learner(self) -> Learner:
@@ -149,7 +141,8 @@ class Run:
     def frozen(self) -> "Run":
         """Return a copy whose agent, frames and state stay as they are now."""
         copied = copy.copy(self)
-        copied.agent, copied.eval_episodes = copy_agent(self.agent), {}
+        copied._agents = {name: copy_agent(agent) for name, agent in self.agents.items()}
+        copied.eval_episodes = {}
         copied._progress, copied._checkpointer = (
             copy.copy(self._progress),
             self._checkpointer.frozen(),

@@ -5,8 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from briskrl.app.critic_warmup import CriticWarmup
+from briskrl.episodes import Episode
 from briskrl.errors import UserError, notify, notify_once
 from briskrl.learner import Learner
+from briskrl.stage import Metrics, Stage
 from briskrl.state import State
 
 Schedule = str | list[list[float]] | Callable[[float], float]
@@ -31,7 +34,7 @@ def factor(schedule: Schedule, frames: int, progress: float) -> float:
     return float(np.interp(frames, *np.transpose(schedule)))
 
 
-class Schedules:
+class Schedules(Stage):
     """Sets a learner's hyperparameters before each update.
 
     One that is neither scheduled nor steered is left to whoever changes it. So is an `auto`
@@ -45,6 +48,7 @@ class Schedules:
     def __init__(
         self,
         learner: Learner,
+        warmup: CriticWarmup,
         num_frames: int | None,
         schedule_learning_rate: Schedule,
         schedule_entropy_coef: Schedule,
@@ -57,6 +61,7 @@ class Schedules:
         if schedule_learning_rate == "auto" and not auto_decays:
             schedule_learning_rate = "constant"
         self._learner, self._budget, self._finished_at = learner, num_frames, finished_at
+        self._warmup = warmup
         self.configured = learner.hyperparameters()
         given = {
             "learning_rate": schedule_learning_rate,
@@ -73,7 +78,7 @@ class Schedules:
         # nothing, so on an extension it spans the new budget instead.
         self._anchor = self._latest = (0, 0.0)
         self._updates = 0
-        self._rates_left = self._rates()  # as `apply` last left them
+        self._rates_left = self._rates()  # as `before_round` last left them
 
     def _rates(self) -> list[float]:
         return [float(group["lr"]) for group in self._learner.optimizer.param_groups]
@@ -94,8 +99,9 @@ class Schedules:
             progress += (1 - progress) * min(1, (frames - since) / max(1, self._budget - since))
         return progress
 
-    def apply(self, frames: int) -> dict[str, float]:
-        """Set the values for the update that starts at `frames`, and return them as metrics."""
+    def before_round(self, frames: int) -> Metrics:
+        """Set the round's values. A run that ended within a round is extended with that one's."""
+        frames -= frames % (self._learner.frames_per_round or 1)
         self._latest = frames, self._progress(frames)
         if self._other_code_set_rate():
             cause = "other code has set the learning rate"
@@ -138,10 +144,14 @@ class Schedules:
                 notify(f"steered at {frames:,} frames: {change}.{remark}")
                 self._steered[name] = value
 
-    def adapt(self, divergence: float | None) -> None:
+    def after_round(self, episodes: list[Episode], losses: Metrics) -> Metrics:
+        # A frozen policy has no divergence.
+        if (self._is_adaptive or self._ramp) and not self._warmup.frozen:
+            self._adapt(losses.get("loss/approx_kl"))
+        return {}
+
+    def _adapt(self, divergence: float | None) -> None:
         """Move an adaptive rate, or the actor's ramp, by an update's mean KL divergence."""
-        if not (self._is_adaptive or self._ramp):
-            return
         if divergence is None:
             if not self._has_warned:
                 notify("the rate cannot adapt after an update that reports no approx_kl.")

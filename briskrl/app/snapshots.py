@@ -39,7 +39,7 @@ class Snapshots:
     def take(self) -> None:
         """All ranks must call it."""
         latest = self._checkpointer.snapshot
-        if latest and self._job.router.checks.is_on:
+        if latest and self._job.checks.is_on:
             is_checked = latest["frames"] + 2 * PERIOD < self._job.progress.frames
             self._earlier = latest if is_checked or not self._earlier else self._earlier
         self._checkpointer.snapshot = self._timed() or latest

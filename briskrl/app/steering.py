@@ -39,16 +39,7 @@ class Steering:
         self._edits = read_rows(self._log)
         self._to_replay = deque(edit for edit in self._edits if edit["frames"] >= frames)
         self._options = {
-            name: Option(
-                name=name,
-                annotation=_kind(name, value),
-                default=None,
-                help="",
-                least=_LEAST.get(name),
-                above=_ABOVE.get(name),
-                most=None,
-                free=True,
-            )
+            name: Option(name, _kind(name, value), least=_LEAST.get(name), above=_ABOVE.get(name))
             for name, value in settings.items()
         }
         if not path.exists():

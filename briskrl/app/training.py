@@ -10,7 +10,6 @@ from briskrl.app.action_spread import action_spread
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.checkpointing import Checkpointer
 from briskrl.app.compatibility import Need, refuse_incompatible, shortfalls_of_backend
-from briskrl.app.critic_warmup import CriticWarmup
 from briskrl.app.evaluators import Evaluator
 from briskrl.app.job import Job
 from briskrl.app.metrics import Metrics, mean_over_ranks
@@ -27,11 +26,10 @@ from briskrl.curricula.manager import CurriculumManager
 from briskrl.envs.contract import EnvFailure
 from briskrl.episodes import Episode
 from briskrl.errors import UserError, did_you_mean, notify, quietly, warn
-from briskrl.games.warm_up import warm_up_policies
 from briskrl.interfaces import Sampler
-from briskrl.rewards.learned import LearnedRewards
+from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.scheduler import EpisodeScheduler
-from briskrl.sampling.warm_up import warm_up
+from briskrl.stage import Stage
 from briskrl.storage.checkpoints import unpack
 from briskrl.storage.folder import RESULT
 from briskrl.storage.verdict import write_verdict
@@ -53,11 +51,13 @@ class Training:
     checkpointer: Checkpointer
     callbacks: Callbacks
     needs: list[Need]
-    fields: RolloutFields
+    fields: list[RolloutFields]
     snapshots: Snapshots
-    warmup: CriticWarmup
-    rewards: LearnedRewards | None
-    checks: Checks
+    stages: list[Stage]
+
+    @cached_property
+    def checks(self) -> Checks:
+        return self.job.checks
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -96,26 +96,27 @@ class Training:
         job, run = self.job, self.run
         # A callback may set up the environments, which must come before the warm-up, or work on
         # the agent, which must come after it.
-        run.before_agent_use = self._warm_up
+        run.before_agent_use = partial(run.policies.warm_up, self.scheduler)
         self.callbacks.fire("on_start", run)
         run.ready_agent()
         self.checks.frames = run.frames
         self.checkpointer.after_on_start()
-        self.fields.reclaim()
+        self._reclaim()
         for agent in run.agents.values():
             job.process.group.broadcast_weights(agent)
         if not run.resumed:
             run.learner.start()
-            if self.rewards:
-                self.rewards.start()
+        if self.callbacks.listens_to("on_targets"):
+            for rollouts in run.policies.rollouts.values():
+                rollouts.after_targets = self._show_targets
         if run.suites:
             run.suites.start(run.envs, may_probe=job.config["eval_num_envs"] == "auto")
         self.sampler.start()
         refuse_incompatible(self.needs, shortfalls_of_backend(run.learner))
         job.reports.latest["backend"] = run.learner.backend_info.name
         announce(job, run)
-        if self.rewards:
-            notify(f"the reward is {self.rewards.describe()}.")
+        for stage in self.stages:
+            stage.start(is_new=not run.resumed)
         self.checkpointer.finish_resume()
         job.process.signals.reclaim()
         (run.log_dir / RESULT).unlink(missing_ok=True)
@@ -127,14 +128,6 @@ class Training:
         self.metrics.current = pending.current
         self.callbacks.finish_on_update(self.run, pending, partial(self.snapshots.watch, self.run))
         return True
-
-    def _warm_up(self) -> None:
-        normalizer = self.run.agent.obs_normalizer
-        if game := self.run.game:
-            warm_up_policies(game.lineup, game.agents, self.run.envs, self.scheduler)
-        elif normalizer and not normalizer.count.any():
-            spans_bounds = getattr(self.run.agent, "spans_bounds", False)
-            warm_up(normalizer, self.run.envs, self.scheduler, spans_bounds)
 
     def _warn_of_missing_best(self) -> None:
         progress, metric = self.job.progress, self.job.progress.best_metric
@@ -153,18 +146,17 @@ class Training:
         if any(signals):
             process.signals.stop(max(signals))
         self.job.progress.begin_round()
-        self.fields.reclaim()
+        self._reclaim()
         self.schedules.steer(edits[0], frames)  # rank 0 has the file
-        # A run that ended within a round is extended with that round's values.
-        period = self.run.learner.frames_per_round
-        self.metrics.current = self.schedules.apply(frames - frames % period if period else frames)
-        self.warmup.apply(frames)
+        self.metrics.current = {}
+        for stage in self.stages:
+            self.metrics.current |= stage.before_round(frames)
         self.checks.begin_round(frames, self.job.progress.num_frames, self._learning_parts())
 
     def _learning_parts(self) -> Iterator[object]:
         learner = self.run.learner
         for each in getattr(learner, "learners", {"": learner}).values():
-            buffer = getattr(each, "replay_buffer", None)
+            buffer = each.replay_buffer
             yield from (each, each.rollouts, getattr(each, "ppo", None))
             yield from (buffer, getattr(buffer, "selection", None))
 
@@ -180,11 +172,14 @@ class Training:
         return max(1, math.ceil(frames / self._frames_per_rollout))
 
     def after_collecting(self) -> None:
-        """If there is a reward model, add its rewards to the rollout, and then train it."""
         self.checks.end_rollout()
-        if self.rewards:
-            with self.run.timer.phase("reward_model"):
-                self.metrics.add(self.rewards.after_collecting())
+        for stage in self._timed_stages:
+            with self.run.timer.phase(str(stage.phase)):
+                self.metrics.add(stage.after_collect())
+
+    @cached_property
+    def _timed_stages(self) -> list[Stage]:
+        return [stage for stage in self.stages if stage.phase]
 
     def after_rollout(self, episodes: list[Episode]) -> None:
         """Count the frames, and show the callbacks the episodes and the rollout."""
@@ -198,20 +193,30 @@ class Training:
             if self.callbacks.listens_to("on_episode"):
                 self.checks.expect_changes()
         if self.callbacks.listens_to("on_rollout"):
-            self.callbacks.fire("on_rollout", run, learner.rollouts)
+            with self.fields[0].keeping_targets(learner.computes_advantages):
+                self.callbacks.fire("on_rollout", run, learner.rollouts)
             self.checks.expect_changes()
             if learner.frames_per_round:  # the next rollout may come before the next round
-                self.fields.reclaim()
+                self._reclaim()
         if not learner.sets_mode:
             run.agent.train()
+
+    def _show_targets(self, rollouts: RolloutStorage) -> None:
+        self.callbacks.fire("on_targets", self.run, rollouts)
+        self.checks.expect_changes()
+        self._reclaim()
+
+    def _reclaim(self) -> None:
+        for fields in self.fields:
+            fields.reclaim()
 
     def after_round(self, episodes: list[Episode], statistics: Mapping[str, float]) -> None:
         """Take in every rank's episodes and statistics, and move the curriculum on."""
         run, metrics = self.run, self.metrics
         self.curriculum.score(run.rollouts)
-        if self.rewards:
-            with run.timer.phase("reward_model"):
-                metrics.add(self.rewards.after_round(run.frames))
+        for stage in self._timed_stages:
+            with run.timer.phase(str(stage.phase)):
+                metrics.add(stage.after_updates(run.frames))
         own = episodes, self._losses(statistics, run.learner.end_round()), self.sampler.metrics
         if self._is_report_due():
             metrics.add(action_spread(run.agent, run.rollouts))
@@ -221,8 +226,8 @@ class Training:
         self.curriculum.label(episodes)
         metrics.add_episodes(episodes)
         metrics.add(losses | mean_over_ranks(sampling))
-        if not self.warmup.frozen:  # a frozen policy has no divergence
-            self.schedules.adapt(losses.get("loss/approx_kl"))
+        for stage in self.stages:
+            metrics.current |= stage.after_round(episodes, losses)
         metrics.current |= run.learner.present_metrics() | self.curriculum.advance(
             episodes, metrics.means
         )

@@ -2,17 +2,18 @@
 
 import dataclasses
 import inspect
+from types import SimpleNamespace
 
-from briskrl import config as schema
-from briskrl.app.hooks import is_overridden, named_by_overrides, signatures, versions
+from briskrl.app.hooks import is_overridden, signatures, versions
 from briskrl.app.routing import Router
-from briskrl.backends.engine import BackendOptions
+from briskrl.backends.engine import BackendOptions, Engine
+from briskrl.definitions import is_built_in
 from briskrl.envs.contract import Envs
 from briskrl.envs.pool import Pool
 from briskrl.envs.vectorize import Vectorization
-from briskrl.errors import notify
-from briskrl.games.parts import PolicyEnvs
-from briskrl.settings.algorithm_keys import ON_POLICY, applies, is_for_games, is_for_imitation
+from briskrl.errors import UserError, notify
+from briskrl.learner import Learner
+from briskrl.settings.options import AGENT
 from briskrl.settings.yaml_files import plain
 from briskrl.spaces.layout import Layout
 
@@ -26,37 +27,45 @@ _ALWAYS_USED = {"seed", "num_frames", "num_envs", "device", "num_threads", "back
 _ALWAYS_USED |= {"success_return"}
 
 
-def unused_keys(router: Router, envs: Envs | PolicyEnvs) -> list[str]:
-    """Return the keys that have had no effect, once every part of a training run is built."""
-    used = router.used | envs.identity.keys_used | _ALWAYS_USED | router.claimed
-    if not isinstance(envs, Pool | PolicyEnvs) and _may_build_elsewhere(router):
-        used |= _built_in_keys(router, "make_env")
-    if _encoder_shapes_inputs(envs.layout):
-        used.add("encoder")
-    keys = {key for hook in _BUILDERS for key in _built_in_keys(router, hook)}
-    keys |= {
-        each.name for part in (Vectorization, BackendOptions) for each in dataclasses.fields(part)
-    } & router.config.keys()
-    keys |= {key for key, each in schema.OPTIONS.items() if is_for_imitation(each.name)}
-    taken_by_overrides = named_by_overrides(router.owner)
-    if is_overridden(router.owner, "build_learner"):  # it may build any algorithm's parts
-        taken_by_overrides |= router.used
-    inert = schema.inert_keys(router.config, envs.layout) - router.claimed
-    if not getattr(envs, "hides_groups", False):
-        inert |= {"critic_groups"} - router.claimed
-    if is_overridden(router.owner, "build_agent"):  # it may give them an effect of its own
-        inert &= {"text_length", "critic_groups"}
-    foreign = {
-        key
-        for key, each in schema.OPTIONS.items()
-        if not applies(each.name, router.config["algorithm"]) and key not in taken_by_overrides
-    }
-    if not envs.identity.is_game:
-        foreign |= {key for key, each in schema.OPTIONS.items() if is_for_games(each.name)}
-    elif router.config["algorithm"] in ON_POLICY:
-        keys.add("self_play_kl_coef")
-    unused = (keys - used) | inert | (foreign - router.claimed)
-    return [key for key in schema.OPTIONS if key in unused]
+def unused_keys(router: Router, envs: Envs, learner: Learner, has_reward_model: bool) -> list[str]:
+    """Return the keys that have had no effect, once every part of a training run is built.
+
+    An option's `needs` gets every key as an attribute, and `envs`, `layout` and `has_reward_model`.
+    """
+    schema, skipped = router.schema, _skipped_keys(router, envs, learner)
+    facts = {"envs": envs, "layout": learner.agent.layout, "has_reward_model": has_reward_model}
+    facts["device"] = learner.rollouts.device
+    run = SimpleNamespace(**{**router.config, **router.passed, **facts})
+    has_own_learner = "build_learner" not in router.taken  # it may build any algorithm's parts
+    has_own_agent = is_overridden(router.owner, "build_agent") or not is_built_in(schema.algorithm)
+
+    def has_effect(key: str) -> bool:
+        option = schema.options[key]
+        if key in skipped or not (schema.applies(key) or (has_own_learner and key in router.taken)):
+            return False
+        may_be_reused = schema.is_named(key) or (has_own_agent and AGENT in option.shapes)
+        return may_be_reused or all(need(run) for need in option.needs)
+
+    return [key for key in schema.options if not has_effect(key)]
+
+
+def _skipped_keys(router: Router, envs: Envs, learner: Learner) -> set[str]:
+    """Return those of the built-in code that an override has replaced, or given other values."""
+    taken = router.taken | envs.identity.keys_used | _ALWAYS_USED
+    if not isinstance(envs, Pool) and _may_build_elsewhere(router):
+        taken |= _built_in_keys(router, "make_env")
+    if _encoder_shapes_inputs(learner.agent.layout):
+        taken.add("encoder")
+    hooks = [hook for hook in _BUILDERS if is_overridden(router.owner, hook)]
+    parts: list[type] = []
+    if "make_vec_envs" not in taken:
+        hooks, parts = [*hooks, "make_env"], [Vectorization]
+    if "build_learner" not in taken:
+        hooks += ["build_ppo", "build_replay_buffer"]
+    if not isinstance(learner.engine, Engine) and is_built_in(router.schema.algorithm):
+        parts.append(BackendOptions)
+    keys = {key for hook in hooks for key in _built_in_keys(router, hook)}
+    return (keys | {each.name for part in parts for each in dataclasses.fields(part)}) - taken
 
 
 def _built_in_keys(router: Router, hook: str) -> set[str]:
@@ -69,7 +78,7 @@ def _may_build_elsewhere(router: Router) -> bool:
     codes = [inspect.unwrap(each).__code__ for each in overrides]
     for code in codes:  # nested functions are appended as it goes
         codes += filter(inspect.iscode, code.co_consts)
-    return "vec_env" in router.used or any("make_env" in code.co_names for code in codes)
+    return "make_vec_envs" in router.taken or any("make_env" in code.co_names for code in codes)
 
 
 def _encoder_shapes_inputs(layout: Layout) -> bool:
@@ -79,17 +88,25 @@ def _encoder_shapes_inputs(layout: Layout) -> bool:
     return other.signature() != layout.signature()
 
 
-def warn_of_unused(router: Router, unused: list[str]) -> None:
+def report_unused(router: Router, unused: list[str], is_new: bool) -> None:
+    """Name those that the user has set. In a new run, refuse one that a hook has discarded."""
+    config, schema = router.config, router.schema
+    named = [key for key in unused if key in router.given]
     # A run's config.yaml lists every key, so one that is at its default was not really chosen.
-    if router.config["config_file"] is not None:
-        unused = [key for key in unused if plain(router.config[key]) != schema.DEFAULTS[key]]
+    if config["config_file"] is not None:
+        named = [key for key in named if plain(config[key]) != schema.options[key].default]
+    for key in named:
+        passed = plain(router.passed.get(key, config[key]))
+        if is_new and passed != plain(config[key]) and key not in router.of_experiment:
+            raise UserError(
+                f"{schema.name_of(key)}={config[key]} would be discarded: a hook of"
+                f" {router.owner.__name__} passes {key}={passed!r} to super(). Leave it out, or"
+                " make that value the default of a parameter of the hook."
+            )
     # These are set to get SB3's behaviour, whatever the spaces are.
-    turned_off = {key for key in ("scale_actions", "log_std_init") if not router.config[key]}
-    turned_off.add("frame_padding")
-    named = [key for key in unused if key in router.given - turned_off]
-    if named:
-        names = ", ".join(schema.OPTIONS[key].name for key in named)
+    turned_off = {key for key in ("scale_actions", "log_std_init") if not config[key]}
+    if named := [key for key in named if key not in {*turned_off, "frame_padding"}]:
         notify(
-            f"nothing uses {names}: no effect with these spaces and settings, or with the hooks of"
-            f" {router.owner.__name__}."
+            f"nothing uses {', '.join(map(schema.name_of, named))}: no effect with these spaces and"
+            f" settings, or with the hooks of {router.owner.__name__}."
         )

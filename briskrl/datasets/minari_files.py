@@ -14,8 +14,7 @@ from briskrl.datasets.contract import AS_MARKED, Episodes
 from briskrl.errors import UserError, notify
 from briskrl.extras import require
 from briskrl.spaces.observations import MASK_KEY
-from briskrl.spaces.tree import Path as KeyPath
-from briskrl.spaces.tree import Space, dotted, is_text, leaves, pick
+from briskrl.spaces.tree import Path as KeyPath, Space, dotted, is_text, leaves, pick
 from briskrl.storage.files import writing
 
 _ID = re.compile(r"([\w-]{2,}/)*[\w-]+-v\d+")

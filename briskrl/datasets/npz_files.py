@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from briskrl.datasets.contract import Episodes, Nested
-from briskrl.spaces.tree import Path as KeyPath
-from briskrl.spaces.tree import Space, dotted, leaves, pick
+from briskrl.spaces.tree import Path as KeyPath, Space, dotted, leaves, pick
 from briskrl.storage.files import write_atomically, writing
 
 

@@ -7,8 +7,10 @@ from statistics import fmean
 import numpy as np
 
 from briskrl.backends.contract import BackendInfo
+from briskrl.errors import UserError
 from briskrl.interfaces import Actor
 from briskrl.learner import Learner
+from briskrl.replay.buffer import ReplayBuffer
 from briskrl.rollouts import RolloutStorage
 from briskrl.state import State
 from briskrl.storage.optimizer_state import OptimizerState
@@ -41,7 +43,7 @@ class PolicyLearners(Learner):
         self._first, *_ = everyone = list(learners.values())
         super().__init__(self._first.agent, self._first.optimizer, self._first.rollouts)
         self.averages_over_ranks = all(each.averages_over_ranks for each in everyone)
-        self.frames_per_round = self._first.frames_per_round
+        self.frames_per_round, self.engine = self._first.frames_per_round, self._first.engine
         self._configured = {name: each.hyperparameters() for name, each in learners.items()}
         self.other_optimizers = {
             name: OptimizerState(each.optimizer, each.agent.named_parameters)
@@ -111,3 +113,14 @@ def _updated(learner: Learner) -> dict[str, float]:
     if not learner.sets_mode:
         learner.agent.train()
     return learner.update(learner.rollouts)
+
+
+def one_learner(learners: Mapping[str, Learner]) -> Learner:
+    if len(learners) == 1:
+        return next(iter(learners.values()))
+    if any(isinstance(each.replay_buffer, ReplayBuffer) for each in learners.values()):
+        raise UserError(
+            f"A run holds one replay buffer, and this game has the policies {', '.join(learners)}."
+            " Use algorithm=ppo, or give every agent the same spaces."
+        )
+    return PolicyLearners(learners)

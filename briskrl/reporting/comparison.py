@@ -11,8 +11,8 @@ import numpy as np
 from briskrl.errors import UserError, did_you_mean
 from briskrl.fingerprints import BUILT_IN_CODE, REGISTRATION, digest
 from briskrl.migrations import migrate_settings, unknown_provenance
-from briskrl.settings.groups import choices_of, read_choice
 from briskrl.settings.layers import leaves
+from briskrl.settings.presets import choices_of, read_preset
 from briskrl.settings.yaml_files import read_yaml
 from briskrl.state import State
 from briskrl.storage.folder import (
@@ -196,12 +196,13 @@ class Group:
 def _follows_algorithm(key: str, results: list[Result]) -> bool:
     """Whether an algorithm's preset sets this key, and all runs of each algorithm agree in it."""
     values = {(each.settings.get("algorithm"), repr(each.settings.get(key))) for each in results}
-    return key in _preset_keys() and len(values) == len(dict(values))
+    is_own = any(key in each.provenance["of_algorithm"] for each in results)
+    return (is_own or key in _preset_keys()) and len(values) == len(dict(values))
 
 
 @cache
 def _preset_keys() -> set[str]:
-    presets = (read_choice("algorithm", name) for name in choices_of("algorithm"))
+    presets = (read_preset(f"algorithm/{name}").settings for name in choices_of("algorithm"))
     return {key for preset in presets for key in leaves(preset)} - {"algorithm"}
 
 

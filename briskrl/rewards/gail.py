@@ -12,7 +12,6 @@ which is what every learner assumes after a termination.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -27,26 +26,12 @@ from briskrl.networks.side_inputs import ActionEncoder
 from briskrl.optimizers import make_optimizer
 from briskrl.rewards.model import Experience, RewardModel, Tensors
 from briskrl.rewards.networks import Inputs, Network
+from briskrl.rewards.settings import GAILSettings
 from briskrl.spaces.observations import Part
 
 _LONGEST_HORIZON = 1000  # steps in the absorbing state, where gamma is near 1
 _LIMIT = 10.0  # on a standardised input
 _DEFAULT_SAMPLES, _DEFAULT_BYTES = 20_000, 2**25  # of the buffer, which is in every checkpoint
-
-
-@dataclass
-class GAILSettings:
-    """The keys of the section `gail`."""
-
-    inputs: str
-    hidden_size: Sequence[int]
-    learning_rate: float
-    minibatch_size: int
-    updates_per_frame: float
-    buffer_size: int | None
-    gradient_penalty: float
-    spectral_norm: bool
-    absorbing: bool
 
 
 class Samples(nn.Module):
@@ -218,7 +203,7 @@ class GAIL(RewardModel):
             self._follow_terminations(experience)
         self.recent.add(sample)
         if len(self.recent):
-            self._owed += experience.size * settings.updates_per_frame
+            self._owed += experience.size * (settings.updates_per_frame or 1 / 128)
         generator, size, device = self.generator, settings.minibatch_size, self.logit_shift.device
         due, self._owed = split_owed(self._owed)
         for _ in range(due):

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from briskrl.backends.engine import BackendOptions
 from briskrl.distributed import ProcessGroup
-from briskrl.errors import UserError, require_finite_statistics
+from briskrl.errors import UserError, notify, require_finite_statistics
 from briskrl.replay.batches import steps_at
 from briskrl.replay.buffer import ReplayBuffer
 from briskrl.rewards.model import Experience, RewardModel, Tensors
 from briskrl.rewards.stepping import ModelBackend
 from briskrl.rollouts import RolloutStorage
 from briskrl.spaces.actions import ActionLayout
+from briskrl.stage import Stage
 from briskrl.state import State
 
 
@@ -44,11 +45,13 @@ class _ClipActions:
         return actions.clamp(self._low, self._high)
 
 
-class LearnedRewards:
+class LearnedRewards(Stage):
     """Writes the mixed rewards into each rollout, from which the model then learns.
 
     Under torchrun every rank's model learns from all ranks' steps, and so they stay equal.
     """
+
+    phase = "reward_model"
 
     def __init__(
         self,
@@ -82,12 +85,11 @@ class LearnedRewards:
                     " update."
                 )
 
-    def describe(self) -> str:
-        mix = f"{self.weights.model:g} x {type(self.model).__name__}"
-        return f"{mix} + {self.weights.env:g} x the environment's; {self._backend.describe()}"
+    def start(self, is_new: bool) -> None:
+        mix = f"{self.weights.model:g} x {type(self.model).__name__} + {self.weights.env:g}"
+        notify(f"the reward is {mix} x the environment's; {self._backend.describe()}.")
 
-    def after_collecting(self) -> dict[str, float]:
-        """Return the metrics, as `after_round` does."""
+    def after_collect(self) -> dict[str, float]:
         rollouts = self._rollouts
         self._end_at_time_limits()
         experience = Experience(
@@ -103,12 +105,6 @@ class LearnedRewards:
         # A copy, since the model may keep what it is given.
         real = np.flatnonzero(~rollouts.void)
         return self._learn(experience.take(real), learned[real])
-
-    def after_round(self, frames: int) -> dict[str, float]:
-        return {}
-
-    def start(self) -> None:
-        """Called as a new run begins, once any dataset is in the replay buffer."""
 
     def _end_at_time_limits(self) -> None:
         if self.model.ends_at_time_limit:
@@ -169,14 +165,16 @@ class ReplayedRewards(LearnedRewards):
         relabel = _Relabel(self.model, self.weights, self._clip_actions, device)
         buffer.reader = buffer.reader._replace(relabel=relabel)
 
-    def start(self) -> None:
-        self._seen[:] = self._ring.heads
+    def start(self, is_new: bool) -> None:
+        super().start(is_new)
+        if is_new:  # what is in the buffer is a dataset's
+            self._seen[:] = self._ring.heads
 
-    def after_collecting(self) -> dict[str, float]:
+    def after_collect(self) -> dict[str, float]:
         self._end_at_time_limits()
         return {}
 
-    def after_round(self, frames: int) -> dict[str, float]:
+    def after_updates(self, frames: int) -> dict[str, float]:
         # Not after a part of a round, so that a run which ends there can be extended exactly.
         if frames // self._period == self._frames // self._period:
             return {}

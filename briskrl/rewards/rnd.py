@@ -9,7 +9,6 @@ ending is then worth as much as going on at the present mean.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -19,23 +18,12 @@ from briskrl.networks.normalizers import ObservationNormalizer
 from briskrl.optimizers import make_optimizer
 from briskrl.rewards.model import Experience, RewardModel, Tensors
 from briskrl.rewards.networks import Inputs, Network
+from briskrl.rewards.settings import RNDSettings
 from briskrl.spaces.observations import ObservationLayout, Part
 
 _LIMIT = 5.0  # on a whitened input
 _MEMORY = 4096  # about how many frames the errors' mean and root mean square are taken over
 _MEASURED = 256  # how many of each update's steps are sampled for those statistics
-
-
-@dataclass
-class RNDSettings:
-    """The keys of the section `rnd`."""
-
-    hidden_size: Sequence[int]
-    features: int
-    learning_rate: float
-    minibatch_size: int
-    updates_per_frame: float
-    scale: float
 
 
 class RND(RewardModel):

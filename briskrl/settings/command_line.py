@@ -4,15 +4,16 @@ import argparse
 import gc
 import inspect
 import os
+import re
 import sys
-import textwrap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from datetime import datetime
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import hydra
+from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig
@@ -21,18 +22,16 @@ from omegaconf.errors import OmegaConfBaseException
 from briskrl.credentials import hide
 from briskrl.errors import Interrupted, UserError, print_error
 from briskrl.extras import require
-from briskrl.settings.conf_files import CONF, PRIMARY, check_folder
-from briskrl.settings.groups import choices_of, spell_choice
 from briskrl.settings.joblib_jobs import waiting_for_jobs
 from briskrl.settings.options import Option
 from briskrl.settings.other_names import refuse_other_names
 from briskrl.settings.overrides import quoted, rewrite_override
+from briskrl.settings.presets import CONF, PRIMARY, check_folder, choices_of, spell_choice
 from briskrl.settings.resume_command import (
     continuable,
     is_sweep_command,
     join,
     launched_job,
-    program,
 )
 from briskrl.settings.typed_secrets import unseen
 
@@ -49,12 +48,13 @@ def launch(
     main: Callable[[DictConfig], object],
     options: Mapping[str, Option],
     added: Mapping[str, inspect.Parameter],
+    help_text: Callable[[list[str]], str],
 ) -> None:
     """Compose the config from `sys.argv`, and call `main` with it, once for each job."""
     original = sys.argv[1:]
     typed = [_spell_choices(argument) for argument in original]
-    if "--help" in typed or "-h" in typed:
-        print(help_text(program(), options.values(), added))
+    if "--version" in typed:
+        print(f"briskrl {version('briskrl')}")
         return
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra lets exceptions through to here
     gc.freeze()  # searching torch's objects for garbage would add most of a second at the exit
@@ -70,6 +70,10 @@ def launch(
     if is_sweep_command(typed) and not is_placed:  # the folder is named here, to name it again
         whole.append(f"hydra.sweep.dir=multirun/{datetime.now():%Y-%m-%d/%H-%M-%S-%f}")
     try:
+        if "--help" in typed or "-h" in typed:
+            print(help_text([each for each in typed if not each.startswith("-")]))
+            return
+        _offer_own_algorithms(typed)
         sys.argv[1:] = prepare([*map(unseen, whole)], options, added)
         with continuable(whole), waiting_for_jobs() if is_joblib else nullcontext():
             hydra.main(str(CONF), PRIMARY, version_base="1.3")(job)()
@@ -103,6 +107,13 @@ def _allow_lazy_help() -> None:
 
 
 _allow_lazy_help()  # on import, since a user's own Hydra app needs it too
+
+
+def _offer_own_algorithms(typed: list[str]) -> None:
+    """To Hydra, `algorithm` is a group. So each class that is named becomes one of its choices."""
+    values = [each.partition("=")[2] for each in typed if re.match(r"[^=]*\balgorithm=", each)]
+    for name in re.findall(r"\w+(?:[.:]\w+)+", " ".join(values)):
+        ConfigStore.instance().store(name, {"algorithm": name}, "algorithm", "_global_")
 
 
 def _spell_choices(argument: str) -> str:
@@ -186,27 +197,3 @@ def _groups_in_config_dir(typed: list[str]) -> set[str]:
 def _chooses_own(argument: str, groups: set[str]) -> bool:
     key, _, value = argument.partition("=")
     return key.lstrip("+") in groups and not value.startswith("{")
-
-
-def help_text(
-    program: str, options: Iterable[Option], added: Mapping[str, inspect.Parameter]
-) -> str:
-    lines = [
-        f"Train an agent, by PPO unless algorithm says otherwise.\n\n  {program} [key=value ...]",
-        f"  {program} -m key=a,b,c    one run for each value",
-        f"  {program} --cfg job       print the config; --hydra-help lists Hydra's other flags",
-        "\nGroups:",
-    ]
-    for folder in sorted(CONF.iterdir()):
-        if choices := choices_of(folder.name):
-            lines.append(f"  {folder.name}={'|'.join(choices)}")
-    lines.append("\nKeys, with their defaults:")
-    entries = [(option.name, option.default, option.help) for option in options]
-    for name, parameter in added.items():
-        default = "(required)" if parameter.default is parameter.empty else parameter.default
-        entries.append((name, default, "Added by this trainer's hooks."))
-    for name, default, meaning in entries:
-        shown = {"None": "null", "True": "true", "False": "false"}.get(str(default), default)
-        lines.append(f"  {name}={shown}")
-        lines += textwrap.wrap(meaning, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
-    return "\n".join(lines)

@@ -2,56 +2,47 @@
 
 import copy
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from hydra.conf import HydraConf
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationKeyError
 
 from briskrl.credentials import escape
+from briskrl.errors import UserError
 from briskrl.settings import hydra_job
-from briskrl.settings.conf_files import CONF, PRIMARY, ConfFile, conf_files, merged
-from briskrl.settings.groups import check_choices, choices_in, choices_of
 from briskrl.settings.key_paths import KeyPath, by_path, equal_paths, without
 from briskrl.settings.layers import nest
 from briskrl.settings.limits import check_references, check_values
+from briskrl.settings.presets import (
+    CONF,
+    PRIMARY,
+    Layer,
+    check_choices,
+    choices_of,
+    is_import_path,
+    read_preset,
+)
 from briskrl.settings.resolvers import Masked
 from briskrl.settings.schema_node import untouched_defaults
 from briskrl.settings.yaml_files import plain
 
 
 @dataclass(frozen=True)
-class Layer:
-    """Nested settings, and for each group that they choose from, Hydra's override."""
-
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    choices: Mapping[str, str] = field(default_factory=dict)
-
-    @classmethod
-    def split(cls, settings: Mapping[str, Any], composed: Collection[str] = ()) -> "Layer":
-        """Take the choices out of the settings, but for groups that are `composed` already."""
-        choices = choices_in({key: settings[key] for key in settings if key not in composed})
-        return cls(
-            settings={key: value for key, value in settings.items() if key not in choices},
-            choices={group: f"{group}='{choice}'" for group, choice in choices.items()},
-        )
-
-
-@dataclass(frozen=True)
 class Composition:
-    """The user's settings, apart from all that `config.py` and `conf/` supply.
+    """The user's settings, apart from all that the schema and `conf/` supply.
 
     Attributes:
         typed: the command line's, or the arguments of `train`. They win over `config_file`.
         app: those of the user's own Hydra app, or what its code changed. `config_file` wins.
-        config_dirs: where Hydra searches after `conf/`.
-        trimmed: files of `conf/` by name, without the keys that were removed from the config.
+        folders: where Hydra searches after `conf/`.
+        composed: files by name, as far as they are still in the config that Hydra composed.
         log_dir: as far as it is known before the layers are combined.
         own_groups: the Hydra groups that are not briskrl's.
         referred_to: the names in references that have been resolved already.
@@ -59,22 +50,16 @@ class Composition:
 
     typed: Layer
     app: Layer = field(default_factory=Layer)
-    config_dirs: tuple[str, ...] = ()
-    trimmed: Mapping[str, ConfFile] = field(default_factory=dict)
+    folders: tuple[Path, ...] = ()
+    composed: dict[str, Layer] = field(default_factory=dict)
     log_dir: object = None
     own_groups: frozenset[str] = frozenset()
     referred_to: set[str] = field(default_factory=set)
 
-    def with_algorithm(self, name: str) -> "Composition":
-        """Return it with this choice in place of the default one."""
-        choices = {**self.app.choices, "algorithm": f"algorithm='{name}'"}
-        return replace(self, app=replace(self.app, choices=choices))
-
-    def conf_files(self, config_file: Layer) -> list[ConfFile]:
-        """Compose `conf/`. In each group, the highest layer that has a choice decides."""
-        choices = {**self.app.choices, **config_file.choices, **self.typed.choices}
-        files = conf_files(tuple(choices.values()), self.config_dirs)
-        return copy.deepcopy([self.trimmed.get(file.name, file) for file in files])
+    def preset(self, name: str) -> Layer:
+        if name not in self.composed:
+            self.composed[name] = read_preset(name, self.folders)
+        return self.composed[name]
 
 
 def from_keywords(settings: Mapping[str, object]) -> Composition:
@@ -94,37 +79,47 @@ def from_config(cfg: DictConfig | Mapping[str, object]) -> Composition:
         place, referred_to = cfg._get_full_key(None), _names_in_references(settings)
         masked = Masked(plain(OmegaConf.to_container(cfg._get_root())), place)
         settings = masked.mark_secrets(_resolved_in_place(cfg, settings))
-    values = by_path(settings)
-    from_schema = untouched_defaults(cfg, settings)
-    job = hydra_job.job_of(cfg)
-    is_our_conf = _composes_conf(job) if job else bool(from_schema)
-    choices = _job_choices(job) if job and is_our_conf else {}
-    config_dirs = _config_dirs(job) if job and is_our_conf else ()
+    values, job = by_path(settings), hydra_job.job_of(cfg)
+    supplied = untouched_defaults(cfg, settings)
+    typed, chosen = _typed(job, place) if job else (set(values), {})
+    files, folders = {}, _config_dirs(job) if job else ()
+    if _composes_conf(job) if job else supplied:
+        files = _files(job.runtime.choices if job else {}, folders)
+        in_files = by_path(reduce(Layer.__or__, files.values()).settings)
+        as_in_files = equal_paths(values, in_files)
+        # A composed config is complete, so conf/ must add nothing to it.
+        absent = (in_files.keys() - values.keys()) | (supplied - as_in_files)
+        files = {k: replace(x, settings=without(x.settings, absent)) for k, x in files.items()}
+        supplied |= as_in_files
+        chosen = {group: x for group, x in chosen.items() if group != "sweep" and "@" not in group}
+        typed -= supplied & {("algorithm",)}
+    else:
+        chosen = {}
+    typed = typed & values.keys() if job else typed - supplied
 
-    files = conf_files(tuple(choices.values()), config_dirs)
-    in_files = by_path(merged(files))
-    as_in_files = equal_paths(values, in_files)
-    supplied = from_schema | as_in_files if is_our_conf else from_schema
-    typed = _typed_paths(job, place) & values.keys() if job else values.keys() - supplied
-    trimmed = {}
-    if from_schema:  # a composed config is complete, so conf/ must add nothing to it
-        absent = (in_files.keys() - values.keys()) | (from_schema - as_in_files)
-        trimmed = {
-            file.name: replace(file, settings=without(file.settings, absent)) for file in files
-        }
-
-    composed = {"sweep", *job.runtime.choices} if job else {"sweep"}
-    groups = {name.partition("@")[0] for name in composed if not name.startswith("hydra/")}
-    top = Layer.split(without(settings, values.keys() - typed), composed)
+    groups = {name.partition("@")[0] for name in job.runtime.choices} if job else set()
+    groups = {name for name in groups if not (name.startswith("hydra/") or choices_of(name))}
     return Composition(
-        typed=replace(top, choices={**top.choices, **choices}),
-        app=Layer.split(without(settings, supplied | typed), composed),
-        config_dirs=config_dirs,
-        trimmed=trimmed,
+        typed=Layer.split(without(settings, values.keys() - typed)) | Layer(choices=chosen),
+        app=Layer.split(without(settings, supplied | typed)),
+        folders=folders,
+        composed=files,
         log_dir=settings.get("log_dir"),
-        own_groups=frozenset(name.rpartition("/")[2] for name in groups if not choices_of(name)),
+        own_groups=frozenset(name.rpartition("/")[2] for name in groups),
         referred_to=referred_to,
     )
+
+
+def _files(choices: Mapping[str, str | None], folders: tuple[Path, ...]) -> dict[str, Layer]:
+    """Return what Hydra has composed, in its order."""
+    files = {PRIMARY: read_preset(PRIMARY)}
+    for group, choice in {**files[PRIMARY].choices, **choices}.items():
+        if group == "algorithm" and is_import_path(str(choice)):  # a class, with no file
+            files[f"{group}/{choice}"] = Layer({group: choice})
+        elif choice and not group.startswith("hydra/"):
+            with suppress(UserError):  # then its values count as the app's
+                files[f"{group}/{choice}"] = read_preset(f"{group}/{choice}", folders)
+    return files
 
 
 def _names_in_references(settings: Mapping[str, Any]) -> set[str]:
@@ -157,39 +152,24 @@ def _composes_conf(job: HydraConf) -> bool:
     return is_primary and any(folder.resolve() == CONF.resolve() for folder in folders)
 
 
-def _config_dirs(job: HydraConf) -> tuple[str, ...]:
-    sources = [each for each in job.runtime.config_sources if "command-line" in each.provider]
-    return tuple(f"{each.schema}://{each.path}" for each in sources)
+def _config_dirs(job: HydraConf) -> tuple[Path, ...]:
+    return tuple(Path(x.path) for x in job.runtime.config_sources if "command-line" in x.provider)
 
 
-def _overrides(job: HydraConf) -> list[Override]:
-    return OverridesParser.create().parse_overrides(list(job.overrides.task))
-
-
-def _is_choice(override: Override, job: HydraConf) -> bool:
-    key = override.key_or_group
-    is_group = key in job.runtime.choices or bool(choices_of(key))
-    return is_group and not isinstance(override.value(), dict)
-
-
-def _job_choices(job: HydraConf) -> dict[str, str]:
-    chosen = [override for override in _overrides(job) if _is_choice(override, job)]
-    return {override.key_or_group: str(override.input_line) for override in chosen}
-
-
-def _typed_paths(job: HydraConf, place: str) -> set[KeyPath]:
-    """Return the paths that the overrides name, and every beginning of one: it may be a list.
+def _typed(job: HydraConf, place: str) -> tuple[set[KeyPath], dict[str, str | None]]:
+    """Return the paths that the overrides name, with every beginning of one, and their choices.
 
     Args:
         place: where the settings lie in the job's config, such as "rl".
     """
     paths: set[KeyPath] = set()
-    for override in _overrides(job):
-        if override.is_delete():
-            continue
-        key = override.key_or_group.removeprefix(f"{place}.")
-        if _is_choice(override, job):
-            key += ".kind"
-        for path in by_path(nest({key: override.value()})):
-            paths |= {path[:length] for length in range(1, len(path) + 1)}
-    return paths
+    choices = {}
+    for override in OverridesParser.create().parse_overrides(list(job.overrides.task)):
+        key, value = override.key_or_group, override.value()
+        if key in job.runtime.choices and not isinstance(value, dict):
+            choices[key] = None if override.is_delete() else job.runtime.choices[key]
+            paths |= {(key,), (key, "kind")}
+        elif not override.is_delete():
+            for path in by_path(nest({key.removeprefix(f"{place}."): value})):
+                paths |= {path[:length] for length in range(1, len(path) + 1)}
+    return paths, choices

@@ -12,6 +12,7 @@ import yaml
 from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
@@ -45,7 +46,7 @@ def _bare(overrides: str) -> str:
 def _varied(job: HydraConf) -> str:
     """Name the job by the overrides that vary. The command line has told Hydra which do not."""
     name = str(job.job.override_dirname)
-    if not job.job.config.override_dirname.exclude_keys and (swept := _swept_keys(job)):
+    if not job.job.config.override_dirname.exclude_keys and (swept := _swept(job)):
         lines = [each for each in job.overrides.task if each.partition("=")[0].lstrip("+") in swept]
         name = ",".join(sorted(lines))
     return _bare(name)
@@ -55,14 +56,23 @@ def _is_log_dir(key: str) -> bool:
     return key.lstrip("+").rpartition(".")[2] == "log_dir"
 
 
-def _swept_keys(job: HydraConf) -> list[str]:
-    """Return the keys that the sweep varies. Only `multirun.yaml` records them."""
+def _swept(job: HydraConf) -> dict[str, Override]:
+    """Return what the sweep varies, by key. Only `multirun.yaml` records the command line's."""
     record = Path(job.runtime.cwd, job.sweep.dir, "multirun.yaml")
     if not record.exists():
-        return []
-    lines = yaml.load(record.read_text(), yaml.BaseLoader)["hydra"]["overrides"]["task"]
-    parsed = OverridesParser.create().parse_overrides(lines)
-    return [each.key_or_group for each in parsed if each.is_sweep_override()]
+        return {}
+    hydra = yaml.load(record.read_text(), yaml.BaseLoader)["hydra"]
+    params = hydra["sweeper"].get("params")
+    lines = [f"{key}={params[key]}" for key in params] if isinstance(params, dict) else []
+    parsed = OverridesParser.create().parse_overrides(lines + hydra["overrides"]["task"])
+    return {each.key_or_group: each for each in parsed if each.is_sweep_override()}
+
+
+def swept_algorithms() -> list[str]:
+    swept = _swept(job) if (job := _sweep_job()) else {}
+    overrides = [each for key, each in swept.items() if key.rpartition(".")[2] == "algorithm"]
+    choices = [each for each in overrides if each.is_choice_sweep()]
+    return [name.strip("'\"") for each in choices for name in each.sweep_string_iterator()]
 
 
 def sweep_labels() -> tuple[str | None, str | None]:
@@ -119,7 +129,7 @@ def job_folder(log_dir: Path | None) -> Path | None:
     overrides = _varied(job)
     for line in job.overrides.task:
         if _is_log_dir(line.partition("=")[0]):
-            swept = _swept_keys(job)
+            swept = _swept(job)
             is_swept = any(map(_is_log_dir, swept))
             # A sweep of the first release may be continued, whose jobs had no folders inside.
             if is_swept and (len(swept) == 1 or checkpoints_in(log_dir)):

@@ -11,27 +11,11 @@ from typing import Any
 
 from briskrl.credentials import looks_secret
 from briskrl.errors import UserError, notify
-from briskrl.migrations import former_defaults
-from briskrl.releases import LATER_KEYS
 from briskrl.settings.layers import interpolate, leaves, merge
 from briskrl.settings.options import Option
 from briskrl.settings.trust import require_trust, risks_in
 from briskrl.settings.yaml_files import holds_placeholder, stored
 from briskrl.state import State
-
-# These say how a run began. Another value on a resume would be recorded, and never used.
-STARTING_KEYS = {"load_path", "vec_normalize_path", "load_partial", "reset_std"}
-STARTING_KEYS |= {"failure_buffer_load_path"}
-
-
-def saved_settings(state: State, claimed: Collection[str]) -> dict[str, Any]:
-    """Return a checkpoint's settings, for a trainer to which the `claimed` keys are its own.
-
-    A key that is an option of only one of the two trainers is left out, or is as before it existed.
-    """
-    its_own = LATER_KEYS.intersection(state["provenance"]["own_options"])
-    saved = {k: v for k, v in state["settings"].items() if (k in claimed) == (k in its_own)}
-    return {k: v for k, v in former_defaults(1).items() if k in its_own - set(claimed)} | saved
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,23 @@
-"""Lay `conf/`, a user's file and the command line over one another."""
+"""Lay `conf/`, a method's defaults, a user's file and the command line over one another."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from inspect import Parameter
 from pathlib import Path
-from typing import Any, get_origin
+from typing import get_origin
 
 from briskrl.errors import UserError, did_you_mean, notify
-from briskrl.settings.composition import Composition, Layer
-from briskrl.settings.conf_files import ConfFile
-from briskrl.settings.groups import check_choices, choices_of
-from briskrl.settings.layers import interpolate, merge, nest_by_name, referenced
+from briskrl.settings.composition import Composition
+from briskrl.settings.layers import flatten, interpolate, merge, nest_by_name, referenced
 from briskrl.settings.options import Option, is_text, is_text_list
 from briskrl.settings.other_names import refuse_other_names
 from briskrl.settings.own_groups import OwnGroups
+from briskrl.settings.presets import PRIMARY, Layer, check_choices, choices_of
 from briskrl.settings.spellings import RENAMED, SWITCHES, Flat, respell
 from briskrl.settings.yaml_files import plain, read_as_text, read_yaml
+
+_MINIBATCHES = {"minibatch_size", "num_minibatches"}  # either replaces both
 
 
 @dataclass(frozen=True)
@@ -24,152 +25,127 @@ class Settings:
     """Flat settings, resolved and checked one by one. The schema's defaults are not among them.
 
     Attributes:
-        defaults: the keys of `conf/config.yaml`. A loaded run's settings override them.
-        chosen: the keys of the groups, of `config_file` and of the command line. They override
-            a loaded run's settings.
-        given: the keys that the user gave: `chosen`, less those from a group's default choice,
-            and those that only the algorithm's preset gives.
-        of_algorithm: the keys that only the algorithm's preset gives, except `algorithm` itself.
-            A loaded run's settings override them.
+        defaults: of `conf/config.yaml` and of the method. A loaded run's settings override them.
+        chosen: of the groups, `config_file` and the command line. They override a loaded run's.
+        given: the keys of `chosen`, less those from a group's default choice.
         of_experiment: the keys that only the experiment's preset gives.
     """
 
     defaults: Flat
     chosen: Flat
     given: frozenset[str]
-    of_algorithm: frozenset[str]
     of_experiment: frozenset[str]
 
 
-@dataclass(frozen=True)
 class Layering:
-    """Combines settings under one schema.
+    """The layers of one call, under one schema.
+
+    Args:
+        added: the keys that a subclass's hooks name.
 
     Attributes:
-        added: the keys that a subclass's hooks name.
+        algorithm: the one that the user has named, also through an experiment.
+        default: that of `conf/config.yaml`.
     """
 
-    options: Mapping[str, Option]
-    flatten: Callable[[Mapping[str, Any]], Flat]
-    added: Mapping[str, Parameter]
+    def __init__(
+        self,
+        composition: Composition,
+        options: Mapping[str, Option],
+        added: Mapping[str, Parameter],
+    ) -> None:
+        self._composition, self._options, self._added = composition, options, added
+        sections = {each.section for each in options.values()} - {""}
+        self._own = OwnGroups(options, added, sections, groups=set(composition.own_groups))
+        primary = composition.preset(PRIMARY)
+        self._base, self._app = self._flat(primary), self._flat(composition.app)
+        self._typed = self._flat(composition.typed)
+        self._path: Path | None = options["config_file"].check(
+            (self._base | self._app | self._typed).get("config_file")
+        )
+        file = _read_config_file(self._path) if self._path else Layer()
+        self._file, users = self._flat(file), composition.app | file | composition.typed
 
-    def combine(self, composition: Composition) -> Settings:
-        sections = {
-            each.name.partition(".")[0] for each in self.options.values() if "." in each.name
+        choices = {**primary.choices, **users.choices}
+        self._chosen_groups = set(users.choices)
+        experiment = self._preset("experiment", choices.get("experiment"))
+        choices |= {k: x for k, x in experiment.choices.items() if k not in users.choices}
+        self._presets = {
+            group: self._flat(self._preset(group, choice))
+            for group, choice in choices.items()
+            if group != "algorithm"
         }
-        own = OwnGroups(self.options, self.added, sections, groups=set(composition.own_groups))
-        app = own.spread(self._flat(composition.app.settings))
-        typed = own.spread(self._flat(composition.typed.settings))
-        path = self._find_config_file(composition, app | typed)
-        config_file, file = self._read_config_file(path) if path else (Layer(), {})
-        file = own.spread(file)
+        self._tuned_for = _algorithm_in(experiment)
+        named = [_algorithm_in(each) for each in (composition.typed, file, composition.app)]
+        named += [self._tuned_for] if "experiment" in users.choices else []
+        self.algorithm = next(filter(None, named), None)
+        if "${" in str(self.algorithm):
+            self.algorithm = self.peek("algorithm")["algorithm"]
+        self.default = self._tuned_for or _algorithm_in(primary) or "ppo"
 
-        groups = {*composition.app.choices, *config_file.choices, *composition.typed.choices}
-        defaults, presets, chosen_presets = [], [], []
-        labels: Flat = {}  # a typed `curriculum=none` also sets curriculum.kind, over the file
-        by_group: dict[str, Flat] = {"algorithm": {}, "experiment": {}}
-        for each in self._in_order(composition, config_file):
-            layer = own.spread(self._flat(each.settings, each.texts))
-            if each.group in by_group:
-                by_group[each.group] = by_group[each.group] | layer
-            if each.group is None:
-                defaults.append(layer)
-                continue
-            presets.append(layer)
-            if each.group in groups:
-                chosen_presets.append(layer)
-            if each.group in composition.typed.choices:
-                labels |= {
-                    k: v for k, v in layer.items() if k in (each.group, f"{each.group}_kind")
-                }
-        typed = labels | typed
-        if path and {"algorithm", "experiment"} & composition.typed.choices.keys():
-            _report_hidden(path, _stack(chosen_presets), file, typed, self.options)
+    def _preset(self, group: str, choice: str | None) -> Layer:
+        return self._composition.preset(f"{group}/{choice}") if choice else Layer()
 
-        chosen = _stack([*presets, app, file, typed])
-        everything = _stack([*defaults, *presets, app, file, typed])
-        self._refuse_unknown(everything, own, composition.referred_to)
-        default_keys = _stack(defaults).keys()
-        direct = _stack([app, file, typed]).keys() | {"algorithm"}
-        of_experiment = by_group["experiment"].keys() - direct
-        of_algorithm = by_group["algorithm"].keys() - direct - of_experiment
-        given = _stack([*chosen_presets, app, file, typed]).keys() - of_algorithm
-        resolved = self._resolve(chosen, everything)
+    def peek(self, *keys: str) -> Flat:
+        """Return some of the settings, before the algorithm is known."""
+        layers = self._base, *self._presets.values(), self._app, self._file, self._typed
+        everything = _stack(layers)
+        return self._resolve({k: everything[k] for k in keys if k in everything}, everything)
+
+    def combine(
+        self, algorithm: object, of_algorithm: Iterable[Layer], of_trainer: Iterable[Layer]
+    ) -> Settings:
+        """The defaults of a method win over an experiment that was tuned for another."""
+        preset, own = (_stack(map(self._flat, each)) for each in (of_algorithm, of_trainer))
+        hidden = own.keys() | (() if algorithm == self._tuned_for else preset.keys())
+        if hidden & _MINIBATCHES:
+            hidden |= _MINIBATCHES
+        experiment = respell(self._presets.get("experiment", {}))
+        presets = self._presets | {
+            "experiment": {key: x for key, x in experiment.items() if key not in hidden}
+        }
+        typed, typed_choices = dict(self._typed), self._composition.typed.choices
+        if "curriculum" in typed_choices:  # it sets the kind, over the file
+            typed.setdefault("curriculum_kind", presets["curriculum"].get("curriculum_kind"))
+        chosen_presets = [presets[group] for group in presets if group in self._chosen_groups]
+        if {"algorithm", "experiment"} & typed_choices.keys():
+            self._report_hidden(_stack([preset, *chosen_presets]))
+
+        defaults, direct = [self._base, preset, own], [self._app, self._file, typed]
+        everything = _stack([*defaults, *presets.values(), *direct]) | {"algorithm": algorithm}
+        self._refuse_unknown(everything)
+        resolved = self._resolve(_stack([*presets.values(), *direct]), everything)
+        resolved["algorithm"] = algorithm
+        given = _stack([*chosen_presets, *direct]).keys() | {"algorithm"}
+        default_keys = _stack(defaults).keys() & everything.keys()
         return Settings(
-            defaults=self._resolve(
-                {key: value for key, value in everything.items() if key in default_keys}, everything
-            ),
+            defaults=self._resolve({key: everything[key] for key in default_keys}, everything),
             chosen=resolved,
             given=frozenset(given & resolved.keys()),
-            of_algorithm=frozenset(of_algorithm),
-            of_experiment=frozenset(of_experiment),
+            of_experiment=frozenset(presets["experiment"].keys() - _stack(direct) - {"algorithm"}),
         )
 
-    def _in_order(self, composition: Composition, config_file: Layer) -> list[ConfFile]:
-        """Return the files of `conf/`. An experiment overrides the algorithm that it names."""
-        files = composition.conf_files(config_file)
-        experiments = [each for each in files if each.group == "experiment"]
-        named = _stack(self._flat(each.settings) for each in experiments).get("algorithm")
-        if named not in choices_of("algorithm"):
-            return files
-        if "algorithm" not in {
-            *composition.app.choices,
-            *config_file.choices,
-            *composition.typed.choices,
-        }:
-            files = composition.with_algorithm(str(named)).conf_files(config_file)
-        presets = [each for each in files if each.group == "algorithm"]
-        if not presets or self._flat(presets[-1].settings).get("algorithm") != named:
-            return files
-        return sorted(files, key=lambda each: {None: 0, "algorithm": 1}.get(each.group, 2))
-
-    def _find_config_file(self, composition: Composition, given: Flat) -> Path | None:
-        if "config_file" not in given:
-            files = composition.conf_files(Layer())
-            given = _stack(self._flat(each.settings, each.texts) for each in files)
-        path: Path | None = self.options["config_file"].check(given.get("config_file"))
-        return path
-
-    def _read_config_file(self, path: Path) -> tuple[Layer, Flat]:
-        settings = read_yaml(path)
-        check_choices(settings)
-        layer = Layer.split(settings)
-        texts = read_as_text(path)
-        flat = self._flat(layer.settings, {key: texts.get(key) for key in layer.settings})
-        if flat.get("config_file"):
-            raise UserError(f"{path} has a config_file of its own. Put all settings in one file.")
-        return layer, flat
-
-    def _flat(self, settings: Mapping[str, Any], texts: Mapping[str, Any] | None = None) -> Flat:
-        """Flatten one layer. `texts` is its YAML file as typed, for the keys that take text."""
-        flat = self.flatten(self._unwrap_presets(settings))
-        as_typed = self.flatten(self._unwrap_presets(texts or {}))
+    def _flat(self, layer: Layer) -> Flat:
+        layer = layer if "experiment" in self._added else layer.unwrapped()
+        flat, as_typed = (flatten(each, self._options) for each in (layer.settings, layer.texts))
         for key, value in flat.items():
-            declared = self.options.get(key) or self.added.get(key)
+            declared = self._options.get(key) or self._added.get(key)
             if declared is None:
                 continue
             kind = declared.annotation
-            if value is None and key in self.options and get_origin(kind) in (dict, list):
+            if value is None and key in self._options and get_origin(kind) in (dict, list):
                 flat[key] = {} if get_origin(kind) is dict else []  # all its lines are comments
             elif key in as_typed and (is_text(kind) or is_text_list(kind)):
                 flat[key] = _restore_text(value, as_typed[key])
-        return flat
+        return self._own.spread(flat)
 
-    def _unwrap_presets(self, settings: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Hydra nests a preset under its group if `# @package` is missing, or behind a BOM."""
-        for group in ("experiment", "algorithm"):
-            if isinstance(settings.get(group), dict) and group not in self.added:
-                rest = {key: value for key, value in settings.items() if key != group}
-                settings = merge(settings[group], rest)
-        return settings
-
-    def _refuse_unknown(self, settings: Flat, own: OwnGroups, referred_to: set[str]) -> None:
-        referred_to = referred_to | referenced(settings)
-        known = {*self.options, *self.added, *own.groups, *referred_to}
+    def _refuse_unknown(self, settings: Flat) -> None:
+        own, referred_to = self._own, self._composition.referred_to | referenced(settings)
+        known = {*self._options, *self._added, *own.groups, *referred_to}
         unknown = [key for key in settings if key not in known]
         unknown = [key for key in unknown if settings[key] is not None or not choices_of(key)]
         refuse_other_names(unknown)
-        names = [each.name for each in self.options.values()] + [*self.added, *RENAMED, *SWITCHES]
+        names = [*(each.name for each in self._options.values()), *self._added, *RENAMED, *SWITCHES]
         if unknown:
             name = re.sub(rf"^({'|'.join(own.sections)})_", r"\1.", unknown[0])
             raise UserError(f"Unknown key {name}.{did_you_mean(name, names) or ' See --help.'}")
@@ -184,16 +160,36 @@ class Layering:
                 )
 
     def _resolve(self, part: Flat, everything: Flat) -> Flat:
-        options = self.options
+        options = self._options
         defaults = {key: each.default for key, each in options.items()}
-        resolved = self.flatten(
-            interpolate(nest_by_name(part, options), nest_by_name(defaults | everything, options))
-        )
+        nested = nest_by_name(part, options), nest_by_name(defaults | everything, options)
+        resolved = flatten(interpolate(*nested), options)
         return {
             key: options[key].check(resolved[key]) if key in options else resolved[key]
             for key in part
-            if key in options or key in self.added
+            if key in options or key in self._added
         }
+
+    def _report_hidden(self, preset: Flat) -> None:
+        hidden = [
+            self._options[key].name if key in self._options else key
+            for key in (preset.keys() & self._file.keys()) - self._typed.keys()
+            if self._file[key] != preset[key]
+        ]
+        if hidden:
+            notify(f"{self._path} wins over the chosen preset in {', '.join(sorted(hidden))}.")
+
+
+def _algorithm_in(layer: Layer) -> object:
+    return layer.choices.get("algorithm") or layer.unwrapped().settings.get("algorithm")
+
+
+def _read_config_file(path: Path) -> Layer:
+    check_choices(settings := read_yaml(path))
+    layer = Layer.split(settings, read_as_text(path))
+    if layer.settings.get("config_file"):
+        raise UserError(f"{path} has a config_file of its own. Put all settings in one file.")
+    return layer
 
 
 def _restore_text(value: object, text: object) -> object:
@@ -202,25 +198,13 @@ def _restore_text(value: object, text: object) -> object:
     return text if isinstance(value, bool | int | float) else value
 
 
-def _report_hidden(
-    path: Path, preset: Flat, file: Flat, typed: Flat, options: Mapping[str, Option]
-) -> None:
-    hidden = [
-        options[key].name if key in options else key
-        for key in (preset.keys() & file.keys()) - typed.keys()
-        if file[key] != preset[key]
-    ]
-    if hidden:
-        notify(f"{path} wins over the chosen preset in {', '.join(sorted(hidden))}.")
-
-
 def _stack(layers: Iterable[Flat]) -> Flat:
     """Merge the layers, lowest first."""
     stacked: Flat = {}
     for layer in map(respell, layers):
         if layer.get("curriculum_tasks") and stacked.get("curriculum_kind") == "none":
             del stacked["curriculum_kind"]  # or the tasks would be ignored in silence
-        if layer.get("minibatch_size") or layer.get("num_minibatches"):
-            stacked |= {"minibatch_size": None, "num_minibatches": None}  # one replaces both
+        if any(map(layer.get, _MINIBATCHES)):
+            stacked |= dict.fromkeys(_MINIBATCHES)
         stacked = merge(stacked, layer)
     return stacked

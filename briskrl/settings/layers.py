@@ -37,6 +37,26 @@ def nest(settings: Mapping[str, Any]) -> dict[str, Any]:
     return nested
 
 
+def flatten(settings: Mapping[str, Any], options: Mapping[str, Option]) -> dict[str, Any]:
+    """Turn `schedule.learning_rate` into `schedule_learning_rate`. Other mappings stay whole."""
+    sections = {each.section for each in options.values()}
+    # A section whose lines are all comments reads as null.
+    filled = {k: v for k, v in settings.items() if k not in sections or v is not None}
+    flat = {}
+    for key, value in nest(filled).items():
+        if key not in sections:
+            flat[key] = value
+        elif isinstance(value, Mapping):
+            flat |= {f"{key}_{inner}": item for inner, item in value.items()}
+        else:
+            inner = ", ".join(each.name for each in options.values() if each.section == key)
+            raise UserError(
+                f"{key}={value} is a section, not a key. Its keys: {inner}. If a hook has an option"
+                " of that name, rename it."
+            )
+    return flat
+
+
 def nest_by_name(flat: Mapping[str, Any], options: Mapping[str, Option]) -> dict[str, Any]:
     """Turn flat keys, such as `schedule_learning_rate`, back into their sections."""
     return nest({options[key].name if key in options else key: flat[key] for key in flat})
@@ -69,7 +89,11 @@ def interpolate(settings: dict[str, Any], within: dict[str, Any] | None = None) 
     check_references(everything)
     try:
         whole = OmegaConf.create(everything)
-        resolved = OmegaConf.to_container(whole, resolve=True)
+        resolved = {
+            key: OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
+            for key in map(plain, settings)
+            for node in ["???" if OmegaConf.is_missing(whole, key) else whole[key]]
+        }
         return fill(settings, Masked(everything).mark_secrets(resolved))
     except OmegaConfBaseException as error:
         raise UserError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}") from None

@@ -2,22 +2,49 @@
 
 import copy
 import dataclasses
+import inspect
 import math
 import os
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import Flag, auto
+from functools import cache
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from briskrl.credentials import Secret
 from briskrl.errors import UserError, did_you_mean
 
+Section = TypeVar("Section")
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _WORDS |= {Path: "a path", dict: "a mapping", list: "a list", type(None): "null"}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class Shapes(Flag):
+    """What a key decides."""
+
+    NOTHING = 0
+    AGENT = auto()  # how the agent is built, so that `load_path` hands it down
+    OUTPUTS = auto()  # what the same weights compute
+    POLICY = AGENT | OUTPUTS
+    ENV = auto()  # which environments are played, so that `load_path` hands it down
+    SCORE = auto()  # what an evaluation measures
+    START = auto()  # only how a run begins
+
+
+AGENT, POLICY, ENV, SCORE, START = (
+    Shapes.AGENT,
+    Shapes.POLICY,
+    Shapes.ENV,
+    Shapes.SCORE,
+    Shapes.START,
+)
+# From a run that is built: whether a key has an effect. See `unused_keys`.
+Needs = Callable[[Any], object]
 
 
 def option(
@@ -30,31 +57,46 @@ def option(
     free: bool = False,
     per_call: bool = False,
     names_code: bool = False,
+    shapes: Shapes = Shapes.NOTHING,
+    needs: Needs | None = None,
 ) -> Any:
-    """Declare a dataclass field.
+    """Declare a field of a section, which is a dataclass.
 
     Args:
         free: it may be given another value when a run is continued.
         per_call: it describes one call or one machine, so it is free, and is never inherited.
         names_code: text in it may be an import path with dots alone, as in `my_module.MyNet`.
     """
-    details = {"help": help, "least": least, "above": above, "most": most}
-    details |= {"free": free or per_call, "per_call": per_call, "names_code": names_code}
-    return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=details)
+    facts = {"help": help, "least": least, "above": above, "most": most, "shapes": shapes}
+    facts |= {"free": free or per_call, "per_call": per_call, "names_code": names_code}
+    facts["needs"] = (needs,) if needs else ()
+    return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=facts)
 
 
 @dataclass(frozen=True)
 class Option:
     name: str  # as it is typed: `schedule.learning_rate`
     annotation: Any
-    default: object
-    help: str
-    least: float | None
-    above: float | None
-    most: float | None
-    free: bool
+    default: object = None
+    topic: str = ""
+    help: str = ""
+    least: float | None = None
+    above: float | None = None
+    most: float | None = None
+    free: bool = False
     per_call: bool = False
     names_code: bool = False
+    shapes: Shapes = Shapes.NOTHING
+    needs: tuple[Needs, ...] = ()
+
+    @property
+    def key(self) -> str:
+        """Its flat name, by which a hook asks for it."""
+        return self.name.replace(".", "_")
+
+    @property
+    def section(self) -> str:
+        return self.name.rpartition(".")[0]
 
     def check(self, value: object) -> Any:
         """Return the value in its clean form, or raise an error that names the option."""
@@ -80,14 +122,35 @@ class Option:
         )
 
 
-def options_of(schema: type, prefix: str = "") -> Iterator[Option]:
-    """Yield a dataclass's options, and those of its sections."""
-    for field in dataclasses.fields(schema):
-        if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
-            yield from options_of(field.type, f"{prefix}{field.name}.")
-        else:
-            default = field.default_factory()  # type: ignore[operator]
-            yield Option(prefix + field.name, field.type, default, **field.metadata)
+@cache
+def options_of(kind: type, section: str = "") -> dict[str, Option]:
+    """Return a dataclass's options, by field.
+
+    Each is in the `section` that the class which declares it names, or else in the given one. That
+    class's docstring is its topic, and its `needs` holds for all its fields.
+    """
+    found, annotations = {}, typing.get_type_hints(kind)
+    for field in dataclasses.fields(kind):
+        owner = next(x for x in reversed(kind.__mro__) if field.name in inspect.get_annotations(x))
+        name = f"{vars(owner).get('section', section)}.{field.name}".lstrip(".")
+        factory = field.default_factory
+        default = field.default if factory is dataclasses.MISSING else factory()
+        if default is dataclasses.MISSING:
+            raise UserError(f"{kind.__qualname__}.{field.name} needs a default.")
+        topic = str(owner.__doc__).partition("\n")[0]
+        if topic.startswith(f"{owner.__name__}("):  # a dataclass with no docstring of its own
+            topic = f"The section {section}."
+        declared = Option(name, annotations[field.name], default, topic, **field.metadata)
+        if "needs" in vars(owner):
+            declared = dataclasses.replace(declared, needs=(vars(owner)["needs"], *declared.needs))
+        found[field.name] = declared
+    return found
+
+
+def read_section(kind: type[Section], flat: Mapping[str, Any], section: str = "") -> Section:
+    """Return the values of a dataclass's options, from a whole flat config."""
+    options = options_of(typing.cast(type, kind), section)
+    return kind(**{field: flat[each.key] for field, each in options.items()})
 
 
 def is_text(annotation: object) -> bool:
@@ -141,6 +204,7 @@ def _convert_to(value: Any, annotation: object) -> Any:
     is_named = not isinstance(value, bool) and isinstance(value, str | int | os.PathLike)
     if origin is Path and is_named and value != "":
         return Path(str(value)).expanduser().absolute()
+    arguments = arguments or (Any, Any)  # of a bare `list` or `dict`
     if origin is dict and isinstance(value, Mapping):
         return {key: _convert(item, arguments[1]) for key, item in value.items()}
     if origin is list and isinstance(value, list | tuple):

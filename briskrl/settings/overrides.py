@@ -10,9 +10,9 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from briskrl.errors import UserError
-from briskrl.settings.groups import choices_of
 from briskrl.settings.limits import check_nesting
 from briskrl.settings.options import Option, is_text, is_text_list
+from briskrl.settings.presets import choices_of
 
 # One item of a list or a sweep, and an item that Hydra may read as a number or a truth value.
 _ITEM = re.compile(r"""\s*(['"])(?:\\.|.)*?\1|(?:\\.|\$\{[^}]*\}|[^,\[\]()])+""")

@@ -14,7 +14,6 @@ from briskrl.errors import UserError
 from briskrl.migrations import former_defaults, unknown_provenance
 from briskrl.networks.encoders import images_for
 from briskrl.networks.layers import ACTIVATIONS
-from briskrl.releases import LATER_KEYS
 from briskrl.spaces.layout import Encoding, Layout
 from briskrl.spaces.tree import Space, leaves
 from briskrl.state import State
@@ -35,7 +34,6 @@ _POLICIES = {
     "stable_baselines3.sac": ("sac", ("SACPolicy", "CnnPolicy", "MultiInputPolicy")),
     "stable_baselines3.td3": ("td3", ("TD3Policy", "CnnPolicy", "MultiInputPolicy")),
 }
-_OFF_POLICY = ("replay_buffer_", "dqn_", "sac_", "td3_")
 
 
 def is_sb3_zip(path: Path) -> bool:
@@ -81,11 +79,9 @@ def read_sb3(path: Path, vec_normalize: Path | None) -> State:
         "env_conventions": True,
         "curriculum_kind": "none",
     }
-    # Else a run that starts from it would report these as changed, though they are unknown.
-    unread = [key for key in LATER_KEYS if key.startswith(_OFF_POLICY) and key not in settings]
     return {
         "settings": former_defaults(1) | settings,  # those are SB3's ways too
-        "provenance": unknown_provenance() | {"unused": [*unread, "dataset_check"]},
+        "provenance": unknown_provenance() | {"unused": ["dataset_check"]},
         "probes": None,
         "is_sb3": True,
         "frames": int(data.get("num_timesteps", 0)),

@@ -9,12 +9,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from briskrl.agents import Agent
+from briskrl.definitions import is_built_in
 from briskrl.errors import Mismatch
 from briskrl.networks.bounded import ActionScale
 from briskrl.spaces.layout import Layout
 from briskrl.state import State
-
-_BUILT_IN_AGENTS = ("Agent", "QAgent", "RecurrentQAgent", "SACAgent", "TD3Agent")
 
 
 def describe_agent(agent: Agent) -> State:
@@ -92,7 +91,7 @@ def load_agent(agent: Agent, state: State) -> None:
         )
     if state["agent_class"] != type(agent).__name__:
         way = way_to_load(state)
-        if state["agent_class"] in _BUILT_IN_AGENTS and type(agent).__name__ in _BUILT_IN_AGENTS:
+        if "build_agent" not in state["provenance"]["hooks"] and is_built_in(agent):
             algorithm = state["settings"].get("algorithm", "ppo")
             way = (
                 f"It was trained with algorithm={algorithm}, so give that, or leave algorithm out."

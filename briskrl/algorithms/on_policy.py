@@ -1,0 +1,49 @@
+"""PPO as an `Algorithm`. A2C and IMPALA are presets of its keys. The update is in ppo.py."""
+
+from collections.abc import Callable
+
+from briskrl.agents import initial_log_std
+from briskrl.algorithm import Algorithm
+from briskrl.algorithms.anchored_ppo import AnchoredPPOLearner
+from briskrl.errors import UserError
+from briskrl.games.settings import SelfPlaySettings
+from briskrl.learner import Learner
+from briskrl.policies import Parts
+from briskrl.ppo import PPOLearner
+from briskrl.spaces.layout import Layout
+
+AGENT_KEYS = frozenset({"shared_layers", "recurrent", "recurrent_size", "critic_hidden_size"})
+AGENT_KEYS |= {"critic_only_keys", "action_distribution", "scale_actions", "state_dependent_std"}
+AGENT_KEYS |= {"log_std_init", "reset_std", "exploration", "gsde_interval", "noise_beta"}
+_UPDATE_KEYS = {"ppo_epoch", "num_minibatches", "clip_param", "clip_value", "entropy_coef"}
+_UPDATE_KEYS |= {"value_loss_coef", "normalize_advantage", "advantage_noise", "gae_lambda"}
+_UPDATE_KEYS |= {"target_kl", "vtrace_rho", "vtrace_c", "critic_warmup_frames"}
+_UPDATE_KEYS |= {"critic_learning_rate", "schedule.entropy_coef", "schedule.clip_param"}
+_UPDATE_KEYS |= {"schedule.kl_target", "schedule.actor_ramp", "multi_agent.central_critic"}
+_UPDATE_KEYS |= {"self_play.kl_coef", "self_play.kl_interval"}
+
+
+class PPOAlgorithm(Algorithm):
+    shared_keys = Algorithm.shared_keys | AGENT_KEYS | _UPDATE_KEYS
+    learner_class: Callable[..., Learner] = PPOLearner
+    decays_learning_rate = has_usual_agent = True
+
+    def log_std_init(self, layout: Layout) -> float:
+        return initial_log_std(layout.actions.continuous)
+
+    def learner(self, parts: Parts) -> Learner:
+        self.minibatch_size(parts)  # which refuses one that does not fit
+        ppo, self_play = parts.call("build_ppo"), self.read(SelfPlaySettings)
+        if not self_play.kl_coef:
+            return self.learner_class(parts, ppo)
+        if self.learner_class is not PPOLearner:
+            raise UserError("self_play.kl_coef has a learner of its own, in place of yours.")
+        return AnchoredPPOLearner(parts, ppo, self_play)
+
+
+class A2CAlgorithm(PPOAlgorithm):
+    decays_learning_rate, log_std_init = False, Algorithm.log_std_init
+
+
+class IMPALAAlgorithm(A2CAlgorithm):
+    pass

@@ -1,0 +1,36 @@
+"""The three ways in: the command line, a config that Hydra has composed, and keyword arguments."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from omegaconf import DictConfig
+
+from briskrl.app.configuration import configure
+from briskrl.app.help import help_text
+from briskrl.app.schema import OPTIONS, Schema
+from briskrl.settings import command_line, hydra_job
+from briskrl.settings.composition import from_config, from_keywords
+from briskrl.settings.resume_command import as_hydra_job
+from briskrl.storage.folder import Summary
+
+
+def launch(owner: type, main: Callable[[DictConfig], object]) -> None:
+    command_line.launch(main, OPTIONS, Schema(owner).added, partial(help_text, owner))
+
+
+def run_config(owner: type, cfg: DictConfig | Mapping[str, object]) -> float | None:
+    composition = from_config(cfg)
+    with hydra_job.recording_refusal(composition.log_dir):
+        router = configure(owner, composition)
+    with as_hydra_job(cfg):
+        summary: dict[str, float] = router.call("run")
+    name = router.config["best_metric"]
+    if name.lstrip("-") not in summary:
+        hydra_job.refuse_if_searching(name)
+        return None
+    return -summary[name[1:]] if name.startswith("-") else summary[name]
+
+
+def run_keywords(owner: type, settings: Mapping[str, object]) -> Summary:
+    summary: Summary = configure(owner, from_keywords(settings)).call("run")
+    return summary

@@ -1,0 +1,59 @@
+"""What `algorithm=` names: a preset in conf/algorithm, an `Algorithm`, or a subclass of `Trainer`."""
+
+import inspect
+from dataclasses import dataclass
+
+from briskrl.algorithm import Algorithm
+from briskrl.app.schema import ALGORITHMS, Schema
+from briskrl.errors import UserError
+from briskrl.imports import locate
+from briskrl.settings.composition import Composition
+from briskrl.settings.presets import Layer, check_choices, is_import_path, spell_choice
+from briskrl.settings.yaml_files import plain, refuse_placeholders
+
+
+@dataclass(frozen=True)
+class Method:
+    """A trainer with an algorithm.
+
+    Attributes:
+        name: what the run stores as its `algorithm`.
+        presets: the algorithm's defaults, the lowest layer first.
+    """
+
+    name: str
+    schema: Schema
+    presets: list[Layer]
+
+
+def find_method(owner: type, named: object, composition: Composition) -> Method:
+    own_preset = []
+    if isinstance(named, str) and not is_import_path(named):
+        if f"algorithm/{named}" not in composition.composed:
+            check_choices({"algorithm": named})
+        preset = composition.preset(f"algorithm/{spell_choice('algorithm', named)}")
+        own_preset, named = [preset], preset.unwrapped().settings.get("algorithm", "ppo")
+    refuse_placeholders("algorithm", named)
+    found = ALGORITHMS.get(named) or locate(named) if isinstance(named, str) else named
+    name = named if named in ALGORITHMS else plain(found)
+
+    if isinstance(found, type) and issubclass(found, owner):
+        inner = find_method(found, default_algorithm(found) or "ppo", composition)
+        return Method(name, inner.schema, inner.presets + own_preset)
+    if not (isinstance(found, type) and issubclass(found, Algorithm)):
+        raise UserError(
+            f"algorithm={name} is no subclass of briskrl.Algorithm or {owner.__name__}."
+        )
+    if inspect.isabstract(found):
+        raise UserError(f"algorithm={name} needs the method learner(self, parts).")
+    names = {kind: each for each, kind in ALGORITHMS.items()}
+    nearest = [names[base] for base in found.__mro__ if base in names][:1]
+    schema = Schema(owner, found)
+    presets = [composition.preset(f"algorithm/{each}") for each in nearest]
+    presets += map(Layer, schema.algorithm_defaults())
+    return Method(names.get(found, name), schema, presets + own_preset)
+
+
+def default_algorithm(owner: type) -> object:
+    named = [each["algorithm"] for each in Schema(owner).trainer_defaults() if "algorithm" in each]
+    return named[-1] if named else None
