@@ -7,7 +7,7 @@ import numpy as np
 
 from briskrl.backends.tape.native import player
 from briskrl.backends.tape.native.instruction import OPTIONS
-from briskrl.backends.tape.program import Call, Place, Program, Region, Stretch
+from briskrl.backends.tape.program import Call, Changes, Place, Program, Region, Stretch
 from briskrl.backends.tape.schedule import (
     Task,
     by_frequency,
@@ -15,8 +15,7 @@ from briskrl.backends.tape.schedule import (
     into_tasks,
     without_dead,
 )
-from briskrl.backends.tape.views import Buffer, Changes
-from briskrl.backends.tape.writer import Operation, Writer
+from briskrl.backends.tape.writer import Buffer, Operation, Writer
 
 _LINE = 64  # bytes in a cache line
 

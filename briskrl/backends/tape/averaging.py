@@ -7,9 +7,8 @@ from torch import Tensor
 
 from briskrl.backends.tape.assemble import assemble
 from briskrl.backends.tape.optimizers import flat_view
-from briskrl.backends.tape.program import Player
-from briskrl.backends.tape.views import Changes, View
-from briskrl.backends.tape.writer import Writer
+from briskrl.backends.tape.program import Changes, Player
+from briskrl.backends.tape.writer import View, Writer
 
 Pairs = Sequence[tuple[Tensor, Tensor]]  # a target, and what it follows
 

@@ -13,11 +13,21 @@ import torch
 from briskrl.backends.tape.fallback import Fallback, bind_call
 from briskrl.backends.tape.obstacles import Obstacle
 from briskrl.backends.tape.operations import MASK_DTYPES, Call, Ref, aten, is_random, refs_in
+from briskrl.backends.tape.program import Changes
 from briskrl.backends.tape.recording import Recording
-from briskrl.backends.tape.rules import POINTWISE, SHAPED, NoRule
+from briskrl.backends.tape.rules import images, layers, pointwise, reductions  # noqa: F401
 from briskrl.backends.tape.rules.indexing import TAKE_FROM_ANY_TYPE
-from briskrl.backends.tape.views import Buffer, Changes, Operand, View, dense_strides
-from briskrl.backends.tape.writer import LARGEST_INTEGER, Lookup, Operation, Writer
+from briskrl.backends.tape.rules.table import POINTWISE, SHAPED, NoRule
+from briskrl.backends.tape.writer import (
+    LARGEST_INTEGER,
+    Buffer,
+    Lookup,
+    Operand,
+    Operation,
+    View,
+    Writer,
+    dense_strides,
+)
 
 _INTEGERS = (torch.int32, torch.int64)
 _AS_FLOATS = (torch.float32, torch.bool, torch.uint8, *_INTEGERS)  # how the arena holds these

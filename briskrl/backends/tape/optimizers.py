@@ -13,9 +13,8 @@ from torch.optim import optimizer as torch_optimizers
 from briskrl.backends.gradients import memory_order
 from briskrl.backends.tape.assemble import assemble
 from briskrl.backends.tape.helpers import Helpers
-from briskrl.backends.tape.program import Player
-from briskrl.backends.tape.views import Changes, View
-from briskrl.backends.tape.writer import Writer
+from briskrl.backends.tape.program import Changes, Player
+from briskrl.backends.tape.writer import View, Writer
 
 Group = dict[str, Any]
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from briskrl.backends.tape.program import Play, Player, Program, aligned
-from briskrl.backends.tape.views import Changes
+from briskrl.backends.tape.program import Changes, Play, Player, Program, aligned
 from briskrl.interfaces import Act
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,6 @@ import numpy as np
 from briskrl.backends.tape.helpers import Helpers
 from briskrl.backends.tape.native import player
 from briskrl.backends.tape.native.library import address_of, entry_point
-from briskrl.backends.tape.views import Changes
 
 Play = Callable[[int], int]  # from a step's number to whether the tape has given up
 
@@ -20,6 +20,14 @@ def aligned(shape: tuple[int, ...], dtype: type | np.dtype = np.float32) -> np.n
     memory = np.zeros(size + 64, np.uint8)
     start = -memory.ctypes.data % 64
     return memory[start : start + size].view(dtype).reshape(shape)
+
+
+class Changes(IntEnum):
+    """How often a buffer's contents change, and so how often they are computed."""
+
+    NEVER = 0
+    WITH_WEIGHTS = 1
+    EACH_STEP = 2
 
 
 class Place(NamedTuple):

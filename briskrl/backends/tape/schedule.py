@@ -7,8 +7,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from briskrl.backends.tape.native.codegen import LANES
-from briskrl.backends.tape.views import Buffer, Changes
-from briskrl.backends.tape.writer import Operation
+from briskrl.backends.tape.program import Changes
+from briskrl.backends.tape.writer import Buffer, Operation
 
 # Estimated nanoseconds, from which it pays to give a thread a branch, or a part of an operation.
 _LEAST_BRANCH = 8_000

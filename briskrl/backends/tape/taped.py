@@ -12,10 +12,10 @@ from briskrl.backends.tape.guards import Moves
 from briskrl.backends.tape.helpers import Helpers
 from briskrl.backends.tape.lowering import Lowering, memory_of
 from briskrl.backends.tape.obstacles import Obstacle
-from briskrl.backends.tape.program import Play, Player, Program
+from briskrl.backends.tape.program import Changes, Play, Player, Program
 from briskrl.backends.tape.recorded import Recorded
 from briskrl.backends.tape.recording import Recording, Step, Tensors
-from briskrl.backends.tape.views import Buffer, Changes
+from briskrl.backends.tape.writer import Buffer
 
 Arrays = Mapping[str, np.ndarray]
 # Of a result's size. It is wide, since rounding may put a unit on either side of a ReLU's kink.

@@ -4,17 +4,3 @@ A rule is a function named as the operation, less any underscores at its ends. I
 operation's arguments, with views for tensors, and returns its results in any layout. All but the
 pointwise ones first get a view of zeros in the shape of the first result.
 """
-
-from briskrl.backends.tape.rules import images, indexing, layers, pointwise, reductions
-from briskrl.backends.tape.rules.table import POINTWISE, SHAPED, NoRule
-
-__all__ = [
-    "POINTWISE",
-    "SHAPED",
-    "NoRule",
-    "images",
-    "indexing",
-    "layers",
-    "pointwise",
-    "reductions",
-]

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from briskrl.backends.tape.program import Changes
 from briskrl.backends.tape.rules.indexing import constant_pad_nd, filled
 from briskrl.backends.tape.rules.table import only_if, shaped
-from briskrl.backends.tape.views import Changes, Shape, View
-from briskrl.backends.tape.writer import Lookup
+from briskrl.backends.tape.writer import Lookup, Shape, View
 
 Sizes = Sequence[int]
 

@@ -4,9 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from briskrl.backends.tape.program import Changes
 from briskrl.backends.tape.rules.table import SHAPED, only_if, shaped
-from briskrl.backends.tape.views import Changes, Operand, View, broadcast, dense_strides
-from briskrl.backends.tape.writer import LARGEST_INTEGER, Lookup
+from briskrl.backends.tape.writer import (
+    LARGEST_INTEGER,
+    Lookup,
+    Operand,
+    View,
+    broadcast,
+    dense_strides,
+)
 
 TAKE_FROM_ANY_TYPE = ("index_select", "index", "gather", "embedding")  # in their first argument
 _FILLS = {"zeros": 0, "empty": 0, "empty_strided": 0, "ones": 1}

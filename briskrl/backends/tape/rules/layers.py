@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from briskrl.backends.tape.rules.table import SHAPED, only_if, shaped
-from briskrl.backends.tape.views import Operand, View
+from briskrl.backends.tape.writer import Operand, View
 
 
 @shaped

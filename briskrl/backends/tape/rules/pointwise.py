@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 from briskrl.backends.tape.rules.table import POINTWISE, only_if, pointwise
-from briskrl.backends.tape.views import Operand, View
+from briskrl.backends.tape.writer import Operand, View
 
 _HALF_ROOT, _GELU_SCALE, _GELU_CUBIC = math.sqrt(0.5), math.sqrt(2 / math.pi), 0.044715
 _LARGEST = 3.4028234663852886e38

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from briskrl.backends.tape.rules.pointwise import clamp, isnan, sign, softplus
 from briskrl.backends.tape.rules.table import SHAPED, only_if, shaped
-from briskrl.backends.tape.views import Operand, View
+from briskrl.backends.tape.writer import Operand, View
 
 Axes = Sequence[int] | int | None
 _NONE, _MEAN = 0, 1  # a loss's reduction

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from briskrl.backends.tape.views import Operand
+from briskrl.backends.tape.writer import Operand
 
 Rule = Callable[..., Operand | Sequence[Operand | None]]
 Function = TypeVar("Function", bound=Rule)
