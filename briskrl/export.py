@@ -2,6 +2,8 @@
 
 import json
 import logging
+import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +13,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from briskrl.acting import Acting
 from briskrl.agents import Agent
@@ -55,23 +58,29 @@ def _without_critics_memory(agent: Agent) -> Agent:
     return agent
 
 
-def _strip_sources(graph: Any) -> None:
-    """The exporter notes each node's stack trace, with the paths of this machine."""
-    for each in (
-        graph,
-        *graph.node,
-        *graph.input,
-        *graph.output,
-        *graph.value_info,
-        *graph.initializer,
-    ):
-        each.ClearField("metadata_props")
-        each.ClearField("doc_string")
-    for attribute in (each for node in graph.node for each in node.attribute):
-        for inner in (
-            (attribute.g, *attribute.graphs) if attribute.HasField("g") else attribute.graphs
-        ):
-            _strip_sources(inner)
+class _AnyBatchSize(TorchFunctionMode):
+    """Refuses code that turns the batch size into a number. The exporter would build that in."""
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._sizes, self._line = [each.shape[0] for each in inputs], ""
+
+    def __torch_function__(
+        self, function: Any, types: object, args: Sequence[Any] = (), kwargs: dict | None = None
+    ) -> object:
+        from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
+
+        if any(map(has_static_value, self._sizes)):  # the line of the call before has done it
+            raise UserError(
+                f"{self._line} holds for only one batch size. Write x.shape[0] for len(x), and do"
+                " not loop over the batch."
+            )
+        self._line = next(
+            f"{Path(frame.f_code.co_filename).name}:{number}"
+            for frame, number in traceback.walk_stack(sys._getframe(1))
+            if not frame.f_globals.get("__name__", "").startswith("torch.")
+        )
+        return function(*args, **(kwargs or {}))
 
 
 class _Greedy(nn.Module):
@@ -102,8 +111,9 @@ class _Greedy(nn.Module):
         size, state = self.agent.state_size, state.masked_fill(starts[:, None], 0)  # a NaN too
         if observes_action := self.state_size > size:
             state, fields[PREVIOUS_ACTION] = state[:, :size], state[:, size:]
-        policy, state = self._acting.policy(fields, state, starts)
-        rows = policy.mode()
+        with _AnyBatchSize(tensors):
+            policy, state = self._acting.policy(fields, state, starts)
+            rows = policy.mode().float()
         if observes_action:
             memory = [state] if size else []
             state = torch.cat([*memory, rows, torch.ones(count, 1)], dim=1)
@@ -134,18 +144,17 @@ class _Greedy(nn.Module):
         return {field: torch.cat(each, dim=1) for field, each in pieces.items()} | mask
 
     def _actions(self, rows: Tensor) -> list[Tensor]:
-        actions, head, value = [], 0, len(self.layout.actions.categories)
-        for _, space in tree.leaves(self.layout.action_space):
-            size = int(np.prod(space.shape or ()))
+        actions = []
+        for space, columns in self.layout.actions.leaf_columns():
             if isinstance(space, spaces.Box):
                 low, high = (
                     torch.tensor(each).flatten().float() for each in (space.low, space.high)
                 )
-                action, value = rows[:, value : value + size].clamp(low, high), value + size
+                action = rows[:, columns].clamp(low, high)
                 action = action if space.low.dtype.kind == "f" else action.round().long()
             else:
                 lowest = torch.tensor(np.ravel(getattr(space, "start", 0))).long()
-                action, head = rows[:, head : head + size].long() + lowest, head + size
+                action = rows[:, columns].long() + lowest
             actions.append(action.reshape(-1, *(space.shape or ())))
         return actions
 
@@ -187,6 +196,8 @@ def export_onnx(policy: Policy, path: Path, wrappers: Sequence[str] = ()) -> Non
     """
     for module in ("onnx", "onnxscript", "onnxruntime"):
         require(module, "onnx", "mode=export")
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
     if path.exists() and b"wrappers" not in path.read_bytes():
         raise UserError(f"{path} is not an export of briskrl's, and is kept. Move it away.")
     greedy = _Greedy(policy).eval()
@@ -206,10 +217,9 @@ def export_onnx(policy: Policy, path: Path, wrappers: Sequence[str] = ()) -> Non
             )
         except torch.onnx.OnnxExporterError as error:
             raise UserError(f"PyTorch cannot export this agent: {error.__cause__}") from None
-    proto = program.model_proto
-    _strip_sources(proto.graph)
-    proto.metadata_props.add(key="wrappers", value=json.dumps(list(wrappers)))
-    model = proto.SerializeToString()
+    ClearMetadataAndDocStringPass()(program.model)  # each node notes its source file's path
+    program.model.metadata_props["wrappers"] = json.dumps(list(wrappers))
+    model = program.model_proto.SerializeToString()
     _check(model, greedy, policy)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)

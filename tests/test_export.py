@@ -1,6 +1,7 @@
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from gymnasium import spaces
 
 from briskrl import UserError, load_policy, train
@@ -74,3 +75,36 @@ def test_a_file_that_is_no_export_is_kept(fit):
     with pytest.raises(UserError, match="is not an export"):
         train(mode="export", load_path=path.parent)
     assert path.read_text() == "mine"
+
+
+class ByShape(torch.nn.Module):
+    def forward(self, x):
+        return x.reshape(x.shape[0], -1)
+
+
+class ByLength(torch.nn.Module):
+    def forward(self, x):
+        count = len(x)
+        return x.reshape(count, -1)
+
+
+class ByRow(torch.nn.Module):
+    def forward(self, x):
+        rows = [row.tanh() for row in x]
+        return torch.stack(rows)
+
+
+@pytest.mark.parametrize("encoder", [ByLength, ByRow])
+def test_code_that_fixes_the_batch_size_is_refused_with_its_line(fit, encoder):
+    folder = fit(encoder=f"{__name__}:{encoder.__name__}")["dir"]
+    line = encoder.forward.__code__.co_firstlineno + 1
+    with pytest.raises(UserError, match=rf"test_export.py:{line} holds for only one batch size"):
+        train(mode="export", load_path=folder)
+    assert not (folder / "policy.onnx").exists()
+
+
+def test_the_batch_size_may_be_read_from_a_shape(fit):
+    session, policy = exported(fit(encoder=f"{__name__}:ByShape")["dir"])
+    observations = np.array([policy.observation_space.sample() for _ in range(5)])
+    (actions,) = session.run(None, {"observation": observations})
+    np.testing.assert_array_equal(actions, policy.predict(observations)[0])
