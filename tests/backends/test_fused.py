@@ -95,7 +95,7 @@ def test_fused_equals_autograd(seed, monkeypatch):
     on_tape = Engine(twin, optimizers[1], BackendOptions("fused", max_norm, num_threads=2))
     reference = in_pytorch.on_policy(rollouts, ppo_loss, settings, size)
     fused = on_tape.on_policy(twin_rollouts, ppo_loss, settings, size)
-    assert fused.name == "fused" and "PyTorch" not in fused.info.reason
+    assert fused.info.name == "fused" and "PyTorch" not in fused.info.reason
     for storage in (rollouts, twin_rollouts):
         fill_observations(storage, np.random.default_rng(seed))
 
