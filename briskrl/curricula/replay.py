@@ -39,9 +39,6 @@ def needs_success(buffer: LevelBuffer | None) -> bool:
     return buffer is not None and getattr(buffer, "needs_success", not buffer.needs_scores)
 
 
-ReplayBuffer = LevelBuffer  # its name in the first release
-
-
 def replay_probability(fresh: float, replayed: float, target: float) -> float:
     """Solve (1 - p) fresh + p replayed = target, for success rates, with p at most 1/2."""
     return min(0.5, max(0.0, fresh - target) / max(fresh - replayed, 0.05))

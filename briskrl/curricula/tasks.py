@@ -48,8 +48,6 @@ def check_task(given: object, where: str) -> None:
 
 def weighted(yielded: Any) -> Weighted:
     """Read what a curriculum yields as pairs of a task and its weight."""
-    if isinstance(yielded, Mapping) and yielded and not any(isinstance(k, str) for k in yielded):
-        yielded = list(yielded.items())
     is_pairs = isinstance(yielded, list) and all(
         isinstance(pair, tuple) and len(pair) == 2 and isinstance(pair[1], Real) for pair in yielded
     )

@@ -24,7 +24,7 @@ _lock = threading.Lock()
 
 def cache_folders() -> list[Path]:
     """Return where the machine code may be kept, in order of preference."""
-    if chosen := os.environ.get("BRISKRL_CACHE_DIR") or os.environ.get("NUMBA_CACHE_DIR"):
+    if chosen := os.environ.get("BRISKRL_CACHE_DIR"):
         return [Path(chosen)]
     users = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return [_FOLDER / "__pycache__", Path(users, "briskrl")]
