@@ -12,7 +12,7 @@ from pathlib import Path
 
 import llvmlite
 import numpy as np
-from llvmlite import binding
+from llvmlite import binding, ir
 
 from briskrl.backends.tape.native import bridge
 from briskrl.errors import notify
@@ -30,39 +30,31 @@ def cache_folders() -> list[Path]:
     return [_FOLDER / "__pycache__", Path(users, "briskrl")]
 
 
-def _compile(machine: binding.TargetMachine) -> list[bytes]:
-    from llvmlite import ir
-    from rich.console import Console
-    from rich.progress import track
-
+def _compile(machine: binding.TargetMachine) -> bytes:
     from briskrl.backends.tape.native import codegen, kernels, optimizers, player, product
     from briskrl.backends.tape.native.instruction import Instruction
 
     notify("compiling the fused kernels. Later runs reuse them.")
-    started, console, module = time.perf_counter(), Console(stderr=True), ir.Module()
+    started, module = time.perf_counter(), ir.Module()
     others = product.product, optimizers.adam, optimizers.rmsprop, optimizers.sgd
-    named = list((kernels.KERNELS | {each.__name__: each for each in others}).items())
+    named = kernels.KERNELS | {each.__name__: each for each in others}
     player.define_player(module)
     bridge.define_bridge(module)
-    pieces = []
-    batches = [named[first::8] for first in range(8)]
-    for batch in track(batches, "kernels", console=console, disable=not console.is_terminal):
-        for name, kernel in batch:
-            with codegen.function(module, f"kernel_{name}", 2) as arguments:
-                kernel(Instruction(*arguments))
-        parsed, passes = binding.parse_assembly(str(module)), binding.ModulePassManager()
-        parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
-        passes.add_sroa_pass()
-        passes.add_simplify_cfg_pass()
-        passes.add_loop_rotate_pass()
-        passes.run(parsed, binding.PassBuilder(machine, binding.PipelineTuningOptions()))
-        pieces.append(machine.emit_object(parsed))
-        module = ir.Module()
+    for name, kernel in named.items():
+        with codegen.function(module, f"kernel_{name}", 2) as arguments:
+            kernel(Instruction(*arguments))
+    parsed, passes = binding.parse_assembly(str(module)), binding.ModulePassManager()
+    parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(parsed, binding.PassBuilder(machine, binding.PipelineTuningOptions()))
+    code: bytes = machine.emit_object(parsed)
     notify(f"compiled {len(named)} kernels in {time.perf_counter() - started:.1f} s.")
-    return pieces
+    return code
 
 
-def _machine_code(machine: binding.TargetMachine, cpu: str) -> list[bytes]:
+def _machine_code(machine: binding.TargetMachine, cpu: str) -> bytes:
     """A cache that is damaged, or cannot be written, costs time and never the run."""
     sources = b"".join(path.read_bytes() for path in sorted(_FOLDER.glob("*.py")))
     digest = hashlib.sha256(sources + f"{cpu} {llvmlite.__version__}".encode()).hexdigest()
@@ -71,15 +63,14 @@ def _machine_code(machine: binding.TargetMachine, cpu: str) -> list[bytes]:
         with suppress(OSError):
             saved = path.read_bytes()
             if hashlib.sha256(saved[_CHECKSUM:]).digest() == saved[:_CHECKSUM]:
-                return saved[_CHECKSUM:].split(digest.encode())
-    pieces = _compile(machine)
-    joined = digest.encode().join(pieces)
+                return saved[_CHECKSUM:]
+    code = _compile(machine)
     for path in paths:
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(hashlib.sha256(joined).digest() + joined)
+            path.write_bytes(hashlib.sha256(code).digest() + code)
             break
-    return pieces
+    return code
 
 
 @cache
@@ -89,12 +80,11 @@ def _engine() -> binding.ExecutionEngine:
     cpu, features = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
     target = binding.Target.from_triple(binding.get_process_triple())
     machine = target.create_target_machine(cpu, features, jit=True)
-    pieces = _machine_code(machine, f"{machine.triple} {cpu} {features}")
+    code = _machine_code(machine, f"{machine.triple} {cpu} {features}")
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
     for name in bridge.C_INTERFACE:
         binding.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
-    for piece in pieces:
-        engine.add_object_file(binding.ObjectFileRef.from_data(piece))
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine
 
