@@ -5,7 +5,6 @@ is captured is the recording's operations, so no code of the user's runs inside 
 """
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,8 +15,6 @@ from briskrl.backends.tape.obstacles import Obstacle
 from briskrl.backends.tape.operations import Ref, refs_in
 from briskrl.backends.tape.recorded import Recorded
 from briskrl.backends.tape.recording import Recording, Step, Tensors
-
-Storages = dict[int, torch.UntypedStorage]
 
 
 class Graphed(Recorded):
@@ -76,11 +73,13 @@ def _perform(recording: Recording, inputs: Tensors, constants: dict[int, Tensor]
     for number in last_uses.keys() - {ref.storage for ref in results}:
         expiring[last_uses[number]].append(number)
 
+    def tensor_of(ref: Ref) -> Tensor:
+        storage = storages[ref.storage]
+        blank = torch.empty(0, dtype=ref.dtype, device=storage.device)
+        return blank.set_(storage, ref.offset, ref.shape, ref.strides)
+
     for call, expired in zip(calls, expiring, strict=True):
-        named = {name: _resolve(each, storages) for name, each in call.kwargs.items()}
-        returned = call.op(*_resolve(call.args, storages), **named)
-        tensors = returned if isinstance(returned, list | tuple) else [returned]
-        for ref, tensor in zip(call.results, tensors, strict=False):
+        for ref, tensor in zip(call.results, call.run(tensor_of), strict=False):
             if ref is not None:
                 if _strides(tensor.stride(), ref) != _strides(ref.strides, ref):
                     raise RuntimeError(f"{call.op} laid its result out anew")
@@ -88,17 +87,9 @@ def _perform(recording: Recording, inputs: Tensors, constants: dict[int, Tensor]
         for number in expired:
             del storages[number]
     for entry, ref in recording.kept:
-        entry.set(_resolve(ref, storages))
-    return {name: _resolve(ref, storages) for name, ref in recording.outputs.items()}
+        entry.set(tensor_of(ref))
+    return {name: tensor_of(ref) for name, ref in recording.outputs.items()}
 
 
 def _strides(strides: tuple[int, ...], ref: Ref) -> list[int]:
     return [stride for stride, size in zip(strides, ref.shape, strict=True) if size > 1]
-
-
-def _resolve(value: Any, storages: Storages) -> Any:
-    if isinstance(value, Ref):
-        storage = storages[value.storage]
-        blank = torch.empty(0, dtype=value.dtype, device=storage.device)
-        return blank.set_(storage, value.offset, value.shape, value.strides)
-    return [_resolve(each, storages) for each in value] if isinstance(value, list) else value

@@ -1,12 +1,12 @@
 """Have PyTorch do an operation that has no rule, in the middle of a tape."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from briskrl.backends.tape.operations import Call, Ref
+from briskrl.backends.tape.operations import Call
 from briskrl.backends.tape.program import Play
 
 
@@ -37,20 +37,11 @@ def bind_call(
         now = {ref: each.to(ref.dtype) for ref, each in given.items()}
         for ref in call.written:  # with its own strides, on which random numbers may depend
             now[ref] = torch.empty_strided(ref.shape, ref.strides, dtype=ref.dtype).copy_(now[ref])
-
-        def fill(value: Any) -> Any:
-            if isinstance(value, Ref):
-                return now[value]
-            return [fill(each) for each in value] if isinstance(value, list) else value
-
         try:
-            returned = call.op(
-                *fill(call.args), **{key: fill(each) for key, each in call.kwargs.items()}
-            )
+            returned = call.run(now.__getitem__)
         except Exception:  # PyTorch does the step, so that the user's code may catch it
             return 1
-        listed = returned if isinstance(returned, list | tuple) else [returned]
-        values = [value for ref, value in zip(call.results, listed, strict=True) if ref]
+        values = [value for ref, value in zip(call.results, returned, strict=True) if ref]
         for target, value in zip(results, values + [now[ref] for ref in call.written], strict=True):
             target.copy_(value)
         return 0

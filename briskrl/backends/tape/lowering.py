@@ -12,7 +12,15 @@ import torch
 
 from briskrl.backends.tape.fallback import Fallback, bind_call
 from briskrl.backends.tape.obstacles import Obstacle
-from briskrl.backends.tape.operations import MASK_DTYPES, Call, Ref, aten, is_random, refs_in
+from briskrl.backends.tape.operations import (
+    MASK_DTYPES,
+    Call,
+    Ref,
+    aten,
+    is_random,
+    map_refs,
+    refs_in,
+)
 from briskrl.backends.tape.program import Changes
 from briskrl.backends.tape.recording import Recording
 from briskrl.backends.tape.rules import images, layers, pointwise, reductions  # noqa: F401
@@ -203,14 +211,10 @@ class Lowering:
         )
 
     def _apply_rule(self, name: str, call: Call, first: Ref) -> None:
-        def views(value: Any, any_type: bool = False) -> Any:
-            if isinstance(value, Ref):
-                return self.read(value, any_type)
-            return [views(each) for each in value] if isinstance(value, list) else value
-
         takes = name in TAKE_FROM_ANY_TYPE
-        args = [views(each, takes and not position) for position, each in enumerate(call.args)]
-        kwargs = {key: views(each) for key, each in call.kwargs.items() if key != "out"}
+        args = [map_refs(partial(self.read, any_type=takes), each) for each in call.args[:1]]
+        args += map_refs(self.read, call.args[1:])
+        kwargs = {k: map_refs(self.read, each) for k, each in call.kwargs.items() if k != "out"}
         if name in POINTWISE:
             rule, args[0] = POINTWISE[name], self.writer.number(args[0])
         else:

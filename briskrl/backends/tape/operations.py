@@ -4,7 +4,7 @@ A view needs no operation: it is another offset and other strides in the same st
 """
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from types import FrameType
@@ -53,6 +53,19 @@ class Call(NamedTuple):
 
     def argument_refs(self) -> list[Ref]:
         return refs_in([self.args, list(self.kwargs.values())])
+
+    def run(self, tensor_of: Callable[[Ref], Tensor]) -> Sequence[Any]:
+        """Issue it again, and return its results."""
+        named = {name: map_refs(tensor_of, each) for name, each in self.kwargs.items()}
+        returned = self.op(*map_refs(tensor_of, self.args), **named)
+        return returned if isinstance(returned, list | tuple) else [returned]
+
+
+def map_refs(function: Callable[[Ref], object], value: Any) -> Any:
+    """Replace each tensor in a recorded argument."""
+    if isinstance(value, Ref):
+        return function(value)
+    return [map_refs(function, each) for each in value] if isinstance(value, list) else value
 
 
 def refs_in(value: object) -> list[Ref]:
