@@ -78,14 +78,9 @@ class Batched:
         from briskrl.backends.tape.taped import RowWise
 
         if self._tape is None:
-            batches = len(next(iter(self._inputs.values())))
-            self._tape = RowWise(
-                Step(self._forward, self._engine.module),
-                self._inputs,
-                lambda _, shape: np.zeros((batches, *shape), np.float32),
-                self._engine.checks.history(self._name),
-                hoists=True,
-            )
+            step = Step(self._forward, self._engine.module)
+            history = self._engine.checks.history(self._name)
+            self._tape = RowWise(step, self._inputs, history, hoists=True)
         self._tape.prepare()
         self._chunked = Chunked(self._inputs, self._tape.results) if self._tape.player else None
 

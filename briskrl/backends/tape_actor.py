@@ -105,8 +105,8 @@ class TapeActor:
         return Taped(
             Step(partial(_act_alone, self._agent) if self._only_acts else act, self._agent),
             inputs,
-            lambda name, _: arrays[name],
             self._history,
+            results=arrays,
             limits=_LIMITS,
             hoists=True,
         )

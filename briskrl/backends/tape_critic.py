@@ -1,7 +1,6 @@
 """Compute values on the tape. If it declines any of them, PyTorch computes them all."""
 
 import math
-from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
@@ -29,27 +28,6 @@ def _appraise(agent: Agent, inputs: Tensors) -> Tensors:
     return {"values": values, "log_probs": policy.log_prob(inputs["actions"]), "next_states": state}
 
 
-class _Pass:
-    """A forward pass on a fixed number of rows, which are copied in."""
-
-    def __init__(
-        self, agent: Agent, example: Mapping[str, np.ndarray], helpers: Helpers, checks: Checks
-    ) -> None:
-        self.inputs = {name: np.array(array)[None] for name, array in example.items()}
-        self.tape = RowWise(
-            Step(partial(_appraise, agent), agent),
-            self.inputs,
-            lambda _, shape: np.zeros((1, *shape), np.float32),
-            checks.history("the critic"),
-            helpers=helpers,
-        )
-
-    def play(self) -> bool:
-        """Return whether the tape's `results` are now those of `inputs`."""
-        self.tape.history.count(1)
-        return not self.tape.play(0)
-
-
 class TapeCritic:
     """See `Critic`."""
 
@@ -71,37 +49,40 @@ class TapeCritic:
         }
         self._final_values = rollouts.final_values.numpy().reshape(-1)
         self._inputs = [*(name for name in arrays if name.startswith(FIELD)), "states", "starts"]
-        self._passes: dict[tuple[int, bool], _Pass] = {}
+        self._tapes: dict[tuple[int, bool], RowWise] = {}
         self._has_recomputed: bool | None = None  # False if PyTorch has
 
-    def _pass_for(self, names: list[str], count: int) -> _Pass:
+    def _tape_for(self, names: list[str], count: int) -> RowWise:
         """Return one for so many rows, having seen on the rollout's first that it may be used."""
         key, example = (count, "actions" in names), {k: self._rows[k][:count] for k in names}
-        if forward := self._passes.get(key):
-            forward.tape.prepare()
+        if tape := self._tapes.get(key):
+            tape.prepare()
         else:
-            forward = self._passes[key] = _Pass(self._agent, example, self._helpers, self._checks)
-        if forward.tape.is_probe_due:
-            for name, array in example.items():
-                forward.inputs[name][0] = array
-            forward.tape.probe()
-        return forward
+            step = Step(partial(_appraise, self._agent), self._agent)
+            inputs = {name: np.array(array)[None] for name, array in example.items()}
+            history = self._checks.history("the critic")
+            tape = self._tapes[key] = RowWise(step, inputs, history, helpers=self._helpers)
+        if tape.is_probe_due:
+            tape.load(example)
+            tape.probe()
+        return tape
 
     def _go_over(self, first: int, end: int, names: list[str]) -> bool:
         """Store the results for these steps. Without memory, several are taken at a time."""
         count, rows = self._rollouts.num_envs, self._rows
         most = 1 if rows["states"].size else max(1, _ROWS_AT_ONCE // count)
         length = math.ceil((end - first) / math.ceil((end - first) / most))
-        forward = self._pass_for(names, length * count)
-        copied = [(forward.inputs[name], rows[name]) for name in names if rows[name].size]
+        tape = self._tape_for(names, length * count)
+        copied = [(tape.inputs[name], rows[name]) for name in names if rows[name].size]
         for step in range(first, end, length):
             start = min(step, end - length) * count  # the last piece may overlap
             piece = slice(start, start + length * count)
             for target, source in copied:
                 target[0] = source[piece]
-            if not forward.play():
+            tape.history.count(1)
+            if tape.play(0):
                 return False
-            for name, result in forward.tape.results.items():
+            for name, result in tape.results.items():
                 rows[name][piece] = result[0]
         return True
 
@@ -131,12 +112,12 @@ class TapeCritic:
         # The state after the episode's last step. Its reset is applied only by `starts`.
         inputs |= {"states": self._rows["next_states"][rows], "starts": np.zeros(len(rows), bool)}
         count = self._rollouts.num_envs
-        forward = self._pass_for(self._inputs, count)
+        tape = self._tape_for(self._inputs, count)
         for first in range(0, len(rows), count):
             piece = first + np.arange(count) % min(count, len(rows) - first)  # repeated to fill it
-            for name, array in inputs.items():
-                forward.inputs[name][0] = array[piece]
-            if not forward.play():
+            tape.load({name: array[piece] for name, array in inputs.items()})
+            tape.history.count(1)
+            if tape.play(0):
                 return False
-            self._final_values[rows[piece]] = forward.tape.results["values"][0]
+            self._final_values[rows[piece]] = tape.results["values"][0]
         return True

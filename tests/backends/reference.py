@@ -34,7 +34,6 @@ def make_tape(function, examples, threads=1):
     tape = Taped(
         Step(lambda inputs: with_gradients(function, inputs, parameters), function),
         arrays,
-        lambda name, shape: np.zeros((1, *shape), np.float32),
         Checks(is_on=True).history("the test"),
         helpers=helpers,
     )

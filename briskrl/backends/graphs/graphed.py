@@ -4,8 +4,10 @@ The function is recorded as for a tape, and follows the program by the same rule
 is captured is the recording's operations, so no code of the user's runs inside a capture.
 """
 
+from collections.abc import Mapping
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +17,7 @@ from briskrl.backends.tape.obstacles import Obstacle
 from briskrl.backends.tape.operations import Ref, refs_in
 from briskrl.backends.tape.recorded import Recorded
 from briskrl.backends.tape.recording import Recording, Step, Tensors
+from briskrl.devices import to_device
 
 
 class Graphed(Recorded):
@@ -28,6 +31,10 @@ class Graphed(Recorded):
         self.inputs, self._device = inputs, next(iter(inputs.values())).device
         self._graph: Graph[Tensors] | None = None
         super().__init__(step, history)
+
+    def load(self, arrays: Mapping[str, np.ndarray]) -> None:
+        for name, array in arrays.items():
+            self.inputs[name].copy_(to_device(array, self._device))
 
     def play(self) -> Tensors | None:
         """Return the results, which the next call overwrites; or None, for PyTorch to do it."""

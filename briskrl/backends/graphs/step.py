@@ -66,16 +66,12 @@ class GraphedGradientStep(TorchGradientStep):
         self._recorded.history.changing = {each.place: each for each in scheduled}
         self.obstacle = self._recorded.record_ahead(request, settings).obstacle
 
-    def _capture(self, form: Form[Graphed], step: Step, arrays: Mapping[str, np.ndarray]) -> None:
+    def _capture(
+        self, form: Form[Graphed], step: Step, arrays: Mapping[str, np.ndarray]
+    ) -> Graphed:
         inputs = {name: to_device(each, self._device).clone() for name, each in arrays.items()}
-
-        def load(arrays: Mapping[str, np.ndarray]) -> None:
-            for name, array in arrays.items():
-                inputs[name].copy_(to_device(array, self._device))
-
-        form.load = load
         step = step._replace(backward=form.backward_in_place)
-        form.recorded = Graphed(step, inputs, self._recorded.history)
+        return Graphed(step, inputs, self._recorded.history)
 
     def backward(self, request: Request, settings: object) -> None:
         if self._batch_device.type == "cpu":

@@ -33,11 +33,9 @@ class Form(Generic[Kind]):
         names: of the statistics.
         strangers: tensors that want a gradient and are neither the module's nor the optimiser's,
             such as a Lagrange multiplier. Their positions follow the parameters'.
-        load: copies a request's arrays to where `recorded` reads them.
     """
 
     recorded: Kind
-    load: Callable[[Mapping[str, np.ndarray]], None]
 
     def __init__(
         self, loss: Callable[[Tensors], tuple[Tensor, Tensors]], flat: FlatGradient
@@ -101,7 +99,7 @@ class RecordedLoss(Generic[Kind]):
     """Keeps a `Form` for each shape, and has it follow the program.
 
     Args:
-        build: gives a new form its `recorded` and `load`, from its step and a request's arrays.
+        build: returns a new form's `recorded`, from its step and a request's arrays.
         precision: what the loss runs under.
 
     Attributes:
@@ -118,7 +116,7 @@ class RecordedLoss(Generic[Kind]):
         optimizer: torch.optim.Optimizer | None,
         flat: FlatGradient,
         history: History,
-        build: Callable[[Form[Kind], Step, Mapping[str, np.ndarray]], None],
+        build: Callable[[Form[Kind], Step, Mapping[str, np.ndarray]], Kind],
         precision: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         self._module, self._loss, self._make_batch = module, loss, make_batch
@@ -156,7 +154,7 @@ class RecordedLoss(Generic[Kind]):
             return self.form_for(request, settings)
         if form.recorded.obstacle:
             return None
-        form.load(arrays)
+        form.recorded.load(arrays)
         history.count(1)
         return form
 
@@ -211,7 +209,7 @@ class RecordedLoss(Generic[Kind]):
         key, arrays = request
         form = self.forms.pop(key, None)
         if form:
-            form.load(arrays)
+            form.recorded.load(arrays)
         if form and (cause := form.recorded.change()):
             self.forms, self.prepared = {}, {}  # the other shapes would each pay for this change
             if self._lay_out():
@@ -240,5 +238,5 @@ class RecordedLoss(Generic[Kind]):
 
         form = Form[Kind](loss_of, self.flat)
         roots = module, loss, make_batch, settings, self.flat.parameters
-        self._build(form, Step(form.forward, roots, form.backward), request[1])
+        form.recorded = self._build(form, Step(form.forward, roots, form.backward), request[1])
         return form

@@ -1,6 +1,9 @@
 """The rules by which a recorded step follows the program, for tapes and graphs alike."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+import numpy as np
 
 from briskrl.backends.checks import PERIOD, History, StaleSteps
 from briskrl.backends.tape.guards import Moves
@@ -30,6 +33,10 @@ class Recorded(ABC):
     def size(self) -> int:
         """The bytes of the host's memory that it holds."""
         return 0
+
+    @abstractmethod
+    def load(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Copy these inputs to where it reads them."""
 
     @abstractmethod
     def _example(self) -> Tensors:

@@ -10,14 +10,7 @@ import torch
 from torch import Tensor
 
 from briskrl.backends.checks import History
-from briskrl.backends.gradients import (
-    AnyLoss,
-    FlatGradient,
-    Owns,
-    as_tensors,
-    memory_order,
-    step_only,
-)
+from briskrl.backends.gradients import AnyLoss, FlatGradient, Owns, as_tensors, step_only
 from briskrl.backends.modes import Modes
 from briskrl.backends.requests import MakeBatch, Request
 from briskrl.backends.tape import optimizers
@@ -65,24 +58,11 @@ class TapeGradientStep:
 
     # The gradient
 
-    def _build(self, form: Form[Taped], step: Step, arrays: Mapping[str, np.ndarray]) -> None:
+    def _build(self, form: Form[Taped], step: Step, arrays: Mapping[str, np.ndarray]) -> Taped:
         inputs = {name: np.array(array)[None] for name, array in arrays.items()}
-        views = form.flat.views
-
-        def load(arrays: Mapping[str, np.ndarray]) -> None:
-            for name, array in arrays.items():
-                inputs[name][0] = array
-
-        def array_for(name: str, shape: tuple[int, ...]) -> np.ndarray:
-            if name == REPORT or int(name) >= len(views):
-                return np.zeros((1, *shape), np.float32)
-            view = views[int(name)]
-            return view.permute(memory_order(view)).numpy()[None]
-
-        form.load = load
-        form.recorded = Taped(
-            step, inputs, array_for, self._recorded.history, helpers=self._helpers
-        )
+        views = enumerate(zip(form.flat.views, form.flat.orders, strict=True))
+        gradients = {str(n): view.permute(order).numpy()[None] for n, (view, order) in views}
+        return Taped(step, inputs, self._recorded.history, results=gradients, helpers=self._helpers)
 
     def record_ahead(self, request: Request, settings: object) -> Taped:
         """Record before the first update, to learn of any obstacle."""

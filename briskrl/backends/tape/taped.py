@@ -1,6 +1,6 @@
 """A PyTorch function on fixed shapes, as a tape."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ class Taped(Recorded):
     """Plays a step from one row of the input arrays into the same row of the result arrays.
 
     Args:
-        results: from a result's name and shape to its array.
+        results: the arrays to fill, by name. Any other result gets a new one.
         limits: by a result's name, the size beyond which, or on NaN, the tape gives up.
         hoists: whether the weights stay fixed from each `prepare` to the next.
 
@@ -44,14 +44,14 @@ class Taped(Recorded):
         self,
         step: Step,
         inputs: Arrays,
-        results: Callable[[str, tuple[int, ...]], np.ndarray],
         history: History,
         *,
+        results: Arrays | None = None,
         limits: Mapping[str, float] | None = None,
         helpers: Helpers | None = None,
         hoists: bool = False,
     ) -> None:
-        self._inputs, self._array_for, self._limits = inputs, results, limits or {}
+        self.inputs, self._targets, self._limits = inputs, results or {}, limits or {}
         self._helpers, self._hoists = helpers, hoists
         self.play: Play = _decline
         self.player: Player | None = None
@@ -71,6 +71,11 @@ class Taped(Recorded):
         if self._hoists and self.player:
             self.player.refresh(0)
 
+    def load(self, arrays: Arrays) -> None:
+        """Fill the first row."""
+        for name, array in arrays.items():
+            self.inputs[name][0] = array
+
     def weights(self) -> list[bytes]:
         """Return the contents of the tensors that it reads and does not write."""
         regions = self.player.program.regions if self.player else []
@@ -85,7 +90,7 @@ class Taped(Recorded):
         return True
 
     def _row(self, row: int) -> dict[str, torch.Tensor]:
-        return {name: torch.from_numpy(array[row, ...]) for name, array in self._inputs.items()}
+        return {name: torch.from_numpy(array[row, ...]) for name, array in self.inputs.items()}
 
     def _example(self) -> Tensors:
         return self._row(0)
@@ -94,9 +99,13 @@ class Taped(Recorded):
         self.play, self.player = _decline, None
 
     def _build(self, recording: Recording) -> None:
-        lowering = Lowering(recording, self._inputs)
+        lowering = Lowering(recording, self.inputs)
         writer, outputs = lowering.writer, recording.outputs
-        self.results = {name: self._array_for(name, ref.shape) for name, ref in outputs.items()}
+        rows = min(map(len, self.inputs.values()))
+        self.results = {
+            k: self._targets[k] if k in self._targets else np.zeros((rows, *ref.shape), np.float32)
+            for k, ref in outputs.items()
+        }
         self.buffers: dict[str, Buffer] = {}
         for name in (name for name, array in self.results.items() if array.size):
             port = writer.array(self.results[name], Changes.EACH_STEP, name)
@@ -196,7 +205,7 @@ class RowWise(Taped):
     def probe(self) -> None:
         """Give up if the rows that are now in the inputs affect each other."""
         self._probed = self.times_checked
-        batches = [array[0] for array in self._inputs.values()]
+        batches = [array[0] for array in self.inputs.values()]
         given = [each.copy() for each in batches]
         ends = self._results_at(0), self._results_at(-1)
         for row in (0, -1):
