@@ -1,6 +1,7 @@
 """All parameters' gradients in one tensor, so that zeroing, clipping and averaging are one step."""
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -24,18 +25,6 @@ def parameters_of(
         return list(dict.fromkeys(found))
     names: dict[Tensor, str] = {each: name for name, each in module.named_parameters()}
     return [each for each in dict.fromkeys(found) if owns(names.get(each, ""))]
-
-
-def step_only(optimizer: torch.optim.Optimizer, parameters: list[Tensor]) -> None:
-    """Step these parameters, though others that the optimiser holds have gradients too."""
-    own = set(parameters)
-    held = (each for group in optimizer.param_groups for each in group["params"])
-    others = {each: each.grad for each in held if each not in own}
-    for each in others:
-        each.grad = None
-    optimizer.step()
-    for each, gradient in others.items():
-        each.grad = gradient
 
 
 def memory_order(tensor: Tensor) -> list[int]:
@@ -140,3 +129,27 @@ class FlatGradient:
                 view.zero_()
             elif own is not view:
                 parameter.grad = view.copy_(own.detach())
+
+    def clip_and_step(
+        self, optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float
+    ) -> Tensor:
+        """Step `parameters` and no `others`. Return the norm, or NaN if the loss is not finite."""
+        norm = torch.linalg.vector_norm(self.tensor)
+        if norm.is_cpu:
+            if not math.isfinite(size := norm.item() + 0 * loss.item()):
+                return norm.fill_(size)
+            if size + 1e-6 > max_norm:
+                self.tensor.numpy()[:] *= max_norm / (size + 1e-6)
+        else:  # reading the norm would wait for the device, so a non-finite gradient becomes 0
+            norm = norm + 0 * loss
+            self.tensor.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
+            self.tensor.masked_fill_(~norm.isfinite(), 0)
+        own = set(self.parameters)
+        held = (each for group in optimizer.param_groups for each in group["params"])
+        others = {each: each.grad for each in held if each not in own}
+        for each in others:
+            each.grad = None
+        optimizer.step()
+        for each, gradient in others.items():
+            each.grad = gradient
+        return norm

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from briskrl.backends.checks import Checks
-from briskrl.backends.gradients import AnyLoss, FlatGradient, Owns, as_tensors, step_only
+from briskrl.backends.gradients import AnyLoss, FlatGradient, Owns, as_tensors
 from briskrl.backends.requests import MakeBatch, Request
 from briskrl.backends.torch_actor import precision
 from briskrl.devices import to_device, widest_float
@@ -95,18 +95,7 @@ class TorchGradientStep:
     def _clip_and_step(self, loss: Tensor) -> Tensor:
         """Return the gradient's norm."""
         assert self._optimizer is not None
-        # The second term makes the norm NaN if the loss is not finite.
-        norm = torch.linalg.vector_norm(self.gradient) + 0 * loss
-        if self._device.type == "cpu":
-            if not math.isfinite(size := norm.item()):
-                return norm
-            if size + 1e-6 > self._max_grad_norm:
-                self.gradient.mul_(self._max_grad_norm / (size + 1e-6))
-        else:  # reading the norm would wait for the device, so a non-finite gradient becomes 0
-            self.gradient.mul_((self._max_grad_norm / (norm + 1e-6)).clamp(max=1))
-            self.gradient.masked_fill_(~norm.isfinite(), 0)
-        step_only(self._optimizer, self._flat.parameters)
-        return norm
+        return self._flat.clip_and_step(self._optimizer, loss, self._max_grad_norm)
 
     def pop_statistics(self) -> dict[str, float]:
         history, norms, self._history, self._norms = self._history, self._norms, [], []

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from briskrl.backends.checks import History
-from briskrl.backends.gradients import AnyLoss, FlatGradient, Owns, as_tensors, step_only
+from briskrl.backends.gradients import AnyLoss, FlatGradient, Owns, as_tensors
 from briskrl.backends.modes import Modes
 from briskrl.backends.requests import MakeBatch, Request
 from briskrl.backends.tape import optimizers
@@ -109,14 +109,9 @@ class TapeGradientStep:
         if self._optimizer_tape:
             self._norms.append(self._optimizer_tape.step())
             return
-        # The second term makes the norm NaN if the loss is not finite.
-        norm = torch.linalg.vector_norm(flat.tensor).item() + 0 * self._last_loss.item()
-        self._norms.append(norm)
-        if math.isfinite(norm):
-            if norm + 1e-6 > self._max_grad_norm:
-                flat.tensor.numpy()[:] *= self._max_grad_norm / (norm + 1e-6)
-            step_only(self._optimizer, flat.parameters)
-            checks.expect_changes()  # it may be the user's code
+        loss = torch.from_numpy(self._last_loss)
+        self._norms.append(flat.clip_and_step(self._optimizer, loss, self._max_grad_norm).item())
+        checks.expect_changes()  # it may be the user's code
 
     def _follow_optimizer(self, optimizer: torch.optim.Optimizer, flat: FlatGradient) -> None:
         if self._optimizer_tape:
