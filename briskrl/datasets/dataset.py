@@ -51,17 +51,8 @@ class Dataset:
         """Return the rows of the training steps and of the held-out ones, the same for every seed.
 
         Neighbouring steps are nearly alike, so whole episodes are held out. If there is only one
-        episode, its end is. The learner and the sampler both ask, and get the same arrays.
+        episode, its end is.
         """
-        if share not in self._splits:
-            self._splits[share] = self._split(share)
-        return self._splits[share]
-
-    @cached_property
-    def _splits(self) -> dict[float, tuple[np.ndarray, np.ndarray]]:
-        return {}
-
-    def _split(self, share: float) -> tuple[np.ndarray, np.ndarray]:
         steps, lengths = self.steps, self.lengths
         if np.count_nonzero(lengths) == 1:
             cut = len(steps) - min(int(share * len(steps)), _MOST_HELD_OUT)
