@@ -77,8 +77,7 @@ def _parse(text: str) -> ast.Module:
 
 @lru_cache(64)
 def _definitions_in(module: ast.Module) -> list[ast.AST]:
-    kinds = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
-    return [node for node in ast.walk(module) if isinstance(node, kinds)]
+    return [node for node in ast.walk(module) if isinstance(node, _SCOPES)]
 
 
 def source_of(definition: type | FunctionType) -> Source | None:

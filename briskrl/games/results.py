@@ -1,6 +1,7 @@
 """Turn a finished game into its outcome, and an episode for each of our agents."""
 
 import math
+from dataclasses import replace
 from statistics import fmean
 
 from briskrl.episodes import Episode, Info, SuccessCriterion
@@ -31,16 +32,12 @@ def episodes_of(
     outcome = outcome_of(game.info, is_ours) if opponent else None
     ours = {int(seat): result for seat, result in game.info.items() if is_ours[int(seat)]}
     return [
-        Episode(
-            seed=game.seed,
+        replace(
+            game,
             return_=result["return"],
             length=result["moves"],
             success=criterion(result["info"], result["return"]) and game.finished,
             info=result["info"],
-            task_number=game.task_number,
-            replayed=game.replayed,
-            finished=game.finished,
-            actions=game.actions,
             agent=lineup.record.agents[seat],
             policy=lineup.policy_of(seat),
             opponent=opponent,

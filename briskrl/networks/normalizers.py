@@ -114,8 +114,8 @@ class ObservationNormalizer(RunningMoments):
 class RewardNormalizer(RunningMoments):
     """Divides rewards by the deviation of the discounted return, and may clip them."""
 
-    def __init__(self, *shape: int, clip: float | None = CLIP, epsilon: float = _EPSILON) -> None:
-        super().__init__(*shape)
+    def __init__(self, clip: float | None = CLIP, epsilon: float = _EPSILON) -> None:
+        super().__init__()
         self._clip, self._epsilon = clip, epsilon
 
     @property

@@ -14,7 +14,7 @@ from llvmlite import binding, ir
 
 HAS_AVX512 = bool(binding.get_host_cpu_features().get("avx512f"))
 LANES = 16 if HAS_AVX512 else 8  # floats in a vector
-BOOL, BYTE, INT32, INT64, FLOAT = *map(ir.IntType, (1, 8, 32, 64)), ir.FloatType()
+BYTE, INT32, INT64, FLOAT = *map(ir.IntType, (8, 32, 64)), ir.FloatType()
 VECTOR = ir.VectorType(FLOAT, LANES)
 _POINTER = BYTE.as_pointer()
 _builders: list[ir.IRBuilder] = []
