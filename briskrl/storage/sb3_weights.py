@@ -1,5 +1,7 @@
 """Rename and reorder an SB3 policy's weights as an `Agent`'s."""
 
+import re
+
 import numpy as np
 import torch
 from gymnasium import spaces
@@ -11,40 +13,50 @@ from briskrl.spaces.tree import Path, Space
 from briskrl.storage.sb3_inputs import CNN_FEATURES, Weights, first_layers, in_our_order, is_image
 
 EXTRACTOR = "features_extractor."
-_LAYERS = {"mlp_extractor.policy_net": "actor", "mlp_extractor.value_net": "critic"}
-_HEADS = {"action_net": "actor", "value_net": "critic"}
+_RENAMED = (
+    (r"log_std$", "log_std"),
+    (r"mlp_extractor\.policy_net\.(?=\d)", "actor."),
+    (r"mlp_extractor\.value_net\.(?=\d)", "critic."),
+    (r"q_net\.q_net\.(?=\d)", "network.layers."),
+    (r"actor\.(?:mu|latent_pi)\.(?=\d)", "actor.layers."),
+    (r"critic\.qf(\d+)\.(?=\d)", r"critic.members.\1."),
+)
 _CHANNELS = 64  # of the Nature CNN's last convolution
 
 
 def convert(weights: Weights, layout: Layout, scales: bool) -> tuple[Weights, dict[str, list[int]]]:
     """Return the agent's weights, and the widths of the actor and of the critic."""
-    agent = {"log_std": weights["log_std"]} if "log_std" in weights else {}
-    widths: dict[str, list[int]] = {"actor": [], "critic": []}
-    has_cnn = bool(layout.observations.images)
-    for name, tensor in weights.items():
-        layer, _, kind = name.rpartition(".")
-        prefix, _, number = layer.rpartition(".")
-        if prefix in _LAYERS:
-            agent[f"{_LAYERS[prefix]}.{number}.{kind}"] = tensor
-            if kind == "bias":
-                widths[_LAYERS[prefix]].append(len(tensor))
-        elif not (name == "log_std" or layer in _HEADS or (has_cnn and EXTRACTOR in name)):
-            raise not_plain(name)
-    for head, role in _HEADS.items():
+    left = dict(weights)
+    for head, body in (("action_net", "policy_net"), ("value_net", "value_net")):
+        last = sum(name.startswith(f"mlp_extractor.{body}.") for name in left)  # two for each layer
         for kind in ("weight", "bias"):
-            tensor = weights[f"{head}.{kind}"]
-            if role == "actor" and isinstance(layout.action_space, spaces.MultiBinary):
+            tensor = left.pop(f"{head}.{kind}")
+            if head == "action_net" and isinstance(layout.action_space, spaces.MultiBinary):
                 # One logit for a bit equals the two logits 0 and that one.
                 tensor = torch.stack([torch.zeros_like(tensor), tensor], dim=1).flatten(0, 1)
-            agent[f"{role}.{2 * len(widths[role])}.{kind}"] = tensor
+            left[f"mlp_extractor.{body}.{last}.{kind}"] = tensor
+    agent = renamed(left, layout)
     take_inputs(weights, agent, layout, scales)
-    return agent, widths
+    return agent, {role: widths(agent, f"{role}.") for role in ("actor", "critic")}
 
 
-def not_plain(name: str) -> UserError:
-    return UserError(
-        f"its {name} is not a part of a plain MlpPolicy, CnnPolicy or MultiInputPolicy."
-    )
+def renamed(weights: Weights, layout: Layout) -> Weights:
+    """Return all but the CNNs' under our names."""
+    agent = {}
+    for name, tensor in weights.items():
+        if names := [re.sub(old, new, name) for old, new in _RENAMED if re.match(old, name)]:
+            agent[names[0]] = tensor
+        elif not (layout.observations.images and EXTRACTOR in name):
+            raise UserError(
+                f"its {name} is not a part of a plain MlpPolicy, CnnPolicy or MultiInputPolicy."
+            )
+    return agent
+
+
+def widths(agent: Weights, prefix: str) -> list[int]:
+    """Return those of the hidden layers, of a perceptron whose last layer is its head."""
+    biases = [name for name in agent if name.startswith(prefix) and name.endswith(".bias")]
+    return [len(agent[f"{prefix}{2 * layer}.bias"]) for layer in range(len(biases) - 1)]
 
 
 def cnn_prefix(path: Path) -> str:
