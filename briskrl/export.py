@@ -113,7 +113,7 @@ class _Greedy(nn.Module):
             state, fields[PREVIOUS_ACTION] = state[:, :size], state[:, size:]
         with _AnyBatchSize(tensors):
             policy, state = self._acting.policy(fields, state, starts)
-            rows = policy.mode().float()
+            rows = policy.mode().float()  # a further call, at which the last line is judged
         if observes_action:
             memory = [state] if size else []
             state = torch.cat([*memory, rows, torch.ones(count, 1)], dim=1)

@@ -139,7 +139,7 @@ class FlatGradient:
             if not math.isfinite(size := norm.item() + 0 * loss.item()):
                 return norm.fill_(size)
             if size + 1e-6 > max_norm:
-                self.tensor.numpy()[:] *= max_norm / (size + 1e-6)
+                self.tensor.mul_(max_norm / (size + 1e-6))
         else:  # reading the norm would wait for the device, so a non-finite gradient becomes 0
             norm = norm + 0 * loss
             self.tensor.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
