@@ -1,7 +1,7 @@
 """Act on the tape. What it declines is done in PyTorch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -15,7 +15,7 @@ from briskrl.backends.modes import Modes, pretending
 from briskrl.backends.tape.portable import PortableTape
 from briskrl.backends.tape.recording import Step, Tensors
 from briskrl.backends.tape.taped import Taped
-from briskrl.backends.torch_actor import TorchActor
+from briskrl.backends.torch_actor import TorchActor, precision
 from briskrl.interfaces import acting_arrays
 from briskrl.rollouts import RolloutStorage
 
@@ -28,22 +28,22 @@ def observations_in(inputs: Tensors) -> dict[str, Tensor]:
     return {name.removeprefix(FIELD): x for name, x in inputs.items() if name.startswith(FIELD)}
 
 
-@torch.no_grad()
-def _act(agent: Agent, defers_critic: bool, inputs: Tensors) -> Tensors:
-    options = {"with_values": False} if defers_critic else {}
-    policy, values, state = agent(
-        observations_in(inputs), inputs["states"], inputs["starts"], **options
-    )
-    actions = policy.sample(inputs["noise"])
-    results = {"actions": actions, "log_probs": policy.log_prob(actions)}
-    return results if defers_critic else results | {"values": values, "next_states": state}
+def is_input(name: str) -> bool:
+    return name.startswith(FIELD) or name in ("states", "starts", "noise")
 
 
 @torch.no_grad()
-def _act_alone(agent: Agent, inputs: Tensors) -> Tensors:
-    policy, _, state = agent(observations_in(inputs), inputs["states"], inputs["starts"], False)
-    results = {"actions": policy.sample(inputs["noise"])}
-    return results | {"next_states": state} if agent.state_size else results
+def act_once(agent: Agent, wanted: Sequence[str], inputs: Tensors, bf16: bool = False) -> Tensors:
+    """The step that a tape or a graph records. It returns the actions, and what else is wanted."""
+    options = {} if "values" in wanted else {"with_values": False}
+    with precision(inputs["noise"].device, bf16):
+        policy, values, state = agent(
+            observations_in(inputs), inputs["states"], inputs["starts"], **options
+        )
+    results = {"actions": policy.sample(inputs["noise"]), "values": values, "next_states": state}
+    if "log_probs" in wanted:
+        results["log_probs"] = policy.log_prob(results["actions"])
+    return {name: results[name] for name in ("actions", *wanted)}
 
 
 def arrays_of(rollouts: RolloutStorage, noise: np.ndarray) -> dict[str, np.ndarray]:
@@ -75,7 +75,9 @@ class TapeActor:
         for name, example in rollouts.layout.example().items():
             rollouts.observations[name][0] = torch.from_numpy(example)
         self._agent, self._rollouts, self._checks = agent, rollouts, checks
-        self._defers_critic, self._only_acts = defers_critic, only_acts
+        self._wanted = ["log_probs"] if defers_critic else ["log_probs", "values", "next_states"]
+        if only_acts:
+            self._wanted = ["next_states"] if agent.state_size else []
         self._modes, self._history = Modes(agent, checks), checks.history("acting")
         self._in_pytorch = TorchActor(agent, rollouts, defers_critic=defers_critic)
         self.has_acted_in_pytorch = False  # in this rollout
@@ -96,15 +98,9 @@ class TapeActor:
         return np.zeros((rollouts.steps, rollouts.num_envs, width), np.float32)
 
     def _record(self, arrays: Mapping[str, np.ndarray]) -> Taped:
-        inputs = {
-            name: x
-            for name, x in arrays.items()
-            if name.startswith(FIELD) or name in ("states", "starts", "noise")
-        }
-        act = partial(_act, self._agent, self._defers_critic)
         return Taped(
-            Step(partial(_act_alone, self._agent) if self._only_acts else act, self._agent),
-            inputs,
+            Step(partial(act_once, self._agent, self._wanted), self._agent),
+            {name: array for name, array in arrays.items() if is_input(name)},
             self._history,
             results=arrays,
             limits=_LIMITS,

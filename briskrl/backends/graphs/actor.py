@@ -11,38 +11,17 @@ from briskrl.backends.checks import Checks
 from briskrl.backends.graphs.graphed import Graphed
 from briskrl.backends.modes import pretending
 from briskrl.backends.tape.recording import Step, Tensors
-from briskrl.backends.torch_actor import TorchActor, precision
+from briskrl.backends.tape_actor import FIELD, act_once, is_input
+from briskrl.backends.torch_actor import TorchActor
 from briskrl.rollouts import RolloutStorage
 
 
 @torch.no_grad()
-def _act(
-    agent: Agent,
-    stored: Tensors,
-    fields: Tensors,
-    bf16: bool,
-    defers_critic: bool,
-    defers_log_probs: bool,
-    inputs: Tensors,
-) -> Tensors:
+def _act(agent: Agent, wanted: list[str], stored: Tensors, bf16: bool, inputs: Tensors) -> Tensors:
     """The step's number is a tensor, so that one graph serves them all."""
     step = inputs["step"]
-
-    def read(tensor: Tensor) -> Tensor:
-        return tensor.index_select(0, step)[0]
-
-    observations = {name: read(field) for name, field in fields.items()}
-    options = {"with_values": False} if defers_critic else {}
-    with precision(step.device, bf16):
-        policy, values, state = agent(
-            observations, read(stored["states"]), read(stored["starts"]), **options
-        )
-    results = {"actions": policy.sample(read(stored["noise"]))}
-    if not defers_log_probs:
-        results["log_probs"] = policy.log_prob(results["actions"])
-    if not defers_critic:
-        results |= {"values": values, "next_states": state}
-    for name, result in results.items():
+    given = {name: x.index_select(0, step)[0] for name, x in stored.items() if is_input(name)}
+    for name, result in act_once(agent, wanted, given, bf16).items():
         if result.numel():
             stored[name].index_copy_(0, step, result[None].float())
     return {}
@@ -67,9 +46,12 @@ class GraphedActor(TorchActor):
         names = "states", "starts", "actions", "log_probs", "values"
         stored = {name: getattr(rollouts, name) for name in names}
         stored |= {"noise": self._fixed_noise, "next_states": rollouts.states[1:]}
+        stored |= {FIELD + name: field for name, field in rollouts.observations.items()}
         self._step = torch.zeros(1, dtype=torch.int64, device=rollouts.device)
-        fields = dict(rollouts.observations)
-        act = partial(_act, agent, stored, fields, bf16, defers_critic, self._defers_log_probs)
+        wanted = [] if self._defers_log_probs else ["log_probs"]
+        if not defers_critic:
+            wanted += ["values", "next_states"]
+        act = partial(_act, agent, wanted, stored, bf16)
         with pretending(agent, is_training=False):
             self.graph = Graphed(Step(act, agent), {"step": self._step}, checks.history("acting"))
         self._checks = checks
