@@ -12,12 +12,30 @@ import torch
 
 from briskrl.backends.tape.fallback import Fallback, bind_call
 from briskrl.backends.tape.obstacles import Obstacle
-from briskrl.backends.tape.operations import MASK_DTYPES, Call, Ref, aten, is_random, refs_in
+from briskrl.backends.tape.operations import (
+    MASK_DTYPES,
+    Call,
+    Ref,
+    aten,
+    is_random,
+    map_refs,
+    refs_in,
+)
+from briskrl.backends.tape.program import Changes
 from briskrl.backends.tape.recording import Recording
-from briskrl.backends.tape.rules import POINTWISE, SHAPED, NoRule
+from briskrl.backends.tape.rules import images, layers, pointwise, reductions  # noqa: F401
 from briskrl.backends.tape.rules.indexing import TAKE_FROM_ANY_TYPE
-from briskrl.backends.tape.views import Buffer, Changes, Operand, View, dense_strides
-from briskrl.backends.tape.writer import LARGEST_INTEGER, Lookup, Operation, Writer
+from briskrl.backends.tape.rules.table import POINTWISE, SHAPED, NoRule
+from briskrl.backends.tape.writer import (
+    LARGEST_INTEGER,
+    Buffer,
+    Lookup,
+    Operand,
+    Operation,
+    View,
+    Writer,
+    dense_strides,
+)
 
 _INTEGERS = (torch.int32, torch.int64)
 _AS_FLOATS = (torch.float32, torch.bool, torch.uint8, *_INTEGERS)  # how the arena holds these
@@ -193,14 +211,10 @@ class Lowering:
         )
 
     def _apply_rule(self, name: str, call: Call, first: Ref) -> None:
-        def views(value: Any, any_type: bool = False) -> Any:
-            if isinstance(value, Ref):
-                return self.read(value, any_type)
-            return [views(each) for each in value] if isinstance(value, list) else value
-
         takes = name in TAKE_FROM_ANY_TYPE
-        args = [views(each, takes and not position) for position, each in enumerate(call.args)]
-        kwargs = {key: views(each) for key, each in call.kwargs.items() if key != "out"}
+        args = [map_refs(partial(self.read, any_type=takes), each) for each in call.args[:1]]
+        args += map_refs(self.read, call.args[1:])
+        kwargs = {k: map_refs(self.read, each) for k, each in call.kwargs.items() if k != "out"}
         if name in POINTWISE:
             rule, args[0] = POINTWISE[name], self.writer.number(args[0])
         else:
