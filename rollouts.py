@@ -9,6 +9,7 @@ from torch import Tensor
 
 from briskrl.devices import to_device
 from briskrl.minibatches import Array, Minibatch, Moments, Shuffle
+from briskrl.spaces.extras import Extras, RolloutExtras
 from briskrl.spaces.layout import Layout
 
 
@@ -26,6 +27,7 @@ class Batch(NamedTuple):
     returns: Tensor
     moments: Moments | None = None
     next_observations: Mapping[str, Tensor] = {}  # what each action led to, for all steps
+    extras: Mapping[str, Tensor] = Extras()  # `rollouts.extras`, for the steps that count
 
 
 def numpy_if_cpu(array: Array) -> Array:
@@ -143,6 +145,8 @@ class RolloutStorage:
         self.rewards = zeros(steps)
         self.terminated = zeros(steps, dtype=torch.bool)
         self.truncated = zeros(steps, dtype=torch.bool)
+        self._extras = RolloutExtras(steps, num_envs, device)
+        self._extras.update({key: zeros(steps) for key in layout.encoding.step_infos})
         # The true last observation of each truncated episode, and its step * num_envs + column.
         self.final_observations = {
             name: field.new_zeros(0, *field.shape[2:]) for name, field in self.observations.items()
@@ -167,6 +171,15 @@ class RolloutStorage:
         self.returns = zeros(steps)
         self.carried = zeros(1)[0]  # each column's discounted rewards before this rollout
         self.carried_by_env = np.zeros(num_envs, np.float32)  # if it is lagged: after it
+
+    @property
+    def extras(self) -> RolloutExtras:
+        """Each key of `step_infos`, and any tensors of (steps, envs, ...) that a method adds."""
+        return self._extras
+
+    @extras.setter
+    def extras(self, tensors: Mapping[str, Tensor]) -> None:
+        self._extras.update(tensors)
 
     @property
     def size(self) -> int:
@@ -287,6 +300,7 @@ class RolloutStorage:
             advantages=gather(self.advantages, scored),
             returns=gather(self.returns, scored),
             next_observations=_NextObservations(self, rows),
+            extras=self.extras.map(lambda tensor: gather(tensor, scored)),
         )
 
 

@@ -24,6 +24,7 @@ from briskrl.cores import usable_cores
 from briskrl.devices import can_capture_graphs
 from briskrl.interfaces import Actor, GradientStep
 from briskrl.rollouts import RolloutStorage
+from briskrl.spaces.extras import MissingExtra
 
 if TYPE_CHECKING:
     from briskrl.backends.graphs.actor import GraphedActor
@@ -50,6 +51,11 @@ class BackendOptions:
 
 
 IN_PYTORCH = BackendOptions("torch")
+
+
+def _awaits_extras(obstacle: str | None) -> bool:
+    """Whether a loss reads an extra that is yet to be set. It is recorded again when that is."""
+    return f"raised {MissingExtra.__name__}(" in (obstacle or "")
 
 
 class Engine:
@@ -162,6 +168,8 @@ class Engine:
                 *parts, self.checks.history(name), batch_device=device, bf16=options.bf16, owns=owns
             )
             graphed.record_ahead(example, settings)
+            if _awaits_extras(graphed.obstacle):
+                graphed.obstacle = None
             self._graphed_steps.append(graphed)
             return graphed
         if self.uses_tape:
@@ -169,7 +177,11 @@ class Engine:
 
             step = TapeGradientStep(*parts, self.checks.history(name), self._helpers, owns)
             if example[1]:
-                self._tapes.append(step.record_ahead(example, settings))
+                tape = step.record_ahead(example, settings)
+                if _awaits_extras(tape.obstacle):
+                    tape.obstacle = None  # so that the user is told of any that it meets then
+                else:
+                    self._tapes.append(tape)
             return step
         return TorchGradientStep(
             *parts,
@@ -220,7 +232,7 @@ class Engine:
         if obstacle := next((each.obstacle for each in self._tapes if each.obstacle), None):
             return BackendInfo("torch", f"{obstacle}; {acting}", threads)
         learning = ", then ".join(each.describe() for each in self._tapes)
-        reason = f"learning on the tape: {learning}; {acting}"
+        reason = f"learning on the tape: {learning or 'once its extras exist'}; {acting}"
         if self._optimizer and not has_kernel(self._optimizer):
             reason += f"; {type(self._optimizer).__name__} steps in PyTorch"
         return BackendInfo("fused", reason, max((each.threads for each in self._tapes), default=1))

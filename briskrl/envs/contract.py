@@ -24,8 +24,6 @@ from briskrl.state import State
 if TYPE_CHECKING:
     import torch
 
-    from briskrl.envs.variants import Variant
-
 UNSEEDED = -1  # in `Buffers.seeds`: reset, and let the environment's generator run on
 IDLE = -2  # in `Buffers.seeds`: play no further episode
 
@@ -75,6 +73,7 @@ class Buffers:
     observations: Fields
     final: Fields
     rewards: np.ndarray
+    extras: Fields  # by each key of `step_infos`, the number in the last step's info
     actions: np.ndarray
     seeds: np.ndarray  # the seed of each one's next episode, picked in advance
     tasks: np.ndarray  # and the number of its task
@@ -86,6 +85,7 @@ class Buffers:
             observations={name: zeros((count, *shape), dtype) for name, (shape, dtype) in fields},
             final={name: zeros((count, *shape), dtype) for name, (shape, dtype) in fields},
             rewards=zeros((count,), np.float64),
+            extras={key: zeros((count,), np.float32) for key in layout.encoding.step_infos},
             actions=zeros((count, layout.actions.width), np.float32),
             seeds=zeros((count,), np.int64),
             tasks=zeros((count,), np.int64),
@@ -96,6 +96,7 @@ class Buffers:
             {name: array[rows] for name, array in self.observations.items()},
             {name: array[rows] for name, array in self.final.items()},
             self.rewards[rows],
+            {key: array[rows] for key, array in self.extras.items()},
             self.actions[rows],
             self.seeds[rows],
             self.tasks[rows],
@@ -251,7 +252,7 @@ class Envs(ABC):
         """Reset, and repeat each environment's actions. Tell which episodes are still going."""
         return [False] * self.num_envs
 
-    def define_task(self, number: int, variant: "Variant") -> None:
+    def define_task(self, number: int, variant: Callable[..., object]) -> None:
         """Learn of a `Variant` that `buffers.tasks` may name. 0 is the one they were built with."""
         raise UserError(f"Tasks need single environments, and {self.description} resets by itself.")
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from briskrl.episodes import SUCCESS_KEYS, SUM, Info, is_success
 from briskrl.errors import warn
-from briskrl.spaces.layout import Encoding, Layout
-from briskrl.spaces.observations import MASK_KEY
+from briskrl.spaces.layout import Layout
+from briskrl.spaces.observations import MASK_KEY, Fields
 from briskrl.spaces.values import as_array, as_number, is_tensor
 
 _LARGE_BYTES = 2**14
@@ -48,19 +48,19 @@ def warn_of_late_mask(layout: Layout, info: Info) -> None:
         warn(f"a step's info has an {MASK_KEY}, but reset's has none, so it is ignored. Give both.")
 
 
-def merger(encoding: Encoding) -> Callable[[Info, Info], None]:
+def merger(success_rule: str) -> Callable[[Info, Info], None]:
     """Return a function of (episode's info, step's info) that adds the second to the first."""
-    merge = _merge_keeping_success if encoding.success_rule == "any" else dict.update
-    if not encoding.step_infos:
-        return merge
+    return _merge_keeping_success if success_rule == "any" else dict.update
 
-    def merge_and_sum(seen: Info, info: Info) -> None:
-        merge(seen, info)
-        for key in encoding.step_infos:
-            if info.get(key) is not None:
-                seen[SUM + key] = seen.get(SUM + key, 0) + as_number(info[key], f"info[{key!r}]")
 
-    return merge_and_sum
+def note_step_infos(extras: Fields, row: int, seen: Info, info: Info) -> None:
+    """Write a step's numbers into a row of `extras`, and add them to the episode's info."""
+    for key, values in extras.items():
+        if info.get(key) is None:
+            values[row] = 0
+        else:
+            values[row] = number = as_number(info[key], f"info[{key!r}]")
+            seen[SUM + key] = seen.get(SUM + key, 0) + number
 
 
 def _merge_keeping_success(seen: Info, info: Info) -> None:

@@ -29,7 +29,6 @@ from briskrl.envs.contract import (
 from briskrl.envs.make import EnvFactory
 from briskrl.envs.shard import Shard
 from briskrl.envs.shared_memory import anonymous_file, shared_buffers
-from briskrl.envs.variants import Variant
 from briskrl.envs.worker import Worker
 from briskrl.envs.wrapping import GymEnv
 from briskrl.episodes import Score
@@ -79,7 +78,7 @@ class Pool(Envs):
         self._lock = threading.RLock()  # a callback may call while a pass plays in another thread
         self._local: Shard | None = None
         self.workers: list[Worker] = []
-        self._variants: dict[int, Variant] = {}  # for a worker that is restarted
+        self._variants: dict[int, EnvFactory] = {}  # for a worker that is restarted
         self._attributes: list[dict[str, object]] = [{} for _ in range(num_envs)]  # likewise
         self._last_states: list[OwnState | None] = []  # likewise
         self._has_begun = False  # changes before the first reset recur on a resume: none is saved
@@ -276,7 +275,7 @@ class Pool(Envs):
         parts = self._call_shards("replay", lambda s: (actions[s.start : s.stop],), timed=False)
         return [going for part in parts for going in part]
 
-    def define_task(self, number: int, variant: Variant) -> None:
+    def define_task(self, number: int, variant: EnvFactory) -> None:
         self._variants[number] = variant
         offers = self._call_shards("define_task", lambda _: (number, variant), timed=False)
         self._task_has_state |= any(offers)

@@ -23,7 +23,7 @@ from briskrl.envs.contract import (
 from briskrl.envs.games.env import GameAsEnv
 from briskrl.envs.goal_infos import describe_infos, keys_read, random_infos, write_info
 from briskrl.envs.identity import identify, is_from
-from briskrl.envs.infos import merger, plain_info, warn_of_late_mask
+from briskrl.envs.infos import merger, note_step_infos, plain_info, warn_of_late_mask
 from briskrl.envs.make import EnvFactory, seeding_is_costly
 from briskrl.envs.scores import score_in
 from briskrl.envs.variants import EnvSlot, Variant, constructor_seed
@@ -152,9 +152,9 @@ class Shard:
         self._decode = layout.actions.decoder()
         self._write = layout.observations.writer(self._buffers.observations)
         self._write_final = layout.observations.writer(self._buffers.final)
-        self._merge_info = merger(layout.encoding)
+        self._merge_info = merger(layout.encoding.success_rule)
         self._kept_infos = layout.encoding.kept_infos
-        self._has_side_fields = layout.masked or bool(self._kept_infos)
+        self._has_side_fields = bool(layout.masked or self._kept_infos or buffers.extras)
         self._bootstraps = _bootstraps(self.first_env, layout.encoding)
         self._checks_keys = layout.encoding.ignore_keys != UNSUPPORTED
         is_game = isinstance(self.first_env, GameAsEnv)
@@ -314,6 +314,7 @@ class Shard:
     def _end(self, row: int, observation: object, terminated: bool, info: Info | None) -> Ending:
         """Note the end of an episode, and start the next."""
         slot, index = self._slots[row], self.indices[row]
+        note_step_infos(self._buffers.extras, row, self._infos[row], info or {})
         seen = plain_info(self._infos[row], self._layout.encoding.keeps_large_infos)
         terminated &= not self._bootstraps
         self._buffers.write_final(self._write_final, row, observation, terminated)
@@ -344,6 +345,8 @@ class Shard:
             self._write_mask(row, observation, info)
         if self._kept_infos:
             write_info(self._kept_infos, info, self._buffers.observations[INFO][row])
+        if self._buffers.extras:
+            note_step_infos(self._buffers.extras, row, self._infos[row], info)
 
     def _write_mask(self, row: int, observation: Any, info: Info) -> None:
         self._buffers.observations["mask"][row] = self._mask(row, observation, info)

@@ -14,6 +14,7 @@ from briskrl.sampling.base import BaseSampler
 from briskrl.sampling.collector import Collector, Steppable
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.unroll import EpisodeEnd, Unroll
+from briskrl.spaces.observations import Fields
 
 
 def require_finite(record: GameRecord, rows: np.ndarray) -> None:
@@ -63,6 +64,12 @@ class BaseGameSampler(BaseSampler):
     @property
     def _rows(self) -> np.ndarray:
         return self.envs.buffers.observations["vector"]
+
+    def _observed(self) -> Fields:
+        """Without the extras, since `step_infos` may change on a resume."""
+        return self.envs.buffers.observations | {
+            "vector": self._rows[:, self._record.without_extras]
+        }
 
     @abstractmethod
     def _choose(self, step: int, actions: np.ndarray) -> None:

@@ -131,7 +131,9 @@ class GameSampler(BaseGameSampler):
                 rows[ending.env, record.status] = 0
                 self._drop(ending.env)
         for policy in self._policies.values():
-            policy.streams.add_rewards(policy.columns(rows[:, record.rewards]))
+            policy.streams.add(policy.columns(rows[:, record.rewards]))
+            for key, entries in record.extras.items():
+                policy.streams.add(policy.columns(rows[:, entries]), key)
         if not (endings or rows[:, record.terminated.start : record.truncated.stop].any()):
             return
 

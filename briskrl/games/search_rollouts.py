@@ -41,5 +41,6 @@ class SearchRollouts(RolloutStorage):
         self, steps: int, num_envs: int, layout: Layout, state_size: int, device: torch.device
     ) -> None:
         super().__init__(steps, num_envs, layout, state_size, device)
+        self.extras.withhold("a search keeps only the episodes' sums of step_infos")
         self.visits = np.zeros((steps, num_envs, layout.actions.logits), np.float32)
         self.signs, self.search_values = np.zeros((2, steps, num_envs), np.float32)

@@ -1,8 +1,9 @@
 """Turn the steps of games into a rollout, in which a column is one agent's own moves in order.
 
-A move's reward is all that its agent is paid until it moves again, or the game ends. So a move can
-still be open when a rollout ends, and then it is the first of the next one. A column with fewer
-moves than the rollout has steps ends as a time limit would, and is padded with void steps.
+A move's reward is all that its agent is paid until it moves again, or the game ends; likewise its
+extras. So a move can still be open when a rollout ends, and then it is the first of the next one. A
+column with fewer moves than the rollout has steps ends as a time limit would, and is padded with
+void steps.
 """
 
 import numpy as np
@@ -42,6 +43,9 @@ class MoveStreams:
             name: torch.zeros(rollouts.steps + 1, *tensor.shape[1:], dtype=tensor.dtype).numpy()
             for name, tensor in self._tensors.items()
         }
+        self._extras = {key: f"extras/{key}" for key in rollouts.layout.encoding.step_infos}
+        self._moves |= {name: self._moves["rewards"].copy() for name in self._extras.values()}
+        self._results = (*_OF_RESULTS, *self._extras.values())
         # What a void step holds, so that any network can read it.
         self._blank = {name: array[0, 0].copy() for name, array in self._moves.items()}
         self._blank |= rollouts.layout.example()
@@ -85,11 +89,12 @@ class MoveStreams:
             self._previous[columns, :-1], self._previous[columns, -1] = actions, 1
         return actions
 
-    def add_rewards(self, rewards: np.ndarray) -> None:
-        """Add every column's reward to its last move. Before the first move, there is none."""
-        (columns,) = np.nonzero(self._is_open & (rewards != 0))
+    def add(self, amounts: np.ndarray, key: str | None = None) -> None:
+        """Add every column's reward, or its extra, to its last move, if it has made one."""
+        (columns,) = np.nonzero(self._is_open & (amounts != 0))
         if len(columns):
-            self._moves["rewards"][self._counts[columns] - 1, columns] += rewards[columns]
+            totals = self._moves["rewards" if key is None else self._extras[key]]
+            totals[self._counts[columns] - 1, columns] += amounts[columns]
 
     def in_episodes(self, flags: np.ndarray) -> np.ndarray:
         """Return those of the flagged columns whose agents have moved, and not finished."""
@@ -114,7 +119,7 @@ class MoveStreams:
             step = self._counts[column] = int(self._counts[column]) - 1
             if step and not self._moves["starts"][step, column]:
                 self._truncate(step, column)
-            for name in _OF_RESULTS:
+            for name in self._results:
                 self._moves[name][step, column] = 0
             self._lasts.pop((step, column), None)
         self._is_open[columns], self._is_fresh[columns] = False, True
@@ -153,7 +158,10 @@ class MoveStreams:
         for name, array in moves.items():
             is_of_next = name in self._fields or name in ("states", "starts")
             array[beyond > 0 if is_of_next else beyond >= 0] = self._blank[name]
-            put(self._tensors[name], slice(None), array[: len(self._tensors[name])])
+        for name, tensor in self._tensors.items():
+            put(tensor, slice(None), moves[name][: len(tensor)])
+        for key, name in self._extras.items():
+            rollouts.extras[key] = moves[name][:-1]
         rollouts.void[:] = beyond[:-1] >= 0
         self._store_lasts()
         self._begin_with(waiting, carried, carried_lasts)
@@ -174,10 +182,10 @@ class MoveStreams:
     def _begin_with(
         self, columns: np.ndarray, moves: Fields, lasts: dict[tuple[int, int], Fields]
     ) -> None:
-        for name in _OF_RESULTS:
+        for name in self._results:
             self._moves[name][:] = 0
-        for name, array in moves.items():
-            self._moves[name][0, columns] = array
+        for name in moves.keys() & self._moves.keys():  # `step_infos` may change on a resume
+            self._moves[name][0, columns] = moves[name]
         self._counts[:], self._lasts = self._is_open, lasts
 
     def state_dict(self) -> State:

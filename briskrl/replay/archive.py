@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from briskrl.replay.ring import Ring
+from briskrl.replay.ring import EXTRA, Ring
 from briskrl.state import State
 from briskrl.storage.chunks import Chunk, Contents
 
@@ -68,23 +68,30 @@ class Archive:
 
     def _read(self, positions: np.ndarray, envs: np.ndarray) -> dict[str, np.ndarray]:
         rows = self._ring.rows(positions, envs)
-        return {name: self._ring.get(name, rows) for name in self._ring.shape.columns}
+        return {name: self._ring.get(name, rows) for name in self._ring.columns}
 
     def state_dict(self) -> State:
         ring = self._ring
         newest = self._read(ring.heads, np.arange(len(ring.heads)))
-        return {"heads": ring.heads, "is_cut": ring.is_cut, "newest": newest}
+        extras = {"extras_from": ring.extras_from} if ring.extras_from else {}
+        return {"heads": ring.heads, "is_cut": ring.is_cut, "newest": newest} | extras
 
     def load(self, state: State, chunks: Contents, has_gaps: bool = False) -> None:
         ring = self._ring
         ring.heads[:], ring.is_cut[:] = state["heads"], state["is_cut"]
+        extras_from = state.get("extras_from", {})
+        ring.hold_extras({name: state["newest"][EXTRA + name] for name in extras_from})
+        ring.extras_from |= extras_from
+        ring.offer_extras()
         oldest, held_from, reached = ring.oldest, ring.oldest, np.zeros_like(ring.heads)
         gaps = []
         for chunk, arrays in chunks:
             firsts, ends = arrays["firsts"], arrays["ends"]
             positions, envs = ring.between(firsts, ends)
             kept = positions >= oldest[envs]
-            for name in ring.shape.columns:
+            # A chunk from before an extra was given lacks it, or has an earlier one of its name.
+            lacking = [EXTRA + name for name, since in extras_from.items() if (ends <= since).all()]
+            for name in set(ring.columns).difference(lacking):
                 ring.put(name, ring.rows(positions[kept], envs[kept]), arrays[name][kept])
             # An old chunk that is kept for one environment may lie before a gap in another's slots.
             # A larger ring has room for both sides, but only what follows the gap is whole.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from briskrl.replay.ring import Slots
+from briskrl.spaces.extras import Extras
 
 Drawn = Mapping[str, Tensor]  # "rows", and whatever the buffer's parts and the learner add
 RewardScale = Callable[[Tensor], Tensor] | None
@@ -25,6 +26,7 @@ class Transitions(NamedTuple):
     next_observations: Observations  # after them
     weights: Tensor | float  # of importance, for prioritised replay
     noise: Tensor | None  # standard normals, if the learner asks for some
+    extras: Mapping[str, Tensor]  # of the step of `actions` alone, whatever n is
 
 
 class Sequences(NamedTuple):
@@ -40,6 +42,7 @@ class Sequences(NamedTuple):
     discounts: Tensor
     next_slots: Tensor  # where each return ends, counted from the end of the burn-in
     weights: Tensor | float  # (sequences,)
+    extras: Mapping[str, Tensor]  # (steps, sequences, ...), valid where `counts` is 1
 
 
 def n_step_returns(rewards: Tensor, is_step: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
@@ -87,6 +90,7 @@ class TransitionReader(NamedTuple):
             next_observations=self._with_goals(slots.read_observations(next_rows), drawn),
             weights=drawn.get("weights", 1.0),
             noise=drawn.get("noise"),
+            extras=slots.extras.map(lambda tensor: tensor[rows]),
         )
 
     def _with_goals(self, observations: Observations, drawn: Drawn) -> Observations:
@@ -134,6 +138,7 @@ class SequenceReader(NamedTuple):
             discounts=_discounts(self.gamma, self.n_step, steps, ends),
             next_slots=offsets[: self.length, None] + steps.long(),
             weights=drawn.get("weights", 1.0),
+            extras=slots.extras.map(lambda tensor: tensor[rows]),
         )
 
 
@@ -154,6 +159,8 @@ def on_device(batch: Transitions | Sequences, device: torch.device) -> Transitio
     """Move a batch, from a ring that stays on the host."""
 
     def moved(value: object) -> object:
+        if isinstance(value, Extras):
+            return value.map(lambda tensor: tensor.to(device))
         if isinstance(value, dict):
             return {name: field.to(device) for name, field in value.items()}
         return value.to(device) if isinstance(value, Tensor) else value

@@ -46,6 +46,7 @@ def _as_rollouts(
     ends, cpu = np.cumsum(lengths), torch.device("cpu")
     rows = np.arange(ends[-1]) + np.repeat(dataset.firsts[episodes] - (ends - lengths), lengths)
     rollouts = RolloutStorage(len(rows), 1, dataset.layout, ring.shape.state_size, cpu)
+    rollouts.extras.clear()
     for name, field in dataset.observations.items():
         rollouts.observations[name].numpy()[:-1, 0] = field[rows]
     for stored, column in (

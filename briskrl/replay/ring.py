@@ -21,9 +21,15 @@ from torch import Tensor
 
 from briskrl.errors import UserError
 from briskrl.rollouts import Array, RolloutStorage, numpy_if_cpu
+from briskrl.spaces.extras import Extras
 from briskrl.spaces.layout import Layout
 
 _FLAGS = ("is_step", "is_terminal", "starts")
+EXTRA = "extras/"  # before an extra's name, as a column's
+_INCOMPLETE = (
+    "the replay buffer holds steps without it: a dataset's, or those from before it was given."
+    " Give it from the start of a run, with dataset.replay=false"
+)
 
 
 @dataclass(frozen=True)
@@ -97,6 +103,7 @@ class Slots(NamedTuple):
     frame_stack: int
     num_envs: int
     capacity: int
+    extras: Extras  # those that every step in the ring has
 
     def after(self, rows: Tensor, steps: Tensor) -> Tensor:
         rows = rows + steps * self.num_envs
@@ -120,20 +127,16 @@ class Ring:
         heads: each environment's newest position. It holds an observation, and is no step yet.
         is_drawable: by row, whether all that a sample from there reads is in the ring.
         filled: the rows from here on have never been written.
+        extras_from: by an extra's name, each environment's position from which it is held.
     """
 
     def __init__(self, shape: RingShape, device: torch.device) -> None:
         self.shape, self.device = shape, device
         self._stacked, self._history = shape.stacked, shape.history
         self._fields = tuple(shape.layout.observations.fields)
-        tensors = {
-            # NumPy's zeros take no memory until they are written.
-            name: torch.from_numpy(np.zeros((shape.capacity, *size), dtype)).to(device)
-            for name, (size, dtype) in shape.columns.items()
-        }
-        self.slots = Slots(
-            tensors, self._fields, self._stacked, shape.frame_stack, shape.num_envs, shape.capacity
-        )
+        tensors = {name: self._zeros(*form) for name, form in shape.columns.items()}
+        sizes = shape.frame_stack, shape.num_envs, shape.capacity
+        self.slots = Slots(tensors, self._fields, self._stacked, *sizes, Extras())
         self._arrays: dict[str, Array] = {k: numpy_if_cpu(each) for k, each in tensors.items()}
         self.heads = np.zeros(shape.num_envs, np.int64)
         self.is_cut = np.ones(shape.num_envs, bool)  # the next step does not follow from the head
@@ -141,6 +144,42 @@ class Ring:
         self.filled = 0
         self._source: _Source | None = None
         self._is_single = shape.num_envs == 1 and not (shape.stride or self._stacked)
+        self.extras_from: dict[str, np.ndarray] = {}
+        self._extras: dict[str, Tensor] = {}
+        keys = shape.layout.encoding.step_infos
+        self.hold_extras({key: np.zeros(0, np.float32) for key in keys})
+
+    def _zeros(self, size: tuple[int, ...], dtype: np.dtype) -> Tensor:
+        """NumPy's zeros take no memory until they are written."""
+        return torch.from_numpy(np.zeros((self.shape.capacity, *size), dtype)).to(self.device)
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self._arrays)
+
+    def hold_extras(self, examples: Mapping[str, np.ndarray]) -> None:
+        """Have a column for each of these, which are rows of one, and for no other extra."""
+        for name in list(self._extras):
+            held, wanted = self.get(EXTRA + name, np.arange(0)), examples.get(name)
+            if wanted is None or (held.shape[1:], held.dtype) != (wanted.shape[1:], wanted.dtype):
+                del self._extras[name], self.extras_from[name], self._arrays[EXTRA + name]
+                self.slots.extras.pop(name, None)
+                self.slots.extras.withheld.pop(name, None)
+        for name, example in examples.items():
+            if name not in self._extras:
+                self._extras[name] = self._zeros(example.shape[1:], example.dtype)
+                self._arrays[EXTRA + name] = numpy_if_cpu(self._extras[name])
+                self.extras_from[name] = self.heads.copy()
+        self.offer_extras()
+
+    def offer_extras(self) -> None:
+        """Let batches have each extra once the steps that lack it have left the ring."""
+        for name, tensor in self._extras.items():
+            if (self.extras_from[name] <= self.oldest).all():
+                self.slots.extras[name] = tensor
+            else:
+                self.slots.extras.pop(name, None)
+                self.slots.extras.withheld[name] = _INCOMPLETE
 
     # Reading and writing on the host
 
@@ -188,8 +227,11 @@ class Ring:
     # Adding
 
     def add(self, rollouts: RolloutStorage) -> None:
-        if self._source is None or self._source.rollouts is not rollouts:
+        if self._source is None or not self._source.is_of(rollouts):
             self._source = _Source(rollouts, self.device)
+            self.hold_extras({k: _on_host(x[0]) for k, x in self._source.extras.items()})
+        elif len(self.slots.extras) < len(self._extras):
+            self.offer_extras()
         source = self._source.refreshed()
         if self._is_single and source.is_shared and self._append(source):
             return
@@ -320,7 +362,13 @@ class _Source:
     def __init__(self, rollouts: RolloutStorage, device: torch.device) -> None:
         self.rollouts, self._device = rollouts, device
         self.is_shared = rollouts.device.type == device.type == "cpu"
+        self.extras = dict(rollouts.extras)
         self._read()
+
+    def is_of(self, rollouts: RolloutStorage) -> bool:
+        if self.rollouts is not rollouts or len(self.extras) != len(extras := rollouts.extras):
+            return False
+        return not extras or all(self.extras.get(name) is each for name, each in extras.items())
 
     def refreshed(self) -> "_Source":
         if not self.is_shared:
@@ -338,6 +386,7 @@ class _Source:
         self.by_step = {
             "actions": self._moved(rollouts.actions),
             "rewards": self._moved(rollouts.rewards),
+            **{EXTRA + name: self._moved(each) for name, each in self.extras.items()},
         }
         if rollouts.states.numel():
             self.by_step["states"] = self._moved(rollouts.states[:-1])

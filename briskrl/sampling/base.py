@@ -68,9 +68,13 @@ class BaseSampler(ABC):
         failure.where = f" ({known}frame {frame})"
         return failure
 
+    def _observed(self) -> Fields:
+        """Return what a replayed episode must show again."""
+        return self.envs.buffers.observations
+
     def _position(self) -> tuple[Fields, torch.Tensor]:
         """Return each environment's observation and recurrent state, after its recorded steps."""
-        return self.envs.buffers.observations, self.rollouts.states[-1]
+        return self._observed(), self.rollouts.states[-1]
 
     def start(self) -> None:
         try:
@@ -109,7 +113,7 @@ class BaseSampler(ABC):
             envs.buffers.set_next(env, spec.seed, spec.task)
 
         def is_back(env: int) -> bool:
-            now, then = envs.buffers.observations, state["observations"]
+            now, then = self._observed(), state["observations"]
             return is_going[env] and all(np.array_equal(now[k][env], then[k][env]) for k in now)
 
         lost = [env for env in everyone if not is_back(env)]

@@ -59,8 +59,9 @@ class Collector:
     ) -> None:
         self._envs, self._buffers, self.scheduler, self.unroll = envs, buffers, scheduler, unroll
         own = buffers.rows(slice(unroll.envs.start, unroll.envs.stop))
-        # What is copied after each step: the rewards, and unless `observe` does, the observations.
+        # What is copied after each step: all but the observations, if `observe` stores those.
         self._copies = [(_rows(unroll.rewards), own.rewards.data.cast("B"))]
+        self._copies += [(_rows(unroll.extras[k]), x.data.cast("B")) for k, x in own.extras.items()]
         self._first: list[tuple[memoryview, memoryview]] = []
         self._observe = observe
         self._flags = unroll.starts[1:], unroll.terminated, unroll.truncated

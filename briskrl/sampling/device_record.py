@@ -1,6 +1,6 @@
 """What the host must know of a rollout on a device: gathered there, and fetched in one copy."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from briskrl.devices import widest_float
-from briskrl.episodes import SUCCESS_KEYS, SUM, Info
+from briskrl.episodes import SUCCESS_KEYS, Info
 
 Path = tuple[str, ...]
 Columns = dict[Path, Any]  # an info's entries by their keys: one value each, or one for all
@@ -86,19 +86,6 @@ def infos_of(columns: Columns, envs: np.ndarray) -> list[Info]:
                 info = info.setdefault(name, {})
             info[key] = value
     return infos
-
-
-class SumsSoFar:
-    """Adds each episode's sums of `step_infos` to a step's entries."""
-
-    def __init__(self, num_envs: int, keys: Sequence[str]) -> None:
-        self._sums, self._seen = {key: np.zeros(num_envs) for key in keys}, set[str]()
-
-    def apply(self, columns: Columns, ended: np.ndarray) -> None:
-        self._seen |= {key for key in self._sums if (key,) in columns}
-        for key in sorted(self._seen):
-            total = columns[(SUM + key,)] = self._sums[key] + columns.get((key,), 0)
-            self._sums[key] = np.where(ended, 0, total)
 
 
 class SuccessSoFar:

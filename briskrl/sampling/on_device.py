@@ -12,13 +12,13 @@ from briskrl.devices import generator_from, to_device
 from briskrl.envs.adapters.gymnasium_vector import NO_FINAL, VectorEnvs, final_in
 from briskrl.envs.contract import EnvFailure
 from briskrl.envs.scores import score_in
-from briskrl.episodes import Episode, Info, SuccessCriterion
+from briskrl.episodes import SUM, Episode, Info, SuccessCriterion
 from briskrl.errors import UserError, notify_once
 from briskrl.interfaces import Actor, DeviceActor
 from briskrl.rollouts import RolloutStorage, numpy_if_cpu
 from briskrl.sampling.checks import first_non_finite
 from briskrl.sampling.collector import ActionsNotFinite
-from briskrl.sampling.device_record import StepInfos, SuccessSoFar, SumsSoFar, fetch, infos_of
+from briskrl.sampling.device_record import StepInfos, SuccessSoFar, fetch, infos_of
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.seeding import HALF, derive_seed
 from briskrl.spaces.noise import Noise, NoiseProcess
@@ -60,6 +60,8 @@ class DeviceSampler:
         # A filler is the step in which a next-step simulator resets. It ignores the action.
         self._fillers = torch.zeros_like(rollouts.starts)
         self._finals: Tensors = {}  # each step's final observations, if the simulator gives any
+        keys = envs.layout.encoding.step_infos
+        self._extras = {key: torch.zeros_like(rollouts.rewards) for key in keys}
         self._gave_final = np.zeros(rollouts.steps, bool)
         self._steps_done = 0
         rollouts.shuffles_on_device = True
@@ -78,7 +80,7 @@ class DeviceSampler:
         self.rollouts.starts[-1], self._fillers[-1] = True, False
         self._returns, self._lengths = np.zeros(count), np.zeros(count, np.int64)
         self._successes = SuccessSoFar(count)
-        self._sums = SumsSoFar(count, envs.layout.encoding.step_infos)
+        self._sums = dict[str, np.ndarray]()  # of the keys of `step_infos` that have been given
         self._is_cut_short = np.zeros(count, bool)
         if self._stagger_steps and envs.step_counters is not None:
             head_starts = np.arange(count) * self._stagger_steps // count
@@ -138,6 +140,13 @@ class DeviceSampler:
         truncated = rollouts.truncated[step].copy_(truncated.bool() & ~terminated)
         ended = rollouts.starts[step + 1].copy_(terminated | truncated)
         rollouts.rewards[step] = rewards
+        for key, stored in self._extras.items():
+            stored[step].zero_()
+            if (
+                values := envs.step_info(info, key, ended, self._one_each, torch.where)
+            ) is not None:
+                stored[step] = values.masked_fill(is_filler, 0)
+                self._sums.setdefault(key, np.zeros(envs.num_envs))
 
         final, now = final_in(info), self._fields(step + 1)
         has_reset = envs.has_reset(final)
@@ -181,9 +190,11 @@ class DeviceSampler:
         rollouts, faults = self.rollouts, self._layout.faults
         flags = rollouts.starts[1:], rollouts.truncated, self._fillers[:-1]
         own = [rollouts.rewards, *flags, self._sum_of_floats(), *faults.values()]
+        own += self._extras.values()
         fetched = fetch([*(each.to(self._device) for each in own), *infos.tensors])
         rewards, total = fetched[0], fetched[4]
         ended, truncated, void = (each.astype(bool) for each in fetched[1:4])
+        extras = dict(zip(self._extras, fetched[5 + len(faults) :], strict=False))
         for message, applies in zip(faults, fetched[5:], strict=False):
             if applies:
                 raise EnvFailure(range(rollouts.num_envs), message)
@@ -192,6 +203,7 @@ class DeviceSampler:
         if self._gave_final.any():
             self.envs.reset_watch.is_satisfied = True
         rollouts.void[:] = void
+        rollouts.extras.update(self._extras)
         self._store_finals(ended & ~void, truncated)
 
         self.ended_at = {}
@@ -200,13 +212,15 @@ class DeviceSampler:
                 self.envs.reset_watch.see(ended[step])
             if self.envs.layout.encoding.success_rule == "any":
                 self._successes.apply(columns, ended[step])
-            self._sums.apply(columns, ended[step])
+            for key, sums in self._sums.items():
+                sums += extras[key][step]
+                columns[(SUM + key,)] = sums
             self._returns += rewards[step]
             self._lengths += 1
             envs = np.flatnonzero(ended[step] & ~void[step] & ~self._is_cut_short)
             for env, info in zip(envs.tolist(), infos_of(columns, envs), strict=True):
                 self.ended_at[step, env] = self._episode(env, info)
-            for each in (self._returns, self._lengths, self._is_cut_short):
+            for each in (self._returns, self._lengths, self._is_cut_short, *self._sums.values()):
                 each[ended[step]] = 0
         return list(self.ended_at.values())
 

@@ -21,6 +21,7 @@ class Staging:
     def __init__(self, rollouts: RolloutStorage, observations: Fields) -> None:
         self._rollouts, self._observations = rollouts, observations
         self.stored_rewards = self._host(rollouts.rewards)
+        keys = rollouts.layout.encoding.step_infos
         self.unroll = Unroll(
             range(rollouts.num_envs),
             observations={k: numpy_if_cpu(field) for k, field in rollouts.observations.items()},
@@ -31,6 +32,7 @@ class Staging:
             terminated=self._host(rollouts.terminated),
             truncated=self._host(rollouts.truncated),
             void=rollouts.void,
+            extras={key: np.zeros_like(self.stored_rewards) for key in keys},
         )
 
     def _host(self, tensor: torch.Tensor) -> np.ndarray:
@@ -43,6 +45,8 @@ class Staging:
     def finish(self) -> None:
         """Bring the storage and the unroll into agreement, at the end of a rollout."""
         self.stored_rewards[:] = self.unroll.rewards
+        for key, values in self.unroll.extras.items():
+            self._rollouts.extras[key] = values
 
 
 class DeviceStaging(Staging):

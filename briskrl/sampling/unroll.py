@@ -40,6 +40,7 @@ class Unroll:
     terminated: np.ndarray
     truncated: np.ndarray
     void: np.ndarray
+    extras: Fields
     endings: list[EpisodeEnd] = field(default_factory=list)  # in order of time
 
     @classmethod
@@ -55,6 +56,7 @@ class Unroll:
             terminated=np.zeros(shape, bool),
             truncated=np.zeros(shape, bool),
             void=np.zeros(shape, bool),
+            extras={key: np.zeros(shape, np.float32) for key in layout.encoding.step_infos},
         )
 
     @property
@@ -82,6 +84,7 @@ class Unroll:
         return Unroll(
             envs,
             observations={name: array[:, columns] for name, array in self.observations.items()},
+            extras={key: array[:, columns] for key, array in self.extras.items()},
             endings=[ending for ending in self.endings if ending.env in envs],
             **{name: getattr(self, name)[:, columns] for name in ARRAYS},
         )
@@ -91,5 +94,7 @@ class Unroll:
         columns = self.columns(other.envs)
         for name, array in other.observations.items():
             self.observations[name][:, columns] = array
+        for key, array in other.extras.items():
+            self.extras[key][:, columns] = array
         for name in ARRAYS:
             getattr(self, name)[:, columns] = getattr(other, name)

@@ -1,7 +1,5 @@
 """Split Gymnasium's batched infos by environment."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from briskrl.envs.infos import plain_info
@@ -13,13 +11,13 @@ class LastValues:
 
     Args:
         shares_numbers: whether a single number is every environment's, as in a simulator's log.
-        summed: the keys whose sums are kept too.
+
+    Attributes:
+        sums: of the keys of `step_infos` that have been given.
     """
 
-    def __init__(
-        self, count: int, keeps_success: bool, shares_numbers: bool, summed: Sequence[str] = ()
-    ) -> None:
-        self._sums = {key: np.zeros(count) for key in summed}
+    def __init__(self, count: int, keeps_success: bool, shares_numbers: bool) -> None:
+        self.sums: dict[str, np.ndarray] = {}
         self._shares_numbers = shares_numbers
         self._count, self._keeps_success = count, keeps_success
         self._values: dict[str, tuple[np.ndarray, np.ndarray]] = {}
@@ -44,8 +42,6 @@ class LastValues:
                 if self._keeps_success and key in SUCCESS_KEYS:
                     fresh &= ~(present & last.astype(bool))
                 last[fresh], present[fresh] = values.ravel()[fresh], True
-                if key in self._sums:
-                    self._sums[key][fresh] += values.ravel()[fresh].astype(float)
 
     @property
     def _shapes(self) -> tuple[tuple[int, ...], ...]:
@@ -56,6 +52,6 @@ class LastValues:
         for key, (last, present) in self._values.items():
             if present[index]:
                 found[key], present[index] = last[index], False
-        for key in self._sums.keys() & self._values.keys():
-            found[SUM + key], self._sums[key][index] = self._sums[key][index], 0
+        for key, sums in self.sums.items():
+            found[SUM + key], sums[index] = sums[index], 0
         return plain_info(found)

@@ -1,6 +1,7 @@
 """Adapt Gymnasium's vector environments, and those that follow their interface."""
 
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from briskrl.envs.adapters.batched import BatchedEnvs, map_nested
 from briskrl.envs.adapters.old_gym import convert_space
 from briskrl.envs.adapters.reset_watch import ResetWatch
 from briskrl.envs.contract import Ending, Indices, may_change
-from briskrl.envs.identity import vector_layers
+from briskrl.envs.identity import counts_steps, vector_layers
 from briskrl.envs.infos import warn_of_late_mask
 from briskrl.episodes import Info
 from briskrl.errors import UserError, notify_once
@@ -51,6 +52,7 @@ class VectorEnvs(BatchedEnvs):
         self.reset_watch = ResetWatch(self.num_envs)
         self.reset_watch.is_satisfied = self._mode != "none" or not self.has_reset(None)
         self.is_alone = getattr(env, "is_alone", False)
+        self._resets_by_index = counts_steps(env)
         self._mask_method = getattr(env, "action_masks", None)
         inner = self._unwrapped
         if hasattr(inner, "call") and all(inner.call("has_wrapper_attr", "action_masks")):
@@ -112,10 +114,8 @@ class VectorEnvs(BatchedEnvs):
 
     def _reset(self, seed: int | None) -> None:
         result = self.reset_source(seed)
-        encoding = self.layout.encoding
-        self._infos = LastValues(
-            self.num_envs, encoding.success_rule == "any", bool(self.device), encoding.step_infos
-        )
+        keeps_success = self.layout.encoding.success_rule == "any"
+        self._infos = LastValues(self.num_envs, keeps_success, bool(self.device))
         self._filling = np.zeros(self.num_envs, bool)
         self.reset_watch.restart()
         observations, info = _to_host(result)
@@ -138,6 +138,11 @@ class VectorEnvs(BatchedEnvs):
         if has_final_info:
             self._infos.update({key: info[key] for key in _MONITOR_KEYS & info.keys()}, ended)
             self._infos.update(info["final_info"], ended)
+        for key, stored in self.buffers.extras.items():
+            stored[:] = 0
+            if (values := self.step_info(info, key, ended, self._one_each, np.where)) is not None:
+                stored[:] = values = np.where(filled, 0, values).astype(float)
+                self._infos.sums[key] = self._infos.sums.get(key, 0) + values
 
         final = final_in(info)
         self.reset_watch.is_satisfied |= final is not None
@@ -168,6 +173,32 @@ class VectorEnvs(BatchedEnvs):
         if np.size(value) > self.num_envs:
             raise UserError(f"its rewards or flags have the shape {np.shape(value)}. {ONE_REWARD}")
         return np.reshape(value, self.num_envs) if np.ndim(value) else np.full(self.num_envs, value)
+
+    def step_info(
+        self, info: Info, key: str, ended: Any, one_each: Callable[[Any], Any], where: Any
+    ) -> Any:
+        """Return each environment's number under a key, or None if none has the key.
+
+        Args:
+            ended, one_each, where: all for NumPy's arrays, or all for tensors.
+        """
+
+        def read(part: Info) -> Any:
+            if part.get(key) is None:
+                return 0
+            try:
+                values, mask = one_each(part[key]), part.get(f"_{key}")
+                return 1.0 * (values if mask is None else where(one_each(mask) != 0, values, 0))
+            except (UserError, TypeError, ValueError, RuntimeError):
+                raise UserError(f"info[{key!r}] is not one number for each environment.") from None
+
+        if not isinstance(final := info.get("final_info"), dict):
+            final = info
+        elif self._resets_by_index:  # as in ManiSkill: every row of the rest is from the reset
+            info = final
+        if info.get(key) is None and final.get(key) is None:
+            return None
+        return where(ended, read(final), read(info))
 
     def checked(self, info: object) -> Info:
         if not isinstance(info, dict):

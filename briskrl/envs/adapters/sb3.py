@@ -6,7 +6,7 @@ from briskrl.envs.adapters.batched import BatchedEnvs, map_nested
 from briskrl.envs.adapters.old_gym import convert_space
 from briskrl.envs.contract import Ending, Indices, may_change
 from briskrl.envs.identity import vector_layers
-from briskrl.envs.infos import merger, plain_info, warn_of_late_mask
+from briskrl.envs.infos import merger, note_step_infos, plain_info, warn_of_late_mask
 from briskrl.episodes import Info
 from briskrl.errors import notify_once
 from briskrl.spaces.layout import Encoding
@@ -71,10 +71,12 @@ class Sb3Envs(BatchedEnvs):
         self.buffers.rewards[:], dones = as_array(rewards).ravel(), as_array(dones).ravel()
         self._scores.add_step()
         endings, newest, encoding = [], list(infos), self.layout.encoding
-        merge = merger(encoding)
+        merge = merger(encoding.success_rule)
         for index, info in enumerate(infos):
             seen = self._infos[index]
             merge(seen, info)
+            if self.buffers.extras:
+                note_step_infos(self.buffers.extras, index, seen, info)
             if dones[index]:
                 final = seen.pop("terminal_observation", None)
                 truncated = seen.pop("TimeLimit.truncated", False)

@@ -16,10 +16,9 @@ from briskrl.envs.games.openspiel import OpenSpielGame
 from briskrl.envs.games.pettingzoo import adapt_pettingzoo
 from briskrl.envs.games.record import GameRecord
 from briskrl.envs.games.traits import GameTraits, check_cloning, examine
-from briskrl.envs.infos import merger
+from briskrl.envs.infos import merger, note_step_infos
 from briskrl.episodes import Info
 from briskrl.errors import UserError
-from briskrl.spaces.layout import Encoding
 from briskrl.spaces.observations import MASK_KEY
 from briskrl.spaces.values import as_array
 
@@ -55,13 +54,11 @@ class GameAsEnv(gymnasium.Env[np.ndarray, Any]):
         if options.shows_state:
             self.game.reset(0, None)
             state_size = as_array(self.game.state()).size
-        self.record = record = GameRecord(self.game, state_size)
+        self.record = record = GameRecord(self.game, state_size, options.step_infos)
         self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (record.size,), np.float32)
         self.action_space = record.action_space
         self._blank, self._row = record.blank(), record.blank()
-        self._merge_info = merger(
-            Encoding(success_rule=options.success_rule, step_infos=options.step_infos)
-        )
+        self._merge_info = merger(options.success_rule)
 
     def traits(self) -> GameTraits:
         """It plays a few games, so it must be reset afterwards."""
@@ -109,9 +106,6 @@ class GameAsEnv(gymnasium.Env[np.ndarray, Any]):
             if reward:
                 self.returns[seat] += reward
                 row[record.rewards.start + seat] = reward
-        for seat, info in game.infos.items():
-            if info:
-                self._merge_info(self._infos[seat], info)
         for seat, (terminated, view) in game.ended.items():
             self._end(seat, terminated, view)
         if is_cut:
@@ -124,6 +118,14 @@ class GameAsEnv(gymnasium.Env[np.ndarray, Any]):
                 assert view is not None
                 record.write(row, seat, view)
                 row[record.acting.start + seat] = 1
+        for seat, info in game.infos.items():
+            if info:
+                self._merge_info(self._infos[seat], info)
+        if record.extras:
+            extras = {key: row[entries] for key, entries in record.extras.items()}
+            for seat, moves in enumerate(self._moves):  # before a move, its info is the reset's
+                info = (game.infos.get(seat) or {}) if moves else {}
+                note_step_infos(extras, seat, self._infos[seat], info)
         if self._options.shows_state and (not game.is_over or row[record.truncated].any()):
             row[record.state] = as_array(game.state()).ravel()
 

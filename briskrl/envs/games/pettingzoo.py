@@ -145,7 +145,8 @@ class TurnBasedGame(_PettingZooGame):
         key = self._keys[seat]
         if seat not in self.infos and key not in self.env.agents:
             return None
-        info = self.infos[seat] if seat in self.infos else self.env.infos.get(key)
+        # At our time limit, this is how a waiting agent gets the info that its turn would bring.
+        info = self.infos.setdefault(seat, self.env.infos.get(key) or {})
         return _view(self.env.observe(key), info)
 
     def rules(self) -> Rules:

@@ -1,11 +1,13 @@
 """All that a game shows after a step, as one row of floats; and all its actions, as another.
 
-    0, 1 | acting | terminated | truncated | rewards | state | each seat's mask and observation
+    0, 1 | acting | terminated | truncated | rewards | state | each seat's view | extras
 
-The flags and the rewards have an entry for each seat. A seat's view stays until it has a new one.
+The flags, the rewards and each key of `step_infos` have an entry for each seat. A view is a mask
+and an observation, and stays until the seat has a new one.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,7 +52,7 @@ class SeatRecord(NamedTuple):
 class GameRecord:
     """Where everything lies in those two rows."""
 
-    def __init__(self, game: Game, state_size: int = 0) -> None:
+    def __init__(self, game: Game, state_size: int = 0, step_infos: Sequence[str] = ()) -> None:
         count, self.size = len(game.agents), 2
         self.acting, self.terminated, self.truncated, self.rewards = map(self._take, [count] * 4)
         self.status = slice(self.acting.start, self.rewards.stop)
@@ -75,6 +77,8 @@ class GameRecord:
             self._seat(name, space, slots[slot_of[owner]], slot_of[owner], starts)
             for name, space, owner in zip(game.agents, game.observation_spaces, owners, strict=True)
         ]
+        self.without_extras = slice(self.size)
+        self.extras = {key: self._take(count) for key in step_infos}
 
     def _take(self, count: int) -> slice:
         self.size += count
@@ -147,6 +151,9 @@ class GameRecord:
         for number, seat in enumerate(self.seats):
             if entry == self.rewards.start + number:
                 return f"{seat.name}'s reward"
+            for key, entries in self.extras.items():
+                if entry == entries.start + number:
+                    return f"{seat.name}'s info[{key!r}]"
             if any(leaf.entries.start <= entry < leaf.entries.stop for leaf in seat.leaves):
                 return f"an entry of {seat.name}'s observation"
         return "an entry of the state" if entry < self.state.stop else "an action mask"

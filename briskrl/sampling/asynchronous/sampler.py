@@ -333,6 +333,8 @@ class AsyncSampler(BaseSampler):
         for name in ("starts", "actions", "log_probs", "rewards", "terminated", "truncated"):
             joined = np.concatenate([getattr(unroll, name) for unroll in unrolls], axis=1)
             getattr(rollouts, name).copy_(torch.from_numpy(joined))
+        for key in unrolls[0].extras:
+            rollouts.extras[key] = np.hstack([unroll.extras[key] for unroll in unrolls])
         states = np.concatenate([each.first_states for each in kept])
         rollouts.states[0].copy_(torch.from_numpy(states))
         rollouts.void[:] = False
