@@ -23,11 +23,11 @@ EnvFactory = Callable[..., object]  # takes `rank` and `seed`; returns an enviro
 _ENVPOOL_PROTOCOL = ("episodic_life", "reward_clip", "use_fire_reset")
 
 
-@dataclass(frozen=True)
+@dataclass
 class EnvRecipe:
     """How to build an environment. It pickles, so that workers can build theirs."""
 
-    builder: Callable[..., object]
+    env: EnvSetting
     evaluating: bool = False
     num_envs: int = 1
     env_kwargs: Mapping[str, object] = field(default_factory=dict)
@@ -38,6 +38,9 @@ class EnvRecipe:
     render_mode: str | None = None
     atari_protocol: bool = False
     frame_padding: Padding = "first"
+
+    def __post_init__(self) -> None:
+        self.builder = resolve_env(self.env)
 
     def __call__(self, rank: int, seed: int) -> object:
         context = {"rank": rank, "seed": seed, "evaluating": self.evaluating}
@@ -94,41 +97,15 @@ class EnvRecipe:
         return env
 
 
+env_recipe = EnvRecipe
+
+
 def _wrapped(env: Any, wrapper: WrapperSetting) -> object:
     if not isinstance(wrapper, dict):
         return (locate(wrapper) if isinstance(wrapper, str) else wrapper)(env)
     if "_target_" not in wrapper:
         raise UserError(f"The entry {wrapper} of wrappers has no _target_.")
     return instantiate(wrapper, env)
-
-
-def env_recipe(
-    env: EnvSetting,
-    env_kwargs: Mapping[str, object],
-    wrappers: Sequence[WrapperSetting],
-    max_episode_steps: int | None,
-    frame_stack: int,
-    atari_preprocessing: bool,
-    *,
-    evaluating: bool,
-    num_envs: int,
-    render_mode: str | None = None,
-    atari_protocol: bool = False,
-    frame_padding: Padding = "first",
-) -> EnvRecipe:
-    return EnvRecipe(
-        resolve_env(env),
-        evaluating=evaluating,
-        num_envs=num_envs,
-        env_kwargs=env_kwargs,
-        wrappers=wrappers,
-        max_episode_steps=max_episode_steps,
-        frame_stack=frame_stack,
-        atari_preprocessing=atari_preprocessing,
-        render_mode=render_mode,
-        atari_protocol=atari_protocol,
-        frame_padding=frame_padding,
-    )
 
 
 def is_batched(env: object) -> bool:
