@@ -199,8 +199,10 @@ class RolloutStorage:
             return flat
         return flat[to_device(np.flatnonzero(~self.void), self.device)]
 
-    def store_last_observations(self, rows: np.ndarray, fields: Mapping[str, Array]) -> None:
-        """Keep the last observations of the episodes that ended at these rows."""
+    def store_last_observations(
+        self, rows: np.ndarray, fields: Mapping[str, Array], truncated: np.ndarray | None = None
+    ) -> None:
+        """Keep the last observations of the episodes that ended at these rows, some `truncated`."""
         count = len(rows)
         for name, field in fields.items():
             if count > len(self._lasts[name]):
@@ -209,6 +211,11 @@ class RolloutStorage:
             numpy_if_cpu(self._lasts[name])[:count] = self._on_device(field)
         places = numpy_if_cpu(self._last_places).reshape(-1)
         places[self._on_device(rows)] = self._on_device(np.arange(count))
+        if truncated is not None and (len(self.final_rows) or truncated.any()):
+            self.final_rows, chosen = rows[truncated], self._on_device(np.flatnonzero(truncated))
+            self.final_observations = {
+                name: torch.as_tensor(numpy_if_cpu(x)[chosen]) for name, x in self._lasts.items()
+            }
 
     def _on_device(self, array: Array) -> Array:
         return array if self._last_places.is_cpu else to_device(array, self.device)

@@ -171,13 +171,7 @@ class MoveStreams:
         rollouts, places = self.rollouts, sorted(self._lasts)
         lasts = rollouts.layout.observations.stack([self._lasts[place] for place in places])
         rows = np.array([step * rollouts.num_envs + column for step, column in places], np.int64)
-        rollouts.store_last_observations(rows, lasts)
-        is_truncated = rollouts.truncated.cpu().numpy().ravel()[rows]
-        rollouts.final_rows = rows[is_truncated]
-        rollouts.final_observations = {
-            name: torch.from_numpy(field[is_truncated]).to(rollouts.device)
-            for name, field in lasts.items()
-        }
+        rollouts.store_last_observations(rows, lasts, self._moves["truncated"].ravel()[rows])
 
     def _begin_with(
         self, columns: np.ndarray, moves: Fields, lasts: dict[tuple[int, int], Fields]

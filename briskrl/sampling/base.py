@@ -147,19 +147,14 @@ class BaseSampler(ABC):
             [end.step * rollouts.num_envs + column for column, end in endings], np.int64
         )
         lasts = layout.stack([end.final for _, end in endings])
-        rollouts.store_last_observations(rows, lasts)
-
-        truncated = [position for position, (_, end) in enumerate(endings) if end.is_truncated]
-        if not truncated and not len(rollouts.final_rows):
+        truncated = np.array([end.is_truncated for _, end in endings], bool)
+        rollouts.store_last_observations(rows, lasts, truncated)
+        if not len(rollouts.final_rows):
             return
-        finals = {name: field[truncated] for name, field in lasts.items()}
-        if fault := first_non_finite(layout, {name: field[None] for name, field in finals.items()}):
-            end = endings[truncated[fault.column]][1]
+        finals = {name: field[None, truncated] for name, field in lasts.items()}
+        if fault := first_non_finite(layout, finals):
+            end = endings[np.flatnonzero(truncated)[fault.column]][1]
             raise self._locate(EnvFailure([end.env], fault.cause), end.step)
-        rollouts.final_rows = rows[truncated]
-        rollouts.final_observations = {
-            name: torch.from_numpy(field).to(rollouts.device) for name, field in finals.items()
-        }
 
     def restart(self) -> None:
         """Drop the episodes in progress, since something else has used the environments."""

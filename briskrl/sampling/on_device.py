@@ -275,10 +275,8 @@ class DeviceSampler:
                 given = self._finals[name].flatten(0, 1)[chosen]
                 is_valid = is_given & given.flatten(1).isfinite().all(dim=1)
                 lasts[name] = given.where(is_valid.view(-1, *[1] * (given.ndim - 1)), before)
-        rollouts.store_last_observations(rows, {k: numpy_if_cpu(x) for k, x in lasts.items()})
-        places = np.flatnonzero(truncated.ravel()[rows])
-        rollouts.final_rows, chosen = rows[places], to_device(places, rollouts.device)
-        rollouts.final_observations = {name: field[chosen] for name, field in lasts.items()}
+        lasts = {name: numpy_if_cpu(field) for name, field in lasts.items()}
+        rollouts.store_last_observations(rows, lasts, truncated.ravel()[rows])
 
     def redraw_tasks(self) -> None:
         pass
