@@ -33,7 +33,7 @@ class Scorekeeper(gymnasium.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, Info]:
         result = self.env.step(action)
         reward, terminated, truncated = result[1:4]
-        self._total += reward if type(reward) is float else as_number(reward, "the reward")
+        self._total += as_number(reward, "the reward")
         self._steps += 1
         if (terminated or truncated) and (
             as_flag(terminated, "terminated") or as_flag(truncated, "truncated")

@@ -29,6 +29,8 @@ def as_array(value: Any) -> np.ndarray:
 
 
 def as_number(value: object, what: str) -> float:
+    if isinstance(value, (float, int)):
+        return float(value)
     try:
         array = as_array(value)
     except ValueError:  # ragged

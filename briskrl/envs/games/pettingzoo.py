@@ -27,10 +27,6 @@ def _view(observation: Any, info: Info | None) -> View:
     return observation, info.get(MASK_KEY) if info else None
 
 
-def _number(reward: Any) -> float:
-    return float(reward) if isinstance(reward, float | int) else as_number(reward, "the reward")
-
-
 class _PettingZooGame(Game):
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -91,7 +87,7 @@ class TurnBasedGame(_PettingZooGame):
         self._paid[seat] = 0.0
         if self.stated is not None:
             for key, reward in getattr(self.env, "rewards", {}).items():
-                self.stated[self._seat(key)] += _number(reward)
+                self.stated[self._seat(key)] += as_number(reward, "the reward")
         self._advance()
 
     def about_rewards(self) -> str | None:
@@ -128,7 +124,7 @@ class TurnBasedGame(_PettingZooGame):
     def _pay(self, earned: Mapping[object, Any]) -> None:
         for key, total in earned.items():
             seat = self._seat(key)
-            if reward := _number(total) - self._paid[seat]:
+            if reward := as_number(total, "the reward") - self._paid[seat]:
                 self._paid[seat] += reward
                 self.rewards[seat] += reward
                 self.returns[seat] += reward
@@ -234,7 +230,7 @@ class ParallelGame(_PettingZooGame):
         seats = self._seats
         self.rewards = [0.0] * len(self.agents)
         for key, reward in rewards.items():
-            self.rewards[self._seat(key)] = _number(reward)
+            self.rewards[self._seat(key)] = as_number(reward, "the reward")
         self.infos = {seats[key]: info for key, info in (infos or {}).items() if key in seats}
         self._views = {
             (seat := self._seat(key)): _view(observation, self.infos.get(seat))

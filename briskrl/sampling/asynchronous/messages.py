@@ -1,6 +1,5 @@
 """What the learner and its workers send each other, and the memory that they share."""
 
-import random
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +8,7 @@ from briskrl.envs.shared_memory import map_shared
 from briskrl.errors import UserError
 from briskrl.interfaces import PortableActor
 from briskrl.sampling.collector import Cuts
-from briskrl.sampling.scheduler import Assignment, EpisodeScheduler, Mixture
+from briskrl.sampling.scheduler import Assignment, EpisodeScheduler, Mixture, Replays
 from briskrl.sampling.unroll import Unroll
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.noise import Noise
@@ -83,14 +82,10 @@ class WorkerError(NamedTuple):
 
 
 class Receipt(NamedTuple):
-    """The answer to an unroll: room for another, and what to schedule. It is a `ReplaySource`."""
+    """The answer to an unroll: room for another, and what to schedule."""
 
     mixture: Mixture
-    probability: float  # of a replay
-    replays: list[tuple[int, int]]  # drawn in advance from the failure buffer
-
-    def draw(self, generator: random.Random) -> tuple[int, int]:
-        return generator.choice(self.replays)
+    replays: Replays | None  # drawn in advance from the failure buffer
 
 
 class ActRequest(NamedTuple):

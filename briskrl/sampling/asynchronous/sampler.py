@@ -32,7 +32,7 @@ from briskrl.sampling.asynchronous.messages import (
 from briskrl.sampling.asynchronous.worker import AsyncWorker
 from briskrl.sampling.base import BaseSampler
 from briskrl.sampling.checks import first_non_finite
-from briskrl.sampling.scheduler import EpisodeScheduler
+from briskrl.sampling.scheduler import EpisodeScheduler, Replays
 from briskrl.seeding import derive_seed
 from briskrl.spaces.observations import Fields
 
@@ -247,13 +247,12 @@ class AsyncSampler(BaseSampler):
             raise self._locate(message.error, 0)
 
     def _send_receipt(self, worker: Worker) -> None:
-        source = self.scheduler.replays
-        receipt = Receipt(self.scheduler.mixture, probability=0.0, replays=[])
+        source, replays = self.scheduler.replays, None
         if source is not None and source.probability > 0:
-            replays = [source.draw(self._replay_generator) for _ in range(_REPLAYS_DRAWN)]
-            receipt = Receipt(self.scheduler.mixture, source.probability, replays)
+            drawn = [source.draw(self._replay_generator) for _ in range(_REPLAYS_DRAWN)]
+            replays = Replays(source.probability, drawn)
         with suppress(ConnectionError):  # `_receive` reports it
-            worker.unrolls.send(receipt)
+            worker.unrolls.send(Receipt(self.scheduler.mixture, replays))
 
     def redraw_tasks(self) -> None:
         """Each worker does this itself, when the receipt for its next unroll brings the change."""

@@ -84,7 +84,7 @@ class AsyncWorker(Service):
 
     def _take_receipt(self, receipt: Receipt) -> None:
         self._room += 1
-        self._scheduler.replays = receipt if receipt.probability else None
+        self._scheduler.replays = receipt.replays
         if receipt.mixture != self._scheduler.mixture:
             self._scheduler.set_mixture(receipt.mixture)
             self._scheduler.redraw_tasks(self._unroll.envs, self._context.buffers)
