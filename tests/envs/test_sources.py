@@ -131,7 +131,9 @@ def test_real_libraries_give_whole_episodes(fit, settings):
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-def test_ales_native_vector_environment(fit, mode):
+def test_ales_native_vector_environment(fit, mode, monkeypatch):
+    monkeypatch.setattr(gym.vector.VectorEnv, "metadata", {})  # ALE writes its mode into this
+
     def make():
         import ale_py
 
