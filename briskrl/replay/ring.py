@@ -227,12 +227,15 @@ class Ring:
     # Adding
 
     def add(self, rollouts: RolloutStorage) -> None:
-        if self._source is None or not self._source.is_of(rollouts):
-            self._source = _Source(rollouts, self.device)
-            self.hold_extras({k: _on_host(x[0]) for k, x in self._source.extras.items()})
-        elif len(self.slots.extras) < len(self._extras):
+        source, extras = self._source, rollouts.extras
+        has_changed = source and (extras or source.extras) and not source.has(extras)
+        if source is None or source.rollouts is not rollouts or has_changed:
+            source = self._source = _Source(rollouts, self.device)
+            self.hold_extras({name: _on_host(each[0]) for name, each in extras.items()})
+        elif extras and len(self.slots.extras) < len(extras):
             self.offer_extras()
-        source = self._source.refreshed()
+        if not source.is_shared:
+            source.read()
         if self._is_single and source.is_shared and self._append(source):
             return
         firsts = self.heads.copy()
@@ -363,22 +366,18 @@ class _Source:
         self.rollouts, self._device = rollouts, device
         self.is_shared = rollouts.device.type == device.type == "cpu"
         self.extras = dict(rollouts.extras)
-        self._read()
+        self.read()
 
-    def is_of(self, rollouts: RolloutStorage) -> bool:
-        if self.rollouts is not rollouts or len(self.extras) != len(extras := rollouts.extras):
-            return False
-        return not extras or all(self.extras.get(name) is each for name, each in extras.items())
-
-    def refreshed(self) -> "_Source":
-        if not self.is_shared:
-            self._read()
-        return self
+    def has(self, extras: Extras) -> bool:
+        """Whether it reads these very tensors."""
+        return [(k, id(x)) for k, x in extras.items()] == [
+            (k, id(x)) for k, x in self.extras.items()
+        ]
 
     def _moved(self, tensor: Tensor) -> Array:
         return numpy_if_cpu(tensor.to(self._device))
 
-    def _read(self) -> None:
+    def read(self) -> None:
         rollouts = self.rollouts
         self.observations = {k: self._moved(each) for k, each in rollouts.observations.items()}
         self.starts = self._moved(rollouts.starts)

@@ -432,6 +432,14 @@ def test_a_loss_on_the_buffers_extras_is_fused_and_resumes_exactly(learn):  # no
 
 
 @SLOW
+def test_a_buffer_on_a_device_has_them_in_a_graph(learn, device):  # noqa: F811
+    settings = IDLE | {"backend": "auto", "device": device, "callbacks": [Doubling()]}
+    assert_same_learning(
+        *(learn("dqn", charging(), **settings, cuda_graphs=x) for x in (False, True))
+    )
+
+
+@SLOW
 def test_a_buffer_offers_a_new_key_once_all_its_steps_have_it(learn):  # noqa: F811
     def run(frames, keys):
         settings = IDLE | {"num_frames": frames, "step_infos": keys, "log_dir": "run"}

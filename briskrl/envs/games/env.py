@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from briskrl.envs.games.contract import Game, View, is_openspiel
+from briskrl.envs.games.contract import View, is_openspiel
 from briskrl.envs.games.openspiel import OpenSpielGame
 from briskrl.envs.games.pettingzoo import adapt_pettingzoo
 from briskrl.envs.games.record import GameRecord
@@ -38,15 +38,14 @@ class GameOptions(NamedTuple):
     env_conventions: bool = True
 
 
-def adapt_game(game: object, reseeds: bool = True) -> Game:
-    return OpenSpielGame(game, reseeds) if is_openspiel(game) else adapt_pettingzoo(game)
-
-
 class GameAsEnv(gymnasium.Env[np.ndarray, Any]):
     """Its reward is the first seat's. Its last info is `results`."""
 
     def __init__(self, built: object, options: GameOptions) -> None:
-        self.game, self._options = adapt_game(built, options.env_conventions), options
+        self._options, reseeds = options, options.env_conventions
+        self.game = (
+            OpenSpielGame(built, reseeds) if is_openspiel(built) else adapt_pettingzoo(built)
+        )
         self.env = self.game if is_openspiel(built) else built  # copies may share an OpenSpiel game
         self.render_mode = getattr(built, "render_mode", None)
         self.metadata = {"render_fps": 2} | dict(getattr(built, "metadata", None) or {})
