@@ -9,6 +9,7 @@ from torch import Tensor
 
 from briskrl.devices import to_device
 from briskrl.minibatches import Array, Minibatch, Moments, Shuffle
+from briskrl.spaces.extras import Extras, RolloutExtras
 from briskrl.spaces.layout import Layout
 
 
@@ -26,6 +27,7 @@ class Batch(NamedTuple):
     returns: Tensor
     moments: Moments | None = None
     next_observations: Mapping[str, Tensor] = {}  # what each action led to, for all steps
+    extras: Mapping[str, Tensor] = Extras()  # `rollouts.extras`, for the steps that count
 
 
 def numpy_if_cpu(array: Array) -> Array:
@@ -143,6 +145,8 @@ class RolloutStorage:
         self.rewards = zeros(steps)
         self.terminated = zeros(steps, dtype=torch.bool)
         self.truncated = zeros(steps, dtype=torch.bool)
+        self._extras = RolloutExtras(steps, num_envs, device)
+        self._extras.update({key: zeros(steps) for key in layout.encoding.step_infos})
         # The true last observation of each truncated episode, and its step * num_envs + column.
         self.final_observations = {
             name: field.new_zeros(0, *field.shape[2:]) for name, field in self.observations.items()
@@ -169,6 +173,15 @@ class RolloutStorage:
         self.carried_by_env = np.zeros(num_envs, np.float32)  # if it is lagged: after it
 
     @property
+    def extras(self) -> RolloutExtras:
+        """Each key of `step_infos`, and any tensors of (steps, envs, ...) that a method adds."""
+        return self._extras
+
+    @extras.setter
+    def extras(self, tensors: Mapping[str, Tensor]) -> None:
+        self._extras.update(tensors)
+
+    @property
     def size(self) -> int:
         return self.steps * self.num_envs
 
@@ -186,8 +199,10 @@ class RolloutStorage:
             return flat
         return flat[to_device(np.flatnonzero(~self.void), self.device)]
 
-    def store_last_observations(self, rows: np.ndarray, fields: Mapping[str, Array]) -> None:
-        """Keep the last observations of the episodes that ended at these rows."""
+    def store_last_observations(
+        self, rows: np.ndarray, fields: Mapping[str, Array], truncated: np.ndarray | None = None
+    ) -> None:
+        """Keep the last observations of the episodes that ended at these rows, some `truncated`."""
         count = len(rows)
         for name, field in fields.items():
             if count > len(self._lasts[name]):
@@ -196,6 +211,11 @@ class RolloutStorage:
             numpy_if_cpu(self._lasts[name])[:count] = self._on_device(field)
         places = numpy_if_cpu(self._last_places).reshape(-1)
         places[self._on_device(rows)] = self._on_device(np.arange(count))
+        if truncated is not None and (len(self.final_rows) or truncated.any()):
+            self.final_rows, chosen = rows[truncated], self._on_device(np.flatnonzero(truncated))
+            self.final_observations = {
+                name: torch.as_tensor(numpy_if_cpu(x)[chosen]) for name, x in self._lasts.items()
+            }
 
     def _on_device(self, array: Array) -> Array:
         return array if self._last_places.is_cpu else to_device(array, self.device)
@@ -287,6 +307,7 @@ class RolloutStorage:
             advantages=gather(self.advantages, scored),
             returns=gather(self.returns, scored),
             next_observations=_NextObservations(self, rows),
+            extras=self.extras.map(lambda tensor: gather(tensor, scored)),
         )
 
 

@@ -68,9 +68,13 @@ class BaseSampler(ABC):
         failure.where = f" ({known}frame {frame})"
         return failure
 
+    def _observed(self) -> Fields:
+        """Return what a replayed episode must show again."""
+        return self.envs.buffers.observations
+
     def _position(self) -> tuple[Fields, torch.Tensor]:
         """Return each environment's observation and recurrent state, after its recorded steps."""
-        return self.envs.buffers.observations, self.rollouts.states[-1]
+        return self._observed(), self.rollouts.states[-1]
 
     def start(self) -> None:
         try:
@@ -109,7 +113,7 @@ class BaseSampler(ABC):
             envs.buffers.set_next(env, spec.seed, spec.task)
 
         def is_back(env: int) -> bool:
-            now, then = envs.buffers.observations, state["observations"]
+            now, then = self._observed(), state["observations"]
             return is_going[env] and all(np.array_equal(now[k][env], then[k][env]) for k in now)
 
         lost = [env for env in everyone if not is_back(env)]
@@ -143,19 +147,14 @@ class BaseSampler(ABC):
             [end.step * rollouts.num_envs + column for column, end in endings], np.int64
         )
         lasts = layout.stack([end.final for _, end in endings])
-        rollouts.store_last_observations(rows, lasts)
-
-        truncated = [position for position, (_, end) in enumerate(endings) if end.is_truncated]
-        if not truncated and not len(rollouts.final_rows):
+        truncated = np.array([end.is_truncated for _, end in endings], bool)
+        rollouts.store_last_observations(rows, lasts, truncated)
+        if not len(rollouts.final_rows):
             return
-        finals = {name: field[truncated] for name, field in lasts.items()}
-        if fault := first_non_finite(layout, {name: field[None] for name, field in finals.items()}):
-            end = endings[truncated[fault.column]][1]
+        finals = {name: field[None, truncated] for name, field in lasts.items()}
+        if fault := first_non_finite(layout, finals):
+            end = endings[np.flatnonzero(truncated)[fault.column]][1]
             raise self._locate(EnvFailure([end.env], fault.cause), end.step)
-        rollouts.final_rows = rows[truncated]
-        rollouts.final_observations = {
-            name: torch.from_numpy(field).to(rollouts.device) for name, field in finals.items()
-        }
 
     def restart(self) -> None:
         """Drop the episodes in progress, since something else has used the environments."""

@@ -32,7 +32,7 @@ from briskrl.sampling.asynchronous.messages import (
 from briskrl.sampling.asynchronous.worker import AsyncWorker
 from briskrl.sampling.base import BaseSampler
 from briskrl.sampling.checks import first_non_finite
-from briskrl.sampling.scheduler import EpisodeScheduler
+from briskrl.sampling.scheduler import EpisodeScheduler, Replays
 from briskrl.seeding import derive_seed
 from briskrl.spaces.observations import Fields
 
@@ -247,13 +247,12 @@ class AsyncSampler(BaseSampler):
             raise self._locate(message.error, 0)
 
     def _send_receipt(self, worker: Worker) -> None:
-        source = self.scheduler.replays
-        receipt = Receipt(self.scheduler.mixture, probability=0.0, replays=[])
+        source, replays = self.scheduler.replays, None
         if source is not None and source.probability > 0:
-            replays = [source.draw(self._replay_generator) for _ in range(_REPLAYS_DRAWN)]
-            receipt = Receipt(self.scheduler.mixture, source.probability, replays)
+            drawn = [source.draw(self._replay_generator) for _ in range(_REPLAYS_DRAWN)]
+            replays = Replays(source.probability, drawn)
         with suppress(ConnectionError):  # `_receive` reports it
-            worker.unrolls.send(receipt)
+            worker.unrolls.send(Receipt(self.scheduler.mixture, replays))
 
     def redraw_tasks(self) -> None:
         """Each worker does this itself, when the receipt for its next unroll brings the change."""
@@ -333,6 +332,8 @@ class AsyncSampler(BaseSampler):
         for name in ("starts", "actions", "log_probs", "rewards", "terminated", "truncated"):
             joined = np.concatenate([getattr(unroll, name) for unroll in unrolls], axis=1)
             getattr(rollouts, name).copy_(torch.from_numpy(joined))
+        for key in unrolls[0].extras:
+            rollouts.extras[key] = np.hstack([unroll.extras[key] for unroll in unrolls])
         states = np.concatenate([each.first_states for each in kept])
         rollouts.states[0].copy_(torch.from_numpy(states))
         rollouts.void[:] = False
