@@ -37,7 +37,7 @@ from briskrl.datasets.source import DatasetSource
 from briskrl.distributed import ProcessGroup
 from briskrl.envs.contract import Envs
 from briskrl.envs.frames import Padding
-from briskrl.envs.make import EnvSetting, WrapperSetting, env_recipe
+from briskrl.envs.make import EnvRecipe, EnvSetting, WrapperSetting
 from briskrl.episodes import Episode, SuccessCriterion
 from briskrl.errors import UserError
 from briskrl.interfaces import Sampler
@@ -171,7 +171,7 @@ class Trainer:
     ) -> Any:
         """Return one environment. `rank` is its index, and `seed` is its own."""
         kwargs = env_kwargs | eval_env_kwargs if evaluating else env_kwargs
-        recipe = env_recipe(
+        recipe = EnvRecipe(
             env,
             env_kwargs=kwargs,
             wrappers=wrappers,

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 from briskrl import Callback
-from briskrl.settings.groups import read_choice
+from briskrl.settings.presets import read_preset
 
 EPISODES, FILE = 100, "reached.json"
 
@@ -65,7 +65,7 @@ def learn_with_sb3(folder: Path, task: str, score: float, seed: int) -> None:
         return
     folder.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
-    preset, target = read_choice("experiment", task), Target(score, folder)
+    preset, target = read_preset(f"experiment/{task}").settings, Target(score, folder)
     gamma, rate = preset.get("gamma", 0.99), preset["learning_rate"]
     model = PPO(
         "MlpPolicy",

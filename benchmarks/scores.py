@@ -22,7 +22,7 @@ from briskrl.cores import usable_cores
 from briskrl.reporting import pages
 from briskrl.reporting.aggregators import mean_interval
 from briskrl.reporting.comparison import STATISTICS, Result, group_results
-from briskrl.settings.groups import read_choice
+from briskrl.settings.presets import read_preset
 from briskrl.storage.folder import read_summary
 
 
@@ -68,7 +68,7 @@ def settings_of(task: str, arm: str) -> dict | None:
         return {"experiment": task, "eval_episodes": episodes, "eval_interval": 10**9}
     if published.cleanrl is None:
         return None
-    settings = {"env": read_choice("experiment", task)["env"], "eval_interval": None}
+    settings = {"env": read_preset(f"experiment/{task}").settings["env"], "eval_interval": None}
     return settings | CLEANRL | (CLEANRL_MUJOCO if published.is_mujoco else CLEANRL_DISCRETE)
 
 

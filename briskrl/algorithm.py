@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -58,16 +58,17 @@ class Algorithm(ABC):
         config, settings: the run's values of the keys that are in no section, and of its own.
     """
 
-    @dataclass
-    class Settings:
-        pass
-
+    Settings: type = make_dataclass("Settings", [])
     shared_keys: ClassVar[frozenset[str]] = EPISODE_KEYS | INPUT_KEYS | REWARD_KEYS | GAME_KEYS
     defaults: ClassVar[Mapping[str, object]] = {}
     # An override of a hook may put a subclass in the place of these two.
     agent_class: Callable[..., Agent] = Agent
     learner_class: Callable[..., Learner]
     rollouts_class: Callable[..., RolloutStorage] = RolloutStorage
+
+    def __init_subclass__(cls) -> None:
+        if "__dataclass_fields__" not in vars(cls.Settings):  # or its keys would be missed
+            dataclass(cls.Settings)
 
     def __init__(self, flat: Mapping[str, Any]) -> None:
         self.flat = flat
@@ -118,7 +119,7 @@ class Algorithm(ABC):
     def learner(self, parts: Parts) -> Learner: ...
 
     def minibatch_size(self, parts: Parts) -> int:
-        """Return what `minibatch_size` or `num_minibatches` comes to, in a rollout of these parts."""
+        """Return what `minibatch_size` or `num_minibatches` comes to, for these parts."""
         return check_minibatches(parts.envs.moves_per_step, self.flat)
 
     # What few algorithms change

@@ -52,6 +52,7 @@ _FIRST_KEYS = """
     keep_checkpoints callbacks html_report tensorboard use_wandb name group wandb_project
     wandb_entity wandb_tags wandb_mode wandb_save_best
 """
+FIRST_KEYS = frozenset(_FIRST_KEYS.split())
 OWN = "own_"  # before the name of a trainer's option that has since become a key of briskrl's
 # A config.yaml of b92ae86 lists these, its own defaults, though nobody chose them.
 FIRST_DEFAULTS: dict[str, object] = {"log_std_init": 0.0, "schedule_learning_rate": "constant"}
@@ -92,7 +93,7 @@ def set_own_options_apart(
     claimed = set(taken).intersection(record["own_options"])
     values = record["defaults"] | settings
     if record["trainer"] is None:  # b92ae86 stored only the options that were given
-        claimed |= in_signatures.keys() - _FIRST_KEYS.split()
+        claimed |= in_signatures.keys() - FIRST_KEYS
         values = {**in_signatures, **{k: settings[k] for k in record["own_options"]}}
     own = {OWN + key: values[key] for key in claimed & values.keys()}
     off = {key: x for key, x in former_defaults(1).items() if key in claimed}
@@ -125,9 +126,7 @@ def _provenance_from_1(record: State, settings: Mapping[str, Any]) -> State:
     if not record:
         # To b92ae86 a later name could only be a trainer's option. Any later release lists all.
         is_first = not {"text_length", "advantage_noise"} <= settings.keys()
-        record = unknown_provenance(
-            sorted(settings.keys() - _FIRST_KEYS.split()) if is_first else ()
-        )
+        record = unknown_provenance(sorted(settings.keys() - FIRST_KEYS) if is_first else ())
         return record | {"wrappers": _wrappers_in(settings)}
     # Digests of bytecode tell runs of format 1 apart, but cannot be compared with today's.
     bytecode = record["code"] | record.get("part_code", {})

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from briskrl import Trainer, compare
-from briskrl import config as schema
+from briskrl.app import schema
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -32,16 +32,12 @@ class Mine(gym.Env):
         return np.zeros(1, np.float32), reward, self.steps == LENGTH, False, {}
 """
 SCRIPT = """
-from rollouts import RolloutStorage  # a bare name that the user has not taken, before briskrl
-import config
-import trainer
-import briskrl.rollouts
 from briskrl import Trainer
 from briskrl.agents import Agent
+import config
 from my_env import Mine
 
-assert RolloutStorage is briskrl.rollouts.RolloutStorage and trainer.Trainer is Trainer
-assert RolloutStorage.__module__ == "briskrl.rollouts" and config.REWARD == 1
+assert config.REWARD == 1
 
 class MyTrainer(Trainer):
     @classmethod
@@ -67,7 +63,6 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setenv("BRISKRL_CACHE_DIR", str(cache_folders()[0]))  # to compile no kernels again
     files = {"config.py": "REWARD = 1", "ppo.py": "REWARD = 10", "agents/mine.py": "LENGTH = 3"}
     files |= {"conf/__init__.py": "", "conf/settings.py": "REWARD = 100"}
-    files |= {"rollouts/old/metrics.jsonl": ""}  # no code, so it takes no name
     files |= {"my_env.py": ENVIRONMENT, "script.py": SCRIPT}
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -89,7 +84,12 @@ def install(folder, by_git):
     source, prefix = folder / "source", folder / "venv"
     for name in ("briskrl", "conf"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for path in (*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md"):
+    for path in (
+        *ROOT.glob("*.py"),
+        ROOT / "pyproject.toml",
+        ROOT / "README.md",
+        ROOT / "MANIFEST.in",
+    ):
         shutil.copy(path, source)
     requirement = str(source)
     if by_git:
@@ -114,6 +114,10 @@ def test_from_a_wheel(project, tmp_path_factory):
     programs = install(tmp_path_factory.mktemp("wheel"), by_git=False)
     assert_trains(programs / "briskrl")
     assert_trains(programs / "python", "script.py")
+    unrelated = subprocess.run(
+        [programs / "python", "-I", "-c", "import config"], capture_output=True
+    )
+    assert b"No module named 'config'" in unrelated.stderr
     shutil.copytree(ROOT / "examples/project", "project")
     scripts = [shutil.copy(ROOT / f"examples/{name}.py", ".") for name in EXAMPLES]
     scripts.append("project/train.py")
@@ -125,10 +129,17 @@ def test_from_a_wheel(project, tmp_path_factory):
 
 def test_from_a_git_url(project, tmp_path_factory):
     programs = install(tmp_path_factory.mktemp("git"), by_git=True)
-    assert_trains(programs / "python", "-m", "trainer")
+    assert_trains(programs / "python", "-m", "briskrl")
 
 
 def test_from_a_checkout(project, monkeypatch):
     assert_trains(sys.executable, ROOT / "trainer.py")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     assert_trains(sys.executable, "script.py")
+
+
+@pytest.mark.parametrize("first", ["trainer", "briskrl", "ppo"])
+def test_in_a_checkout_a_top_level_module_is_the_packages_own(first):
+    code = f"import {first}; from trainer import Trainer; from ppo import PPO; import briskrl.ppo"
+    code += "; assert Trainer is briskrl.Trainer and PPO is briskrl.ppo.PPO"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

@@ -4,30 +4,32 @@ import ast
 import subprocess
 import sys
 
-from briskrl.bare_names import MODULES
+from briskrl.checkout import MODULES
 from tests.helpers import ROOT
 
 # From the top. A package or module may import only those on later lines.
 LAYERS = """
-    __init__
+    __init__ __main__
     trainer compare workspace zoo
     callbacks
     app
-    config export algorithms
-    ppo
+    export algorithms
+    ppo algorithm
     games rewards
-    learner policy curricula replay
+    learner
+    policies config
+    policy curricula replay
     backends sampling reporting datasets
-    settings acting interfaces as_in_sb3
+    settings acting interfaces as_in_sb3 memory
     storage
     agents
     networks envs optimizers
     distributed
     rollouts
-    spaces seeding minibatches
-    imports extras checkout episodes devices
+    spaces seeding minibatches stage
+    imports extras episodes devices
     fingerprints migrations
-    bare_names clock cores credentials definitions errors releases state
+    checkout clock cores credentials definitions errors state
 """
 DEPTH = {name: n for n, line in enumerate(LAYERS.splitlines()) for name in line.split()}
 SOURCES = {ROOT / f"{name}.py": name for name in MODULES} | {

@@ -11,7 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from briskrl import Trainer, UserError, train, zoo
-from briskrl.config import OPTIONS
+from briskrl.app.schema import OPTIONS
 from briskrl.settings.other_names import TABLE
 from tests import tasks
 from tests.helpers import QUICK, ROOT, Watch, checkpoint_of, have_same_weights, rows

@@ -15,7 +15,7 @@ from briskrl.envs.adapters import adapt
 from briskrl.envs.contract import BuildFailure, EnvFailure, Envs
 from briskrl.envs.games.env import GameOptions
 from briskrl.envs.given import GivenEnv
-from briskrl.envs.make import EnvFactory, env_recipe
+from briskrl.envs.make import EnvFactory, EnvRecipe
 from briskrl.envs.registry import is_registered, resolve_env
 from briskrl.envs.variants import Variant
 from briskrl.envs.vectorize import Vectorization, vectorize
@@ -118,7 +118,7 @@ def task_variant(
         }
         build = HookCall(router.owner, "make_env", config, context, router.taken)
     else:  # what the hook would do, without the hook: a worker then need not import torch
-        build = env_recipe(**named_by(env_recipe, arguments | context))
+        build = EnvRecipe(**named_by(EnvRecipe, arguments | context))
         router.taken |= named.keys()
     # A setting stays in force once given, so tasks without one need an environment of their own.
     setting = task.setting if takes_setting else task.setting is None

@@ -7,7 +7,6 @@ from briskrl.app.configuration import layer_settings
 from briskrl.app.methods import default_algorithm, find_method
 from briskrl.app.schema import OPTIONS, Schema
 from briskrl.errors import UserError, did_you_mean
-from briskrl.migrations import OWN
 from briskrl.settings.composition import from_keywords
 from briskrl.settings.layering import Layering
 from briskrl.settings.options import Option
@@ -40,9 +39,9 @@ def help_text(owner: type, arguments: list[str]) -> str:
     values = settings.defaults | settings.chosen
 
     options = [each for key, each in schema.options.items() if schema.applies(key)]
-    for name, each in schema.added.items():
-        if not (name.startswith(OWN) and name != each.name):
-            default = "(required)" if each.default is each.empty else each.default
+    for name, added in schema.added.items():
+        if name == added.name:  # and it is not only for a migrated run
+            default = "(required)" if added.default is added.empty else added.default
             options.append(Option(name, object, default, "Added by this trainer's hooks."))
     entries = {each.name: _entry(each.name, values.get(each.key, each.default)) for each in options}
     words = [each.lower() for each in arguments if "=" not in each]

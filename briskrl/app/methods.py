@@ -1,4 +1,4 @@
-"""What `algorithm=` names: a preset in conf/algorithm, an `Algorithm`, or a subclass of `Trainer`."""
+"""What `algorithm=` names: a preset in conf/algorithm, an `Algorithm`, or a `Trainer` subclass."""
 
 import inspect
 from dataclasses import dataclass

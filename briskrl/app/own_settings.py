@@ -22,7 +22,7 @@ _NEED_WORKERS = {"env_timeout", "worker_restarts"}
 
 
 def continued_checkpoint(folder: Path, checkpoints: CheckpointReader) -> Checkpoint | None:
-    """Return that of the folder's training run, or of one killed before it had any, its settings."""
+    """Return that of the folder's training run; of one killed before any, its settings."""
     if checkpoints_in(folder):
         return checkpoints.find(folder, quiet=True)
     if not was_killed(folder):
@@ -46,7 +46,7 @@ def stored_algorithm(checkpoint: Checkpoint, given: Config) -> str:
 def stored_run(schema: Schema, checkpoint: Checkpoint) -> StoredRun:
     """A key that it lacks is at its default, not a preset's. A model of SB3's has only an agent."""
     (path, state), options = checkpoint, schema.options
-    settings, record, keys = state["settings"], state["provenance"], options.keys()
+    settings, record, keys = state["settings"], state["provenance"], set(options)
     if "is_sb3" in state:
         keys &= schema.keys(AGENT)
     else:

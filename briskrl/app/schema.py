@@ -25,8 +25,8 @@ from briskrl.settings.spellings import Flat
 from briskrl.settings.yaml_files import refuse_placeholders
 
 ALGORITHMS: dict[str, type[Algorithm]] = {name: locate(path) for name, path in BUILT_IN.items()}
-_SECTIONS = (*config.SECTIONS, ReplaySettings, MultiAgentSettings, SelfPlaySettings)
-_SECTIONS += (DatasetSettings, RewardSettings, GAILSettings, RNDSettings)
+_SECTIONS: list[type] = [*config.SECTIONS, ReplaySettings, MultiAgentSettings, SelfPlaySettings]
+_SECTIONS += [DatasetSettings, RewardSettings, GAILSettings, RNDSettings]
 _SHARED = {each.key: each for kind in _SECTIONS for each in options_of(kind).values()}
 OPTIONS = _SHARED | {x.key: x for kind in ALGORITHMS.values() for x in kind.options()}
 DEFAULTS = {key: each.default for key, each in OPTIONS.items()}
@@ -93,11 +93,11 @@ class Schema:
         for base in reversed(self.owner.__mro__):
             found: Flat = {}
             for kind, key, each in own_parameters(self.owner):
-                if kind is base and key in self.options and self._is_valid(key, each.default):
-                    if found.setdefault(key, each.default) != each.default:
-                        raise UserError(
-                            f"The hooks of {base.__name__} have two defaults for {key}."
-                        )
+                is_default = (
+                    kind is base and key in self.options and self._is_valid(key, each.default)
+                )
+                if is_default and found.setdefault(key, each.default) != each.default:
+                    raise UserError(f"The hooks of {base.__name__} have two defaults for {key}.")
             yield from (found, _defaults_in(base))
 
     def _is_valid(self, key: str, default: object) -> bool:

@@ -27,6 +27,7 @@ class DatasetSampler:
         self._dataset, self._rows = dataset, rows
         self._rollouts, self._generator = rollouts, generator
         self.ended_at: dict[tuple[int, int], Episode] = {}
+        rollouts.extras.withhold("a dataset has no infos")
         self.env_seconds = 0.0
         self.metrics: dict[str, float] = {}
         # The stretches of neighbouring rows, and what each column has left of its own.

@@ -97,9 +97,6 @@ class EnvRecipe:
         return env
 
 
-env_recipe = EnvRecipe
-
-
 def _wrapped(env: Any, wrapper: WrapperSetting) -> object:
     if not isinstance(wrapper, dict):
         return (locate(wrapper) if isinstance(wrapper, str) else wrapper)(env)

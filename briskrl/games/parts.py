@@ -161,7 +161,7 @@ class GamePolicies(Policies):
         return GameEvaluation(self.lineup, self.agents, opponents, sampler.envs, *how)
 
     def metrics(self, played: Mapping[str, list[Episode]]) -> dict[str, float]:
-        metrics = {}
+        metrics: dict[str, float] = {}
         for prefix, episodes in played.items():
             metrics |= game_metrics(episodes, prefix)
         of_league = self.league.metrics() if self.league else {}

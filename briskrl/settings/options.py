@@ -69,8 +69,8 @@ def option(
     """
     facts = {"help": help, "least": least, "above": above, "most": most, "shapes": shapes}
     facts |= {"free": free or per_call, "per_call": per_call, "names_code": names_code}
-    facts["needs"] = (needs,) if needs else ()
-    return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=facts)
+    metadata = {**facts, "needs": (needs,) if needs else ()}
+    return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The files of `conf/`, each by itself. Hydra gives only their merger, and only on its own launch."""
+"""The files of `conf/`, each by itself. Hydra's public interface gives only their merger."""
 
 import re
 from collections.abc import Iterable, Mapping

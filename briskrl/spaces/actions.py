@@ -156,9 +156,6 @@ class ActionLayout:
             return lambda rows: clip(rows, low, high)  # np.clip's own Python takes far longer
         return self._decoders[0] if space.shape else self.decode
 
-    def draw_noise(self, generator: np.random.Generator, *shape: int) -> np.ndarray:
-        return self.noise.draw(generator, *shape)
-
     def labels(self) -> tuple[list[str], list[str]]:
         """Name each logit, and each continuous value."""
         logits, values = list[str](), list[str]()

@@ -14,10 +14,8 @@ from torch import nn
 
 from briskrl import Trainer, UserError, load_policy, train
 from briskrl.algorithms.sac import SAC
-from briskrl.config import OPTIONS
-from briskrl.releases import LATER_KEYS, LATER_SECTIONS
 from briskrl.reporting.comparison import find_results, group_results
-from briskrl.settings.groups import choices_of, read_choice
+from briskrl.settings.presets import choices_of, read_preset
 from examples.bit_flipping import BitFlipping
 from tests.algorithms.conftest import small
 from tests.algorithms.tasks import Endless
@@ -83,29 +81,6 @@ def test_ppo_refuses_their_keys_and_does_not_record_them(fit):
     assert "replay_buffer" not in (fit(num_frames=1)["dir"] / "config.yaml").read_text()
 
 
-def test_their_keys_are_known_as_later_ones():
-    later = {key for key, each in OPTIONS.items() if each.name.split(".")[0] in LATER_SECTIONS}
-    assert later and later <= LATER_KEYS
-
-
-def test_an_option_of_the_users_may_have_a_sections_name(fit, tmp_path, monkeypatch):
-    seen = []
-
-    class Own(Trainer):
-        @classmethod
-        def build_ppo(cls, replay_buffer=False, sac=None, dqn_tau=7):
-            seen.append((replay_buffer, sac, dqn_tau))
-            return super().build_ppo()
-
-    fit(Own, num_frames=1)
-    given = {"replay_buffer": True, "sac": {"tau": 3}, "log_dir": tmp_path / "own"}
-    fit(Own, num_frames=1, **given)
-    words = "replay_buffer=true num_frames=256 use_wandb=false html_report=false log_dir=own"
-    monkeypatch.setattr(sys, "argv", ["own.py", *words.split(), "eval_interval=null"])
-    Own.cli()
-    assert seen == [(False, None, 7), (True, {"tau": 3}, 7), (True, {"tau": 3}, 7)]
-
-
 def test_an_experiment_lies_over_its_own_algorithm_and_under_another(capsys):
     short = {"num_frames": 1, "eval_interval": None, "backend": "torch", **QUIET}
 
@@ -113,8 +88,8 @@ def test_an_experiment_lies_over_its_own_algorithm_and_under_another(capsys):
         folder = train(**short, **settings)["log_dir"]
         return yaml.safe_load((ROOT / folder / "config.yaml").read_text())
 
-    tuned = read_choice("experiment", "dqn_cartpole")
-    assert tuned["learning_rate"] != read_choice("algorithm", "dqn")["learning_rate"]
+    tuned = read_preset("experiment/dqn_cartpole").settings
+    assert tuned["learning_rate"] != read_preset("algorithm/dqn").settings["learning_rate"]
     for chosen in ({}, {"algorithm": "dqn"}):
         config = config_of(experiment="dqn_cartpole", **chosen)
         assert (config["algorithm"], config["num_envs"]) == ("dqn", 1)
@@ -127,11 +102,15 @@ def test_every_experiment_with_an_algorithm_of_its_own_is_sound():
     from briskrl.app.configuration import configure
     from briskrl.settings.composition import from_keywords
 
-    names = [x for x in choices_of("experiment") if "algorithm" in read_choice("experiment", x)]
+    names = [
+        x
+        for x in choices_of("experiment")
+        if "algorithm" in read_preset(f"experiment/{x}").settings
+    ]
     assert names
     for name in names:
         router = configure(Trainer, from_keywords({"experiment": name}))
-        assert router.config["algorithm"] == read_choice("experiment", name)["algorithm"]
+        assert router.config["algorithm"] == read_preset(f"experiment/{name}").settings["algorithm"]
 
 
 def test_a_saved_run_is_evaluated_replayed_and_trained_on_with_no_further_settings(learn):

@@ -7,6 +7,7 @@ import torch
 from gymnasium import spaces
 
 from briskrl import Callback, Trainer
+from briskrl.app.critic_warmup import CriticWarmup
 from briskrl.app.schedules import Schedules
 from briskrl.learner import Learner
 from tests import tasks
@@ -26,8 +27,10 @@ def test_the_rate_halves_in_250_updates_and_stops_at_a_fifth():
 
     agent = torch.nn.Linear(1, 1)
     learner = Still(agent, torch.optim.SGD(agent.parameters(), lr=1), rollouts=None)
-    schedules = Schedules(learner, None, "auto", "constant", "constant", 0.01, auto_decays=True)
-    seen = [schedules.apply(frames=7 * n)["schedule/learning_rate"] for n in range(2000)]
+    schedules = Schedules(
+        learner, CriticWarmup([], 0), None, "auto", "constant", "constant", 0.01, auto_decays=True
+    )
+    seen = [schedules.before_round(frames=7 * n)["schedule/learning_rate"] for n in range(2000)]
     assert [seen[n] for n in (0, 250, 750, 1000, 1999)] == pytest.approx([1, 0.5, 0.25, 0.2, 0.2])
 
 

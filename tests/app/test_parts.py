@@ -11,21 +11,32 @@ from briskrl import Learner, UserError
 from briskrl.agents import Agent
 from briskrl.app.checkpointing import Checkpointer
 from briskrl.app.compatibility import Capability, Need, needs_of, refuse_incompatible
+from briskrl.app.critic_warmup import CriticWarmup
 from briskrl.app.job import Job, Process
 from briskrl.app.metrics import Metrics, Reports, mean_over_ranks
 from briskrl.app.progress import Progress
 from briskrl.app.routing import Router
 from briskrl.app.schedules import Schedules
+from briskrl.app.schema import Schema
 from briskrl.app.signals import Signals
 from briskrl.app.snapshots import Snapshots
-from briskrl.config import validate
+from briskrl.backends.checks import Checks
 from briskrl.distributed import ProcessGroup
 from briskrl.episodes import Episode
+from briskrl.policies import Policies
 from briskrl.reporting.aggregators import InfosAggregator
 from briskrl.spaces.layout import Layout
 from briskrl.storage.checkpoints import read_checkpoint
 from briskrl.storage.folder import CHECKPOINT, RunFolder
 from tests import tasks
+
+validate = Schema(object).validate
+
+
+def alone(agent):
+    policies = Policies(envs=None)
+    policies.agents[""] = agent
+    return policies
 
 
 @pytest.fixture
@@ -41,7 +52,7 @@ def job(tmp_path):
     )
     with closing(RunFolder(tmp_path / "run", keep_checkpoints=2)) as folder:
         yield Job(
-            Router(object, validate({})),
+            Router(Schema(object), validate({})),
             {},
             folder,
             folder.path,
@@ -49,6 +60,7 @@ def job(tmp_path):
             progress,
             Reports(progress, {}),
             {},
+            Checks(),
         )
 
 
@@ -92,8 +104,10 @@ def test_a_schedule_keeps_the_proportions_of_the_rates(agent):
 
     groups = [{"params": agent.actor.parameters()}, {"params": agent.critic.parameters(), "lr": 4}]
     learner = Still(agent, torch.optim.SGD(groups, lr=1), rollouts=None)
-    schedules = Schedules(learner, 100, "linear", "constant", "constant", schedule_kl_target=0.01)
-    assert schedules.apply(frames=25) == {"schedule/learning_rate": 0.75}
+    schedules = Schedules(
+        learner, CriticWarmup([], 0), 100, "linear", "constant", "constant", schedule_kl_target=0.01
+    )
+    assert schedules.before_round(frames=25) == {"schedule/learning_rate": 0.75}
     assert [group["lr"] for group in learner.optimizer.param_groups] == [0.75, 3]
 
 
@@ -119,7 +133,7 @@ class Chunks:
 
 def test_a_roll_back_saves_the_snapshot_which_copies_only_what_can_change(job, agent):
     chunks = Chunks()
-    checkpointer = Checkpointer(job, agent, {"chunks": chunks})
+    checkpointer = Checkpointer(job, alone(agent), {"chunks": chunks})
     job.progress.begin_round()
     job.progress.frames += 128
     Snapshots(job, checkpointer).take()
@@ -146,7 +160,7 @@ def test_ranks_whose_agents_have_drifted_apart_are_named_once(job, agent, capsys
             return [value, value | {name: value[name] + drift} if name in value else value]
 
     job = replace(job, process=replace(job.process, group=Pair()))
-    checkpointer = Checkpointer(job, agent, {})
+    checkpointer = Checkpointer(job, alone(agent), {})
     for _ in range(2):
         checkpointer.save(job.folder.path / CHECKPOINT)
     assert capsys.readouterr().err.count("differ in the agent's obs_normalizer.mean") == drift
@@ -165,7 +179,7 @@ def test_a_costly_snapshot_is_taken_less_often(job, agent, monkeypatch):
 
     clock = Clock()
     monkeypatch.setattr("briskrl.app.snapshots.time", clock)
-    snapshots = Snapshots(job, Checkpointer(job, agent, {"slow": clock}))
+    snapshots = Snapshots(job, Checkpointer(job, alone(agent), {"slow": clock}))
     snapshots.take()
     clock.now = 94
     assert not snapshots.is_due

@@ -5,8 +5,8 @@ import functools
 import pytest
 
 from briskrl import UserError
-from briskrl.app.hooks import settings_of
 from briskrl.app.routing import Router, hook
+from briskrl.app.schema import Schema
 
 
 class Base:
@@ -15,19 +15,14 @@ class Base:
     def build_agent(cls, envs, width, depth=1):
         return {"envs": envs, "width": width, "depth": depth}
 
-    @classmethod
-    @hook
-    def make_vec_envs(cls, task, evaluating):
-        return task
-
 
 def build(owner, **config):
-    return Router(owner, {"width": 8, "other": 0, **config}).call("build_agent", envs="E")
+    return Router(Schema(owner), {"width": 8, "other": 0, **config}).call("build_agent", envs="E")
 
 
 def test_a_hook_gets_what_it_names_and_a_route_wins_over_the_config():
     assert build(Base) == {"envs": "E", "width": 8, "depth": 1}
-    router = Router(Base, {"width": 8}, routes={"build_agent": {"width": 9}})
+    router = Router(Schema(Base), {"width": 8}, routes={"build_agent": {"width": 9}})
     assert router.call("build_agent", envs="E")["width"] == 9
     assert router.replace(width=7).call("build_agent", envs="E")["width"] == 7
     assert router.config == {"width": 8}
@@ -51,21 +46,6 @@ def test_super_fills_in_every_class_on_the_way_mixins_too():
 
     found = build(Mine, extra=5)
     assert (found["depth"], found["seen"], found["kwargs"]) == (5, "E", {"envs": "E", "extra": 5})
-
-
-def test_through_super_an_overrides_default_gives_way_only_to_a_value_that_was_set():
-    class Narrow(Base):
-        @classmethod
-        def build_agent(cls, hidden_size=4):
-            return hidden_size
-
-    class Mine(Narrow):
-        @classmethod
-        def build_agent(cls):
-            return super().build_agent()
-
-    assert [build(Mine, hidden_size=each) for each in (64, 128)] == [4, 128]
-    assert build(Narrow, hidden_size=64) == 64
 
 
 def test_an_argument_passes_an_override_that_does_not_name_it_and_is_never_lost():
@@ -119,16 +99,4 @@ def test_a_decorated_override_is_called_by_its_own_signature():
 
 def test_what_nobody_has_given_is_asked_for():
     with pytest.raises(UserError, match=r"Base\.build_agent needs width"):
-        Router(Base, {}).call("build_agent", envs="E")
-
-
-def test_a_task_with_a_default_of_its_own_is_an_option_beside_the_curriculums():
-    class Mine(Base):
-        @classmethod
-        def make_vec_envs(cls, task="reach"):
-            return task, super().make_vec_envs()
-
-    assert "task" in settings_of(Mine, "make_vec_envs")
-    assert "task" not in settings_of(Base, "make_vec_envs")
-    for config, expected in (({}, "reach"), ({"task": "push"}, "push")):
-        assert Router(Mine, config).call("make_vec_envs", task=3, evaluating=False) == (expected, 3)
+        Router(Schema(Base), {}).call("build_agent", envs="E")

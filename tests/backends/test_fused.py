@@ -100,7 +100,7 @@ def test_fused_equals_autograd(seed, monkeypatch):
         fill_observations(storage, np.random.default_rng(seed))
 
     generator = np.random.default_rng(seed)
-    noise = rollouts.layout.actions.draw_noise(generator, rollouts.steps, rollouts.num_envs)
+    noise = rollouts.layout.actions.noise.draw(generator, rollouts.steps, rollouts.num_envs)
     finals = {name: field[-1].numpy() for name, field in rollouts.observations.items()}
     for backend in (reference, fused):
         backend.actor.begin(noise)

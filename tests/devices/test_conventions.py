@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from briskrl import UserError, devices, distributed, load_policy, train
+from briskrl import UserError, devices, distributed, load_policy, memory, train
 from briskrl.app import resources
 from briskrl.backends.graphs import capture
 from briskrl.cores import shared_among
@@ -84,9 +84,9 @@ def test_a_card_without_kernels_is_passed_over_or_refused(accelerator, device, m
 def test_parallel_jobs_share_a_cards_memory(accelerator, device, monkeypatch):
     monkeypatch.setattr(devices, "free_and_total_memory", lambda _: (1000, 1000))
     card = torch.device(device)
-    assert resources.place_replay_buffer(500, 0, card) == card
+    assert memory.place_replay_buffer(500, 0, card) == card
     with shared_among(4):
-        assert [resources.place_replay_buffer(n, 0, card) for n in (140, 160)] == [
+        assert [memory.place_replay_buffer(n, 0, card) for n in (140, 160)] == [
             card,
             devices.CPU,
         ]

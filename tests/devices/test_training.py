@@ -212,7 +212,7 @@ def test_the_host_waits_once_for_each_action_and_never_for_a_minibatch(fit, devi
             backend, rollouts = run.learner.backend, run.rollouts
             with waits() as self.acting:
                 backend.actor.begin(
-                    rollouts.layout.actions.draw_noise(np.random.default_rng(), 8, 4)
+                    rollouts.layout.actions.noise.draw(np.random.default_rng(), 8, 4)
                 )
                 for step in range(8):
                     backend.actor.act(step)

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMoni
 
 from briskrl import Callback
 from briskrl.envs.adapters import adapt
-from briskrl.releases import LATER_KEYS
+from briskrl.migrations import FIRST_KEYS
 from briskrl.spaces.layout import Encoding
 from briskrl.storage.checkpoints import pack, write_checkpoint
 from tests.envs import quirks
@@ -205,7 +205,7 @@ def test_a_run_that_the_first_releases_atari_preset_started_keeps_its_settings(f
     folder = fit(**small, **old, backend="torch", num_frames=32)["dir"]
     state = checkpoint_of(folder)
     del state["provenance"], state["probes"]
-    state["settings"] = {k: v for k, v in state["settings"].items() if k not in LATER_KEYS}
+    state["settings"] = {k: v for k, v in state["settings"].items() if k in FIRST_KEYS}
     write_checkpoint(folder / "checkpoint.pt", pack(state))
     fit(**small, backend="torch", num_frames=64, log_dir=folder)
     assert old.items() <= checkpoint_of(folder)["settings"].items()

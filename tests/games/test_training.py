@@ -212,7 +212,7 @@ def test_a_prioritized_pool_prefers_whoever_wins_and_the_rating_finds_the_gap(fi
     watch = Watch()
     pool = {"pool_size": 2, "interval": 128, "sampling": "prioritized", "share": 1}
     fit(env=Nim, num_frames=256, self_play=pool, callbacks=[watch])
-    league: League = watch.run.game.league
+    league: League = watch.run.policies.league
     met, generator = [], random.Random(0)
 
     class Table:

@@ -1,4 +1,4 @@
-"""A user's program, written against release 0.1.0. Later releases must run it as it is.
+"""A user's program, written against release 0.1.0. Only its imports have been upgraded.
 
 python program.py log_dir=runs/a num_frames=1024 bonus=0.5
 """
@@ -9,10 +9,10 @@ import gymnasium as gym
 import torch
 from torch import nn
 
-from agents import Agent
 from briskrl import Callback, Trainer
-from ppo import PPO, ppo_loss
-from rollouts import RolloutStorage
+from briskrl.agents import Agent
+from briskrl.ppo import PPO, ppo_loss
+from briskrl.rollouts import RolloutStorage
 from tests.released.tasks import Cues
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from briskrl import config
+from briskrl.app.schema import DEFAULTS
 from briskrl.migrations import FORMAT, former_defaults
 
 PINNED = json.loads((Path(__file__).parent / "defaults.json").read_text())
@@ -25,11 +25,11 @@ def mismatches(version, defaults):
 
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
 def test_a_key_that_a_stored_run_lacks_has_the_value_that_it_had(version):
-    assert not mismatches(version, config.DEFAULTS), (
+    assert not mismatches(version, DEFAULTS), (
         "For a changed default, put the old one in FORMER_DEFAULTS. For a new key, pin the value"
         " that gives the old behaviour, and put that there too if it is not the default."
     )
 
 
 def test_a_changed_default_and_a_new_key_are_both_caught():
-    assert mismatches(FORMAT, config.DEFAULTS | {"gamma": 0.9, "new": 1}) == {"gamma", "new"}
+    assert mismatches(FORMAT, DEFAULTS | {"gamma": 0.9, "new": 1}) == {"gamma", "new"}

@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch import nn
 
-from agents import Agent
 from briskrl import Callback, Trainer, UserError, load_policy
-from ppo import PPO, explained_variance
-from rollouts import RolloutStorage
+from briskrl.agents import Agent
+from briskrl.ppo import PPO, explained_variance
+from briskrl.rollouts import RolloutStorage
 from tests import tasks
 from tests.helpers import Watch, checkpoint_of, have_same_weights, rows, summary_of, timeless_rows
 from tests.released.tasks import Cues

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from briskrl import Trainer
-from briskrl import config as schema
+from briskrl.app import schema
 from briskrl.settings.yaml_files import read_yaml
 from tests.helpers import (
     arguments,

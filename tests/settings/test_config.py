@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 from briskrl import Trainer, UserError
-from briskrl import config as schema
+from briskrl.app import schema
 from briskrl.app.configuration import configure
 from briskrl.settings.composition import from_keywords
-from briskrl.settings.groups import choices_of, read_choice
+from briskrl.settings.layers import flatten
+from briskrl.settings.presets import choices_of, read_preset
 from tests import tasks
 from tests.helpers import ROOT
 
@@ -85,7 +86,9 @@ def test_values_are_taken_as_people_type_them(tmp_path, monkeypatch):
 
 
 def test_sections_are_flattened_and_other_mappings_stay_whole():
-    flat = schema.flatten({"schedule": {"clip_param": "linear"}, "env_kwargs": {"a": {"b": 1}}})
+    flat = flatten(
+        {"schedule": {"clip_param": "linear"}, "env_kwargs": {"a": {"b": 1}}}, schema.OPTIONS
+    )
     assert flat == {"schedule_clip_param": "linear", "env_kwargs": {"a": {"b": 1}}}
 
 
@@ -140,7 +143,11 @@ def test_a_broken_file_is_explained(tmp_path, text, message):
 
 @pytest.mark.parametrize(
     "experiment",
-    [x for x in choices_of("experiment") if "algorithm" not in read_choice("experiment", x)],
+    [
+        x
+        for x in choices_of("experiment")
+        if "algorithm" not in read_preset(f"experiment/{x}").settings
+    ],
 )
 def test_every_preset_of_ppos_trains(fit, experiment):
     np.savez("cheetah.npz", observations=np.zeros((9, 17)), actions=np.zeros((9, 6)))

@@ -14,11 +14,9 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf, open_dict
 
 from briskrl import Trainer, UserError, load_policy, train
-from briskrl import config as schema
 from briskrl.app.configuration import configure
-from briskrl.settings import command_line, composition, conf_files, groups
+from briskrl.settings import command_line, composition, presets
 from briskrl.settings.composition import from_keywords
-from briskrl.settings.layering import Layering
 from tests.helpers import QUICK, ROOT, arguments, checkpoint_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*CartPole-v0 is out of date")
@@ -28,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*CartPole-v0 is out of date")
 def conf(tmp_path, monkeypatch):
     """A copy of conf/ that takes its place, and that a test may edit."""
     folder = shutil.copytree(ROOT / "conf", tmp_path / "conf")
-    for module in (command_line, composition, conf_files, groups):
+    for module in (command_line, composition, presets):
         monkeypatch.setattr(module, "CONF", folder)
     monkeypatch.setattr(gc, "freeze", lambda: None)
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
@@ -58,7 +56,7 @@ def by_command_line(trainer=Trainer, words=(), **settings):
 
 
 def composed(settings, **options):
-    with initialize_config_dir(str(conf_files.CONF), version_base="1.3"):
+    with initialize_config_dir(str(presets.CONF), version_base="1.3"):
         return compose("config", arguments(**settings), **options)
 
 
@@ -297,8 +295,12 @@ def test_the_keys_that_the_user_gave_are_known(conf):
     add_preset(conf, "mine", "gamma: 0.99")
     Path("a.yaml").write_text("num_processes: 8")
     given = from_keywords({"experiment": "mine", "config_file": "a.yaml", "ppo_epoch": 10})
-    settings = Layering(schema.OPTIONS, schema.flatten, {}).combine(given)
-    assert settings.given == {"gamma", "num_envs", "config_file", "ppo_epoch"}
+    assert configure(Trainer, given).given - {"algorithm"} == {
+        "gamma",
+        "num_envs",
+        "config_file",
+        "ppo_epoch",
+    }
 
 
 @pytest.mark.parametrize("way", [by_command_line, by_train])

@@ -7,10 +7,8 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
-from briskrl import Trainer, UserError, load_policy
-from briskrl import config as schema
-from briskrl.config import DEFAULTS
-from briskrl.releases import LATER_KEYS
+from briskrl import Trainer, UserError
+from briskrl.migrations import FIRST_KEYS
 from briskrl.settings.layers import interpolate
 from briskrl.settings.yaml_files import read_yaml
 from tests import tasks
@@ -86,47 +84,12 @@ def test_nested_settings_reach_the_hooks_that_name_their_keys(fit):
             fit(Sized, **settings)
 
 
-def test_every_key_since_the_first_release_is_known_as_a_later_one():
-    first = schema.flatten(read_yaml(ROOT / "tests/storage/format_1/config.yaml"))
-    assert DEFAULTS.keys() - {*first, "log_dir", "config_file", "trust_code"} == LATER_KEYS
-
-
 def test_a_run_of_the_first_release_continues_without_its_text(fit):
     folder = fit(env=tasks.Errand, text_length=0)["dir"]
     state = torch.load(folder / "checkpoint.pt")
     del state["provenance"], state["probes"], state["layout"]["text_length"]
-    state["settings"] = {k: v for k, v in state["settings"].items() if k not in LATER_KEYS}
+    state["settings"] = {k: v for k, v in state["settings"].items() if k in FIRST_KEYS}
     torch.save(state, folder / "checkpoint.pt")
     assert fit(env=tasks.Errand, mode="eval", load_path=folder)["status"] == "finished"
     assert fit(env=tasks.Errand, log_dir=folder, num_frames=1024)["frames"] == 1024
     assert settings_in(folder)["text_length"] == 0
-
-
-def test_an_option_named_like_a_later_key_stays_the_trainers_own(fit):
-    seen = []
-
-    class Mine(Trainer):
-        @classmethod
-        def make_env(cls, exploration: float = 0.1, text_length="short"):
-            seen.append((exploration, text_length))
-            return tasks.Task()
-
-        @classmethod
-        def build_agent(cls, envs, layer_norm: bool = True, **kwargs):
-            assert not kwargs.keys() & {*LATER_KEYS, "agent_class"}
-            seen.append(layer_norm)
-            return super().build_agent(envs=envs, **kwargs)
-
-        @classmethod
-        def build_ppo(cls, loss: str = "huber"):
-            seen.append(loss)
-            return super().build_ppo()
-
-    fit(Mine, num_envs=1, minibatch_size=32)
-    assert seen == [(0.1, "short"), True, "huber"]
-    settings = {"exploration": 0.5, "layer_norm": True, "loss": "square"}
-    folder = fit(Mine, **settings, num_envs=1, minibatch_size=32)["dir"]
-    fit(Mine, log_dir=folder, num_frames=640, num_envs=1)
-    assert seen[3:] == [(0.5, "short"), True, "square"] * 2
-    assert settings.items() <= read_yaml(folder / "config.yaml").items()
-    assert len(load_policy(folder).agent.actor) == 5  # ours was off, and the plain trainer loads it
