@@ -4,13 +4,16 @@ PINS ?= constraints.txt
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint $(PINS) --editable
 
-.PHONY: train test test-oldest test-newest lint benchmark gpu-check
+.PHONY: train test test-quick test-oldest test-newest lint benchmark gpu-check
 
 train: $(VENV)/has-core
 	$(BIN)/python trainer.py $(ARGS)
 
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+test-quick:
+	$(MAKE) test ARGS="-m 'not slow' $(ARGS)"
 
 # The oldest Python with the lowest versions that pyproject.toml allows; the newest with any.
 test-oldest:

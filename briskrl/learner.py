@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from functools import cached_property
 from itertools import chain
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from briskrl.backends.contract import Backend, BackendInfo
 from briskrl.backends.engine import Engine
 from briskrl.backends.torch_actor import TorchActor
 from briskrl.distributed import ProcessGroup
-from briskrl.errors import require_finite_statistics
+from briskrl.errors import UserError, require_finite_statistics
 from briskrl.interfaces import Actor
 from briskrl.policies import Parts
 from briskrl.rollouts import Batch, RolloutStorage
@@ -114,7 +115,7 @@ class MinibatchLearner(Learner):
     """Descends its `loss` on minibatches of the latest rollout, on the fused backend if it can.
 
     Args:
-        settings: any object, which `loss` is handed.
+        settings: None, or an object whose attributes `loss` reads.
     """
 
     averages_over_ranks = sets_mode = True
@@ -123,7 +124,9 @@ class MinibatchLearner(Learner):
     def __init__(self, parts: Parts, settings: Any, minibatch_size: float) -> None:
         super().__init__(parts.agent, parts.optimizer, parts.rollouts)
         self.engine, self.group, self._generator = parts.engine, parts.group, parts.generator
-        self.settings, self.minibatch_size = settings, minibatch_size
+        self.settings, self.minibatch_size = settings or SimpleNamespace(), minibatch_size
+        if not hasattr(self.settings, "__dict__"):
+            raise UserError(f"settings must be an object such as a dataclass, not {settings!r}.")
 
     @abstractmethod
     def loss(self, agent: Any, batch: Batch, settings: Any) -> tuple[Tensor, dict[str, Tensor]]:

@@ -285,7 +285,7 @@ class Lottery(Task):
 class Film(Task):
     """Draws a frame whose brightness is its number."""
 
-    metadata = {"render_modes": ["rgb_array", "human"], "render_fps": 10}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array", "human"], "render_fps": 10}
 
     def __init__(self, render_mode=None, log=None):
         self.render_mode, self.length, self.log = render_mode, 5, log

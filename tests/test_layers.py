@@ -1,9 +1,15 @@
 """Packages import downwards only, and what workers run imports no torch."""
 
 import ast
+import graphlib
+import re
 import subprocess
 import sys
+from collections import defaultdict
 
+import pytest
+
+from briskrl.algorithm import BUILT_IN
 from briskrl.checkout import MODULES
 from tests.helpers import ROOT
 
@@ -27,7 +33,7 @@ LAYERS = """
     distributed
     rollouts
     spaces seeding minibatches stage
-    imports extras episodes devices
+    imports extras episodes devices other_names
     fingerprints migrations
     checkout clock cores credentials definitions errors state
 """
@@ -61,6 +67,35 @@ def test_packages_import_downwards_only():
     }
     assert ("app", "sampling") in edges
     assert not {(own, other) for own, other in edges if own != other and DEPTH[own] >= DEPTH[other]}
+
+
+def module_name(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    return ".".join(["briskrl", *(each for each in parts if each not in ("briskrl", "__init__"))])
+
+
+@pytest.mark.parametrize("depth", [3, 4, 5], ids=["in packages", "in subpackages", "all modules"])
+def test_there_is_no_cycle(depth):
+    paths = {module_name(path): path for path in SOURCES if module_name(path) != "briskrl"}
+    needs = defaultdict(set)
+    for name, path in paths.items():
+        found = {x if x in paths else x.rpartition(".")[0] for x in imported_by(path)} & {*paths}
+        own, *others = (tuple(each.split(".")[:depth]) for each in (name, *found))
+        if own[:3] != ("briskrl", "backends", "checks"):  # it names a type of the tape's
+            needs[own] |= set(others) - {own}
+    assert ("briskrl", "envs", "contract") in needs["briskrl", "envs", "pool"]
+    graphlib.TopologicalSorter(needs).prepare()  # it raises on a cycle
+
+
+def test_the_application_knows_no_algorithm_but_ppo():
+    names = re.compile(
+        rf"(?<![a-z])({'|'.join(BUILT_IN.keys() - {'ppo'})})(?![a-z])", re.IGNORECASE
+    )
+    paths = [x for x in SOURCES if SOURCES[x] in ("trainer", "app", "settings")]
+    for path in paths:
+        assert not names.findall(path.read_text()), path
+        assert not [x for x in imported_by(path) if x.startswith("briskrl.algorithms")], path
+    assert len(paths) > 50 and names.search("dqn_tau")
 
 
 def test_the_bare_names_are_left_to_users():

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from briskrl import Trainer, UserError, train, zoo
 from briskrl.app.schema import OPTIONS
-from briskrl.settings.other_names import TABLE
+from briskrl.other_names import TABLE
 from tests import tasks
 from tests.helpers import QUICK, ROOT, Watch, checkpoint_of, have_same_weights, rows
 

@@ -22,9 +22,9 @@ from omegaconf.errors import OmegaConfBaseException
 from briskrl.credentials import hide
 from briskrl.errors import Interrupted, UserError, print_error
 from briskrl.extras import require
+from briskrl.other_names import refuse_other_names
 from briskrl.settings.joblib_jobs import waiting_for_jobs
 from briskrl.settings.options import Option
-from briskrl.settings.other_names import refuse_other_names
 from briskrl.settings.overrides import quoted, rewrite_override
 from briskrl.settings.presets import CONF, PRIMARY, check_folder, choices_of, spell_choice
 from briskrl.settings.resume_command import (

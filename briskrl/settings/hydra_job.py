@@ -72,7 +72,7 @@ def swept_algorithms() -> list[str]:
     swept = _swept(job) if (job := _sweep_job()) else {}
     overrides = [each for key, each in swept.items() if key.rpartition(".")[2] == "algorithm"]
     choices = [each for each in overrides if each.is_choice_sweep()]
-    return [name.strip("'\"") for each in choices for name in each.sweep_string_iterator()]
+    return [str(name) for each in choices for name in each.sweep_iterator()]
 
 
 def sweep_labels() -> tuple[str | None, str | None]:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import get_origin
 
 from briskrl.errors import UserError, did_you_mean, notify
+from briskrl.other_names import refuse_other_names
 from briskrl.settings.composition import Composition
 from briskrl.settings.layers import flatten, interpolate, merge, nest_by_name, referenced
 from briskrl.settings.options import Option, is_text, is_text_list
-from briskrl.settings.other_names import refuse_other_names
 from briskrl.settings.own_groups import OwnGroups
 from briskrl.settings.presets import PRIMARY, Layer, check_choices, choices_of
 from briskrl.settings.spellings import RENAMED, SWITCHES, Flat, respell

@@ -1,0 +1,147 @@
+# These had no effect: env, env_kwargs, eval_env_kwargs, wrappers, max_episode_steps, frame_stack,
+# atari_preprocessing, atari_protocol, critic_groups, text_length, cuda_graphs.
+mode: train
+algorithm: ppo
+seed: 0
+num_frames: 128
+env: CartPole-v1
+env_kwargs: {}
+eval_env_kwargs: {}
+wrappers: []
+max_episode_steps: null
+frame_stack: 1
+atari_preprocessing: false
+atari_protocol: false
+use_action_masks: true
+critic_only_keys: []
+critic_groups:
+- critic
+- privileged_state
+text_length: 32
+observe_previous_action: false
+seed_episodes: auto
+fresh_instances: false
+stagger_steps: 0
+success_return: null
+success_rule: last
+curriculum:
+  kind: none
+  tasks: []
+  window: 100
+  threshold: 0.8
+  rehearsal: 0.1
+  floor: 0.1
+failure_buffer:
+  size: null
+  priority: failure
+  target: 0.75
+  share: 0.5
+  temperature: 0.1
+  staleness: 0.3
+  load_path: null
+num_envs: 2
+num_workers: 0
+vec_env: builtin
+pin_workers: false
+env_timeout: null
+worker_restarts: 0
+encoder: auto
+hidden_size: 4
+num_layers: 2
+critic_hidden_size: null
+shared_layers: 0
+activation: tanh
+orthogonal_init: true
+recurrent: false
+recurrent_size: 64
+normalize_obs: true
+normalize_reward: true
+obs_clip: null
+reward_clip: null
+normalize_epsilon: 0.0
+action_distribution: gaussian
+scale_actions: auto
+log_std_init: auto
+state_dependent_std: false
+gsde_interval: null
+noise_beta: 0.5
+rollout_steps: 32
+ppo_epoch: 2
+minibatch_size: null
+num_minibatches: null
+learning_rate: 0.0003
+critic_learning_rate: null
+critic_warmup_frames: 0
+clip_param: 0.2
+clip_value: false
+entropy_coef: 0.0
+value_loss_coef: 0.5
+normalize_advantage: true
+advantage_noise: auto
+max_grad_norm: 0.5
+gamma: 0.99
+gae_lambda: 0.95
+target_kl: null
+vtrace_rho: 1.0
+vtrace_c: 1.0
+optimizer: adam
+optimizer_kwargs: {}
+schedule:
+  learning_rate: auto
+  entropy_coef: constant
+  clip_param: constant
+  actor_ramp: false
+  kl_target: 0.01
+reward_model: null
+backend: auto
+sampler: lockstep
+actors:
+  inference: auto
+  min_batch: 1
+  max_batch: 1024
+  timeout: 0.002
+  queue: 2
+  max_lag: 20
+device: cpu
+num_threads: 1
+cuda_deterministic: false
+bf16: false
+compile: false
+cuda_graphs: false
+eval_interval: null
+eval_episodes: 10
+eval_num_envs: auto
+eval_seeds: null
+eval_steps: 27000
+eval_deterministic: true
+eval_suites: {}
+best_metric: eval/return
+stop_at: null
+render: false
+render_eval: false
+render_episodes: 1
+render_interval: 100000
+load_path: null
+vec_normalize_path: null
+load_partial: false
+reset_std: false
+freeze_normalizer: false
+resume_ignore: []
+log_interval: 10000
+save_interval: 500000
+save_minutes: 3.0
+keep_checkpoints: 2
+callbacks: []
+html_report: false
+tensorboard: false
+use_wandb: false
+name: null
+group: null
+wandb:
+  project: null
+  entity: null
+  tags: []
+  mode: auto
+  save_best: false
+dataset: large
+exploration: 0.5
