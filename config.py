@@ -110,9 +110,9 @@ class Network:
     recurrent: bool | Literal["gru", "lstm"] = option(False, "false, gru (or true) or lstm. The actor and the critic each get a recurrent layer before their hidden layers.", shapes=POLICY)
     recurrent_size: int = option(64, "The hidden size of each recurrent layer.", least=1, shapes=POLICY)
     normalize_obs: bool = option(True, "Normalise Box observations, except images, by their running mean and standard deviation.", shapes=POLICY)
-    normalize_reward: bool = option(True, "Divide rewards by the running standard deviation of the discounted return. Logged returns are not normalised.", shapes=POLICY)
+    normalize_reward: bool = option(True, "Divide rewards by the running standard deviation of the discounted return. Logged returns are not normalised.", shapes=POLICY, needs=lambda run: run.scales_rewards)
     obs_clip: float | None = option(None, "Clip normalised observations to plus or minus this value. null compresses values beyond 10 logarithmically instead.", above=0, shapes=POLICY, needs=_normalizes_obs)
-    reward_clip: float | None = option(None, "Clip normalised rewards to plus or minus this value. null does not clip.", above=0, shapes=AGENT, needs=lambda run: run.normalize_reward)
+    reward_clip: float | None = option(None, "Clip normalised rewards to plus or minus this value. null does not clip.", above=0, shapes=AGENT, needs=lambda run: run.normalize_reward and run.scales_rewards)
     normalize_epsilon: float = option(0.0, "Added to the variance in observation and reward normalisation. Variation smaller than its square root is then lost.", least=0, shapes=AGENT, needs=lambda run: _normalizes_obs(run) or run.normalize_reward)
 
 

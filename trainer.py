@@ -29,6 +29,7 @@ from briskrl.app.routing import Router, hook
 from briskrl.app.run import Run
 from briskrl.app.training import Training
 from briskrl.backends.contract import Loss, LossSettings
+from briskrl.callbacks import Callback
 from briskrl.config import DEFAULT_MINIBATCH_SIZE
 from briskrl.curricula.buffer_file import dump_buffer
 from briskrl.curricula.builtin import Curriculum, adaptive, staged
@@ -56,6 +57,7 @@ from briskrl.seeding import derive_seed, separate_randomness
 from briskrl.state import State
 from briskrl.storage.folder import BEST, CHECKPOINT, Summary
 
+__all__ = ["Callback", "Learner", "Trainer", "load_policy", "train"]
 Part = TypeVar("Part")
 
 

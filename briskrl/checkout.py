@@ -24,9 +24,11 @@ class CheckoutFinder:
             return spec_from_file_location(name, HOME / "conf/__init__.py")
         if name.startswith("briskrl.") and (last := name.removeprefix("briskrl.")) in MODULES:
             return spec_from_file_location(name, HOME / f"{last}.py")
-        if name in MODULES and _is_ours(PathFinder.find_spec(name)):
-            return ModuleSpec(name, self)  # type: ignore[arg-type]
-        return None
+        if name not in (*MODULES, "conf") or not _is_ours(PathFinder.find_spec(name)):
+            return None
+        # `python path/to/trainer.py` puts the checkout first, where it would hide a user's module.
+        elsewhere = [folder for folder in sys.path if Path(folder).resolve() != HOME]
+        return PathFinder.find_spec(name, elsewhere) or ModuleSpec(name, self)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
@@ -36,7 +38,9 @@ class CheckoutFinder:
 
 
 def _is_ours(spec: ModuleSpec | None) -> bool:
-    return bool(spec and spec.origin and Path(spec.origin).resolve().parent == HOME)
+    return bool(
+        spec and spec.origin and Path(spec.origin).resolve().parent in (HOME, HOME / "conf")
+    )
 
 
 def install() -> None:

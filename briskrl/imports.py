@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, TypeVar
 
-from briskrl.checkout import HOME
 from briskrl.credentials import Secret
 from briskrl.errors import UserError, did_you_mean
 
@@ -19,10 +18,8 @@ Value = TypeVar("Value")
 def import_module(name: str) -> ModuleType:
     """Import a module, looking in the working directory too."""
     folder = os.getcwd()
-    if folder not in sys.path:  # before a checkout, whose config.py would hide the user's
-        sys.path.insert(
-            sys.path.index(str(HOME)) if str(HOME) in sys.path else len(sys.path), folder
-        )
+    if folder not in sys.path:
+        sys.path.append(folder)
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

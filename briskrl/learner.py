@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from briskrl.agents import Agent
-from briskrl.backends.contract import Backend, BackendInfo
+from briskrl.backends.contract import Backend, BackendInfo, Loss
 from briskrl.backends.engine import Engine
 from briskrl.backends.torch_actor import TorchActor
 from briskrl.distributed import ProcessGroup
@@ -124,7 +124,9 @@ class MinibatchLearner(Learner):
     def __init__(self, parts: Parts, settings: Any, minibatch_size: float) -> None:
         super().__init__(parts.agent, parts.optimizer, parts.rollouts)
         self.engine, self.group, self._generator = parts.engine, parts.group, parts.generator
-        self.settings, self.minibatch_size = settings or SimpleNamespace(), minibatch_size
+        self.settings: Any = settings or SimpleNamespace()
+        self.minibatch_size = minibatch_size
+        self._backend: Backend | None = None  # a new attribute would have the loss recorded again
         if not hasattr(self.settings, "__dict__"):
             raise UserError(f"settings must be an object such as a dataclass, not {settings!r}.")
 
@@ -132,12 +134,18 @@ class MinibatchLearner(Learner):
     def loss(self, agent: Any, batch: Batch, settings: Any) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the loss of one minibatch, and the statistics that are logged as `loss/<name>`."""
 
-    @cached_property
+    @property
     def backend(self) -> Backend:
         """Built at its first use, since a callback's `on_start` may yet change the agent."""
-        return self.engine.on_policy(self.rollouts, self.loss, self.settings, self.minibatch_size)
+        if self._backend is None:
+            parts = self.rollouts, self._whole_loss(), self.settings, self.minibatch_size
+            self._backend = self.engine.on_policy(*parts)
+        return self._backend
 
-    @cached_property
+    def _whole_loss(self) -> Loss:
+        return self.loss
+
+    @property
     def actor(self) -> Actor:
         return self.backend.actor
 

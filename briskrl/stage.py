@@ -8,11 +8,12 @@ Metrics = Mapping[str, float]
 
 
 class Stage:
-    """Its methods are called in this order. What those around a round return is reported as it is,
-    and what the two within it return is averaged.
+    """Its methods are called in this order.
+
+    What those around a round return is reported as it is. What the two within return is averaged.
 
     Attributes:
-        phase: the name under which the two within a round are timed. Without one they are skipped.
+        phase: the name under which the two within a round are timed.
     """
 
     phase: str | None = None

@@ -104,7 +104,10 @@ def test_it_is_given_the_probabilities_and_the_final_observations(fit, settings)
         ({"sampler": "async", "num_workers": 1}, "sampler=async needs a learner that corrects lag"),
         ({"failure_buffer": {"size": 9, "priority": "plr"}}, "Idle.computes_advantages is false"),
         ({"schedule": {"clip_param": "linear"}}, "schedule.clip_param has nothing to set"),
-        ({"backend": "fused"}, "backend=fused is not possible: the learner is your own"),
+        (
+            {"backend": "fused"},
+            "backend=fused is not possible: the learner does not use parts.engine",
+        ),
     ],
 )
 def test_what_it_cannot_serve_is_refused(fit, settings, message):

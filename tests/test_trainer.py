@@ -250,4 +250,5 @@ def test_a_checkpoint_is_read_once(fit, monkeypatch):
 
 
 def test_both_imports_give_the_same_objects():
-    assert all(getattr(briskrl, name) is getattr(trainer, name) for name in trainer.__all__)
+    names = "Callback", "Learner", "Trainer", "load_policy", "train"
+    assert all(getattr(briskrl, name) is getattr(trainer, name) for name in names)

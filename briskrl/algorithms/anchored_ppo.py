@@ -11,7 +11,7 @@ from torch import Tensor
 
 from briskrl.acting import Acting
 from briskrl.agents import Agent
-from briskrl.backends.contract import Backend, Loss, LossSettings
+from briskrl.backends.contract import Loss, LossSettings
 from briskrl.games.settings import SelfPlaySettings
 from briskrl.networks.distributions import ActionDistribution, Distribution
 from briskrl.policies import Parts
@@ -45,11 +45,9 @@ class AnchoredPPOLearner(PPOLearner):
     def reference(self) -> Agent:
         return copy_agent(self.agent).requires_grad_(False).eval()
 
-    @cached_property
-    def backend(self) -> Backend:
+    def _whole_loss(self) -> Loss:
         own, reference = Acting(self.agent), Acting(self.reference)
-        loss = _AnchoredLoss(self.loss, own, reference, self.kl_coef)
-        return self.engine.on_policy(self.rollouts, loss, self.settings, self.minibatch_size)
+        return _AnchoredLoss(self.ppo.loss, own, reference, self.kl_coef)
 
     def update(self, rollouts: RolloutStorage) -> dict[str, float]:
         statistics = super().update(rollouts)

@@ -120,7 +120,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     if callbacks.listens_to("on_targets") and not first_learner.computes_advantages:
         raise UserError("on_targets needs a learner with computes_advantages, as PPO's has.")
 
-    # The sampler and the curriculum.
+    # The sampler, the metrics and the curriculum.
     scheduler = EpisodeScheduler(config["seed"], group.rank, envs.num_envs, seeded, buffer)
     context = {"envs": view, "device": device, "agent": agent, "rollouts": rollouts}
     sampler: Sampler = router.call("build_sampler", **context, scheduler=scheduler, parts=parts)
@@ -128,15 +128,24 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         raise _wrong_result("build_sampler", "a Sampler", sampler)
     job.process.resources.callback(sampler.close)
     tasks = source.task_table(task_definer(router, envs, evaluating=False))
+    aggregator = router.call("build_infos_aggregator")
+    metrics = Metrics(infos=aggregator)
     curriculum = router.build(
-        CurriculumManager, source, tasks, buffer, envs, sampler, scheduler, group
+        CurriculumManager,
+        source,
+        tasks,
+        buffer,
+        envs,
+        sampler,
+        scheduler,
+        group,
+        rollouts,
+        metrics.means,
     )
     if buffer is not None and config["failure_buffer_load_path"] and not resume:
         load_buffer(config["failure_buffer_load_path"], buffer, tasks)
 
-    # Metrics, evaluation and checkpoints.
-    aggregator = router.call("build_infos_aggregator")
-    metrics = Metrics(infos=aggregator)
+    # Evaluation and checkpoints.
     suites = evaluation_suites(router, eval_envs, source, policies) if eval_envs else None
     helpers = {
         "trainer": router.owner,
@@ -209,7 +218,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         "failure buffer": buffer,
         "aggregator": aggregator,
     }
-    unused = unused_keys(router, envs, learner, has_reward_model=rewards is not None)
+    unused = unused_keys(router, envs, learner, rewards)
     unused += sorted(dropped_options(agent, router) - {*unused})
     _complete_provenance(job, provenance.describe_parts(made, envs.identity, unused), dataset)
     _load_checkpoint(job, run)
@@ -231,7 +240,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         needs=needs,
         fields=[RolloutFields(each) for each in policies.rollouts.values()],
         snapshots=Snapshots(job, checkpointer),
-        stages=[each for each in (rewards, schedules, warmup) if each],
+        stages=[each for each in (rewards, schedules, warmup, curriculum) if each],
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from briskrl.algorithm import Algorithm
 from briskrl.app.hooks import is_overridden
 from briskrl.app.methods import Method, default_algorithm, find_method
 from briskrl.app.own_settings import (
@@ -30,58 +31,81 @@ from briskrl.settings.yaml_files import stored
 from briskrl.storage.checkpoints import Checkpoint
 from briskrl.storage.sources import CheckpointReader
 
-_BEFORE_THE_REST = ("mode", "log_dir", "load_path", "vec_normalize_path", "trust_code")
+
+class Draft:
+    """What can be read of the settings before the algorithm, and so the schema, is known."""
+
+    def __init__(self, owner: type, composition: Composition) -> None:
+        self._owner, self._composition = owner, composition
+        self._layers = Layering(composition, OPTIONS, Schema(owner).added)
+        keys = "mode", "log_dir", "load_path", "vec_normalize_path", "trust_code"
+        self.settings = self._layers.peek(*keys)
+
+    def method(self, earlier: Checkpoint | None = None) -> Method:
+        """Return the one that is named, or else the earlier run's, or else the default."""
+        named = self._layers.algorithm or (earlier and stored_algorithm(earlier, self.settings))
+        named = named or default_algorithm(self._owner) or self._layers.default
+        return find_method(self._owner, named, self._composition)
+
+    def remember(self, schema: Schema, own: Config, whole: Config) -> None:
+        """What is inherited is trusted already, unless only `trust_code` has let it in."""
+        if self.settings.get("trust_code"):
+            whole = {**own, "algorithm": self._layers.algorithm and own["algorithm"]}
+        for key, value in stored(whole).items():
+            remember(risks_in(key, value, schema.options.get(key)))
 
 
 def configure(owner: type, composition: Composition) -> Router:
     """Layer the settings, validate them, and route them to the trainer's hooks."""
-    draft, checkpoints = Layering(composition, OPTIONS, Schema(owner).added), CheckpointReader()
-    own = draft.peek(*_BEFORE_THE_REST)
-    log_dir, mode = hydra_job.job_folder(own.get("log_dir")), own.get("mode", "train")
-    continued = continued_checkpoint(log_dir, checkpoints) if log_dir and mode == "train" else None
-    source = None
-    if own.get("load_path") and not continued:  # what a continued run started from may be gone
-        source = checkpoints.find_source(own, quiet=True)
+    draft, checkpoints = Draft(owner, composition), CheckpointReader()
+    log_dir = hydra_job.job_folder(draft.settings.get("log_dir"))
+    mode, continued, source = draft.settings.get("mode", "train"), None, None
+    if log_dir and mode == "train":
+        continued = continued_checkpoint(log_dir, checkpoints)
+    if draft.settings.get("load_path") and not continued:  # what that started from may be gone
+        source = checkpoints.find_source(draft.settings, quiet=True)
 
     before = ALGORITHMS.get(str(source.state["settings"].get("algorithm"))) if source else None
-    earlier = None if before and before.has_usual_agent else continued or source
-    named = draft.algorithm or (earlier and stored_algorithm(earlier, own))
-    method = find_method(owner, named or default_algorithm(owner) or draft.default, composition)
-    schema, settings = (
-        method.schema,
-        layer_settings(method, composition, _swept(owner, composition)),
-    )
-    defaults, chosen = settings.defaults, settings.chosen | {"log_dir": log_dir}
-
+    method = draft.method(None if before and before.has_usual_agent else continued or source)
+    schema = method.schema
+    settings = layer_settings(method, composition, _swept(owner, composition))
+    defaults, chosen = settings.defaults, _for_mode(mode, settings.chosen) | {"log_dir": log_dir}
     if before and mode == "train":
-        guards = before.defaults_after(schema.algorithm, defaults | chosen)
-        if guards := {key: value for key, value in guards.items() if key not in chosen}:
-            listed = " ".join(f"{schema.name_of(k)}={str(x).lower()}" for k, x in guards.items())
-            notify(f"load_path is a cloned policy, so {listed}.")
-        defaults = defaults | guards
-    if mode in ("eval", "export"):
-        if chosen.pop("dataset_path", None) and chosen.get("config_file") is None:
-            notify("nothing uses dataset.path in this mode. mode=record writes the episodes there.")
-    elif mode == "record":  # a text can be recorded only in the process that made its tokens
-        chosen["num_workers"] = 0
-
+        defaults |= _defaults_after(before, schema, defaults, chosen)
     # A model of SB3's keeps its network and its inputs, whatever an experiment's preset says.
     is_model = source and "is_sb3" in source.state and not chosen.get("load_partial")
-    if (model := source if is_model else continued) and own.get("load_path"):
+    if (model := source if is_model else continued) and chosen.get("load_path"):
         of_model = {*schema.keys(AGENT), "frame_padding"} & model.state["settings"].keys()
-        for key in of_model & settings.of_experiment & chosen.keys():
-            defaults = defaults | {key: chosen.pop(key)}
-    config, given = merge(defaults, chosen), settings.given & chosen.keys()
+        defaults |= {k: chosen.pop(k) for k in of_model & settings.of_experiment & chosen.keys()}
+
+    own = config = merge(defaults, chosen)
+    given = settings.given.intersection(chosen)
     if continued:
         run = continued_run(schema, continued)
-        config = with_runs_own(schema, config, given, settings.of_experiment, run)
+        config = with_runs_own(schema, own, given, settings.of_experiment, run)
     elif source:
         keys = schema.keys(AGENT) | (set() if mode == "export" else schema.keys(ENV))
-        config = with_inherited(defaults, chosen, keys - {"algorithm"}, stored_run(schema, source))
-    # All that is inherited is trusted already, unless only `trust_code` has let it in.
-    typed = merge(defaults, chosen) | ({} if draft.algorithm else {"algorithm": None})
-    _remember(schema, typed if config.get("trust_code") else config)
+        config = with_inherited(defaults, chosen, keys, stored_run(schema, source))
+    draft.remember(schema, own, config)
     return _route(schema, config, checkpoints, given, settings.of_experiment)
+
+
+def _for_mode(mode: str, chosen: Flat) -> Flat:
+    if mode == "record":  # a text can be recorded only in the process that made its tokens
+        return chosen | {"num_workers": 0}
+    if mode not in ("eval", "export"):
+        return chosen
+    if chosen.get("dataset_path") and chosen.get("config_file") is None:
+        notify("nothing uses dataset.path in this mode. mode=record writes the episodes there.")
+    return {key: value for key, value in chosen.items() if key != "dataset_path"}
+
+
+def _defaults_after(before: type[Algorithm], schema: Schema, defaults: Flat, chosen: Flat) -> Flat:
+    wanted = before.defaults_after(schema.algorithm, defaults | chosen)
+    if found := {key: value for key, value in wanted.items() if key not in chosen}:
+        listed = " ".join(f"{schema.name_of(key)}={str(x).lower()}" for key, x in found.items())
+        notify(f"load_path is a cloned policy, so {listed}.")
+    return found
 
 
 def _swept(owner: type, composition: Composition) -> list[Schema]:
@@ -121,14 +145,11 @@ def layer_settings(
     if refused:
         raise UserError("\n".join(refused))
     if tuned:
-        notify(f"the experiment is for another algorithm, so without its {', '.join(tuned)}.")
+        notify(
+            f"the experiment is for another algorithm, so without its {', '.join(sorted(tuned))}."
+        )
     defaults = {key: value for key, value in settings.defaults.items() if schema.applies(key)}
     return Settings(defaults, chosen, settings.given, settings.of_experiment)
-
-
-def _remember(schema: Schema, given: Config) -> None:
-    for key, value in stored(given).items():
-        remember(risks_in(key, value, schema.options.get(key)))
 
 
 def configure_policy(
@@ -136,14 +157,13 @@ def configure_policy(
 ) -> tuple[Router, Checkpoint]:
     """Return a saved policy, and a router that builds its agent."""
     composition, checkpoints = from_keywords({**settings, "load_path": path}), CheckpointReader()
-    draft = Layering(composition, OPTIONS, Schema(owner).added)
-    own = draft.peek(*_BEFORE_THE_REST)
-    checkpoint = checkpoints.find_source(own)
-    method = find_method(owner, draft.algorithm or stored_algorithm(checkpoint, own), composition)
+    draft = Draft(owner, composition)
+    checkpoint = checkpoints.find_source(draft.settings)
+    method = draft.method(checkpoint)
     schema, layered = method.schema, layer_settings(method, composition)
     chosen = {key: value for key, value in layered.chosen.items() if key in layered.given}
     inherited = stored_run(schema, checkpoint).inherit(schema.keys(AGENT), chosen)
-    _remember(schema, chosen | ({} if draft.algorithm else {"algorithm": None}))
+    draft.remember(schema, chosen, chosen)
     return _route(schema, chosen | inherited, checkpoints, layered.given), checkpoint
 
 

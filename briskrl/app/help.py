@@ -3,12 +3,9 @@
 import textwrap
 from collections.abc import Iterator
 
-from briskrl.app.configuration import layer_settings
-from briskrl.app.methods import default_algorithm, find_method
-from briskrl.app.schema import OPTIONS, Schema
+from briskrl.app.configuration import Draft, layer_settings
 from briskrl.errors import UserError, did_you_mean
 from briskrl.settings.composition import from_keywords
-from briskrl.settings.layering import Layering
 from briskrl.settings.options import Option
 from briskrl.settings.presets import CONF, choices_of
 from briskrl.settings.resume_command import program
@@ -32,9 +29,7 @@ def help_text(owner: type, arguments: list[str]) -> str:
         key: x.split(",")[0] for key, _, x in pairs if x and key in ("algorithm", "experiment")
     }
     composition = from_keywords(chosen)
-    draft = Layering(composition, OPTIONS, Schema(owner).added)
-    named = draft.algorithm or default_algorithm(owner) or draft.default
-    method = find_method(owner, named, composition)
+    method = Draft(owner, composition).method()
     schema, settings = method.schema, layer_settings(method, composition)
     values = settings.defaults | settings.chosen
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -173,13 +173,17 @@ class Training:
 
     def after_collecting(self) -> None:
         self.checks.end_rollout()
-        for stage in self._timed_stages:
-            with self.run.timer.phase(str(stage.phase)):
+        for stage in self._collecting_stages:
+            with self._timing(stage):
                 self.metrics.add(stage.after_collect())
 
     @cached_property
-    def _timed_stages(self) -> list[Stage]:
-        return [stage for stage in self.stages if stage.phase]
+    def _collecting_stages(self) -> list[Stage]:
+        """Only those that act then, since a rollout may be one step."""
+        return [x for x in self.stages if type(x).after_collect is not Stage.after_collect]
+
+    def _timing(self, stage: Stage) -> AbstractContextManager[object]:
+        return self.run.timer.phase(stage.phase) if stage.phase else nullcontext()
 
     def after_rollout(self, episodes: list[Episode]) -> None:
         """Count the frames, and show the callbacks the episodes and the rollout."""
@@ -213,9 +217,8 @@ class Training:
     def after_round(self, episodes: list[Episode], statistics: Mapping[str, float]) -> None:
         """Take in every rank's episodes and statistics, and move the curriculum on."""
         run, metrics = self.run, self.metrics
-        self.curriculum.score(run.rollouts)
-        for stage in self._timed_stages:
-            with run.timer.phase(str(stage.phase)):
+        for stage in self.stages:
+            with self._timing(stage):
                 metrics.add(stage.after_updates(run.frames))
         own = episodes, self._losses(statistics, run.learner.end_round()), self.sampler.metrics
         if self._is_report_due():
@@ -228,9 +231,7 @@ class Training:
         metrics.add(losses | mean_over_ranks(sampling))
         for stage in self.stages:
             metrics.current |= stage.after_round(episodes, losses)
-        metrics.current |= run.learner.present_metrics() | self.curriculum.advance(
-            episodes, metrics.means
-        )
+        metrics.current |= run.learner.present_metrics()
         self._end_update(losses)
 
     def _end_update(self, losses: dict[str, float]) -> None:

@@ -13,6 +13,7 @@ from briskrl.envs.pool import Pool
 from briskrl.envs.vectorize import Vectorization
 from briskrl.errors import UserError, notify
 from briskrl.learner import Learner
+from briskrl.rewards.learned import LearnedRewards, ReplayedRewards
 from briskrl.settings.options import AGENT
 from briskrl.settings.yaml_files import plain
 from briskrl.spaces.layout import Layout
@@ -27,14 +28,17 @@ _ALWAYS_USED = {"seed", "num_frames", "num_envs", "device", "num_threads", "back
 _ALWAYS_USED |= {"success_return"}
 
 
-def unused_keys(router: Router, envs: Envs, learner: Learner, has_reward_model: bool) -> list[str]:
+def unused_keys(
+    router: Router, envs: Envs, learner: Learner, rewards: LearnedRewards | None
+) -> list[str]:
     """Return the keys that have had no effect, once every part of a training run is built.
 
-    An option's `needs` gets every key as an attribute, and `envs`, `layout` and `has_reward_model`.
+    An option's `needs` gets every key and each of `facts` as an attribute.
     """
     schema, skipped = router.schema, _skipped_keys(router, envs, learner)
-    facts = {"envs": envs, "layout": learner.agent.layout, "has_reward_model": has_reward_model}
+    facts = {"envs": envs, "layout": learner.agent.layout, "rewards": rewards}
     facts["device"] = learner.rollouts.device
+    facts["scales_rewards"] = not isinstance(rewards, ReplayedRewards) or rewards.weights.env
     run = SimpleNamespace(**{**router.config, **router.passed, **facts})
     has_own_learner = "build_learner" not in router.taken  # it may build any algorithm's parts
     has_own_agent = is_overridden(router.owner, "build_agent") or not is_built_in(schema.algorithm)

@@ -14,12 +14,13 @@ from briskrl.interfaces import Sampler
 from briskrl.reporting.aggregators import Means
 from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.scheduler import EpisodeScheduler, Mixture
+from briskrl.stage import Metrics, Stage
 from briskrl.state import State
 
 _TASKS_LOGGED = 64  # a generator may yield a new task after every rollout
 
 
-class CurriculumManager:
+class CurriculumManager(Stage):
     """After each rollout, passes its episodes to the curriculum and the failure buffer."""
 
     def __init__(
@@ -31,11 +32,14 @@ class CurriculumManager:
         sampler: Sampler,
         scheduler: EpisodeScheduler,
         group: ProcessGroup,
+        rollouts: RolloutStorage,
+        means: Means,
         trust_code: bool = False,
     ) -> None:
         self._record, self._vouches = TaskRecord(), not trust_code
         self._source, self._tasks, self.buffer, self._envs = source, tasks, buffer, envs
         self._sampler, self._scheduler, self._group = sampler, scheduler, group
+        self._rollouts, self._means = rollouts, means
         self.scores = EpisodeScores(envs.num_envs)
         self._set_mixture(self._numbered(source.mixture))
 
@@ -52,28 +56,28 @@ class CurriculumManager:
             for episode in episodes:
                 episode.task = self._tasks.given[episode.task_number]
 
-    def score(self, rollouts: RolloutStorage) -> None:
+    def after_updates(self, frames: int) -> Metrics:
         if self.buffer is not None and self.buffer.needs_scores:
-            self.scores.add(rollouts, self._sampler.ended_at)
+            self.scores.add(self._rollouts, self._sampler.ended_at)
+        return {}
 
-    def advance(self, episodes: list[Episode], means: Means) -> dict[str, float]:
-        """Take all ranks' episodes of a rollout. Return the metrics that describe the present."""
+    def after_round(self, episodes: list[Episode], losses: Metrics) -> Metrics:
         if self._source.listed or needs_success(self.buffer):
             _require_success(episodes)
         metrics = {}
         if self._source.is_active:
-            metrics["curriculum/level"] = self._advance_curriculum(episodes, means)
+            metrics["curriculum/level"] = self._advance_curriculum(episodes)
         if self.buffer is not None:
             self.buffer.update(episodes)
             metrics["failure_buffer/size"] = len(self.buffer.entries())
             metrics["failure_buffer/replay_probability"] = self.buffer.probability
         return metrics
 
-    def _advance_curriculum(self, episodes: list[Episode], means: Means) -> float:
+    def _advance_curriculum(self, episodes: list[Episode]) -> float:
         """Return the level."""
         for each in episodes:
             if each.success is not None and not each.replayed and each.task_number < _TASKS_LOGGED:
-                means.add(f"curriculum/success/{each.task_number}", each.success)
+                self._means.add(f"curriculum/success/{each.task_number}", each.success)
         own = self._source.send(self._envs, TrainInfos(episodes))
         yielded = self._group.gather(own)[0]  # rank 0 decides
         if yielded is not None:

@@ -194,9 +194,10 @@ class Group:
 
 
 def _follows_algorithm(key: str, results: list[Result]) -> bool:
-    """Whether an algorithm's preset sets this key, and all runs of each algorithm agree in it."""
+    """Whether a method sets or declares this key, and all runs of each algorithm agree in it."""
     values = {(each.settings.get("algorithm"), repr(each.settings.get(key))) for each in results}
-    is_own = any(key in each.provenance["of_algorithm"] for each in results)
+    records = [each.provenance for each in results]
+    is_own = any(key in (*each["of_algorithm"], *each["own_options"]) for each in records)
     return (is_own or key in _preset_keys()) and len(values) == len(dict(values))
 
 

@@ -14,7 +14,7 @@ RewardModelSetting = Literal["gail", "rnd"] | dict[str, Any] | str | Callable[..
 class RewardSettings:
     """Learned rewards."""
 
-    needs = staticmethod(lambda run: run.has_reward_model)
+    needs = staticmethod(lambda run: run.rewards)
     reward_model: RewardModelSetting = option(None, "A learned reward: gail imitates the dataset; rnd adds a novelty bonus; or your own RewardModel, as an import path or a mapping with a _target_.", names_code=True)
     reward_model_weight: float = option(1.0, "The weight of the reward model's output in the training reward.")
     env_reward_weight: float | None = option(None, "The weight of the environment's reward when there is a reward model. null means 0 with gail, and 1 otherwise.")

@@ -95,7 +95,7 @@ def test_an_experiment_lies_over_its_own_algorithm_and_under_another(capsys):
         assert (config["algorithm"], config["num_envs"]) == ("dqn", 1)
         assert config["learning_rate"] == float(tuned["learning_rate"])
     assert "ppo_epoch" not in config_of(experiment="pendulum", algorithm="td3")
-    assert "without its log_std_init, ppo_epoch" in capsys.readouterr().err
+    assert "without its advantage_noise, entropy_coef, gae_lambda," in capsys.readouterr().err
 
 
 def test_every_experiment_with_an_algorithm_of_its_own_is_sound():

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from briskrl import UserError, config, train
+from briskrl import UserError, train
+from briskrl.app.schema import OPTIONS
 from tests.helpers import Crash, KillAt, Watch, checkpoint_of, rows
 
 OWN = {
@@ -43,7 +44,7 @@ def test_log_dir_alone_continues_the_run_as_it_was(fit):
 
 
 def test_only_the_keys_of_a_call_and_of_a_machine_are_not_inherited():
-    assert {key for key, each in config.OPTIONS.items() if each.per_call} == {
+    assert {key for key, each in OPTIONS.items() if each.per_call} == {
         *("mode", "config_file", "log_dir", "resume_ignore", "trust_code", "render"),
         *("device", "num_workers", "pin_workers", "num_threads"),
     }

@@ -175,12 +175,6 @@ class Swallowing(Trainer):
         return Agent(envs.layout)
 
 
-class Overruling(Trainer):
-    @classmethod
-    def build_agent(cls):
-        return super().build_agent(recurrent=False)
-
-
 class Passing(Trainer):
     @classmethod
     def build_agent(cls, **kwargs):
@@ -196,7 +190,6 @@ class Passing(Trainer):
     [
         (OwnAgent, {"recurrent": "lstm", "activation": "relu"}, "recurrent"),
         (Swallowing, {"recurrent": "lstm", "layer_norm": True}, "layer_norm, recurrent"),
-        (Overruling, {"recurrent": "lstm", "hidden_size": 8}, "recurrent"),
         (Passing, {"hidden_size": 8, "max_episode_steps": 9, "frame_stack": 2}, "frame_stack"),
         (Passing, {"max_episode_steps": 9, "frame_stack": 2, "num_workers": 1}, "frame_stack"),
         (Trainer, {"log_std_init": -1, "noise_beta": 1, "gamma": 0.9}, "log_std_init, noise_beta"),

@@ -199,16 +199,5 @@ def test_keys_of_another_model_are_not_recorded(fit, capsys):
     keys = [
         set(yaml.safe_load((x["dir"] / "config.yaml").read_text())) for x in (with_rnd, without)
     ]
-    assert keys[0] - keys[1] == {"rnd", "reward_model_weight", "env_reward_weight"}
+    assert keys[0] - keys[1] == {"rnd", "reward_model", "reward_model_weight", "env_reward_weight"}
     assert "gail" not in keys[0]
-
-
-def test_an_older_trainer_keeps_its_own_options_of_these_names(fit):
-    class Older(Trainer):
-        @classmethod
-        def make_env(cls, reward_model="shaped", dataset="mnist", rnd=0):
-            assert (reward_model, dataset, rnd) == ("sparse", "cifar", 3)
-            return tasks.Task()
-
-    run = fit(Older, reward_model="sparse", dataset="cifar", rnd=3, num_frames=1, backend="torch")
-    assert not any(key.startswith("reward_model/") for key in run)

@@ -9,6 +9,7 @@ import pytest
 
 from briskrl import Trainer
 from briskrl.app import schema
+from briskrl.app.help import help_text
 from briskrl.settings.yaml_files import read_yaml
 from tests.helpers import (
     arguments,
@@ -22,10 +23,10 @@ from tests.helpers import (
 
 
 def test_help_gives_each_key_with_its_meaning():
-    text = " ".join(run_forked("--help").stdout.split())
+    texts = (help_text(Trainer, [f"algorithm={name}", "all"]) for name in schema.ALGORITHMS)
+    text = " ".join(" ".join(texts).split())
     for option in schema.OPTIONS.values():
-        assert f" {option.name}=" in text
-        assert option.help.replace("- ", "-") in text.replace("- ", "-")
+        assert f" {option.name}=" in text and option.help in text
 
 
 @pytest.mark.parametrize(

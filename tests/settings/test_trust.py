@@ -9,13 +9,15 @@ import pytest
 import torch
 import yaml
 
-from briskrl import Trainer, UserError, config, load_policy, train
+from briskrl import Trainer, UserError, load_policy, train
+from briskrl.app.schema import OPTIONS
 from briskrl.compare import compare
 from tests import tasks
 
 CALL = {"_target_": "planted.mark"}
 # For each key whose type admits code, or any value at all: what would run from there.
 PLANTED = {
+    "algorithm": ["planted:mark", "planted.mark"],
     "env": ["planted:mark", "planted:Id-v0", "gym:planted"],
     "env_kwargs": [{"deep": [{"er": CALL}]}, {"env_id": "planted:Id-v0"}],
     "eval_env_kwargs": [{"x": CALL}],
@@ -66,7 +68,7 @@ def become_someone_else(monkeypatch):
 
 def test_every_key_that_can_name_code_is_covered():
     is_open = re.compile("Callable|object|Any").search
-    assert {k for k, each in config.OPTIONS.items() if is_open(str(each.annotation))} == {*PLANTED}
+    assert {k for k, each in OPTIONS.items() if is_open(str(each.annotation))} == {*PLANTED}
 
 
 def test_no_stored_setting_runs_code_in_any_way_of_opening_a_folder(fit):
