@@ -10,12 +10,22 @@ from briskrl.app.help import help_text
 from briskrl.app.schema import OPTIONS, Schema
 from briskrl.settings import command_line, hydra_job
 from briskrl.settings.composition import from_config, from_keywords
+from briskrl.settings.layers import nest_by_name
 from briskrl.settings.resume_command import as_hydra_job
+from briskrl.settings.yaml_files import dump_yaml, stored
 from briskrl.storage.folder import Summary
 
 
 def launch(owner: type, main: Callable[[DictConfig], object]) -> None:
-    command_line.launch(main, OPTIONS, Schema(owner).added, partial(help_text, owner))
+    command_line.launch(
+        main, OPTIONS, Schema(owner).added, partial(help_text, owner), partial(_show, owner)
+    )
+
+
+def _show(owner: type, cfg: DictConfig) -> None:
+    router = configure(owner, from_config(cfg))
+    applying = {key: value for key, value in router.config.items() if router.schema.applies(key)}
+    print(dump_yaml(nest_by_name(stored(applying), router.schema.options)), end="")
 
 
 def run_config(owner: type, cfg: DictConfig | Mapping[str, object]) -> float | None:

@@ -34,7 +34,10 @@ def find_method(owner: type, named: object, composition: Composition) -> Method:
         preset = composition.preset(f"algorithm/{spell_choice('algorithm', named)}")
         own_preset, named = [preset], preset.unwrapped().settings.get("algorithm", "ppo")
     refuse_placeholders("algorithm", named)
-    found = ALGORITHMS.get(named) or locate(named) if isinstance(named, str) else named
+    try:
+        found = ALGORITHMS.get(named) or locate(named) if isinstance(named, str) else named
+    except UserError as error:  # a stored run may name a class that has moved
+        raise UserError(f"algorithm={named}: {error} Give algorithm= as it is named now.") from None
     name = named if named in ALGORITHMS else plain(found)
 
     if isinstance(found, type) and issubclass(found, owner):

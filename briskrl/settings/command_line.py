@@ -49,13 +49,22 @@ def launch(
     options: Mapping[str, Option],
     added: Mapping[str, inspect.Parameter],
     help_text: Callable[[list[str]], str],
+    show: Callable[[DictConfig], object],
 ) -> None:
-    """Compose the config from `sys.argv`, and call `main` with it, once for each job."""
+    """Compose the config from `sys.argv`, and call `main` with it, once for each job.
+
+    Args:
+        show: takes its place for `--cfg job`, since Hydra does not know a method's defaults.
+    """
     original = sys.argv[1:]
     typed = [_spell_choices(argument) for argument in original]
     if "--version" in typed:
         print(f"briskrl {version('briskrl')}")
         return
+    flags = [each for each in typed if each in ("--cfg", "-c", "job", "--package", "-p")]
+    if flags in (["--cfg", "job"], ["-c", "job"]) and not is_sweep_command(typed):
+        typed = [each for each in typed if each not in (*flags, "--resolve")]
+        main, typed = show, ["hydra.run.dir=.", "hydra.output_subdir=null", *typed]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra lets exceptions through to here
     gc.freeze()  # searching torch's objects for garbage would add most of a second at the exit
 

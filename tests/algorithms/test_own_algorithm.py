@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+import yaml
 from gymnasium import spaces
 
 import briskrl
@@ -127,6 +128,7 @@ def test_an_edit_of_the_algorithm_is_noticed(mine):
         ({"algorithm": "ppo", "pqn": {"epochs": 2}}, "Unknown key pqn"),
         ({"algorithm": "examples.pqn:QLambda"}, "no subclass of briskrl.Algorithm"),
         ({"algorithm": "briskrl:Algorithm"}, "needs the method learner"),
+        ({"algorithm": "moved:PQN"}, "algorithm=moved:PQN: There is no module"),
         ({"algorithm": "PQN"}, "or a class as module:Class"),
     ],
 )
@@ -212,6 +214,9 @@ def test_help_shows_what_applies_with_the_algorithms_defaults(mine, monkeypatch,
     assert "dqn.dueling=true" in dqn and "clip_param" not in dqn and "sac." not in dqn
     assert "The parallelised Q-network\n  pqn.q_lambda=0.95" in pqn and "num_envs=32" in pqn
     assert "0 is Q-learning." in shown(f"algorithm={mine}", "pqn") and "Q-learning." not in pqn
+    command_line(monkeypatch, f"algorithm={mine}", "--cfg", "job")
+    config = yaml.safe_load(capsys.readouterr().out)
+    assert (config["num_envs"], config["pqn"]["epochs"]) == (32, 4) and not Path("outputs").exists()
 
 
 class Throttle(gym.Env):

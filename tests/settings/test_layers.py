@@ -15,8 +15,10 @@ from omegaconf import OmegaConf, open_dict
 
 from briskrl import Trainer, UserError, load_policy, train
 from briskrl.app.configuration import configure
+from briskrl.app.routing import hook
 from briskrl.settings import command_line, composition, presets
 from briskrl.settings.composition import from_keywords
+from briskrl.settings.yaml_files import stored
 from tests.helpers import QUICK, ROOT, arguments, checkpoint_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*CartPole-v0 is out of date")
@@ -88,9 +90,17 @@ exact_ways = pytest.mark.parametrize("way", EXACT_WAYS)
 
 
 def trained(way, *args, log_dir="new", **settings):
-    """Train, and return the settings that the run had."""
-    way(*args, log_dir=log_dir, **settings)
-    return checkpoint_of(log_dir)["settings"]
+    """Return the settings that a run would have. None is started."""
+    found = {}
+
+    def run(cls, *, router):
+        found.update(stored(router.config))
+        return {}
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "run", classmethod(hook(run)))
+        way(*args, log_dir=log_dir, **settings)
+    return found
 
 
 def assert_has(settings, **expected):
