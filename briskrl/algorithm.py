@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, make_dataclass
+from dataclasses import dataclass, fields, make_dataclass
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -12,6 +12,7 @@ from briskrl.agents import Agent
 from briskrl.config import Config, check_minibatches
 from briskrl.envs.contract import Envs
 from briskrl.envs.games.search import SearchSettings
+from briskrl.errors import UserError
 from briskrl.interfaces import Sampler
 from briskrl.learner import Learner
 from briskrl.memory import require_room
@@ -67,6 +68,9 @@ class Algorithm(ABC):
     rollouts_class: Callable[..., RolloutStorage] = RolloutStorage
 
     def __init_subclass__(cls) -> None:
+        parent = super(cls, cls).Settings  # type: ignore[misc]
+        if fields(parent) and not issubclass(cls.Settings, parent):
+            raise UserError(f"{cls.__name__}.Settings must subclass its parent's Settings.")
         if "__dataclass_fields__" not in vars(cls.Settings):  # or its keys would be missed
             dataclass(cls.Settings)
 

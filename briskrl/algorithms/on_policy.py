@@ -2,14 +2,18 @@
 
 from collections.abc import Callable
 
-from briskrl.agents import initial_log_std
+from torch import Tensor
+
+from briskrl.agents import Agent, initial_log_std
 from briskrl.algorithm import Algorithm
 from briskrl.algorithms.anchored_ppo import AnchoredPPOLearner
+from briskrl.backends.contract import LossSettings
 from briskrl.errors import UserError
 from briskrl.games.settings import SelfPlaySettings
 from briskrl.learner import Learner
 from briskrl.policies import Parts
-from briskrl.ppo import PPOLearner
+from briskrl.ppo import PPOLearner, ppo_loss
+from briskrl.rollouts import Batch
 from briskrl.spaces.layout import Layout
 
 AGENT_KEYS = frozenset({"shared_layers", "recurrent", "recurrent_size", "critic_hidden_size"})
@@ -28,12 +32,21 @@ class PPOAlgorithm(Algorithm):
     learner_class: Callable[..., Learner] = PPOLearner
     decays_learning_rate = has_usual_agent = True
 
+    def loss(
+        self, agent: Agent, batch: Batch, settings: LossSettings
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        return ppo_loss(agent, batch, settings)
+
     def log_std_init(self, layout: Layout) -> float:
         return initial_log_std(layout.actions.continuous)
 
     def learner(self, parts: Parts) -> Learner:
         self.minibatch_size(parts)  # which refuses one that does not fit
         ppo, self_play = parts.call("build_ppo"), self.read(SelfPlaySettings)
+        if type(self).loss is not PPOAlgorithm.loss:
+            if ppo.loss_function:
+                raise UserError(f"{type(self).__name__} and build_ppo both give a loss. Keep one.")
+            ppo.loss_function = self.loss
         if not self_play.kl_coef:
             return self.learner_class(parts, ppo)
         if self.learner_class is not PPOLearner:

@@ -1,58 +1,27 @@
 """From composed settings to a router: the one path of the command line, `main` and `train`."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
 
 from briskrl.algorithm import Algorithm
-from briskrl.app.hooks import is_overridden
-from briskrl.app.methods import Method, default_algorithm, find_method
+from briskrl.app.draft import Draft
 from briskrl.app.own_settings import (
     continued_checkpoint,
     continued_run,
-    stored_algorithm,
     stored_run,
     with_runs_own,
 )
-from briskrl.app.routing import Config, Router
-from briskrl.app.schema import ALGORITHMS, OPTIONS, Schema, about_foreign
-from briskrl.errors import UserError, notify
-from briskrl.migrations import FIRST_DEFAULTS
+from briskrl.app.routing import Router
+from briskrl.app.schema import ALGORITHMS, Schema
+from briskrl.errors import notify
 from briskrl.settings import hydra_job
 from briskrl.settings.composition import Composition, from_keywords
 from briskrl.settings.inherit import with_inherited
-from briskrl.settings.layering import Layering, Settings
 from briskrl.settings.layers import merge
 from briskrl.settings.options import AGENT, ENV
-from briskrl.settings.presets import Layer
 from briskrl.settings.spellings import Flat
-from briskrl.settings.trust import remember, risks_in
-from briskrl.settings.yaml_files import stored
 from briskrl.storage.checkpoints import Checkpoint
 from briskrl.storage.sources import CheckpointReader
-
-
-class Draft:
-    """What can be read of the settings before the algorithm, and so the schema, is known."""
-
-    def __init__(self, owner: type, composition: Composition) -> None:
-        self._owner, self._composition = owner, composition
-        self._layers = Layering(composition, OPTIONS, Schema(owner).added)
-        keys = "mode", "log_dir", "load_path", "vec_normalize_path", "trust_code"
-        self.settings = self._layers.peek(*keys)
-
-    def method(self, earlier: Checkpoint | None = None) -> Method:
-        """Return the one that is named, or else the earlier run's, or else the default."""
-        named = self._layers.algorithm or (earlier and stored_algorithm(earlier, self.settings))
-        named = named or default_algorithm(self._owner) or self._layers.default
-        return find_method(self._owner, named, self._composition)
-
-    def remember(self, schema: Schema, own: Config, whole: Config) -> None:
-        """What is inherited is trusted already, unless only `trust_code` has let it in."""
-        if self.settings.get("trust_code"):
-            whole = {**own, "algorithm": self._layers.algorithm and own["algorithm"]}
-        for key, value in stored(whole).items():
-            remember(risks_in(key, value, schema.options.get(key)))
 
 
 def configure(owner: type, composition: Composition) -> Router:
@@ -68,7 +37,7 @@ def configure(owner: type, composition: Composition) -> Router:
     before = ALGORITHMS.get(str(source.state["settings"].get("algorithm"))) if source else None
     method = draft.method(None if before and before.has_usual_agent else continued or source)
     schema = method.schema
-    settings = layer_settings(method, composition, _swept(owner, composition))
+    settings = draft.settings_of(method, hydra_job.swept_algorithms())
     defaults, chosen = settings.defaults, _for_mode(mode, settings.chosen) | {"log_dir": log_dir}
     if before and mode == "train":
         defaults |= _defaults_after(before, schema, defaults, chosen)
@@ -108,50 +77,6 @@ def _defaults_after(before: type[Algorithm], schema: Schema, defaults: Flat, cho
     return found
 
 
-def _swept(owner: type, composition: Composition) -> list[Schema]:
-    found = []
-    for name in hydra_job.swept_algorithms():
-        with suppress(UserError):  # its own job says what is wrong
-            found.append(find_method(owner, name, composition).schema)
-    return found
-
-
-def layer_settings(
-    method: Method, composition: Composition, others: Sequence[Schema] = ()
-) -> Settings:
-    """Return those that apply. Refuse a given key of another algorithm.
-
-    Args:
-        others: of the other jobs of a sweep. Their keys are left out in silence.
-    """
-    schema = method.schema
-    options = {key: x for each in (*others, schema) for key, x in each.options.items()}
-    added = {key: x for each in (*others, schema) for key, x in each.added.items()}
-    layers = Layering(composition, options, added)
-    settings = layers.combine(method.name, method.presets, map(Layer, schema.trainer_defaults()))
-    if method.name == "ppo" and is_overridden(schema.owner, "build_learner") and not others:
-        return settings  # the user's own learner may take any key
-
-    chosen, refused, tuned = dict(settings.chosen), [], []
-    for key in [key for key in chosen if not schema.applies(key)]:
-        value = chosen.pop(key)
-        # A run's config.yaml gives every key, and says nothing by those at their defaults.
-        usual = (options[key].default, FIRST_DEFAULTS.get(key)) if key in options else ()
-        is_silent = value is None or (chosen.get("config_file") is not None and value in usual)
-        if key in settings.of_experiment:
-            tuned.append(schema.name_of(key))
-        elif key in settings.given and not (is_silent or any(x.applies(key) for x in others)):
-            refused.append(about_foreign(key, method.name))
-    if refused:
-        raise UserError("\n".join(refused))
-    if tuned:
-        notify(
-            f"the experiment is for another algorithm, so without its {', '.join(sorted(tuned))}."
-        )
-    defaults = {key: value for key, value in settings.defaults.items() if schema.applies(key)}
-    return Settings(defaults, chosen, settings.given, settings.of_experiment)
-
-
 def configure_policy(
     owner: type, path: str | Path, settings: Mapping[str, object]
 ) -> tuple[Router, Checkpoint]:
@@ -160,7 +85,7 @@ def configure_policy(
     draft = Draft(owner, composition)
     checkpoint = checkpoints.find_source(draft.settings)
     method = draft.method(checkpoint)
-    schema, layered = method.schema, layer_settings(method, composition)
+    schema, layered = method.schema, draft.settings_of(method)
     chosen = {key: value for key, value in layered.chosen.items() if key in layered.given}
     inherited = stored_run(schema, checkpoint).inherit(schema.keys(AGENT), chosen)
     draft.remember(schema, chosen, chosen)

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterator
 
-from briskrl.app.configuration import Draft, layer_settings
+from briskrl.app.draft import Draft
 from briskrl.errors import UserError, did_you_mean
 from briskrl.settings.composition import from_keywords
 from briskrl.settings.options import Option
@@ -29,8 +29,9 @@ def help_text(owner: type, arguments: list[str]) -> str:
         key: x.split(",")[0] for key, _, x in pairs if x and key in ("algorithm", "experiment")
     }
     composition = from_keywords(chosen)
-    method = Draft(owner, composition).method()
-    schema, settings = method.schema, layer_settings(method, composition)
+    draft = Draft(owner, composition)
+    method = draft.method()
+    schema, settings = method.schema, draft.settings_of(method)
     values = settings.defaults | settings.chosen
 
     options = [each for key, each in schema.options.items() if schema.applies(key)]

@@ -18,18 +18,20 @@ class Method:
 
     Attributes:
         name: what the run stores as its `algorithm`.
-        presets: the algorithm's defaults, the lowest layer first.
+        presets: the defaults of what `name` stands for, the lowest layer first.
+        of_trainer: those of a trainer that it does not stand for.
     """
 
     name: str
     schema: Schema
     presets: list[Layer]
+    of_trainer: list[Layer]
 
 
 def find_method(owner: type, named: object, composition: Composition) -> Method:
     own_preset = []
     if isinstance(named, str) and not is_import_path(named):
-        if f"algorithm/{named}" not in composition.composed:
+        if not any((each / f"algorithm/{named}.yaml").exists() for each in composition.folders):
             check_choices({"algorithm": named})
         preset = composition.preset(f"algorithm/{spell_choice('algorithm', named)}")
         own_preset, named = [preset], preset.unwrapped().settings.get("algorithm", "ppo")
@@ -40,9 +42,11 @@ def find_method(owner: type, named: object, composition: Composition) -> Method:
         raise UserError(f"algorithm={named}: {error} Give algorithm= as it is named now.") from None
     name = named if named in ALGORITHMS else plain(found)
 
+    if owner.__module__ == "__main__" and getattr(found, "__name__", None) == owner.__name__:
+        found = owner  # the same file, imported a second time
     if isinstance(found, type) and issubclass(found, owner):
         inner = find_method(found, default_algorithm(found) or "ppo", composition)
-        return Method(name, inner.schema, inner.presets + own_preset)
+        return Method(name, inner.schema, inner.presets + inner.of_trainer + own_preset, [])
     if not (isinstance(found, type) and issubclass(found, Algorithm)):
         raise UserError(
             f"algorithm={name} is no subclass of briskrl.Algorithm or {owner.__name__}."
@@ -54,7 +58,12 @@ def find_method(owner: type, named: object, composition: Composition) -> Method:
     schema = Schema(owner, found)
     presets = [composition.preset(f"algorithm/{each}") for each in nearest]
     presets += map(Layer, schema.algorithm_defaults())
-    return Method(names.get(found, name), schema, presets + own_preset)
+    return Method(
+        names.get(found, name),
+        schema,
+        presets + own_preset,
+        [*map(Layer, schema.trainer_defaults())],
+    )
 
 
 def default_algorithm(owner: type) -> object:

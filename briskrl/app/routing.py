@@ -33,6 +33,7 @@ class Router:
         routes: by hook, the values that it gets in place of the config's.
         taken: a record, for `unused_keys`, of the keys that hooks have taken from the config, and
             of the hooks whose built-in version has run.
+        called: the hooks of which any version has run.
         passed: the keys for which an override has given the built-in version a value of its own.
     """
 
@@ -43,6 +44,7 @@ class Router:
     of_experiment: frozenset[str] = frozenset()
     routes: Mapping[str, Config] = field(default_factory=dict)
     taken: set[str] = field(default_factory=set)
+    called: set[str] = field(default_factory=set)
     passed: dict[str, object] = field(default_factory=dict)
 
     @property
@@ -161,6 +163,7 @@ def _call_filled(
     if call is None:
         return function(*args, **given)
     router, owner = call.router, call.router.owner
+    router.called.add(hook)
     own = list(inspect.signature(function).parameters.values())
     positional = len(args)
     if is_classmethod:

@@ -165,7 +165,7 @@ def _defaults_in(base: type) -> Mapping[str, object]:
     return defaults
 
 
-def about_foreign(key: str, algorithm: object) -> str:
-    owners = ", ".join(name for name in ALGORITHMS if key in _TAKEN[name])
-    own = "" if algorithm in ALGORITHMS else " An algorithm that takes it has it in shared_keys."
-    return f"{OPTIONS[key].name} does not apply to algorithm={algorithm}. It is for {owners}.{own}"
+def about_foreign(name: str, algorithm: str) -> str:
+    owners = ", ".join(each for each in ALGORITHMS if name.replace(".", "_") in _TAKEN[each])
+    text = f"{name} does not apply to algorithm={algorithm}. It is for {owners or 'another'}."
+    return text if algorithm in ALGORITHMS else f"{text} To take it, list it in shared_keys."

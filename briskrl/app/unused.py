@@ -11,7 +11,7 @@ from briskrl.definitions import is_built_in
 from briskrl.envs.contract import Envs
 from briskrl.envs.pool import Pool
 from briskrl.envs.vectorize import Vectorization
-from briskrl.errors import UserError, notify
+from briskrl.errors import UserError, notify, warn
 from briskrl.learner import Learner
 from briskrl.rewards.learned import LearnedRewards, ReplayedRewards
 from briskrl.settings.options import AGENT
@@ -106,6 +106,12 @@ def report_unused(router: Router, unused: list[str], is_new: bool) -> None:
                 f"{schema.name_of(key)}={config[key]} would be discarded: a hook of"
                 f" {router.owner.__name__} passes {key}={passed!r} to super(). Leave it out, or"
                 " make that value the default of a parameter of the hook."
+            )
+    for hook in ("build_ppo", "build_replay_buffer"):
+        if is_overridden(router.owner, hook) and hook not in router.called:
+            warn(
+                f"{router.owner.__name__}.{hook} and its options have no effect:"
+                f" algorithm={config['algorithm']} does not call that hook."
             )
     # These are set to get SB3's behaviour, whatever the spaces are.
     turned_off = {key for key in ("scale_actions", "log_std_init") if not config[key]}

@@ -82,19 +82,22 @@ def from_config(cfg: DictConfig | Mapping[str, object]) -> Composition:
     values, job = by_path(settings), hydra_job.job_of(cfg)
     supplied = untouched_defaults(cfg, settings)
     typed, chosen = _typed(job, place) if job else (set(values), {})
-    files, folders = {}, _config_dirs(job) if job else ()
-    if _composes_conf(job) if job else supplied:
-        files = _files(job.runtime.choices if job else {}, folders)
+    files, folders = {}, _folders(job) if job else ()
+    if not job or _composes_conf(job):
+        is_traced, choices = bool(job or supplied), dict(job.runtime.choices) if job else {}
+    else:  # a user's app, which may have our presets on its search path
+        is_traced = not place and any("briskrl.conf" in x.path for x in job.runtime.config_sources)
+        choices = {group: x for group, x in job.runtime.choices.items() if choices_of(group)}
+    if is_traced:
+        files = _files(choices, folders)
         in_files = by_path(reduce(Layer.__or__, files.values()).settings)
         as_in_files = equal_paths(values, in_files)
         # A composed config is complete, so conf/ must add nothing to it.
         absent = (in_files.keys() - values.keys()) | (supplied - as_in_files)
         files = {k: replace(x, settings=without(x.settings, absent)) for k, x in files.items()}
         supplied |= as_in_files
-        chosen = {group: x for group, x in chosen.items() if group != "sweep" and "@" not in group}
         typed -= supplied & {("algorithm",)}
-    else:
-        chosen = {}
+    chosen = {k: x for k, x in chosen.items() if is_traced and k in choices and _is_plain(k)}
     typed = typed & values.keys() if job else typed - supplied
 
     groups = {name.partition("@")[0] for name in job.runtime.choices} if job else set()
@@ -112,8 +115,10 @@ def from_config(cfg: DictConfig | Mapping[str, object]) -> Composition:
 
 def _files(choices: Mapping[str, str | None], folders: tuple[Path, ...]) -> dict[str, Layer]:
     """Return what Hydra has composed, in its order."""
-    files = {PRIMARY: read_preset(PRIMARY)}
-    for group, choice in {**files[PRIMARY].choices, **choices}.items():
+    primary = read_preset(PRIMARY)
+    ours = {group: choice for group, choice in choices.items() if group in primary.choices}
+    files = {PRIMARY: primary | Layer(choices=ours)}
+    for group, choice in {**primary.choices, **choices}.items():
         if group == "algorithm" and is_import_path(str(choice)):  # a class, with no file
             files[f"{group}/{choice}"] = Layer({group: choice})
         elif choice and not group.startswith("hydra/"):
@@ -152,8 +157,12 @@ def _composes_conf(job: HydraConf) -> bool:
     return is_primary and any(folder.resolve() == CONF.resolve() for folder in folders)
 
 
-def _config_dirs(job: HydraConf) -> tuple[Path, ...]:
-    return tuple(Path(x.path) for x in job.runtime.config_sources if "command-line" in x.provider)
+def _folders(job: HydraConf) -> tuple[Path, ...]:
+    return tuple(Path(each.path) for each in job.runtime.config_sources if each.schema == "file")
+
+
+def _is_plain(group: str) -> bool:
+    return group != "sweep" and "@" not in group
 
 
 def _typed(job: HydraConf, place: str) -> tuple[set[KeyPath], dict[str, str | None]]:

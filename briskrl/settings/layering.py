@@ -45,6 +45,7 @@ class Layering:
 
     Attributes:
         algorithm: the one that the user has named, also through an experiment.
+        tuned_for: the one that the experiment names.
         default: that of `conf/config.yaml`.
     """
 
@@ -75,13 +76,13 @@ class Layering:
             for group, choice in choices.items()
             if group != "algorithm"
         }
-        self._tuned_for = _algorithm_in(experiment)
+        self.tuned_for = _algorithm_in(experiment)
         named = [_algorithm_in(each) for each in (composition.typed, file, composition.app)]
-        named += [self._tuned_for] if "experiment" in users.choices else []
+        named += [self.tuned_for] if "experiment" in users.choices else []
         self.algorithm = next(filter(None, named), None)
         if "${" in str(self.algorithm):
             self.algorithm = self.peek("algorithm")["algorithm"]
-        self.default = self._tuned_for or _algorithm_in(primary) or "ppo"
+        self.default = self.tuned_for or _algorithm_in(primary) or "ppo"
 
     def _preset(self, group: str, choice: str | None) -> Layer:
         return self._composition.preset(f"{group}/{choice}") if choice else Layer()
@@ -97,7 +98,7 @@ class Layering:
     ) -> Settings:
         """The defaults of a method win over an experiment that was tuned for another."""
         preset, own = (_stack(map(self._flat, each)) for each in (of_algorithm, of_trainer))
-        hidden = own.keys() | (() if algorithm == self._tuned_for else preset.keys())
+        hidden = own.keys() | (() if algorithm == self.tuned_for else preset.keys())
         if hidden & _MINIBATCHES:
             hidden |= _MINIBATCHES
         experiment = respell(self._presets.get("experiment", {}))

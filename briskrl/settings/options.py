@@ -20,7 +20,7 @@ from briskrl.errors import UserError, did_you_mean
 
 Section = TypeVar("Section")
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-_WORDS |= {Path: "a path", dict: "a mapping", list: "a list", type(None): "null"}
+_WORDS |= {Path: "a path", dict: "a mapping", list: "a list", tuple: "a list", type(None): "null"}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -173,6 +173,8 @@ def _words(annotation: Any) -> list[str]:
     origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if origin is Literal:
         return list(arguments)
+    if origin not in _WORDS and origin is not Callable:
+        return [f"of a type that a file can hold, and {annotation} is none"]
     return [_WORDS.get(origin, "a callable")]
 
 
@@ -209,6 +211,8 @@ def _convert_to(value: Any, annotation: object) -> Any:
         return {key: _convert(item, arguments[1]) for key, item in value.items()}
     if origin is list and isinstance(value, list | tuple):
         return [_convert(item, arguments[0]) for item in value]
+    if origin is tuple and isinstance(value, list | tuple):
+        return tuple(_convert(item, arguments[0]) for item in value)
     if getattr(origin, "__name__", "") == "Callable" and callable(value):
         return value
     raise TypeError

@@ -3,7 +3,7 @@
 import ast
 import shutil
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from pathlib import Path
 
 import gymnasium as gym
@@ -141,13 +141,49 @@ def test_a_subclass_adds_to_its_parents_keys_and_defaults():
     class Gentle(SACAlgorithm):
         class Settings(SACSettings):  # it need not say that it is a dataclass
             penalty: float = 0.1
+            sizes: tuple[int, ...] = (1, 2)
 
         defaults = {"gamma": 0.9}
 
     config = configured(algorithm=Gentle, sac={"tau": 0.5}, gentle={"penalty": "1e-2"})
     assert (config["gamma"], config["hidden_size"]) == (0.9, 256)
     settings = Gentle(config).settings
-    assert (settings.tau, settings.penalty) == (0.5, 0.01)
+    assert (settings.tau, settings.penalty, settings.sizes) == (0.5, 0.01, (1, 2))
+    with pytest.raises(UserError, match="must subclass its parent's Settings"):
+        type("Forgetful", (SACAlgorithm,), {"Settings": PQN.Settings})
+
+
+def test_a_subclass_of_ppo_has_its_own_loss_and_resumes(fit):
+    class Decayed(PPOAlgorithm):
+        class Settings:
+            decay: float = 0.5
+
+        def loss(self, agent, batch, settings):
+            loss, statistics = super().loss(agent, batch, settings)
+            penalty = self.settings.decay * agent.actor[0].weight.square().sum()
+            return loss + penalty, statistics | {"penalty": penalty}
+
+    whole = fit(algorithm=Decayed)
+    assert whole["backend"] == "fused" and whole["loss/penalty"] > 0
+    half = fit(algorithm=Decayed, num_frames=256)["dir"]
+    assert have_same_weights(fit(algorithm=Decayed, log_dir=half)["dir"], whole["dir"])
+
+
+def test_presets_may_name_a_method(mine, monkeypatch, capsys):
+    presets = {"algorithm/short": f"algorithm: {mine}\npqn: {{epochs: 2}}"}
+    presets["experiment/pqn"] = f"algorithm: {mine}\npqn: {{epochs: 3}}\ngamma: 0.5"
+    presets["experiment/relu"] = f"algorithm: {__name__}:Relu\nactivation: elu"
+    for name, text in presets.items():
+        Path(f"own/{name}").parent.mkdir(parents=True, exist_ok=True)
+        Path(f"own/{name}.yaml").write_text(f"# @package _global_\n{text}")
+
+    def shown(*words):
+        command_line(monkeypatch, *words, "--config-dir", "own", "--cfg", "job")
+        return yaml.safe_load(capsys.readouterr().out)
+
+    assert [shown(x)["pqn"]["epochs"] for x in ("algorithm=short", "experiment=pqn")] == [2, 3]
+    assert shown("experiment=relu")["activation"] == "elu"
+    assert "pqn" not in (ppo := shown("experiment=pqn", "algorithm=ppo")) and ppo["gamma"] == 0.5
 
 
 @pytest.mark.parametrize(
@@ -155,6 +191,7 @@ def test_a_subclass_adds_to_its_parents_keys_and_defaults():
     [
         ("Mine", {"defaults": {"gama": 0.5}}, "Unknown key gama. Did you mean gamma"),
         ("Mine", {"defaults": {"callbacks": []}}, "which a user's would replace"),
+        ("Mine", {"Settings": make_dataclass("S", [("kind", range, range(1))])}, "a file can hold"),
         ("Mine", {"shared_keys": {"gama"}}, "has no key gama. Did you mean gamma"),
         (
             "Eval",

@@ -139,6 +139,15 @@ def test_advantages_are_edited_after_gae_and_not_before(fit, backend, in_place):
     assert not torch.equal(ours["critic.0.weight"], theirs["critic.0.weight"])
 
 
+def test_an_override_that_the_algorithm_never_calls_is_named(capsys):
+    class Mine(Trainer):
+        @classmethod
+        def build_ppo(cls, decay=0.1): ...
+
+    Mine.train(algorithm="dqn", num_frames=1, use_wandb=False, eval_interval=None)
+    assert "Mine.build_ppo and its options have no effect" in capsys.readouterr().err
+
+
 def test_on_targets_is_refused_where_it_would_never_be_called():
     never = type("Never", (Callback,), {"on_targets": lambda self, run: None})
     with pytest.raises(UserError, match="on_targets needs a learner"):

@@ -135,6 +135,26 @@ def test_a_users_app_lies_under_the_file_and_its_command_line_over():
     assert_has(trained(by_own_app, text, seed=0), gamma=0.5, seed=0)
 
 
+@pytest.mark.parametrize(
+    ("line", "words", "expected"),
+    [
+        ("", ["experiment=sb3_a2c"], {"algorithm": "a2c", "optimizer": "rmsprop"}),
+        ("", ["experiment=dqn_cartpole"], {"algorithm": "dqn", "num_envs": 1}),
+        ("gamma: 0.5", ["algorithm=sac"], {"algorithm": "sac", "hidden_size": 256, "gamma": 0.5}),
+        ("algorithm: examples.pqn:PQN", [], {"algorithm": "examples.pqn:PQN", "num_envs": 32}),
+        ("algorithm: examples.pqn:PQN", ["algorithm=ppo"], {"algorithm": "ppo", "num_envs": 8}),
+    ],
+)
+def test_a_users_app_with_our_presets_chooses_the_algorithm_as_we_do(line, words, expected):
+    def by_app(log_dir):
+        head = "defaults: [schema, {experiment: null}, {algorithm: ppo}, _self_]"
+        Path("app.yaml").write_text(f"{head}\nhydra: {{searchpath: [pkg://briskrl.conf]}}\n{line}")
+        sys.argv[1:] = words
+        hydra.main(str(Path.cwd()), "app", version_base="1.3")(lambda cfg: Trainer.main(cfg))()
+
+    assert_has(trained(by_app), **expected)
+
+
 def test_a_plain_copy_of_a_composed_config_does_not_give_its_defaults(old):
     Path("a.yaml").write_text("gamma: 0.5")
     cfg = composed({"load_path": old, "config_file": "a.yaml", "log_dir": "new"})
