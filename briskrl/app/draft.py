@@ -5,9 +5,7 @@ from contextlib import suppress
 
 from briskrl.app.hooks import is_overridden
 from briskrl.app.methods import Method, default_algorithm, find_method
-from briskrl.app.own_settings import (
-    stored_algorithm,
-)
+from briskrl.app.own_settings import stored_algorithm
 from briskrl.app.routing import Config
 from briskrl.app.schema import OPTIONS, Schema, about_foreign
 from briskrl.errors import UserError, notify
@@ -55,15 +53,12 @@ class Draft:
             if key in settings.of_experiment:
                 tuned.append(schema.name_of(key))
             elif key in settings.given and not (is_silent or any(x.applies(key) for x in others)):
-                refused.append(
-                    about_foreign(options[key].name if key in options else key, method.name)
-                )
+                refused.append(options[key].name if key in options else key)
         if refused:
-            raise UserError("\n".join(refused))
+            raise UserError("\n".join(about_foreign(name, method.name) for name in refused))
         if tuned:
-            notify(
-                f"the experiment is for another algorithm, so without its {', '.join(sorted(tuned))}."
-            )
+            listed = ", ".join(sorted(tuned))
+            notify(f"the experiment is for another algorithm, so without its {listed}.")
         defaults = {key: value for key, value in settings.defaults.items() if schema.applies(key)}
         return Settings(defaults, chosen, settings.given, settings.of_experiment)
 
