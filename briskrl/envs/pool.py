@@ -4,9 +4,9 @@ import copy
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -17,6 +17,7 @@ from briskrl.cores import allowed_cores, usable_cores
 from briskrl.envs.channel import STEP
 from briskrl.envs.contract import (
     UNSEEDED,
+    Allocator,
     Buffers,
     Ending,
     EnvFailure,
@@ -27,8 +28,9 @@ from briskrl.envs.contract import (
     may_change,
 )
 from briskrl.envs.make import EnvFactory
+from briskrl.envs.services import Server
 from briskrl.envs.shard import Shard
-from briskrl.envs.shared_memory import anonymous_file, shared_buffers
+from briskrl.envs.shared_memory import Arrays, Shared, anonymous_file
 from briskrl.envs.worker import Worker
 from briskrl.envs.wrapping import GymEnv
 from briskrl.episodes import Score
@@ -58,10 +60,14 @@ class Pool(Envs):
         first: environment 0, if it has been built already and this process is to step it.
 
     Attributes:
-        memory: the descriptor of the file that the workers share.
+        shares: each shard's indices, in order.
+        local, workers: what runs the shards. If this process has one, it is the first.
+        lock: held for a command, as a callback may call while a pass plays in another thread.
         recover: replaces a lost worker, or raises. The asynchronous sampler sets it, since its
             workers step by themselves, and so any command may find one dead.
     """
+
+    seeds_each = True
 
     def __init__(
         self,
@@ -75,8 +81,8 @@ class Pool(Envs):
         self.num_envs, self._seed, self._worker_config = num_envs, seed, worker_config
         self.restarts_left = worker_config.restarts
         self._may_have_state, self._task_has_state = True, False
-        self._lock = threading.RLock()  # a callback may call while a pass plays in another thread
-        self._local: Shard | None = None
+        self.lock = threading.RLock()
+        self.local: Server | None = None
         self.workers: list[Worker] = []
         self._variants: dict[int, EnvFactory] = {}  # for a worker that is restarted
         self._attributes: list[dict[str, object]] = [{} for _ in range(num_envs)]  # likewise
@@ -84,13 +90,11 @@ class Pool(Envs):
         self._has_begun = False  # changes before the first reset recur on a resume: none is saved
         self._unsaved: dict[str, None] = {}
         self.recover: Callable[[Worker, EnvFailure], None] | None = None
-        self.memory = anonymous_file() if worker_config.workers else None
+        self._memory = anonymous_file() if worker_config.workers else None
         try:
             self._start(factory, first)
             traits = self._call(0, "traits", encoding, timed=False)
-            self.seeds_each, self.seeding_is_costly = True, traits.seeding_is_costly
-            self.identity = traits.identity
-            self.layout = traits.layout(encoding)
+            self.layout, self.identity, self.seeding_is_costly = traits
             self._attach()
         except BaseException:
             self.close()
@@ -100,7 +104,7 @@ class Pool(Envs):
         workers, parent_steps = self._worker_config.workers, self._worker_config.parent_steps
         processes = workers + 1 if parent_steps else workers
         bounds = [self.num_envs * number // processes for number in range(processes + 1)]
-        shares = [range(start, stop) for start, stop in pairwise(bounds)]
+        self.shares = [range(start, stop) for start, stop in pairwise(bounds)]
         places = ["this process"] if parent_steps else []
         if workers:
             places.append(counted(workers, "worker"))
@@ -115,41 +119,45 @@ class Pool(Envs):
                     f"The environment's factory cannot be sent to a worker ({error})."
                     " Give env=module:name, or set num_workers=0."
                 ) from error
-        own = shares.pop(0) if parent_steps else None
-        for position, share in enumerate(shares):
+        for position, share in enumerate(self.shares[1:] if parent_steps else self.shares):
             self.workers.append(self._launch(position, share))
-        if own is not None:
-            self._local = Shard(factory, own, self._seed, first)
+        if parent_steps:
+            local = Server()
+            local.shard = Shard(factory, self.shares[0], self._seed, first)
+            self.local = local
         for worker in self.workers:
             worker.receive(timed=False)
 
     def _launch(self, position: int, share: range) -> Worker:
-        assert self.memory is not None
+        assert self._memory is not None
         worker_config, cores = self._worker_config, allowed_cores()
         pinned = worker_config.pinned and hasattr(os, "sched_setaffinity")
         core = cores[-1 - position % len(cores)] if pinned else None
         parent_spins = worker_config.workers < usable_cores()
-        worker = Worker(share, self.memory, worker_config.timeout, parent_spins, core)
+        worker = Worker(share, self._memory, worker_config.timeout, parent_spins, core)
         worker.ask("build", self._factory, share, self._seed)
         return worker
 
     def _attach(self) -> None:
-        if self.memory is None:
-            self.buffers = Buffers.allocate(self.layout, self.num_envs)
-        else:
-            self.buffers = shared_buffers(self.memory, self.layout, self.num_envs)
-        for worker in self.workers:
-            worker.call("attach", self.layout, self.num_envs)
-        if self._local:
-            self._local.attach(self.layout, self.buffers)
-        if self._local and not self.workers:
-            vars(self)["step"] = self._local.step  # skips our `step`: one call less per frame
+        allocate = partial(Buffers.allocate, self.layout, self.num_envs)
+        if self.local and not self.workers:
+            self.buffers = allocate()
+            self.local.attach(self.layout, self.buffers)
+            vars(self)["step"] = self.local.shard.step  # skips our `step`: one call less per frame
+            return
+        self._shared_buffers = self.share_arrays(allocate)
+        self.buffers = self._shared_buffers.arrays
+        self.call_shards("attach", lambda _: (self.layout, self._shared_buffers), timed=False)
+
+    def share_arrays(self, build: Callable[[Allocator], Arrays]) -> Shared[Arrays]:
+        assert self._memory is not None
+        return Shared(self._memory, build)
 
     def step(self, actions: np.ndarray) -> list[Ending]:
-        local, everyone = self._local, slice(0, self.num_envs)
-        with self._lock:
+        local, everyone = self.local, slice(0, self.num_envs)
+        with self.lock:
             self.send(actions, everyone)
-            endings = local.step(actions[: local.indices.stop]) if local else []
+            endings = local.shard.step(actions[: self.shares[0].stop]) if local else []
             return endings + self.receive(everyone)
 
     @property
@@ -159,16 +167,10 @@ class Pool(Envs):
             self._worker_config.timeout or self._worker_config.restarts
         )
 
-    @contextmanager
-    def shares(self) -> Iterator[tuple[Shard | None, list[Worker]]]:
-        """Yield this process's shard and the workers, and lock other threads out meanwhile."""
-        with self._lock:
-            yield self._local, self.workers
-
     @property
     def first_env(self) -> GymEnv | None:
         """Environment 0, if it is in this process."""
-        return self._local.first_env if self._local else None
+        return self.local.shard.envs[0] if self.local else None
 
     def send(self, actions: np.ndarray, envs: slice) -> None:
         """Set the workers of these environments stepping."""
@@ -209,13 +211,13 @@ class Pool(Envs):
             f"{failure}\nRestarting that worker; {self.restarts_left} more restarts allowed.",
             any_rank=True,
         )
-        with self._lock:
+        with self.lock:
             position = self.workers.index(worker)
             self.workers.pop(position).join()
             new = self._launch(position, worker.indices)
             self.workers.insert(position, new)
             new.receive(timed=False)
-            new.call("attach", self.layout, self.num_envs)
+            new.call("attach", self.layout, self._shared_buffers)
             for number, variant in self._variants.items():
                 new.call("define_task", number, variant)
             if any(states := self._last_states[new.indices.start : new.indices.stop]):
@@ -225,23 +227,28 @@ class Pool(Envs):
                     new.call("set_attr", index, name, value)
         return new
 
-    def _call_shards(
-        self, name: str, arguments: Callable[[range], Arguments | None], timed: bool = True
+    def call_shards(
+        self,
+        name: str,
+        arguments: Callable[[range], Arguments | None],
+        timed: bool = True,
+        ask: Callable[..., None] = Worker.ask,
     ) -> list[Any]:
-        """Call a method of each shard, side by side, and return the results in order of index.
+        """Run a command for each shard, side by side, and return the results in order of index.
 
         Args:
             arguments: takes a shard's indices, and returns its arguments, or None to skip it.
+            ask: how it is sent to a worker.
         """
-        with self._lock:
+        with self.lock:
             asked = {}
             for position, worker in enumerate(self.workers):
                 if (own := arguments(worker.indices)) is not None:
-                    worker.ask(name, *own)
+                    ask(worker, name, *own)
                     asked[position] = own
             results = []
-            if self._local and (own := arguments(self._local.indices)) is not None:
-                results.append(getattr(self._local, name)(*own))
+            if self.local and (own := arguments(self.shares[0])) is not None:
+                results.append(self.local.method(name)(*own))
             return results + [self._answer(each, name, asked[each], timed) for each in asked]
 
     def _answer(self, position: int, name: str, arguments: Arguments, timed: bool) -> Any:
@@ -257,9 +264,9 @@ class Pool(Envs):
 
     def _call(self, index: int, name: str, *arguments: object, timed: bool = True) -> Any:
         """Call a method of the shard that holds an environment."""
-        if self._local and index in self._local.indices:
-            return getattr(self._local, name)(*arguments)
-        (result,) = self._call_shards(name, lambda s: arguments if index in s else None, timed)
+        if self.local and index in self.shares[0]:
+            return self.local.method(name)(*arguments)
+        (result,) = self.call_shards(name, lambda s: arguments if index in s else None, timed)
         return result
 
     def reset(self, indices: Indices = None) -> None:
@@ -269,22 +276,22 @@ class Pool(Envs):
             own = [index for index in chosen if index in share]
             return (own,) if own else None
 
-        self._call_shards("reset", arguments)
+        self.call_shards("reset", arguments)
 
     def replay(self, actions: Sequence[np.ndarray | None]) -> list[bool]:
-        parts = self._call_shards("replay", lambda s: (actions[s.start : s.stop],), timed=False)
+        parts = self.call_shards("replay", lambda s: (actions[s.start : s.stop],), timed=False)
         return [going for part in parts for going in part]
 
     def define_task(self, number: int, variant: EnvFactory) -> None:
         self._variants[number] = variant
-        offers = self._call_shards("define_task", lambda _: (number, variant), timed=False)
+        offers = self.call_shards("define_task", lambda _: (number, variant), timed=False)
         self._task_has_state |= any(offers)
 
     def own_states(self) -> list[OwnState | None]:
         # Avoid asking if possible, since that waits for the slowest worker's step.
         if not (self._may_have_state or self._task_has_state):
             return super().own_states()
-        states = [state for part in self._call_shards("own_states", lambda _: ()) for state in part]
+        states = [state for part in self.call_shards("own_states", lambda _: ()) for state in part]
         self._may_have_state = any(states)
         if self.restarts_left:
             self._last_states = copy.deepcopy(states)
@@ -292,7 +299,7 @@ class Pool(Envs):
 
     def restore_own_states(self, states: list[OwnState | None]) -> None:
         self._last_states, self._has_begun = states, True
-        self._call_shards("restore_own_states", lambda s: (states[s.start : s.stop],))
+        self.call_shards("restore_own_states", lambda s: (states[s.start : s.stop],))
 
     def score_so_far(self, index: int) -> Score | None:
         score: Score | None = self._call(index, "score_so_far", index)
@@ -311,7 +318,7 @@ class Pool(Envs):
             self._unsaved[f"the {type(value).__name__} that set_attr gave as {name}"] = None
 
     def warnings_elsewhere(self) -> list[str]:
-        return [] if self._local else list(self._call(0, "warnings_so_far"))
+        return [] if self.local else list(self._call(0, "warnings_so_far"))
 
     def unsaved(self) -> list[str]:
         return list(self._unsaved)
@@ -335,8 +342,8 @@ class Pool(Envs):
         dismissed = time.monotonic()
         while self.workers:
             self.workers.pop().join(dismissed)
-        if self.memory is not None:
-            os.close(self.memory)
-            self.memory = None
-        if self._local:
-            self._local.close()
+        if self._memory is not None:
+            os.close(self._memory)
+            self._memory = None
+        if self.local:
+            self.local.shard.close()

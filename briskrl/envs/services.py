@@ -1,23 +1,45 @@
-"""How a sampler runs code of its own in a worker, beside the worker's environments."""
+"""How a pool's commands reach a shard, and how a sampler runs code of its own beside one."""
 
+from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import Any
 
 from briskrl.envs.contract import Buffers
 from briskrl.envs.shard import Shard
-
-
-class WorkerContext(NamedTuple):
-    shard: Shard
-    buffers: Buffers  # of all environments, in shared memory
-    memory: int  # the descriptor of the file that holds them
-    commands: Connection  # only to see whether one is waiting: the worker reads them
-    unrolls: Connection  # the other ends of `Worker.unrolls` and `Worker.requests`
-    requests: Connection
+from briskrl.envs.shared_memory import Shared
+from briskrl.errors import warnings_so_far
+from briskrl.spaces.layout import Layout
 
 
 class Service:
-    """What the command `start_service` builds from a context. Its methods become commands too."""
+    """What the command `start_service` builds. Its methods become commands too."""
 
     def work_until_command(self) -> None:
-        """Do whatever needs no command, and return once one is waiting."""
+        """In a worker, do whatever needs no command, and return once one is waiting."""
+
+
+class Server:
+    """Runs the commands for one shard, in the trainer's process or in a worker."""
+
+    shard: Shard
+    buffers: Buffers  # of all environments
+    service = Service()
+    # Only a worker has these.
+    commands: Connection  # a service may only look whether one is waiting
+    unrolls: Connection  # the other ends of `Worker.unrolls` and `Worker.requests`
+    requests: Connection
+
+    def method(self, name: str) -> Callable[..., Any]:
+        """A command names a method of the service, of the server or of the shard."""
+        found = getattr(self.service, name, None) or getattr(self, name, None)
+        return found or getattr(self.shard, name)
+
+    def attach(self, layout: Layout, buffers: Buffers | Shared[Buffers]) -> None:
+        self.buffers = buffers.arrays if isinstance(buffers, Shared) else buffers
+        self.actions = self.buffers.actions[self.shard.indices.start : self.shard.indices.stop]
+        self.shard.attach(layout, self.buffers)
+
+    def start_service(self, build: Callable[..., Service], *arguments: object) -> None:
+        self.service = build(self, *arguments)
+
+    warnings_so_far = staticmethod(warnings_so_far)

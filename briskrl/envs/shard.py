@@ -3,9 +3,9 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -41,28 +41,12 @@ from briskrl.state import State, is_storable
 _LONGEST_PLAY_OUT = 100_000  # steps
 
 
-@dataclass(frozen=True)
-class Traits:
+class Traits(NamedTuple):
     """What a first reset shows of an environment."""
 
-    observation_space: Space
-    action_space: Space
-    offers_masks: bool
-    seeding_is_costly: bool
+    layout: Layout
     identity: Identity
-    kept_infos: tuple[KeptInfo, ...]
-
-    def layout(self, encoding: Encoding) -> Layout:
-        encoding = replace(encoding, kept_infos=self.kept_infos)
-        if self.identity.is_game:  # the rest applies to each policy's own layout
-            encoding = replace(
-                encoding,
-                critic_only_keys=(),
-                ignore_keys=(),
-                step_infos=(),
-                observe_previous_action=False,
-            )
-        return Layout(self.observation_space, self.action_space, encoding, self.offers_masks)
+    seeding_is_costly: bool
 
 
 @contextmanager
@@ -116,10 +100,6 @@ class Shard:
         self.before_reset: Callable[[int], None] | None = None  # may yet set the seed and the task
 
     @property
-    def first_env(self) -> GymEnv:
-        return self._slots[0].env
-
-    @property
     def envs(self) -> list[GymEnv]:
         return [slot.env for slot in self._slots]
 
@@ -135,8 +115,17 @@ class Shard:
         used = frozenset(getattr(self._variants[0].build, "keys_used", ()))
         identity = identify(slot.env)._replace(keys_used=used, offers_state=bool(slot.stateful))
         identity = identity._replace(bootstraps_every_ending=_bootstraps(slot.env, encoding))
-        is_costly = seeding_is_costly(slot.env)
-        return Traits(*_spaces(slot.env), offers_masks, is_costly, identity, kept_infos)
+        encoding = replace(encoding, kept_infos=kept_infos)
+        if identity.is_game:  # the rest applies to each policy's own layout
+            encoding = replace(
+                encoding,
+                critic_only_keys=(),
+                ignore_keys=(),
+                step_infos=(),
+                observe_previous_action=False,
+            )
+        layout = Layout(*_spaces(slot.env), encoding, offers_masks)
+        return Traits(layout, identity, seeding_is_costly(slot.env))
 
     def _goal_infos(self, slot: EnvSlot) -> tuple[KeptInfo, ...]:
         if not keys_read(slot.env, [{}]):
@@ -155,9 +144,9 @@ class Shard:
         self._merge_info = merger(layout.encoding.success_rule)
         self._kept_infos = layout.encoding.kept_infos
         self._has_side_fields = bool(layout.masked or self._kept_infos or buffers.extras)
-        self._bootstraps = _bootstraps(self.first_env, layout.encoding)
+        self._bootstraps = _bootstraps(self.envs[0], layout.encoding)
         self._checks_keys = layout.encoding.ignore_keys != UNSUPPORTED
-        is_game = isinstance(self.first_env, GameAsEnv)
+        is_game = isinstance(self.envs[0], GameAsEnv)
         if 0 in self.indices and layout.observations.vector_size and not is_game:
             self._write = watching(self._write, layout.observations, self._write_plainly)
         if layout.masked:

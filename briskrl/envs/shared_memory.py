@@ -7,13 +7,15 @@ import math
 import mmap
 import os
 import tempfile
+from collections.abc import Callable
+from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from briskrl.envs.contract import Buffers
-from briskrl.spaces.layout import Layout
+from briskrl.envs.contract import Allocator
 
+Arrays = TypeVar("Arrays")
 _CACHE_LINE = 64
 
 
@@ -25,32 +27,35 @@ def anonymous_file() -> int:
         return os.dup(file.fileno())
 
 
-def free_offset(descriptor: int) -> int:
-    """Return where a further mapping may begin in the file."""
-    return round_up(os.fstat(descriptor).st_size, mmap.ALLOCATIONGRANULARITY)
+class Shared(Generic[Arrays]):
+    """Arrays in a new part of the file. Sent to a worker, it gives the same arrays there.
 
+    Args:
+        descriptor: the file's. Workers inherit it under the same number.
+        build: makes the arrays, with the function that it is given in place of `np.zeros`.
+        offset: where the part begins, if it exists already.
+    """
 
-def map_shared(descriptor: int, offset: int, size: int) -> mmap.mmap:
-    """Map part of the file, and extend the file if it is too short."""
-    if os.fstat(descriptor).st_size < offset + size:
-        os.ftruncate(descriptor, offset + size)
-    return mmap.mmap(descriptor, size, offset=offset)
+    def __init__(
+        self, descriptor: int, build: Callable[[Allocator], Arrays], offset: int | None = None
+    ) -> None:
+        sizes = []
 
+        def measure(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+            sizes.append(round_up(math.prod(shape) * np.dtype(dtype).itemsize, _CACHE_LINE))
+            return np.empty(0)
 
-def shared_buffers(descriptor: int, layout: Layout, count: int) -> Buffers:
-    """Lay the buffers out in the file. Each process that does so sees the same arrays."""
-    sizes = []
+        build(measure)  # a dry run, which only collects the sizes
+        if offset is None:
+            offset = round_up(os.fstat(descriptor).st_size, mmap.ALLOCATIONGRANULARITY)
+            os.ftruncate(descriptor, offset + sum(sizes))
+        memory = mmap.mmap(descriptor, sum(sizes), offset=offset)
+        starts = iter(np.cumsum([0, *sizes]).tolist())
+        self.arrays = build(lambda shape, dtype: np.ndarray(shape, dtype, memory, next(starts)))
+        self._arguments = descriptor, build, offset
 
-    def measure(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-        sizes.append(round_up(int(np.prod(shape)) * np.dtype(dtype).itemsize, _CACHE_LINE))
-        return np.empty(0)
-
-    Buffers.allocate(layout, count, measure)  # a dry run, which only collects the sizes
-    memory = map_shared(descriptor, 0, sum(sizes))
-    offsets = iter(np.cumsum([0, *sizes]).tolist())
-    return Buffers.allocate(
-        layout, count, lambda shape, dtype: np.ndarray(shape, dtype, memory, next(offsets))
-    )
+    def __reduce__(self) -> tuple[object, ...]:
+        return Shared, self._arguments
 
 
 def round_up(size: int, multiple: int) -> int:

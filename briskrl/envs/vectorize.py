@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 import time
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,13 +15,13 @@ import numpy as np
 
 from briskrl.cores import usable_cores
 from briskrl.envs.adapters import adapt
-from briskrl.envs.contract import UNSEEDED, Buffers, BuildFailure, Envs
+from briskrl.envs.contract import UNSEEDED, BuildFailure, Envs
 from briskrl.envs.make import EnvFactory, is_batched
 from briskrl.envs.pool import Pool, WorkerConfig
-from briskrl.envs.shard import Shard, build_env
+from briskrl.envs.shard import build_env
 from briskrl.errors import UserError
 from briskrl.seeding import GlobalGenerators, derive_seed, separate_randomness
-from briskrl.spaces.layout import Encoding, Layout
+from briskrl.spaces.layout import Encoding
 
 _PROBE_STEPS, _PROBE_SECONDS = 30, 0.25
 # The least work that makes a further process worth its overhead.
@@ -110,12 +111,8 @@ def _workers_that_pay(
     """Time a few steps of `env`, close it, and return how many workers would speed the run up."""
     generators = GlobalGenerators()
     before = _generator_states(generators)
-    shard = Shard(factory, range(1), seed, env)
-    try:
-        layout = shard.traits(encoding).layout(encoding)
-        seconds = how.acting_seconds + _seconds_per_step(shard, layout)
-    finally:
-        shard.close()
+    with closing(Pool(factory, 1, seed, encoding, WorkerConfig(), env)) as pool:
+        seconds = how.acting_seconds + _seconds_per_step(pool)
     if _generator_states(generators) != before:
         return 0  # it draws from a global generator, so workers would change the result
     whole_run = seconds * (how.num_frames or math.inf)
@@ -139,16 +136,15 @@ def _generator_states(generators: GlobalGenerators) -> bytes:
     return pickle.dumps((state["python"], state["numpy"], torch_state))
 
 
-def _seconds_per_step(shard: Shard, layout: Layout) -> float:
-    buffers = Buffers.allocate(layout, 1)
+def _seconds_per_step(pool: Pool) -> float:
+    layout, buffers = pool.layout, pool.buffers
     buffers.seeds[:] = UNSEEDED
-    shard.attach(layout, buffers)
-    shard.reset([0])
+    pool.reset()
     generator, times = np.random.default_rng(0), [0.0]
     while len(times) <= _PROBE_STEPS and sum(times) < _PROBE_SECONDS:
         actions = layout.actions.draw_at_random(generator, 1, buffers.observations.get("mask"))
         started = time.perf_counter()
-        shard.step(actions)
+        pool.step(actions)
         times.append(time.perf_counter() - started)
     return float(np.median(times[1:]))
 

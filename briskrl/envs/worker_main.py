@@ -6,63 +6,38 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 import cloudpickle
-import numpy as np
 
 from briskrl.envs.channel import STEP, Channel
-from briskrl.envs.contract import Buffers, EnvFailure
-from briskrl.envs.services import Service, WorkerContext
+from briskrl.envs.services import Server
 from briskrl.envs.shard import Shard
-from briskrl.envs.shared_memory import shared_buffers
-from briskrl.errors import ENDING_SIGNALS, warnings_so_far
+from briskrl.errors import ENDING_SIGNALS, UserError
 from briskrl.seeding import GlobalGenerators, derive_seed
-from briskrl.spaces.layout import Layout
 
 
-class Server:
-    """Answers the parent's commands. Each names a method of the service, its own or the shard's."""
+class WorkerServer(Server):
+    """Answers the commands that the parent sends."""
 
-    shard: Shard
-    _buffers: Buffers  # of all environments
-    _actions: np.ndarray  # the shard's rows
-
-    def __init__(self, channel: Channel, memory: int, unrolls: int, requests: int) -> None:
-        self._commands, self._memory = channel.connection, memory
-        self._unrolls, self._requests = Connection(unrolls), Connection(requests)
-        self.service = Service()
+    def __init__(self, channel: Channel, unrolls: int, requests: int) -> None:
+        self.commands = channel.connection
+        self.unrolls, self.requests = Connection(unrolls), Connection(requests)
 
     def build(self, factory: bytes, indices: range, seed: int) -> None:
         unpickled = pickle.loads(factory)
         GlobalGenerators().seed(derive_seed(seed, "worker", indices.start))
         self.shard = Shard(unpickled, indices, seed)
 
-    def attach(self, layout: Layout, count: int) -> None:
-        self._buffers = shared_buffers(self._memory, layout, count)
-        self._actions = self._buffers.actions[self.shard.indices.start : self.shard.indices.stop]
-        self.shard.attach(layout, self._buffers)
-
-    def start_service(self, build: Callable[..., Service], *arguments: object) -> None:
-        context = WorkerContext(
-            self.shard, self._buffers, self._memory, self._commands, self._unrolls, self._requests
-        )
-        self.service = build(context, *arguments)
-
-    warnings_so_far = staticmethod(warnings_so_far)
-
     def answer(self, message: bytes) -> bytes:
         try:
             if message == STEP:
-                endings = self.shard.step(self._actions)
+                endings = self.shard.step(self.actions)
                 return pickle.dumps((True, endings)) if endings else STEP
             name, arguments = pickle.loads(message)
-            if hasattr(self.service, name):
-                return pickle.dumps((True, getattr(self.service, name)(*arguments)))
-            method = getattr(self, name, None) or getattr(self.shard, name)
-            return bytes(cloudpickle.dumps((True, method(*arguments))))
-        except (EnvFailure, AttributeError) as error:
+            dumps = pickle.dumps if hasattr(self.service, name) else cloudpickle.dumps
+            return bytes(dumps((True, self.method(name)(*arguments))))
+        except (UserError, AttributeError) as error:
             return pickle.dumps((False, error))
         except Exception:
             return pickle.dumps((False, RuntimeError(f"In a worker:\n{traceback.format_exc()}")))
@@ -81,7 +56,7 @@ def main(spin_seconds: float, connection: int, memory: int, lifeline: int, *side
         os.set_inheritable(descriptor, False)  # a simulator's process must not hold them open
     threading.Thread(target=_end_with_parent, args=(lifeline,), daemon=True).start()
     channel = Channel(connection, spin_seconds)
-    server = Server(channel, memory, *sides)
+    server = WorkerServer(channel, *sides)
     try:
         while True:
             server.service.work_until_command()

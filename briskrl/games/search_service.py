@@ -7,8 +7,8 @@ import numpy as np
 from briskrl.envs.games.env import GameAsEnv
 from briskrl.envs.games.search import Evaluate, Evaluation, Search, SearchResult, SearchSettings
 from briskrl.envs.games.seats import Seats
-from briskrl.envs.services import Service, WorkerContext
-from briskrl.envs.shard import Shard, blaming
+from briskrl.envs.services import Server, Service
+from briskrl.envs.shard import blaming
 from briskrl.spaces.observations import Fields
 
 if TYPE_CHECKING:
@@ -16,12 +16,30 @@ if TYPE_CHECKING:
 
 
 class ShardSearch(Service):
-    """With a copy of the network it searches by itself. Without, its leaves go to the learner."""
+    """With a network it searches by itself. Without, its leaves go to the learner.
+
+    Args:
+        evaluate: the network, in the learner's process.
+        copy: the network, in a worker.
+    """
 
     _search: Search
 
-    def __init__(self, shard: Shard, seats: Seats, settings: SearchSettings) -> None:
-        self._shard, self._seats, self._settings = shard, seats, settings
+    def __init__(
+        self,
+        server: Server,
+        seats: Seats,
+        settings: SearchSettings,
+        evaluate: Evaluate | None,
+        copy: "PortableChunked | None",
+    ) -> None:
+        self._shard, self._seats, self._settings = server.shard, seats, settings
+        self._evaluate = evaluate or self._evaluate_with_copy
+        if copy:
+            from briskrl.backends.tape.chunked import Chunked
+
+            self._tape, self._chunked = copy.tape, Chunked(copy.inputs, copy.results)
+            self._play = copy.tape.playing_on(copy.inputs | copy.results)
 
     def begin_search(self, noise: np.ndarray) -> Fields | None:
         games = [env.game for env in self._shard.envs if isinstance(env, GameAsEnv)]
@@ -37,26 +55,16 @@ class ShardSearch(Service):
     def search_result(self) -> SearchResult:
         return self._search.result()
 
-    def adopt_network(self, network: "PortableChunked") -> None:
-        from briskrl.backends.tape.chunked import Chunked
-
-        self._tape, self._chunked = network.tape, Chunked(network.inputs, network.results)
-        self._play = network.tape.playing_on(network.inputs | network.results)
-
     def load_weights(self, weights: np.ndarray) -> None:
         self._tape.load(weights)
 
-    def search(self, noise: np.ndarray, evaluate: Evaluate | None = None) -> SearchResult:
+    def search(self, noise: np.ndarray) -> SearchResult:
         leaves = self.begin_search(noise)
         while leaves is not None:
-            leaves = self.advance_search(*(evaluate or self._evaluate)(leaves))
+            leaves = self.advance_search(*self._evaluate(leaves))
         return self.search_result()
 
-    def _evaluate(self, leaves: Fields) -> Evaluation:
+    def _evaluate_with_copy(self, leaves: Fields) -> Evaluation:
         results = self._chunked(self._play, leaves)
         assert results is not None  # it has no limits to decline by
         return results["priors"], results["values"]
-
-
-def serve(context: WorkerContext, seats: Seats, settings: SearchSettings) -> ShardSearch:
-    return ShardSearch(context.shard, seats, settings)

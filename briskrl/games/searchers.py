@@ -1,5 +1,6 @@
 """Search every game of a pool: each in the process that holds it."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,10 +10,10 @@ from briskrl.backends.engine import BackendOptions
 from briskrl.backends.inference import Inference
 from briskrl.envs.games.search import Evaluation, SearchResult, SearchSettings
 from briskrl.envs.games.seats import Seats
-from briskrl.envs.pool import Pool
+from briskrl.envs.pool import Arguments, Pool
 from briskrl.envs.worker import Worker
 from briskrl.games.search_rollouts import evaluating
-from briskrl.games.search_service import ShardSearch, serve
+from briskrl.games.search_service import ShardSearch
 from briskrl.spaces.observations import Fields
 
 if TYPE_CHECKING:
@@ -40,66 +41,54 @@ class Searchers:
         self._network = Inference(agent, options, evaluating, envs.num_envs, BATCH)
         self._copy: PortableChunked | None = None  # it follows the agent's weights
         self._version: object = None
-        self._served: list[Worker] = []
+        self._served: list[Worker] | None = None  # the workers when the searches were set up
 
     def refresh(self) -> None:
         """Follow the agent, after an update."""
         self._network.refresh()
         if self._network.version is not self._version:
-            self._version, self._served = self._network.version, []
+            self._version, self._served = self._network.version, None
             self._copy = self._network.portable()
-        self._send_weights(self._served)
+        self._serve()
 
-    def _send_weights(self, workers: list[Worker]) -> None:
-        if not self._copy:
-            return
-        for worker in workers:
-            if worker in self._envs.workers:
-                worker.ask_service("load_weights", self._copy.tape.weights())
-                worker.receive()
+    def _serve(self) -> None:
+        """Set up each process's search if need be, and send the workers the present weights."""
+        envs, copy = self._envs, self._copy
+        own = envs.shares[0] if envs.local else None
+        if self._served != envs.workers:
+            common = ShardSearch, self._seats, self._settings
+            here, elsewhere = (*common, self._evaluate, None), (*common, None, copy)
+            envs.call_shards(
+                "start_service", lambda s: here if s == own else elsewhere, timed=False
+            )
+            self._served = list(envs.workers)
+        if copy:
+            self._call("load_weights", lambda s: None if s == own else (copy.tape.weights(),))
 
-    def _serve(self, worker: Worker) -> None:
-        worker.call("start_service", serve, self._seats, self._settings)
-        if self._copy:
-            worker.ask_service("adopt_network", self._copy)
-            worker.receive(timed=False)
-        self._send_weights([worker])
-        self._served.append(worker)
+    def _call(self, name: str, arguments: Callable[[range], Arguments | None]) -> list[Any]:
+        return self._envs.call_shards(name, arguments, timed=False, ask=Worker.ask_service)
 
     def _evaluate(self, leaves: Fields) -> Evaluation:
         results = self._network(leaves)
         return results["priors"], results["values"]
 
     def search(self, noise: np.ndarray) -> SearchResult:
-        with self._envs.shares() as (shard, workers):
-            for worker in workers:
-                if worker not in self._served:  # also one that has been restarted
-                    self._serve(worker)
-            local = ShardSearch(shard, self._seats, self._settings) if shard else None
-            own = noise[: shard.indices.stop] if shard else noise[:0]
-            command = "search" if self._copy else "begin_search"
-            for worker in workers:
-                worker.ask_service(command, noise[worker.indices.start : worker.indices.stop])
-            if self._copy or not workers:
-                results = [local.search(own, self._evaluate)] if local else []
-            else:
-                results = self._search_together(local, own, workers)
-            results += [worker.receive(timed=False) for worker in workers]
+        if self._served != self._envs.workers:  # one has been restarted
+            self._serve()
+        if self._copy or not self._envs.workers:
+            results = self._call("search", lambda s: (noise[s.start : s.stop],))
+        else:
+            results = self._search_together(noise)
         return SearchResult(*map(np.concatenate, zip(*results, strict=True)))
 
-    def _search_together(
-        self, local: ShardSearch | None, noise: np.ndarray, workers: list[Worker]
-    ) -> list[SearchResult]:
-        """Return this process's result. The workers have then been asked for theirs."""
-        own = [local.begin_search(noise)] if local else []
+    def _search_together(self, noise: np.ndarray) -> list[SearchResult]:
+        found = self._call("begin_search", lambda s: (noise[s.start : s.stop],))
         for _ in range(self._settings.simulations + 1):
-            shares: list[Any] = [*(worker.receive(timed=False) for worker in workers), *own]
-            leaves = {name: np.concatenate([each[name] for each in shares]) for name in shares[0]}
-            bounds = np.cumsum([len(next(iter(each.values()))) for each in shares])[:-1]
+            leaves = {name: np.concatenate([each[name] for each in found]) for name in found[0]}
+            bounds = np.cumsum([len(next(iter(each.values()))) for each in found])[:-1]
             priors, values = (np.split(each, bounds) for each in self._evaluate(leaves))
-            for worker, *evaluation in zip(workers, priors, values, strict=False):
-                worker.ask_service("advance_search", *evaluation)
-            own = [local.advance_search(priors[-1], values[-1])] if local else []
-        for worker in workers:
-            worker.ask_service("search_result")
-        return [local.search_result()] if local else []
+            evaluations = dict(
+                zip(self._envs.shares, zip(priors, values, strict=True), strict=True)
+            )
+            found = self._call("advance_search", evaluations.get)
+        return self._call("search_result", lambda _: ())

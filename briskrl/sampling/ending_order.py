@@ -7,25 +7,15 @@ only at the environment's next reset, a whole episode later, so a process seldom
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
-from briskrl.envs.contract import Buffers
-from briskrl.envs.shared_memory import map_shared
+from briskrl.envs.contract import Allocator, Buffers
 from briskrl.episodes import EpisodeSpec
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.unroll import Unroll
 
 _PAUSE_SECONDS = 2e-5
-
-
-class BoardLayout(NamedTuple):
-    """Where an `EndingBoard` lies in the workers' shared file."""
-
-    offset: int
-    steps: int
-    num_envs: int
 
 
 class EndingBoard:
@@ -36,11 +26,9 @@ class EndingBoard:
         endings: (steps, 2, envs), in lockstep's order: at each step, any cuts come second.
     """
 
-    def __init__(self, descriptor: int, layout: BoardLayout) -> None:
-        offset, steps, count = self.layout = layout
-        memory = map_shared(descriptor, offset, count * (8 + 2 * steps))
-        self.steps_done = np.ndarray(count, np.int64, memory)
-        self.endings = np.ndarray((steps, 2, count), bool, memory, 8 * count)
+    def __init__(self, steps: int, num_envs: int, zeros: Allocator) -> None:
+        self.steps_done = zeros((num_envs,), np.int64)
+        self.endings = zeros((steps, 2, num_envs), bool)
 
     def clear(self) -> None:
         self.steps_done[:] = self.endings[:] = 0
@@ -80,7 +68,7 @@ class ShareScheduler:
         step, is_cut = self._undrawn.pop(env)
         while self._board.steps_done.min() <= step and not self._is_cancelled():
             time.sleep(_PAUSE_SECONDS)
-        position = (2 * step + is_cut) * self._board.layout.num_envs + env
+        position = (2 * step + is_cut) * len(self._board.steps_done) + env
         earlier = np.count_nonzero(self._board.endings.reshape(-1)[:position])
         while len(self._draws) <= earlier:
             self._draws.append(self._scheduler.draw())

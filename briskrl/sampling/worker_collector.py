@@ -5,27 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from briskrl.envs.contract import Buffers
-from briskrl.envs.services import Service, WorkerContext
-from briskrl.envs.shard import Shard
+from briskrl.envs.services import Server, Service
+from briskrl.envs.shared_memory import Shared
 from briskrl.errors import UserError
 from briskrl.interfaces import PortableActor
 from briskrl.sampling.collector import Collector, Cuts, Scheduling
-from briskrl.sampling.ending_order import BoardLayout, EndingBoard, ShareScheduler
+from briskrl.sampling.ending_order import EndingBoard, ShareScheduler
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.unroll import Unroll
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.noise import Noise
 
 _POLL_SECONDS = 0.1  # between checks of whether the share is still wanted
-
-
-class CollectorConfig(NamedTuple):
-    layout: Layout
-    state_size: int
-    noise: Noise
-    actor: PortableActor
-    board: BoardLayout
 
 
 class CollectRequest(NamedTuple):
@@ -48,22 +39,33 @@ class CollectResult(NamedTuple):
     env_seconds: float
 
 
-class ShardCollector:
+class ShardCollector(Service):
     """A collector with an unroll and an actor of its own."""
 
     def __init__(
-        self, config: CollectorConfig, shard: Shard, buffers: Buffers, memory: int
+        self,
+        server: Server,
+        layout: Layout,
+        state_size: int,
+        noise: Noise,
+        actor: PortableActor,
+        board: Shared[EndingBoard],
     ) -> None:
-        self._actor, self._shard, self._buffers = config.actor, shard, buffers
-        self._board = EndingBoard(memory, config.board)
-        self._unroll = Unroll.allocate(config.layout, config.board.steps, shard.indices)
-        self._arrays = self._unroll.acting_arrays(config.state_size, config.noise)
+        self._server, self._actor, self._board = server, actor, board.arrays
+        self._unroll = Unroll.allocate(layout, len(self._board.endings), server.shard.indices)
+        self._arrays = self._unroll.acting_arrays(state_size, noise)
         self._collector: Collector | None = None
-        self._act = config.actor.acting_on(self._arrays)
+        self._act = actor.acting_on(self._arrays)
 
-    def collect(self, request: CollectRequest, is_cancelled: Callable[[], bool]) -> CollectResult:
-        """Play to the rollout's end, to an error, or until the rest is no longer wanted."""
-        shard, unroll = self._shard, self._unroll
+    def collect(
+        self, request: CollectRequest, is_cancelled: Callable[[], bool] | None = None
+    ) -> CollectResult:
+        """Play to the rollout's end, to an error, or until the rest is no longer wanted.
+
+        In a worker, that is when a further command comes, or the parent hangs up.
+        """
+        is_cancelled = is_cancelled or self._server.commands.poll
+        shard, buffers, unroll = self._server.shard, self._server.buffers, self._unroll
         self._actor.load(request.weights)
         values, states = self._arrays["values"], self._arrays["states"]
         self._arrays["noise"][:], unroll.starts[-1] = request.noise, request.starts
@@ -72,11 +74,11 @@ class ShardCollector:
         is_ordered = not request.scheduler.is_independent
         if is_ordered:
             scheduler = ShareScheduler(
-                request.scheduler, self._board, unroll, self._buffers, is_cancelled
+                request.scheduler, self._board, unroll, buffers, is_cancelled
             )
             shard.before_reset = scheduler.before_reset
         collector = self._collector = self._collector or Collector(
-            shard, self._buffers, scheduler, unroll
+            shard, buffers, scheduler, unroll
         )
         collector.scheduler = scheduler
         steps_done = self._board.steps_done[shard.indices.start : shard.indices.stop]
@@ -94,15 +96,3 @@ class ShardCollector:
         finally:
             shard.before_reset, steps_done[:] = None, unroll.steps
         return CollectResult(unroll, values, states, collector.step, error, collector.env_seconds)
-
-
-class CollectorService(Service):
-    """A `ShardCollector` in a worker."""
-
-    def __init__(self, context: WorkerContext, config: CollectorConfig) -> None:
-        self._collector = ShardCollector(config, context.shard, context.buffers, context.memory)
-        self._commands = context.commands
-
-    def collect(self, request: CollectRequest) -> CollectResult:
-        """It ends early if a further command comes, or the parent hangs up."""
-        return self._collector.collect(request, is_cancelled=self._commands.poll)

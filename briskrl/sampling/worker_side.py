@@ -6,20 +6,12 @@ from time import perf_counter
 import numpy as np
 
 from briskrl.envs.contract import EnvFailure
-from briskrl.envs.pool import Pool
-from briskrl.envs.shard import Shard
-from briskrl.envs.shared_memory import free_offset
-from briskrl.envs.worker import Worker
+from briskrl.envs.pool import Arguments, Pool
+from briskrl.envs.shared_memory import Shared
 from briskrl.interfaces import Actor, MobileActor, PortableActor
-from briskrl.sampling.ending_order import BoardLayout, EndingBoard
+from briskrl.sampling.ending_order import EndingBoard
 from briskrl.sampling.lockstep import LockstepSampler
-from briskrl.sampling.worker_collector import (
-    CollectorConfig,
-    CollectorService,
-    CollectRequest,
-    CollectResult,
-    ShardCollector,
-)
+from briskrl.sampling.worker_collector import CollectRequest, CollectResult, ShardCollector
 
 # How long to collect in lockstep before the workers are given the actor. Handing it over takes a
 # fraction of a second, which a short run would not win back.
@@ -39,24 +31,19 @@ class WorkerSideSampler(LockstepSampler):
     _seconds_in_lockstep = 0.0  # since the actor last changed
     _version = 0  # of the actor
     _copies: dict[range, PortableActor] | None = None  # they follow the agent's weights
-    _local_collector: ShardCollector | None = None
 
     @cached_property
-    def _board(self) -> EndingBoard:
-        assert self.envs.memory is not None
-        layout = BoardLayout(free_offset(self.envs.memory), self.rollouts.steps, self.envs.num_envs)
-        return EndingBoard(self.envs.memory, layout)
+    def _board(self) -> Shared[EndingBoard]:
+        return self.envs.share_arrays(partial(EndingBoard, self.rollouts.steps, self.envs.num_envs))
 
     def _play(self, actor: Actor, noise: np.ndarray) -> None:
         if isinstance(actor, MobileActor) and self._can_split(actor):
-            with self.envs.shares() as (local, workers):
-                shares = [each.indices for each in (local, *workers) if each]
-                if all(actor.can_split(len(envs)) for envs in shares):
-                    self._steps_done, self._unroll.endings = 0, []
-                    if self._copies is None:
-                        self._start_collectors(actor, local, workers)
-                    self._join(self._collect_shares(local, workers, noise))
-                    return
+            self._steps_done, self._unroll.endings = 0, []
+            with self.envs.lock:
+                if self._copies is None:
+                    self._start_collectors(actor)
+                self._join(self._collect_shares(noise))
+            return
         started = perf_counter()
         super()._play(actor, noise)
         self._seconds_in_lockstep += perf_counter() - started
@@ -67,40 +54,25 @@ class WorkerSideSampler(LockstepSampler):
         if self._seconds_in_lockstep < _SECONDS_IN_LOCKSTEP:
             return False
         self._forecast = self.scheduler.forecast()
-        return self._forecast is not None
+        return self._forecast is not None and all(map(actor.can_split, map(len, self.envs.shares)))
 
-    def _start_collectors(
-        self, actor: MobileActor, local: Shard | None, workers: list[Worker]
-    ) -> None:
+    def _start_collectors(self, actor: MobileActor) -> None:
         copies: dict[range, PortableActor] = {}
         self._copies, state_size = copies, self.rollouts.states.shape[-1]
 
-        def config_for(envs: range) -> CollectorConfig:
+        def arguments(envs: range) -> Arguments:
             portable, follower = actor.portable(len(envs)), actor.portable(len(envs))
             assert portable is not None and follower is not None
             copies[envs] = follower
-            return CollectorConfig(
-                self.envs.layout, state_size, self._noise, portable, self._board.layout
-            )
+            return ShardCollector, self.envs.layout, state_size, self._noise, portable, self._board
 
-        for worker in workers:
-            worker.ask("start_service", CollectorService, config_for(worker.indices))
-        if local:
-            assert self.envs.memory is not None
-            config = config_for(local.indices)
-            self._local_collector = ShardCollector(
-                config, local, self.envs.buffers, self.envs.memory
-            )
-        for worker in workers:
-            worker.receive()
+        self.envs.call_shards("start_service", arguments)
 
-    def _collect_shares(
-        self, local: Shard | None, workers: list[Worker], noise: np.ndarray
-    ) -> Results:
+    def _collect_shares(self, noise: np.ndarray) -> Results:
         """Return every share's result, or those that have come once one has an error."""
         copies, forecast = self._copies, self._forecast
         assert copies is not None and forecast is not None
-        self._board.clear()
+        self._board.arrays.clear()
         states = self.rollouts.states.numpy()[0]
 
         def request_for(envs: range) -> CollectRequest:
@@ -114,30 +86,30 @@ class WorkerSideSampler(LockstepSampler):
                 cuts=self._cuts,
             )
 
-        for worker in workers:
+        for worker in self.envs.workers:
             worker.ask_service("collect", request_for(worker.indices))
         results: Results = {}
         self.env_seconds = 0.0
-        if local and self._local_collector:
-            has_failed = partial(self._receive, workers, results, patience=0)
-            own = self._local_collector.collect(request_for(local.indices), has_failed)
-            results[local.indices], self.env_seconds = own, own.env_seconds
+        if local := self.envs.local:
+            envs, has_failed = local.shard.indices, partial(self._receive, results, patience=0)
+            results[envs] = local.method("collect")(request_for(envs), has_failed)
+            self.env_seconds = results[envs].env_seconds
         started = perf_counter()
-        while len(results) < len(copies) and not self._receive(workers, results, _POLL_SECONDS):
+        while len(results) < len(copies) and not self._receive(results, _POLL_SECONDS):
             pass  # each in turn, since one may be waiting for another that has died
         self.env_seconds += perf_counter() - started
         return results
 
-    def _receive(self, workers: list[Worker], results: Results, patience: float) -> bool:
+    def _receive(self, results: Results, patience: float) -> bool:
         """Add the workers' results, up to one with an error. Return whether there is such a one."""
-        for worker in workers:
+        for worker in self.envs.workers:
             if any(result.error for result in results.values()):
                 break
             if worker.indices not in results and worker.has_answer(patience):
                 try:
                     results[worker.indices] = worker.receive()
                 except EnvFailure as failure:  # it died, and its unroll with it
-                    self._board.steps_done[:] = self.rollouts.steps
+                    self._board.arrays.steps_done[:] = self.rollouts.steps
                     first = self._tracker.clocks.max() * self.envs.num_envs
                     frames = f"{first} to {first + self.rollouts.size - 1}"
                     failure.where = f" (in frames {frames}; set env_timeout to be told which)"

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from briskrl.envs.shared_memory import map_shared
+from briskrl.envs.contract import Allocator
+from briskrl.envs.shared_memory import Shared
 from briskrl.errors import UserError
 from briskrl.interfaces import PortableActor
 from briskrl.sampling.collector import Cuts
@@ -14,14 +15,6 @@ from briskrl.spaces.layout import Layout
 from briskrl.spaces.noise import Noise
 
 
-class SharedLayout(NamedTuple):
-    """Where `SharedWeights` lies in the workers' shared file."""
-
-    offset: int
-    num_workers: int
-    weight_bytes: int
-
-
 class SharedWeights:
     """The newest weights, and when each worker began the step that it is in.
 
@@ -29,13 +22,10 @@ class SharedWeights:
     since it records the probabilities that it really acted with.
     """
 
-    def __init__(self, descriptor: int, layout: SharedLayout) -> None:
-        offset, workers, weights = layout
-        memory = map_shared(descriptor, offset, 8 * (1 + workers) + weights)
-        self.layout = layout
-        self.version = np.ndarray(1, np.int64, memory)
-        self.step_began = np.ndarray(workers, np.float64, memory, 8)  # 0 between steps
-        self.weights = np.ndarray(weights, np.uint8, memory, 8 * (1 + workers))
+    def __init__(self, num_workers: int, weight_bytes: int, zeros: Allocator) -> None:
+        self.version = zeros((1,), np.int64)
+        self.step_began = zeros((num_workers,), np.float64)  # 0 between steps
+        self.weights = zeros((weight_bytes,), np.uint8)
 
 
 class AsyncConfig(NamedTuple):
@@ -50,7 +40,7 @@ class AsyncConfig(NamedTuple):
     cuts: Cuts
     starts: np.ndarray
     states: np.ndarray
-    shared: SharedLayout
+    shared: Shared[SharedWeights]
     actor: PortableActor | None  # None to ask the learner's process to act
 
 

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import wait
 from statistics import fmean
 
@@ -14,7 +15,6 @@ import torch
 from briskrl.agents import Agent, noise_layout_of
 from briskrl.envs.contract import EnvFailure
 from briskrl.envs.pool import Pool
-from briskrl.envs.shared_memory import free_offset
 from briskrl.envs.worker import Worker
 from briskrl.episodes import Episode, SuccessCriterion
 from briskrl.errors import notify
@@ -25,7 +25,6 @@ from briskrl.sampling.asynchronous.messages import (
     AsyncConfig,
     LaggedUnroll,
     Receipt,
-    SharedLayout,
     SharedWeights,
     WorkerError,
 )
@@ -127,13 +126,8 @@ class AsyncSampler(BaseSampler):
         copies = [self._copy_for(worker) for worker in pool.workers]
         weights = {each.weights().tobytes() if each else None for each in copies}
         self._portable = copies[0] if len(weights) == 1 else None  # all must read one array
-        assert pool.memory is not None
-        layout = SharedLayout(
-            offset=free_offset(pool.memory),
-            num_workers=len(pool.workers),
-            weight_bytes=len(self._portable.weights()) if self._portable else 0,
-        )
-        self._shared = SharedWeights(pool.memory, layout)
+        size = len(self._portable.weights()) if self._portable else 0
+        self._shared = pool.share_arrays(partial(SharedWeights, len(pool.workers), size))
         if self._portable is None:
             self._actor = None
             self._server = InferenceServer(
@@ -157,7 +151,7 @@ class AsyncSampler(BaseSampler):
         if not self._actor:
             self._announce()
         for worker in list(self.envs.workers):
-            worker.ask_service("use_actor", self._copy_for(worker), self._shared.layout)
+            worker.ask_service("use_actor", self._copy_for(worker), self._shared)
             try:
                 worker.receive()
             except EnvFailure as failure:
@@ -177,7 +171,7 @@ class AsyncSampler(BaseSampler):
                 cuts={env: step for env, step in cuts.items() if env in envs},
                 starts=self._tracker.lengths[envs] == 0,
                 states=self._states[envs],
-                shared=self._shared.layout,
+                shared=self._shared,
                 actor=self._copy_for(worker),
             )
             worker.ask("start_service", AsyncWorker, config)
@@ -198,7 +192,7 @@ class AsyncSampler(BaseSampler):
         self._queue = deque(entry for entry in self._queue if entry[0] is not worker)
         with self._server.paused() if self._server else nullcontext():
             replacement = self.envs.replace_worker(worker, failure)
-        self._shared.step_began[self.envs.workers.index(replacement)] = 0
+        self._shared.arrays.step_began[self.envs.workers.index(replacement)] = 0
         for env in worker.indices:
             # Past any seed of the unrolls that were lost, of which one may be the cause.
             self.scheduler.drawn[env] += self.rollouts.steps * self._settings.actors_queue
@@ -212,8 +206,8 @@ class AsyncSampler(BaseSampler):
         if self._server:
             self._server.publish(self._agent, self._version)
         elif self._portable:
-            self._shared.weights[:] = self._portable.weights()
-            self._shared.version[0] = self._version
+            self._shared.arrays.weights[:] = self._portable.weights()
+            self._shared.arrays.version[0] = self._version
 
     def _receive(self, patience: float) -> None:
         """Queue the unrolls that have come, and see to what has gone wrong on the other side."""
@@ -225,7 +219,7 @@ class AsyncSampler(BaseSampler):
         for position, worker in enumerate(list(self.envs.workers)):
             if worker.unrolls in ready:
                 self._read(worker)
-            elif began := self._shared.step_began[position]:
+            elif began := self._shared.arrays.step_began[position]:
                 waited, timeout = time.monotonic() - began, self._settings.env_timeout
                 if waited > 1 and worker.process.poll() is not None:  # a child holds its socket
                     self._restart(worker, worker.died())

@@ -11,7 +11,8 @@ from contextlib import suppress
 import numpy as np
 
 from briskrl.envs.contract import Ending, EnvFailure
-from briskrl.envs.services import Service, WorkerContext
+from briskrl.envs.services import Server, Service
+from briskrl.envs.shared_memory import Shared
 from briskrl.errors import UserError
 from briskrl.interfaces import PortableActor
 from briskrl.sampling.asynchronous.messages import (
@@ -20,7 +21,6 @@ from briskrl.sampling.asynchronous.messages import (
     AsyncConfig,
     LaggedUnroll,
     Receipt,
-    SharedLayout,
     SharedWeights,
     WorkerError,
 )
@@ -33,9 +33,9 @@ from briskrl.spaces.noise import NoiseProcess
 class AsyncWorker(Service):
     """Runs a collector for as long as there is room in the queue."""
 
-    def __init__(self, context: WorkerContext, config: AsyncConfig) -> None:
-        self._context, self._config, self._scheduler = context, config, config.scheduler
-        self._unroll = unroll = Unroll.allocate(config.layout, config.steps, context.shard.indices)
+    def __init__(self, server: Server, config: AsyncConfig) -> None:
+        self._server, self._config, self._scheduler = server, config, config.scheduler
+        self._unroll = unroll = Unroll.allocate(config.layout, config.steps, server.shard.indices)
         unroll.starts[-1] = config.starts
         self._arrays = unroll.acting_arrays(config.states.shape[-1], config.noise)
         self._arrays["states"][-1] = config.states
@@ -48,21 +48,20 @@ class AsyncWorker(Service):
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._send, daemon=True).start()
 
-    def use_actor(self, actor: PortableActor | None, shared: SharedLayout) -> None:
+    def use_actor(self, actor: PortableActor | None, shared: Shared[SharedWeights]) -> None:
         """Act with this from now on, or without one ask the learner's process."""
-        self._actor, self._version = actor, -1
-        self._shared = SharedWeights(self._context.memory, shared)
+        self._actor, self._shared, self._version = actor, shared.arrays, -1
         if actor:
             self._act_here = actor.acting_on(self._arrays)
 
     def _send(self) -> None:
         with suppress(OSError):
             while True:
-                self._context.unrolls.send_bytes(self._outbox.get())
+                self._server.unrolls.send_bytes(self._outbox.get())
 
     def work_until_command(self) -> None:
-        commands, poll = self._context.commands.fileno(), select.poll()
-        for descriptor in (commands, self._context.unrolls.fileno()):
+        commands, poll = self._server.commands.fileno(), select.poll()
+        for descriptor in (commands, self._server.unrolls.fileno()):
             poll.register(descriptor, select.POLLIN)
         while True:
             if self._room and not self._has_failed:
@@ -74,7 +73,7 @@ class AsyncWorker(Service):
             if commands in ready:
                 return
             if ready:
-                self._take_receipt(self._context.unrolls.recv())
+                self._take_receipt(self._server.unrolls.recv())
                 continue
             try:
                 next(self._steps)
@@ -87,12 +86,12 @@ class AsyncWorker(Service):
         self._scheduler.replays = receipt.replays
         if receipt.mixture != self._scheduler.mixture:
             self._scheduler.set_mixture(receipt.mixture)
-            self._scheduler.redraw_tasks(self._unroll.envs, self._context.buffers)
+            self._scheduler.redraw_tasks(self._unroll.envs, self._server.buffers)
 
     def _play(self) -> Iterator[None]:
         """Make one unroll after another. It pauses at each step, and after each unroll."""
         config, scheduler, unroll = self._config, self._scheduler, self._unroll
-        collector = Collector(self, self._context.buffers, scheduler, unroll)
+        collector = Collector(self, self._server.buffers, scheduler, unroll)
         seed = derive_seed(scheduler.run_seed, "actions", config.position, *scheduler.drawn)
         process = NoiseProcess(config.noise, np.random.default_rng(seed), len(unroll.envs))
         cuts = config.cuts
@@ -127,7 +126,7 @@ class AsyncWorker(Service):
         return actions
 
     def _ask_learner(self, step: int) -> np.ndarray | None:
-        unroll, connection = self._unroll, self._context.requests
+        unroll, connection = self._unroll, self._server.requests
         noise, states = self._arrays["noise"], self._arrays["states"]
         connection.send(ActRequest(states[step], unroll.starts[step], noise[step]))
         reply: ActReply = connection.recv()
@@ -139,12 +138,12 @@ class AsyncWorker(Service):
         """Step the shard for the collector, where the learner can see for how long."""
         self._shared.step_began[self._config.position] = time.monotonic()
         try:
-            return self._context.shard.step(actions)
+            return self._server.shard.step(actions)
         finally:
             self._shared.step_began[self._config.position] = 0
 
     def reset(self, indices: Sequence[int]) -> None:
-        self._context.shard.reset(indices)
+        self._server.shard.reset(indices)
 
     def _explain(self, error: UserError) -> WorkerError:
         if isinstance(error, EnvFailure):
@@ -153,7 +152,7 @@ class AsyncWorker(Service):
             return WorkerError(error, is_in_step=True)
         if isinstance(error, ActionsNotFinite):
             for env in self._unroll.envs:
-                fields = self._context.buffers.observations.values()
+                fields = self._server.buffers.observations.values()
                 if not all(np.isfinite(field[env]).all() for field in fields):
                     cause = EnvFailure([env], "the observation is not finite.")
                     return WorkerError(cause, is_in_step=False)
