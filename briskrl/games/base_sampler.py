@@ -11,7 +11,7 @@ from briskrl.games.lineup import Lineup
 from briskrl.games.results import episodes_of
 from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.base import BaseSampler
-from briskrl.sampling.collector import Collector, Steppable
+from briskrl.sampling.collector import Collector, StepEnvs
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.unroll import EpisodeEnd, Unroll
 from briskrl.spaces.observations import Fields
@@ -37,7 +37,7 @@ class BaseGameSampler(BaseSampler):
     """Steps the games, and splits each finished one into its agents' episodes.
 
     Args:
-        stepper: what steps the games, if not `envs` itself.
+        step_envs: what to call in place of `envs.step`.
     """
 
     def __init__(
@@ -47,14 +47,14 @@ class BaseGameSampler(BaseSampler):
         scheduler: EpisodeScheduler,
         criterion: SuccessCriterion,
         lineup: Lineup,
-        stepper: Steppable | None = None,
+        step_envs: StepEnvs | None = None,
     ) -> None:
         super().__init__(envs, rollouts, scheduler, criterion)
         self._lineup, self._record, self._criterion = lineup, lineup.record, criterion
         self._unroll = Unroll.allocate(envs.layout, rollouts.steps, range(envs.num_envs))
         self._unroll.observations = {}  # only the policies' own views are kept
         self._collector = Collector(
-            stepper or envs, envs.buffers, scheduler, self._unroll, self._observe
+            envs, envs.buffers, scheduler, self._unroll, self._observe, step_envs
         )
         self._endings_seen = 0
         # By a game's last step and its index: which seats were ours, and against whom.
@@ -118,6 +118,3 @@ class BaseGameSampler(BaseSampler):
 
     def actions_of(self, episode: Episode) -> np.ndarray | None:
         return super().actions_of(self._games.get(episode, episode))
-
-    def _locate(self, failure: EnvFailure, step: int) -> EnvFailure:
-        return self._locate_in_unroll(failure, step, self._unroll)

@@ -1,7 +1,7 @@
 """AlphaZero's self-play: every move is chosen by a search, and both seats have the one policy."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -39,19 +39,6 @@ def draw_moves(visits: np.ndarray, temperatures: np.ndarray, uniforms: np.ndarra
     return np.asarray((cumulative > uniforms[:, None] * cumulative[:, -1:]).argmax(axis=1))
 
 
-class _Stepper:
-    """Steps the games, and then lets `then` add endings of its own."""
-
-    def __init__(self, envs: Envs, then: Callable[[list[Ending]], list[Ending]]) -> None:
-        self._envs, self._then = envs, then
-
-    def step(self, actions: np.ndarray) -> list[Ending]:
-        return self._then(self._envs.step(actions))
-
-    def reset(self, indices: Sequence[int]) -> None:
-        self._envs.reset(indices)
-
-
 class SearchSampler(BaseGameSampler):
     """It searches with the agent itself, and so needs no actor."""
 
@@ -67,7 +54,7 @@ class SearchSampler(BaseGameSampler):
         searchers: Searchers,
         settings: PlaySettings,
     ) -> None:
-        super().__init__(envs, rollouts, scheduler, criterion, lineup, _Stepper(envs, self._resign))
+        super().__init__(envs, rollouts, scheduler, criterion, lineup, self._step_and_resign)
         (self._seats,) = lineup.policies.values()
         self._searchers, self._settings = searchers, settings
         self._win, self.resignation = lineup.traits.largest_return, Resignation()
@@ -137,9 +124,10 @@ class SearchSampler(BaseGameSampler):
         games = np.flatnonzero(is_hopeless).tolist() if settings.resign else []
         self._resigning = {game: int(movers[game]) for game in games}
 
-    def _resign(self, endings: list[Ending]) -> list[Ending]:
-        """End the games whose movers have given up, as if they had lost by the most."""
+    def _step_and_resign(self, actions: np.ndarray) -> list[Ending]:
+        """Step the games. End those whose movers have given up, as if they had lost by the most."""
         envs, record = self.envs, self._record
+        endings = envs.step(actions)
         for ending in endings:
             self._resigning.pop(ending.env, None)
         for game, seat in self._resigning.items():

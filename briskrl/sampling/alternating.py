@@ -1,36 +1,15 @@
 """Collect rollouts with two halves of the environments taking turns."""
 
-from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import zip_longest
 
 import numpy as np
 
-from briskrl.envs.contract import Ending
 from briskrl.envs.pool import Pool
 from briskrl.errors import UserError
 from briskrl.interfaces import Actor
 from briskrl.sampling.collector import ActionsNotFinite, Collector
 from briskrl.sampling.lockstep import LockstepSampler
-
-
-class _Half:
-    """Some of a pool's workers. They set off as soon as their actions are chosen."""
-
-    def __init__(self, pool: Pool, envs: range) -> None:
-        self._pool, self._envs = pool, slice(envs.start, envs.stop)
-
-    def act(self, actor: Actor, step: int) -> np.ndarray | None:
-        actions = actor.act(step, self._envs)
-        if actions is not None:
-            self._pool.send(actions, self._envs)
-        return actions
-
-    def step(self, actions: np.ndarray) -> list[Ending]:
-        return self._pool.receive(self._envs)
-
-    def reset(self, indices: Sequence[int]) -> None:
-        self._pool.reset(indices)
 
 
 class AlternatingSampler(LockstepSampler):
@@ -42,19 +21,32 @@ class AlternatingSampler(LockstepSampler):
     envs: Pool
 
     @cached_property
-    def _halves(self) -> dict[_Half, Collector]:
-        count, halves = self.envs.num_envs, {}
-        for envs in (range(count // 2), range(count // 2, count)):
-            half, observe = _Half(self.envs, envs), self._staging.observer(envs)
-            unroll = self._unroll.select(envs)
-            halves[half] = Collector(half, self.envs.buffers, self.scheduler, unroll, observe)
-        return halves
+    def _halves(self) -> list[Collector]:
+        count = self.envs.num_envs
+        return [
+            self._collector_for(range(count // 2)),
+            self._collector_for(range(count // 2, count)),
+        ]
+
+    def _collector_for(self, envs: range) -> Collector:
+        pool, unroll, columns = self.envs, self._unroll.select(envs), self._unroll.columns(envs)
+        observe = self._staging.observer(envs)
+        return Collector(
+            pool, pool.buffers, self.scheduler, unroll, observe, lambda _: pool.receive(columns)
+        )
+
+    def _act(self, actor: Actor, columns: slice, step: int) -> np.ndarray | None:
+        """A half's workers set off as soon as their actions are chosen."""
+        actions = actor.act(step, columns)
+        if actions is not None:
+            self.envs.send(actions, columns)
+        return actions
 
     def _play(self, actor: Actor, noise: np.ndarray) -> None:
-        collectors = self._halves.values()
+        collectors = self._halves
         plays = [
-            collector.play(partial(half.act, actor), self._cuts)
-            for half, collector in self._halves.items()
+            each.play(partial(self._act, actor, self._unroll.columns(each.unroll.envs)), self._cuts)
+            for each in collectors
         ]
         try:
             for _ in zip_longest(*plays):  # each pauses while its workers step

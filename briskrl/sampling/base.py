@@ -30,6 +30,8 @@ class BaseSampler(ABC):
         noise: what the agent draws an action from, if that is not the usual.
     """
 
+    _unroll: Unroll  # the rollout so far, where all environments step together
+
     def __init__(
         self,
         envs: Envs,
@@ -54,14 +56,10 @@ class BaseSampler(ABC):
     @abstractmethod
     def collect(self, actor: Actor) -> list[Episode]: ...
 
-    @abstractmethod
     def _locate(self, failure: EnvFailure, step: int) -> EnvFailure:
-        """Add where in the run an environment failed, at this step of a rollout."""
-
-    def _locate_in_unroll(self, failure: EnvFailure, step: int, unroll: Unroll) -> EnvFailure:
-        """Add the frame, and the seed of the episode that the environment played at that step."""
+        """Add the frame, and the seed of the episode that was played at this step of a rollout."""
         env = failure.envs[0]
-        later = [end.spec for end in unroll.endings if end.env == env and end.step >= step]
+        later = [end.spec for end in self._unroll.endings if end.env == env and end.step >= step]
         seed = (later[0] if later else self.scheduler.playing[env]).seed
         known = f"seed {seed}, " if seed is not None and len(failure.envs) == 1 else ""
         frame = (self._tracker.clocks[env] + step) * self.envs.num_envs + env

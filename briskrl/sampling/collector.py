@@ -13,6 +13,7 @@ from briskrl.interfaces import Act
 from briskrl.sampling.unroll import EpisodeEnd, Unroll
 
 Observe = Callable[[int], None]  # stores the environments' present observations as a step's
+StepEnvs = Callable[[np.ndarray], list[Ending]]
 Cuts = Mapping[int, int]  # by environment, the step after which its first episode is truncated
 
 
@@ -43,6 +44,7 @@ class Collector:
     Args:
         buffers: those of all environments.
         observe: for storage that is not the unroll's own arrays.
+        step_envs: what to call in place of `envs.step`.
 
     Attributes:
         step: how many steps of the unroll are complete.
@@ -56,6 +58,7 @@ class Collector:
         scheduler: Scheduling,
         unroll: Unroll,
         observe: Observe | None = None,
+        step_envs: StepEnvs | None = None,
     ) -> None:
         self._envs, self._buffers, self.scheduler, self.unroll = envs, buffers, scheduler, unroll
         own = buffers.rows(slice(unroll.envs.start, unroll.envs.stop))
@@ -63,7 +66,7 @@ class Collector:
         self._copies = [(_rows(unroll.rewards), own.rewards.data.cast("B"))]
         self._copies += [(_rows(unroll.extras[k]), x.data.cast("B")) for k, x in own.extras.items()]
         self._first: list[tuple[memoryview, memoryview]] = []
-        self._observe = observe
+        self._observe, self._step_envs = observe, step_envs or envs.step
         self._flags = unroll.starts[1:], unroll.terminated, unroll.truncated
         if observe is None:
             for name, now in own.observations.items():
@@ -89,7 +92,7 @@ class Collector:
                 to_cut.setdefault(step, []).append(env)
 
         # This loop's overhead is paid on every step, so what it needs is looked up once.
-        step_envs, observe, copies = self._envs.step, self._observe, self._copies
+        step_envs, observe, copies = self._step_envs, self._observe, self._copies
         for first, source in self._first:
             first[:] = source
         if observe:

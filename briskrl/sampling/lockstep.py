@@ -13,7 +13,7 @@ from briskrl.sampling.base import BaseSampler
 from briskrl.sampling.checks import few_numbers_in, first_non_finite
 from briskrl.sampling.collector import Collector, Cuts, cuts_after
 from briskrl.sampling.scheduler import EpisodeScheduler
-from briskrl.sampling.staging import staging_for
+from briskrl.sampling.staging import Staging
 from briskrl.spaces.noise import Noise
 
 
@@ -30,7 +30,7 @@ class LockstepSampler(BaseSampler):
         noise: Noise | None = None,
     ) -> None:
         super().__init__(envs, rollouts, scheduler, criterion, stagger_steps, noise)
-        self._staging = staging_for(rollouts, envs.buffers.observations)
+        self._staging = Staging(rollouts, envs.buffers.observations)
         self._unroll = self._staging.unroll
         observe = self._staging.observer(self._unroll.envs)
         self._collector = Collector(envs, envs.buffers, scheduler, self._unroll, observe)
@@ -89,6 +89,3 @@ class LockstepSampler(BaseSampler):
         arrays["reward"] = self._staging.stored_rewards[:steps]
         if fault := first_non_finite(self.rollouts.layout.observations, arrays):
             raise self._locate(EnvFailure([fault.column], fault.cause), fault.step) from None
-
-    def _locate(self, failure: EnvFailure, step: int) -> EnvFailure:
-        return self._locate_in_unroll(failure, step, self._unroll)

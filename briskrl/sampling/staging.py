@@ -20,42 +20,29 @@ class Staging:
 
     def __init__(self, rollouts: RolloutStorage, observations: Fields) -> None:
         self._rollouts, self._observations = rollouts, observations
-        self.stored_rewards = self._host(rollouts.rewards)
+        self._is_on_cpu = rollouts.device.type == "cpu"
+        self.stored_rewards = _on_host(rollouts.rewards)
         keys = rollouts.layout.encoding.step_infos
         self.unroll = Unroll(
             range(rollouts.num_envs),
             observations={k: numpy_if_cpu(field) for k, field in rollouts.observations.items()},
-            starts=self._host(rollouts.starts),
-            actions=self._host(rollouts.actions),
-            log_probs=self._host(rollouts.log_probs),
+            starts=_on_host(rollouts.starts),
+            actions=_on_host(rollouts.actions),
+            log_probs=_on_host(rollouts.log_probs),
             rewards=np.zeros(rollouts.rewards.shape),
-            terminated=self._host(rollouts.terminated),
-            truncated=self._host(rollouts.truncated),
+            terminated=_on_host(rollouts.terminated),
+            truncated=_on_host(rollouts.truncated),
             void=rollouts.void,
             extras={key: np.zeros_like(self.stored_rewards) for key in keys},
         )
 
-    def _host(self, tensor: torch.Tensor) -> np.ndarray:
-        return tensor.numpy()
-
     def observer(self, envs: range) -> Observe | None:
-        """Return what stores these environments' observations, unless a collector can itself."""
-        return None
+        """Return what stores these environments' observations, unless a collector can itself.
 
-    def finish(self) -> None:
-        """Bring the storage and the unroll into agreement, at the end of a rollout."""
-        self.stored_rewards[:] = self.unroll.rewards
-        for key, values in self.unroll.extras.items():
-            self._rollouts.extras[key] = values
-
-
-class DeviceStaging(Staging):
-    """Packs each step into one pinned buffer, which crosses to the device in one copy."""
-
-    def _host(self, tensor: torch.Tensor) -> np.ndarray:
-        return torch.zeros_like(tensor, device="cpu").numpy()
-
-    def observer(self, envs: range) -> Observe:
+        It packs each step into one pinned buffer, which crosses to the device in one copy.
+        """
+        if self._is_on_cpu:
+            return None
         rollouts, starts, columns = self._rollouts, self.unroll.starts, self.unroll.columns(envs)
         sources = [current[columns] for current in self._observations.values()]
         stored = [*(rollouts.observations[name] for name in self._observations), rollouts.starts]
@@ -81,15 +68,18 @@ class DeviceStaging(Staging):
         return observe
 
     def finish(self) -> None:
-        super().finish()
+        """Bring the storage and the unroll into agreement, at the end of a rollout."""
         rollouts, unroll = self._rollouts, self.unroll
+        self.stored_rewards[:] = unroll.rewards
+        for key, values in unroll.extras.items():
+            rollouts.extras[key] = values
+        if self._is_on_cpu:
+            return
         rollouts.rewards.copy_(torch.from_numpy(self.stored_rewards))
         rollouts.terminated.copy_(torch.from_numpy(unroll.terminated))
         rollouts.truncated.copy_(torch.from_numpy(unroll.truncated))
         unroll.actions[:] = rollouts.actions.cpu().numpy()
 
 
-def staging_for(rollouts: RolloutStorage, observations: Fields) -> Staging:
-    if rollouts.device.type == "cpu":
-        return Staging(rollouts, observations)
-    return DeviceStaging(rollouts, observations)
+def _on_host(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor if tensor.is_cpu else torch.zeros_like(tensor, device="cpu")).numpy()

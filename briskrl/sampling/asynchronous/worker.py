@@ -5,7 +5,7 @@ import queue
 import select
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -90,8 +90,13 @@ class AsyncWorker(Service):
 
     def _play(self) -> Iterator[None]:
         """Make one unroll after another. It pauses at each step, and after each unroll."""
-        config, scheduler, unroll = self._config, self._scheduler, self._unroll
-        collector = Collector(self, self._server.buffers, scheduler, unroll)
+        server, config, scheduler, unroll = (
+            self._server,
+            self._config,
+            self._scheduler,
+            self._unroll,
+        )
+        collector = Collector(server.shard, server.buffers, scheduler, unroll, step_envs=self._step)
         seed = derive_seed(scheduler.run_seed, "actions", config.position, *scheduler.drawn)
         process = NoiseProcess(config.noise, np.random.default_rng(seed), len(unroll.envs))
         cuts = config.cuts
@@ -134,16 +139,13 @@ class AsyncWorker(Service):
         unroll.actions[step], unroll.log_probs[step] = reply.actions, reply.log_probs
         return unroll.actions[step] if np.isfinite(reply.log_probs).all() else None
 
-    def step(self, actions: np.ndarray) -> list[Ending]:
+    def _step(self, actions: np.ndarray) -> list[Ending]:
         """Step the shard for the collector, where the learner can see for how long."""
         self._shared.step_began[self._config.position] = time.monotonic()
         try:
             return self._server.shard.step(actions)
         finally:
             self._shared.step_began[self._config.position] = 0
-
-    def reset(self, indices: Sequence[int]) -> None:
-        self._server.shard.reset(indices)
 
     def _explain(self, error: UserError) -> WorkerError:
         if isinstance(error, EnvFailure):
