@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from briskrl.envs.contract import Allocator
+from briskrl.envs.contract import Allocator, EnvFailure
 from briskrl.envs.shared_memory import Shared
-from briskrl.errors import UserError
 from briskrl.interfaces import PortableActor
 from briskrl.sampling.collector import Cuts
 from briskrl.sampling.scheduler import Assignment, EpisodeScheduler, Mixture, Replays
@@ -64,11 +63,8 @@ class LaggedUnroll(NamedTuple):
         )
 
 
-class WorkerError(NamedTuple):
-    """A worker's last message."""
-
-    error: UserError
-    is_in_step: bool  # the environments failed, and not the policy or its inputs
+class ObservationNotFinite(EnvFailure):
+    """Unlike any other failure that a worker sends, it is no cause for a restart."""
 
 
 class Receipt(NamedTuple):

@@ -17,16 +17,16 @@ from briskrl.envs.contract import EnvFailure
 from briskrl.envs.pool import Pool
 from briskrl.envs.worker import Worker
 from briskrl.episodes import Episode, SuccessCriterion
-from briskrl.errors import notify
+from briskrl.errors import UserError, notify
 from briskrl.interfaces import Actor, MobileActor, PortableActor
 from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.asynchronous.inference import InferenceServer
 from briskrl.sampling.asynchronous.messages import (
     AsyncConfig,
     LaggedUnroll,
+    ObservationNotFinite,
     Receipt,
     SharedWeights,
-    WorkerError,
 )
 from briskrl.sampling.asynchronous.worker import AsyncWorker
 from briskrl.sampling.base import BaseSampler
@@ -228,17 +228,17 @@ class AsyncSampler(BaseSampler):
 
     def _read(self, worker: Worker) -> None:
         try:
-            message: LaggedUnroll | WorkerError = worker.unrolls.recv()
+            message: LaggedUnroll | UserError = worker.unrolls.recv()
         except (EOFError, OSError):
-            message = WorkerError(worker.died(), is_in_step=True)
+            message = worker.died()
         if isinstance(message, LaggedUnroll):
             self._queue.append((worker, message))
-        elif not isinstance(message.error, EnvFailure):
-            raise message.error
-        elif message.is_in_step:
-            self._restart(worker, message.error)
+        elif isinstance(message, ObservationNotFinite):
+            raise self._locate(message, 0)
+        elif isinstance(message, EnvFailure):
+            self._restart(worker, message)
         else:
-            raise self._locate(message.error, 0)
+            raise message
 
     def _send_receipt(self, worker: Worker) -> None:
         source, replays = self.scheduler.replays, None

@@ -20,9 +20,9 @@ from briskrl.sampling.asynchronous.messages import (
     ActRequest,
     AsyncConfig,
     LaggedUnroll,
+    ObservationNotFinite,
     Receipt,
     SharedWeights,
-    WorkerError,
 )
 from briskrl.sampling.collector import ActionsNotFinite, Collector, cuts_after
 from briskrl.sampling.unroll import Unroll
@@ -147,15 +147,13 @@ class AsyncWorker(Service):
         finally:
             self._shared.step_began[self._config.position] = 0
 
-    def _explain(self, error: UserError) -> WorkerError:
+    def _explain(self, error: UserError) -> UserError:
         if isinstance(error, EnvFailure):
             seed = self._scheduler.playing[error.envs[0]].seed
             error.where = "" if seed is None else f"seed {seed}, "
-            return WorkerError(error, is_in_step=True)
         if isinstance(error, ActionsNotFinite):
             for env in self._unroll.envs:
                 fields = self._server.buffers.observations.values()
                 if not all(np.isfinite(field[env]).all() for field in fields):
-                    cause = EnvFailure([env], "the observation is not finite.")
-                    return WorkerError(cause, is_in_step=False)
-        return WorkerError(error, is_in_step=False)
+                    return ObservationNotFinite([env], "the observation is not finite.")
+        return error
