@@ -10,6 +10,7 @@ from briskrl.agents import Agent
 from briskrl.backends.engine import BackendOptions
 from briskrl.games.lineup import Lineup
 from briskrl.games.players import NetworkPlayer, Player
+from briskrl.games.settings import SelfPlaySettings
 from briskrl.games.table import Table
 from briskrl.state import State
 from briskrl.storage.weights import copy_agent
@@ -19,16 +20,6 @@ _SCORES = {"win": 1.0, "draw": 0.5, "loss": 0.0}
 _ELO_STEP = 2.0  # the most that one game moves the rating
 _MEMORY = 0.98  # the weight that an opponent's earlier games keep, at each new one
 _LEAST_WEIGHT = 0.02  # so that a beaten opponent is still met
-
-
-@dataclass(frozen=True)
-class LeagueSettings:
-    """The section `self_play`. `share` is that of the games which have an opponent."""
-
-    pool_size: int
-    interval: int
-    sampling: str
-    share: float
 
 
 @dataclass
@@ -53,7 +44,7 @@ class League:
         self,
         lineup: Lineup,
         agents: Mapping[str, Agent],
-        settings: LeagueSettings,
+        settings: SelfPlaySettings,
         fixed: Player | None,
         num_games: int,
         seed: int,
@@ -61,6 +52,7 @@ class League:
     ) -> None:
         self._lineup, self._agents, self._settings = lineup, agents, settings
         self._num_games, self._options, self._sides = num_games, options, lineup.sides
+        self._share = settings.share or (0.5 if settings.pool_size else 1.0)
         self._generator = random.Random(seed)
         self.players: dict[int, Player] = {FIXED: fixed} if fixed else {}
         self._standings = {FIXED: Standing(0.0)} if fixed else {}  # of the opponents in the pool
@@ -78,7 +70,7 @@ class League:
 
     def seat(self, table: Table, game: int) -> None:
         """Draw who plays a new game."""
-        if not self._standings or self._generator.random() >= self._settings.share:
+        if not self._standings or self._generator.random() >= self._share:
             table.seat(game)
             return
         weights = None

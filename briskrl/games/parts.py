@@ -13,7 +13,7 @@ from briskrl.episodes import Episode, SuccessCriterion
 from briskrl.errors import Mismatch, UserError, warn
 from briskrl.games.base_sampler import require_finite
 from briskrl.games.evaluation import GameEvaluation, game_metrics
-from briskrl.games.league import League, LeagueSettings
+from briskrl.games.league import League
 from briskrl.games.lineup import Lineup
 from briskrl.games.opponents import Opponents
 from briskrl.games.players import Player
@@ -127,10 +127,8 @@ class GamePolicies(Policies):
             fixed = self._opponents.player(own.opponent, lineup.record, count, parts.options)
         if (own.pool_size or fixed) and len(lineup.sides) < 2:
             raise UserError("self_play needs a game of at least two agents.")
-        share = own.share or (0.5 if own.pool_size else 1.0)
-        settings = LeagueSettings(own.pool_size, own.interval, own.sampling, share)
         seed = derive_seed(scheduler.run_seed, scheduler.rank, "league")
-        self.league = League(lineup, self.agents, settings, fixed, count, seed, parts.options)
+        self.league = League(lineup, self.agents, own, fixed, count, seed, parts.options)
         criterion = SuccessCriterion(config["success_return"])
         common = self.agents, self.rollouts, scheduler, criterion, self.league
         return GameSampler(self.envs, lineup, *common, ranks=parts.group.size)
