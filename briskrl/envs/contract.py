@@ -204,6 +204,8 @@ class Envs(ABC):
     identity = Identity()
     device: "torch.device | None" = None
     is_alone = False
+    _has_begun = False  # changes before the first reset recur on a resume, so none is lost
+    _unsaved: tuple[str, ...] = ()
 
     @property
     def observation_space(self) -> Space:
@@ -239,11 +241,19 @@ class Envs(ABC):
     def set_attr(self, name: str, value: object, indices: Indices = None) -> None:
         """Set each environment's attribute, on the wrapper or environment that has it."""
 
-    @abstractmethod
     def env_method(
         self, name: str, *args: Any, indices: Indices = None, **kwargs: Any
     ) -> list[Any]:
         """Call each environment's method."""
+        results = self._env_method(self.selected(indices), name, args, kwargs)
+        if not self.identity.offers_state and _may_change(name, args, kwargs, results):
+            self._note_change(f"whatever env_method({name!r}) has changed")
+        return results
+
+    @abstractmethod
+    def _env_method(
+        self, indices: list[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[Any]: ...
 
     @abstractmethod
     def close(self) -> None: ...
@@ -276,7 +286,11 @@ class Envs(ABC):
 
     def unsaved(self) -> list[str]:
         """Describe the changes to the environments that `own_states` does not capture."""
-        return []
+        return list(self._unsaved)
+
+    def _note_change(self, what: str) -> None:
+        if self._has_begun and what not in self._unsaved:
+            self._unsaved += (what,)
 
     def selected(self, indices: Indices) -> list[int]:
         everyone = range(self.num_envs)
@@ -286,7 +300,7 @@ class Envs(ABC):
         return [everyone[index] for index in chosen]
 
 
-def may_change(name: str, args: Sized, kwargs: Sized, results: list[object]) -> bool:
+def _may_change(name: str, args: Sized, kwargs: Sized, results: list[object]) -> bool:
     """Guess whether an `env_method` call changed the environment, or only read from it."""
     if name in ("compute_reward", "compute_terminated"):  # a goal environment's
         return False

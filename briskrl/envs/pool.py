@@ -25,7 +25,6 @@ from briskrl.envs.contract import (
     Indices,
     OwnState,
     WorkerLost,
-    may_change,
 )
 from briskrl.envs.make import EnvFactory
 from briskrl.envs.services import Server
@@ -87,8 +86,6 @@ class Pool(Envs):
         self._variants: dict[int, EnvFactory] = {}  # for a worker that is restarted
         self._attributes: list[dict[str, object]] = [{} for _ in range(num_envs)]  # likewise
         self._last_states: list[OwnState | None] = []  # likewise
-        self._has_begun = False  # changes before the first reset recur on a resume: none is saved
-        self._unsaved: dict[str, None] = {}
         self.recover: Callable[[Worker, EnvFailure], None] | None = None
         self._memory = anonymous_file() if worker_config.workers else None
         try:
@@ -314,27 +311,16 @@ class Pool(Envs):
         for index in self.selected(indices):
             self._call(index, "set_attr", index, name, value)
             self._attributes[index][name] = kept
-        if self._has_begun and not is_storable(value):
-            self._unsaved[f"the {type(value).__name__} that set_attr gave as {name}"] = None
+        if not is_storable(value):
+            self._note_change(f"the {type(value).__name__} that set_attr gave as {name}")
 
     def warnings_elsewhere(self) -> list[str]:
         return [] if self.local else list(self._call(0, "warnings_so_far"))
 
-    def unsaved(self) -> list[str]:
-        return list(self._unsaved)
-
-    def env_method(
-        self, name: str, *args: Any, indices: Indices = None, **kwargs: Any
+    def _env_method(
+        self, indices: list[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> list[Any]:
-        chosen = self.selected(indices)
-        results = [self._call(index, "env_method", index, name, args, kwargs) for index in chosen]
-        if (
-            self._has_begun
-            and may_change(name, args, kwargs, results)
-            and not self.identity.offers_state
-        ):
-            self._unsaved[f"whatever env_method({name!r}) has changed"] = None
-        return results
+        return [self._call(index, "env_method", index, name, args, kwargs) for index in indices]
 
     def close(self) -> None:
         for worker in self.workers:

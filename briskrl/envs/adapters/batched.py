@@ -38,7 +38,6 @@ class BatchedEnvs(Envs):
         self.env, self.num_envs = env, int(env.num_envs)
         self.description, self.identity = type(vector_layers(env)[0]).__name__, identify(env)
         self._scores = BatchScores(env, self._monitors_game)
-        self._has_begun, self._unsaved = False, dict[str, None]()
         with self.blaming("in reset"):
             offers_masks = self._probe(derive_seed(seed, "probe"))
         self.layout = self._lay_out(encoding, offers_masks)
@@ -92,8 +91,7 @@ class BatchedEnvs(Envs):
     def _look_inside(self, has_attribute: Callable[[str], bool], is_monitored: bool) -> None:
         """Know the wrappers of the single environments by their attributes, wherever those run."""
         if has_attribute("state_dict"):
-            lost = "the environments' state_dict, which only single ones are asked for"
-            self._unsaved[lost] = None
+            self._unsaved += ("the environments' state_dict, which only single ones are asked for",)
         if single_envs(self.env):
             return
         found = [name for name, attribute in _WRAPPERS.items() if has_attribute(attribute)]
@@ -102,17 +100,13 @@ class BatchedEnvs(Envs):
             normalizers=(*self.identity.normalizers, *normalizers)
         )
         if normalizers:
-            self._unsaved[f"the statistics of {normalizers[0]}, in another process"] = None
+            self._unsaved += (f"the statistics of {normalizers[0]}, in another process",)
         hiding = [name for name in found if name != "NormalizeObservation"]
         if hiding and not is_monitored:
             warn(
                 f"the returns that are reported are those of {hiding[0]}, and not the game's, which"
                 " is in another process. Put a Monitor or RecordEpisodeStatistics beneath it."
             )
-
-    def _note_change(self, call: str) -> None:
-        if self._has_begun:
-            self._unsaved[f"whatever {call} has changed"] = None
 
     def _statistics(self) -> list[Stateful]:
         singles = (each for env in single_envs(self.env) for each in layers(env))
@@ -132,9 +126,6 @@ class BatchedEnvs(Envs):
 
     def score_so_far(self, index: int) -> Score | None:
         return self._scores.so_far(index)
-
-    def unsaved(self) -> list[str]:
-        return list(self._unsaved)
 
     def _write_final(self, index: int, observation: object, terminated: bool) -> None:
         write = partial(self.layout.observations.write, self.buffers.final)

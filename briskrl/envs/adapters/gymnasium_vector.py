@@ -13,7 +13,7 @@ from briskrl.envs.adapters.batch_infos import LastValues
 from briskrl.envs.adapters.batched import BatchedEnvs, map_nested
 from briskrl.envs.adapters.old_gym import convert_space
 from briskrl.envs.adapters.reset_watch import ResetWatch
-from briskrl.envs.contract import Ending, Indices, may_change
+from briskrl.envs.contract import Ending, Indices
 from briskrl.envs.identity import counts_steps, vector_layers
 from briskrl.envs.infos import warn_of_late_mask
 from briskrl.episodes import Info
@@ -269,25 +269,21 @@ class VectorEnvs(BatchedEnvs):
 
     def set_attr(self, name: str, value: object, indices: Indices = None) -> None:
         self._refuse_indices(indices)
-        self._note_change(f"set_attr({name!r}, ...)")
+        self._note_change(f"whatever set_attr({name!r}, ...) has changed")
         inner = self._unwrapped
         if hasattr(inner, "set_attr"):
             inner.set_attr(name, [value] * self.num_envs)
         else:
             setattr(inner, name, value)
 
-    def env_method(
-        self, name: str, *args: Any, indices: Indices = None, **kwargs: Any
+    def _env_method(
+        self, indices: list[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> list[Any]:
         self._refuse_indices(indices)
         inner = self._unwrapped
         if hasattr(inner, "call"):
-            results = list(inner.call(name, *args, **kwargs))
-        else:
-            results = [getattr(inner, name)(*args, **kwargs)] * self.num_envs
-        if may_change(name, args, kwargs, results):
-            self._note_change(f"env_method({name!r})")
-        return results
+            return list(inner.call(name, *args, **kwargs))
+        return [getattr(inner, name)(*args, **kwargs)] * self.num_envs
 
     def _refuse_indices(self, indices: Indices) -> None:
         if len(self.selected(indices)) != self.num_envs:

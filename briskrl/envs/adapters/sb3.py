@@ -4,7 +4,7 @@ from typing import Any
 
 from briskrl.envs.adapters.batched import BatchedEnvs, map_nested
 from briskrl.envs.adapters.old_gym import convert_space
-from briskrl.envs.contract import Ending, Indices, may_change
+from briskrl.envs.contract import Ending, Indices
 from briskrl.envs.identity import vector_layers
 from briskrl.envs.infos import merger, note_step_infos, plain_info, warn_of_late_mask
 from briskrl.episodes import Info
@@ -107,16 +107,13 @@ class Sb3Envs(BatchedEnvs):
         return list(self.env.get_attr(name, self.selected(indices)))
 
     def set_attr(self, name: str, value: object, indices: Indices = None) -> None:
-        self._note_change(f"set_attr({name!r}, ...)")
+        self._note_change(f"whatever set_attr({name!r}, ...) has changed")
         if self._has_attr("set_wrapper_attr"):  # SB3's own stops at the outermost wrapper
             self.env.env_method("set_wrapper_attr", name, value, indices=self.selected(indices))
         else:
             self.env.set_attr(name, value, self.selected(indices))
 
-    def env_method(
-        self, name: str, *args: Any, indices: Indices = None, **kwargs: Any
+    def _env_method(
+        self, indices: list[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> list[Any]:
-        results = list(self.env.env_method(name, *args, indices=self.selected(indices), **kwargs))
-        if may_change(name, args, kwargs, results):
-            self._note_change(f"env_method({name!r})")
-        return results
+        return list(self.env.env_method(name, *args, indices=indices, **kwargs))
