@@ -1,12 +1,13 @@
 """The step loop of every sampler. Workers run it too, so it must not import torch."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from time import perf_counter
 from typing import Protocol
 
 import numpy as np
 
-from briskrl.envs.contract import Buffers, Ending
+from briskrl.envs.contract import Buffers, Ending, Envs
+from briskrl.envs.shard import Shard
 from briskrl.episodes import EpisodeSpec
 from briskrl.errors import UserError
 from briskrl.interfaces import Act
@@ -20,14 +21,6 @@ Cuts = Mapping[int, int]  # by environment, the step after which its first episo
 class ActionsNotFinite(UserError):
     def __str__(self) -> str:
         return "The policy's output is not finite. Try a lower learning_rate."
-
-
-class Steppable(Protocol):
-    """What a collector needs of its environments. See `Envs`."""
-
-    def step(self, actions: np.ndarray) -> list[Ending]: ...
-
-    def reset(self, indices: Sequence[int]) -> None: ...
 
 
 class Scheduling(Protocol):
@@ -53,7 +46,7 @@ class Collector:
 
     def __init__(
         self,
-        envs: Steppable,
+        envs: Envs | Shard,
         buffers: Buffers,
         scheduler: Scheduling,
         unroll: Unroll,
@@ -66,7 +59,7 @@ class Collector:
         self._copies = [(_rows(unroll.rewards), own.rewards.data.cast("B"))]
         self._copies += [(_rows(unroll.extras[k]), x.data.cast("B")) for k, x in own.extras.items()]
         self._first: list[tuple[memoryview, memoryview]] = []
-        self._observe, self._step_envs = observe, step_envs or envs.step
+        self._observe, self._step_envs = observe, step_envs
         self._flags = unroll.starts[1:], unroll.terminated, unroll.truncated
         if observe is None:
             for name, now in own.observations.items():
@@ -92,7 +85,7 @@ class Collector:
                 to_cut.setdefault(step, []).append(env)
 
         # This loop's overhead is paid on every step, so what it needs is looked up once.
-        step_envs, observe, copies = self._step_envs, self._observe, self._copies
+        step_envs, observe, copies = self._step_envs or self._envs.step, self._observe, self._copies
         for first, source in self._first:
             first[:] = source
         if observe:
