@@ -1,6 +1,8 @@
 """The search, resignation, the pool of examples, and AlphaZero as a whole."""
 
+import os
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pettingzoo
@@ -9,6 +11,7 @@ import pytest
 
 from briskrl import Callback, Trainer, UserError, load_policy
 from briskrl.algorithms.alphazero import AlphaZero
+from briskrl.envs import vectorize
 from briskrl.envs.games.env import GameAsEnv, GameOptions
 from briskrl.envs.games.search import Search, SearchSettings
 from briskrl.games.lineup import Lineup
@@ -175,6 +178,34 @@ def test_a_network_that_cannot_go_to_the_workers_gets_all_their_leaves(fit):
     settings = {"env": "openspiel:tic_tac_toe", "backend": "torch", "num_frames": 64, **SEARCH}
     settings |= {"search": {"simulations": 8}, "replay_buffer": {"start": 8}}
     assert have_same_weights(fit(**settings)["dir"], fit(**settings, num_workers=2)["dir"])
+
+
+def test_this_process_searches_its_share_beside_a_worker(fit, backend, monkeypatch, capsys):
+    monkeypatch.setattr(vectorize, "_workers_that_pay", lambda *_: 1)
+    monkeypatch.setattr(vectorize, "usable_cores", lambda: 2)
+    settings = {"env": "openspiel:tic_tac_toe", "backend": backend, "num_frames": 64, **SEARCH}
+    settings |= {"search": {"simulations": 8}, "replay_buffer": {"start": 8}}
+    assert have_same_weights(fit(**settings)["dir"], fit(**settings, num_workers="auto")["dir"])
+    assert "in this process and 1 worker" in capsys.readouterr().err
+
+
+def test_a_restarted_worker_searches_on(fit, backend, capsys):
+    class Fragile(Nim):
+        def reset(self, *arguments, **keywords):
+            if Path("doomed").exists():
+                Path("doomed").unlink()
+                os._exit(1)
+            return super().reset(*arguments, **keywords)
+
+    class Doom(Callback):
+        def on_update(self, run):
+            if run.frames == 32:
+                Path("doomed").touch()
+
+    settings = {"search": {"simulations": 2, "resign": False}, "num_frames": 160, **SEARCH}
+    settings |= {"num_workers": 1, "worker_restarts": 1, "backend": backend}
+    assert fit(env=Fragile, callbacks=[Doom()], **settings)["frames"] == 160
+    assert "Restarting that worker" in capsys.readouterr().err
 
 
 def test_pettingzoos_own_boards_can_be_searched(fit):
