@@ -126,7 +126,9 @@ class MinibatchLearner(Learner):
         self.engine, self.group, self._generator = parts.engine, parts.group, parts.generator
         self.settings: Any = settings or SimpleNamespace()
         self.minibatch_size = minibatch_size
-        self._backend: Backend | None = None  # a new attribute would have the loss recorded again
+        # No cached properties, since a new attribute would have the loss recorded again.
+        self._backend: Backend | None = None
+        self._actor: Actor | None = None
         if not hasattr(self.settings, "__dict__"):
             raise UserError(f"settings must be an object such as a dataclass, not {settings!r}.")
 
@@ -147,7 +149,15 @@ class MinibatchLearner(Learner):
 
     @property
     def actor(self) -> Actor:
-        return self.backend.actor
+        return self._actor or self.backend.actor
+
+    @actor.setter
+    def actor(self, actor: Actor) -> None:
+        self._actor = actor
+
+    @property
+    def backend_info(self) -> BackendInfo:
+        return self.backend.info
 
     def prepare(self, rollouts: RolloutStorage) -> None:
         """Fill `values` and `final_values` with the agent's."""

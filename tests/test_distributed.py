@@ -50,6 +50,7 @@ def episodes_of(rank):
     return [line.split() for line in Path(f"episodes{rank}.txt").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_two_nodes_train_one_policy(fit):
     nodes = [["--nnodes=2", "--nproc-per-node=1"]] * 2
     own = {"log_dir": "a", "recording": True, "max_grad_norm": None, "target_kl": 1e-4}
@@ -79,6 +80,7 @@ def test_two_nodes_train_one_policy(fit):
         fit(log_dir="a")
 
 
+@pytest.mark.slow
 def test_after_a_rank_is_killed_the_restart_continues_to_the_same_result():
     settings = {"env": "examples.custom_env:Maze", "num_frames": 2048, "save_interval": 512}
     settings |= {"curriculum": "adaptive", "curriculum.tasks": "[1,2,3]", "log_interval": 256}

@@ -29,6 +29,7 @@ def test_the_configuration_page_lists_the_schema():
     assert (ROOT / "docs/configuration.md").read_text().endswith(key_table()), key_table()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if "python trainer.py" in page.read_text()],
@@ -48,6 +49,7 @@ def test_the_commands_run(page, monkeypatch, tmp_path):
     assert commands and list(tmp_path.rglob("summary.json"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )

@@ -39,20 +39,24 @@ def run_example(name, *more):
     return summary_of("a")
 
 
+@pytest.mark.slow
 def test_the_custom_environment_is_solved():
     assert run_example("custom_env", "num_frames=20_000")["eval/success"] == 1
 
 
+@pytest.mark.slow
 def test_the_custom_game_is_won_where_it_can_be():
     summary = run_example("custom_game", "num_frames=20_000", "eval_episodes=100")
     assert summary["eval/win"] > 0.45  # against perfect play, one of the two sides can
 
 
+@pytest.mark.slow
 def test_the_callback_stops_the_run():
     assert run_example("callback")["frames"] < 100_000
     assert checkpoint_of("a")["callbacks"]["StopOnStreak.0"]["streak"] > 0
 
 
+@pytest.mark.slow
 def test_the_subclass_has_its_own_options_network_and_optimiser():
     assert run_example("custom_trainer", "num_frames=1")["backend"] == "fused"
     rates = [group["lr"] for group in checkpoint_of("a")["optimizer"]["groups"]]
@@ -60,15 +64,18 @@ def test_the_subclass_has_its_own_options_network_and_optimiser():
     assert MyTrainer.load_policy("a").agent.encoder.actor_size == 32
 
 
+@pytest.mark.slow
 def test_the_skewed_taxi_fills_the_failure_buffer():
     assert run_example("skewed_taxi", "num_frames=1")["failure_buffer/size"] > 0
 
 
+@pytest.mark.slow
 def test_reinforce_learns():
     summary = run_example("reinforce", "num_frames=40_000", "html_report=false")
     assert summary["eval/return"] > 100 and "loss/value" not in summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer", "metric"),
     [

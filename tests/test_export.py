@@ -15,6 +15,7 @@ def exported(folder):
     return onnxruntime.InferenceSession(path), load_policy(folder)
 
 
+@pytest.mark.slow
 def test_normalisation_and_clipping_are_inside(fit):
     bounds = spaces.Box(-0.002, 0.001, (2,))
     env_kwargs = {"observation_space": spaces.Box(990, 1010, (3,)), "action_space": bounds}
@@ -26,6 +27,7 @@ def test_normalisation_and_clipping_are_inside(fit):
     assert (actions.min(), actions.max()) == (bounds.low[0], bounds.high[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recurrent", ["gru", "lstm"])
 def test_an_episode_with_masks_and_memory_plays_the_same(fit, recurrent):
     run = fit(
@@ -53,6 +55,7 @@ def test_an_episode_with_masks_and_memory_plays_the_same(fit, recurrent):
     assert str(ROOT).encode() not in content and b".py" not in content
 
 
+@pytest.mark.slow
 def test_nested_spaces_get_an_input_and_an_output_for_each_part(fit):
     observations = spaces.Dict(
         camera=spaces.Box(0, 255, (7, 7, 3), np.uint8),
@@ -94,6 +97,7 @@ class ByRow(torch.nn.Module):
         return torch.stack(rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoder", [ByLength, ByRow])
 def test_code_that_fixes_the_batch_size_is_refused_with_its_line(fit, encoder):
     folder = fit(encoder=f"{__name__}:{encoder.__name__}")["dir"]
@@ -103,6 +107,7 @@ def test_code_that_fixes_the_batch_size_is_refused_with_its_line(fit, encoder):
     assert not (folder / "policy.onnx").exists()
 
 
+@pytest.mark.slow
 def test_the_batch_size_may_be_read_from_a_shape(fit):
     session, policy = exported(fit(encoder=f"{__name__}:ByShape")["dir"])
     observations = np.array([policy.observation_space.sample() for _ in range(5)])

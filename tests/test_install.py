@@ -110,6 +110,7 @@ def install(folder, by_git):
     return prefix / "bin"
 
 
+@pytest.mark.slow
 def test_from_a_wheel(project, tmp_path_factory):
     programs = install(tmp_path_factory.mktemp("wheel"), by_git=False)
     assert_trains(programs / "briskrl")
@@ -127,17 +128,20 @@ def test_from_a_wheel(project, tmp_path_factory):
         assert summary_of(f"runs/{script}")["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_from_a_git_url(project, tmp_path_factory):
     programs = install(tmp_path_factory.mktemp("git"), by_git=True)
     assert_trains(programs / "python", "-m", "briskrl")
 
 
+@pytest.mark.slow
 def test_from_a_checkout(project, monkeypatch):
     assert_trains(sys.executable, ROOT / "trainer.py")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     assert_trains(sys.executable, "script.py")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["trainer", "briskrl", "ppo"])
 def test_in_a_checkout_a_top_level_module_is_the_packages_own(first):
     code = f"import {first}; from trainer import Trainer; from ppo import PPO; import briskrl.ppo"

@@ -13,6 +13,7 @@ CRITIC = {"num_frames": 12_800, "ppo_epoch": 4, "learning_rate": 1e-2, "hidden_s
 CRITIC |= {"schedule": {"learning_rate": "linear"}, "normalize_reward": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "num_workers"), [("fused", 0), ("torch", 2)])
 def test_a_time_limit_is_bootstrapped(fit, backend, num_workers):
     run = fit(env=tasks.Task, gamma=0.9, backend=backend, num_workers=num_workers, **CRITIC)
@@ -20,6 +21,7 @@ def test_a_time_limit_is_bootstrapped(fit, backend, num_workers):
     assert run["train/return"] == 5
 
 
+@pytest.mark.slow
 def test_the_bootstrap_is_from_the_true_final_observation(fit, pairing):
     run = fit(env=tasks.TwoStates, gamma=0.5, **pairing, **CRITIC | {"num_frames": 5120})
     assert load_policy(run["dir"]).value([[0.0], [1.0]]) == pytest.approx([0.5, 1], abs=0.02)
@@ -43,12 +45,14 @@ def test_the_bootstrap_uses_the_state_from_before_the_reset(fit, backend, recurr
     assert abs(check.found - check.forgetful) > 1e-3
 
 
+@pytest.mark.slow
 def test_values_are_in_the_environments_units_with_normalised_rewards(fit, backend):
     run = fit(env=tasks.Task, gamma=0.9, backend=backend, **CRITIC | {"normalize_reward": True})
     assert load_policy(run["dir"]).value([0.0]) == pytest.approx(10, abs=0.3)
     assert run["train/return"] == 5
 
 
+@pytest.mark.slow
 def test_the_normaliser_goes_with_the_policy_to_a_new_process(fit, backend, tmp_path):
     run = fit(env="tests.tasks:NameIt", backend=backend, num_frames=2048, learning_rate=3e-3)
     done = run_forked("mode=eval", f"load_path={run['dir']}", "eval_episodes=20", "log_dir=out")
@@ -57,6 +61,7 @@ def test_the_normaliser_goes_with_the_policy_to_a_new_process(fit, backend, tmp_
     assert len((tmp_path / "out/episodes.csv").read_text().splitlines()) == 21
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recurrent", ["gru", "lstm"])
 def test_memory_is_cleared_and_replayed_exactly(fit, backend, recurrent):
     class FirstSteps(Watch):
@@ -73,6 +78,7 @@ def test_memory_is_cleared_and_replayed_exactly(fit, backend, recurrent):
     assert max(update["loss/approx_kl"] for update in watch.updates) < 1e-7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recurrent", "least", "most"), [(False, 0, 0.7), ("gru", 1, 1), ("lstm", 1, 1)]
 )
@@ -84,6 +90,7 @@ def test_only_memory_solves_a_memory_task(fit, recurrent, least, most):
     assert least <= run["eval/return"] <= most
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "space", [spaces.Discrete(3, start=-1), spaces.Box(-0.1, 0.3, (2,), np.float64)], ids=str
 )
@@ -113,6 +120,7 @@ def test_odd_infos_neither_crash_nor_leak(fit, num_workers):
     assert infos == {"train/info/steps": 5, "train/info/sometimes": 7, "train/info/nested/x": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "num_frames", "least"), [("CartPole-v1", 100_000, 475), ("Pendulum-v1", 200_000, -300)]
 )

@@ -74,6 +74,7 @@ def module_name(path):
     return ".".join(["briskrl", *(each for each in parts if each not in ("briskrl", "__init__"))])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [3, 4, 5], ids=["in packages", "in subpackages", "all modules"])
 def test_there_is_no_cycle(depth):
     paths = {module_name(path): path for path in SOURCES if module_name(path) != "briskrl"}

@@ -43,6 +43,7 @@ class Idle(Learner):
         self.updates = state["updates"]
 
 
+@pytest.mark.slow
 def test_it_resumes_bit_for_bit_with_memory_a_curriculum_and_a_schedule(fit, tmp_path):
     settings = {"trainer": ReinforceTrainer, "recurrent": "gru", "env": tasks.Lottery, **RHYTHM}
     stages = [{"env_kwargs": {"hard": share}} for share in (0.1, 0.5)]

@@ -25,6 +25,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 def test_an_option_is_on_the_tape_resumes_and_exports(options, fit, capsys, monkeypatch):
     settings = {"env": "Pendulum-v1", "max_episode_steps": 20, "entropy_coef": 0.01} | options
@@ -51,6 +52,7 @@ def test_wider_noise_reaches_asynchronous_actors(inference, fit):
     assert run["loss/approx_kl"] < 1e-6 and run["train/action_std"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", list(OPTIONS.values())[:4], ids=list(OPTIONS)[:4])
 def test_each_continuous_policy_finds_a_target_off_the_middle(options, fit):
     settings = {"num_frames": 6000, "learning_rate": 5e-3, "eval_interval": 2000}
@@ -80,6 +82,7 @@ def vector_source():
     return gym.vector.SyncVectorEnv([tasks.Alternate] * 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source",
     [
@@ -106,6 +109,7 @@ def test_the_previous_action_solves_a_task_that_needs_it(source, fit):
     assert actions[0] == actions[2] == actions[3] != actions[1]
 
 
+@pytest.mark.slow
 def test_an_agent_follows_its_mission_also_when_exported(fit):
     settings = {"env": tasks.Errand, "num_frames": 4000, "learning_rate": 5e-3, "eval_episodes": 30}
     assert fit(**settings, eval_interval=10**6, text_length=0)["eval/return"] < 0.7
@@ -144,6 +148,7 @@ class Transitions(Callback):
         run.log("ends", (rollouts.terminated.sum() > 0) & (rollouts.truncated.sum() > 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -180,6 +185,7 @@ def test_a_terminal_observation_need_not_be_valid(fit):
     assert (watch.run.rollouts.next_observations()["index"] == 1).all()
 
 
+@pytest.mark.slow
 def test_export_names_the_wrappers_that_stay_outside(fit, capsys):
     rescale = {"_target_": "gymnasium.wrappers.RescaleAction", "min_action": 0, "max_action": 1}
     folder = fit(env="Pendulum-v1", wrappers=[rescale], frame_stack=3, num_frames=1)["dir"]

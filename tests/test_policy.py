@@ -48,6 +48,7 @@ def test_state_is_carried_and_cleared(fit):
     assert policy.value(observation, state, episode_start=[True]) == policy.value(observation)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recurrent", [False, "gru"])
 def test_sb3_can_evaluate_it(fit, recurrent):
     run = fit(env=tasks.NameIt, num_frames=2048, learning_rate=3e-3, recurrent=recurrent)

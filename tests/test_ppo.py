@@ -46,6 +46,7 @@ def sb3_name(name):
     return f"mlp_extractor.{'policy' if network == 'actor' else 'value'}_net.{layer}.{kind}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ppo", "a2c"])
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 def test_a_whole_update_equals_sb3s(fit, backend, env, algorithm, monkeypatch):

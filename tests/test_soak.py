@@ -7,6 +7,7 @@ import pytest
 from benchmarks import soak
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "endings"),
     [

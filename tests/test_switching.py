@@ -42,6 +42,7 @@ def test_an_environment_object_is_itself_trained_on_and_stays_open(capsys):
     assert have_same_weights("a", first)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [lambda: make_vec_env("CartPole-v1", 3), lambda: gym.make_vec("CartPole-v1", 3, "sync")],
@@ -204,6 +205,7 @@ def convert_file(name, text, monkeypatch, capsys, *words):
     return yaml.safe_load(output)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sac.yml", "my_sac.yml", "tuned.yml"])
 def test_an_off_policy_entry_is_converted_under_any_name(name, monkeypatch, capsys):
     settings = convert_file(name, OFF_POLICY, monkeypatch, capsys, "Pendulum-v1")

@@ -31,6 +31,7 @@ def test_intervals_do_not_drift_and_the_budget_is_rounded_up(fit):
     assert [row["frames"] for row in rows(run["dir"])] == [256, 512, 640, 896, 1024]
 
 
+@pytest.mark.slow
 def test_the_folder_holds_the_run(fit):
     run = fit(eval_interval=256)
     folder = run.pop("dir")
@@ -80,6 +81,7 @@ def test_a_new_parameter_is_a_new_option_and_kwargs_receive_the_parents(fit):
         fit(widen=2)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("torch_in_workers")
 def test_an_overridden_make_env_can_wrap_its_parents_also_in_workers(fit, num_workers):
     class Doubling(Trainer):
@@ -182,6 +184,7 @@ def test_main_runs_a_composed_config_and_returns_the_metric():
         assert Trainer.main(compose("config", overrides)) == summary_of("a")["eval/return"]
 
 
+@pytest.mark.slow
 def test_a_run_leaves_the_callers_generators_and_threads_alone(fit):
     torch.manual_seed(1)
     state, threads = torch.get_rng_state(), torch.get_num_threads()
@@ -210,6 +213,7 @@ def test_minibatches_are_judged_by_the_real_number_of_environments(fit, capsys):
         fit(minibatch_size=4096, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["task", "path", "frames", "config", "run", "rollouts"])
 def test_a_name_that_another_hook_is_given_is_free_to_be_an_option(fit, name):
     scope = {"tasks": tasks}
@@ -220,6 +224,7 @@ def test_a_name_that_another_hook_is_given_is_free_to_be_an_option(fit, name):
     assert run["train/length"] == fit(mine, mode="eval", load_path=run["dir"])["eval/length"] == 7
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("torch_in_workers")
 def test_an_override_that_super_reaches_is_filled_in_also_in_workers(fit, num_workers):
     class Sized(Trainer):

@@ -16,6 +16,7 @@ FAST = {"learning_rate": 1e-2, "schedule": {"learning_rate": "linear"}}
 EVERY_FRAME = {"updates_per_frame": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
@@ -46,6 +47,7 @@ def test_a_termination_is_not_bootstrapped(learn):
     assert values == pytest.approx([1.75, 1.5, 1], abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "own"),
     [("sac", {"sac": {"critic_layer_norm": True, "temperature": 0.1}}), ("td3", {}), ("ddpg", {})],
@@ -67,6 +69,7 @@ def test_masks_hold_in_acting_in_targets_and_in_values(learn):
     assert policy.value(first, action_masks=[1, 1]) == pytest.approx(5, abs=0.2)
 
 
+@pytest.mark.slow
 def test_r2d1_remembers_what_dqn_cannot(learn):
     common = {"env": Remember, "num_frames": 2400, "eval_interval": 10**6, "eval_episodes": 30}
     memory = {"r2d1": {"sequence_length": 8}, "replay_buffer": {"updates_per_frame": 0.25}}
@@ -84,6 +87,7 @@ def test_stacked_pictures_are_stored_once_and_learnt_from(learn):
     assert summary["eval/return"] == 1
 
 
+@pytest.mark.slow
 def test_hindsight_solves_what_plain_replay_does_not(learn):
     common = {"env": BitFlipping, "env_kwargs": {"bits": 10}, "num_frames": 6000, "gamma": 0.9}
     common |= {"hidden_size": [128], "minibatch_size": 64, "learning_rate": 3e-3}

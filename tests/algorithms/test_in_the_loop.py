@@ -31,6 +31,7 @@ class OneGoalAtATime(BitFlipping):
 QUIET = {"use_wandb": False, "html_report": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
@@ -113,6 +114,7 @@ def test_every_experiment_with_an_algorithm_of_its_own_is_sound():
         assert router.config["algorithm"] == read_preset(f"experiment/{name}").settings["algorithm"]
 
 
+@pytest.mark.slow
 def test_a_saved_run_is_evaluated_replayed_and_trained_on_with_no_further_settings(learn):
     passes = {"eval_interval": 10**6, "eval_episodes": 2}
     first = learn("sac", sac={"critics": 3}, **passes)
@@ -126,6 +128,7 @@ def test_a_saved_run_is_evaluated_replayed_and_trained_on_with_no_further_settin
         train(load_path=first["dir"], algorithm="ppo", **QUIET)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["dqn", "sac"])
 def test_a_partial_load_keeps_the_policy_when_an_input_is_added(learn, algorithm):
     def env(*keys):
@@ -169,6 +172,7 @@ def test_runs_are_compared_by_algorithm_and_one_that_never_learns_says_so(
     assert sorted(each.label for each in groups) == ["algorithm=dqn", "algorithm=ppo"]
 
 
+@pytest.mark.slow
 def test_export(learn):
     onnxruntime = pytest.importorskip("onnxruntime")
     folder = learn("r2d1", num_frames=100, backend="torch")["dir"]
@@ -237,6 +241,7 @@ def test_filler_steps_of_a_vector_environment_are_not_learnt_from(learn):
     assert (ring.get("rewards", np.flatnonzero(ring.is_drawable)) == 1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "inference"), [("dqn", "workers"), ("r2d1", "central")])
 def test_the_asynchronous_sampler_holds_the_updates_per_frame(learn, algorithm, inference):
     own = {"sampler": "async", "num_envs": 2, "num_workers": 2, "actors": {"inference": inference}}
@@ -255,6 +260,7 @@ def test_the_asynchronous_sampler_holds_the_updates_per_frame(learn, algorithm, 
     assert load_policy(summary["dir"]).value(np.zeros(1)) == pytest.approx(2, abs=0.1)
 
 
+@pytest.mark.slow
 def test_under_torchrun_each_rank_has_its_own_buffer(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     settings = small("sac", save_interval=200, log_dir=str(tmp_path / "run"))

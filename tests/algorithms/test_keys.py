@@ -64,7 +64,7 @@ OTHER = {
     "replay_buffer_size": 60,
     "replay_buffer_start": 60,
     "replay_buffer_updates_per_frame": 0.5,
-    "replay_buffer_n_step": (1, {"gamma": 0.5}),
+    "replay_buffer_n_step": (1, {"gamma": 0.5, "replay_buffer_n_step": 3}),
     "replay_buffer_priority": 2,
     "replay_buffer_importance": (0, {"replay_buffer_priority": 1}),
     "dqn_double": (False, {"dqn_target_interval": 100, "learning_rate": 0.3}),

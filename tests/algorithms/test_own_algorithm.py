@@ -311,6 +311,7 @@ class Constrained(PPOAlgorithm):
         return PolicyGradient(parts, self.settings, self.minibatch_size(parts))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [3, 7])
 def test_a_constrained_method_runs_fused_and_keeps_its_callback_beside_the_users(limit):
     watch, own = Watch(), {"constrained": {"limit": limit}, "num_frames": 30_000}

@@ -34,6 +34,7 @@ def chunks_in(folder):
     return sorted((folder / "replay_buffer").rglob("*.npz"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
@@ -55,6 +56,7 @@ def test_a_crashed_run_continues_to_the_same_result(learn, tmp_path, algorithm, 
     assert timeless_rows(whole) == timeless_rows(tmp_path / "stopped")
 
 
+@pytest.mark.slow
 def test_an_environment_that_was_probed_beside_evaluations_plays_on(learn, fit):
     passes = {"env": Counting, "eval_interval": 10**6, "eval_episodes": 1, "log_interval": 200}
     for run in (partial(learn, "dqn"), partial(fit, num_envs=1, rollout_steps=100)):
@@ -89,6 +91,7 @@ def test_a_signal_within_a_round_saves_the_snapshot_though_the_ring_has_moved_on
     assert have_same_weights(learn("dqn", **own)["dir"], tmp_path / "stopped")
 
 
+@pytest.mark.slow
 def test_sigkill_and_the_same_command_give_the_same_weights(learn, tmp_path):
     settings = {"num_frames": 12_000, "save_interval": 200}
     (tmp_path / "run.yaml").write_text(json.dumps(small("dqn", **settings)))
@@ -124,6 +127,7 @@ def test_a_checkpoint_comes_early_if_much_is_unwritten(learn, monkeypatch):
     assert (folder / "checkpoint-400.pt").exists()
 
 
+@pytest.mark.slow
 def test_a_damaged_chunk_is_named(learn, tmp_path, capsys):
     own = {"save_interval": 200, "replay_buffer": {"size": 5000}}
     whole, folder = (learn("dqn", **own, num_frames=frames)["dir"] for frames in (800, 600))
@@ -146,6 +150,7 @@ def test_a_damaged_chunk_is_named(learn, tmp_path, capsys):
     assert summary["replay_buffer/size"] == 600  # of 800, the first checkpoint's are gone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [

@@ -100,6 +100,7 @@ def weights_of(model, path):
     return weights, read_sb3(path, None)["agent"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("algorithm", CASES)
 def test_updates_in_a_row_equal_sb3s(algorithm, optimizer, backend, monkeypatch, tmp_path):

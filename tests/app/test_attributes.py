@@ -156,6 +156,7 @@ def assert_resumes_exactly(fit, capsys, make):
     assert "a resume" not in said and "not the one that was saved" not in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", [Scheduled, Data, Compact, Generators, Helper, Anchor, Knobs, NewHead, NewLayer]
 )
@@ -241,6 +242,7 @@ def with_aggregator():
     return Own, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -317,6 +319,7 @@ def test_what_cannot_be_saved_is_named_once_and_files_are_not(fit, capsys):
 GAME = {"env": "openspiel:tic_tac_toe", "rollout_steps": 16, "eval_episodes": 2}
 
 
+@pytest.mark.slow
 def test_a_saved_opponent_stays_the_one_that_the_run_began_with(fit):
     opponent = fit(**GAME, num_frames=128)["dir"]
     against = GAME | {"self_play": {"opponent": str(opponent)}, "eval_interval": 256}
@@ -330,6 +333,7 @@ def test_a_saved_opponent_stays_the_one_that_the_run_began_with(fit):
     assert timeless_rows("a")[-1]["eval/return"] == timeless_rows(whole)[-1]["eval/return"]
 
 
+@pytest.mark.slow
 def test_an_opponent_that_is_a_function_keeps_its_generator(fit, capsys):
     def make():
         generator = np.random.default_rng(0)

@@ -56,6 +56,7 @@ class Steers(Callback):
             (run.log_dir / "steer.yaml").write_text("learning_rate: 5e-4")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("callback", [SetsTheRate, Steers])
 @pytest.mark.parametrize("stop", [256, 384])
 def test_a_rate_that_the_user_sets_stays_as_it_is_set(fit, callback, stop):
@@ -75,6 +76,7 @@ def test_a_chosen_schedule_says_when_it_overwrites_a_rate(fit, capsys, callbacks
     assert capsys.readouterr().err.count("overwrites it") == len(callbacks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("actions", "settings", "deviation"),
     [

@@ -139,6 +139,7 @@ class Noise(Callback):
         run.agent.actor[0].bias.data.add_(self.sizes[0])
 
 
+@pytest.mark.slow
 def test_a_callbacks_arguments_make_a_method_and_its_state_and_labels_do_not(fit):
     for size in (0.0, 5.0):
         noise = Noise(size)
@@ -167,6 +168,7 @@ def test_a_finished_run_is_refused_after_an_edit_and_is_kept(fit, edit):
     assert files == {path: path.read_bytes() for path in Path("a").glob("[!.]*")}
 
 
+@pytest.mark.slow
 def test_an_extended_run_records_the_edit_scores_afresh_and_keeps_the_old_result(fit, edit):
     edit()
     old = fit(**OWN, log_dir="runs/extended", seed=1)["best"]

@@ -97,6 +97,7 @@ class Fused(Trainer):
         super().save_checkpoint()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("place", "frames", "saved", "has_time_for_snapshots"),
     [
@@ -145,6 +146,7 @@ def test_an_on_update_that_reads_the_rollout_is_never_called_without_it(fit, mon
     assert have_same_weights("a", fit(callbacks=[Reads()])["dir"])
 
 
+@pytest.mark.slow
 def test_a_simulators_error_prints_the_command_last_and_that_continues(fit):
     settings = {"env": "tests.tasks:Faulty", "num_frames": 1024}
     kwargs = {"fault": "raise", "marker": "once", "at": 300}
@@ -221,6 +223,7 @@ def test_an_attempt_that_left_no_checkpoint_keeps_its_best_policy(fit, gamma):
     assert Path("a", "best.pt" if gamma == 0.99 else "best-384.pt").read_bytes() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGHUP", "SIGQUIT", "SIGXCPU", "SIGUSR2", "SIGALRM"])
 def test_every_signal_that_can_be_caught_saves(name):
     number, log = getattr(signal, name), Path("a/metrics.jsonl")
@@ -326,6 +329,7 @@ def test_a_simulators_own_handler_is_called_after_the_save(fit):
     assert seen == [128]
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_a_hydra_app_of_ones_own_is_no_error():
     words = "++num_frames=1e8", "++use_wandb=false", "++num_workers=0", "++log_interval=1000"
     script, pipe = ROOT / "examples/project/train.py", subprocess.PIPE
@@ -341,6 +345,7 @@ def test_ctrl_c_in_a_hydra_app_of_ones_own_is_no_error():
     assert read_checkpoint(saved)["frames"] > frames
 
 
+@pytest.mark.slow
 def test_the_jobs_of_a_sweep_whose_parent_is_killed_save_and_end():
     words = "sweep=joblib", "hydra.launcher.n_jobs=2", "seed=1,2,3"
     with started(*words, *arguments(log_dir="a", num_frames=None, log_interval=128)) as process:

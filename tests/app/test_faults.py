@@ -48,6 +48,7 @@ def started(*args):
         process.communicate()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_saves_and_prints_the_command_that_continues(fit, tmp_path, number):
     folder = tmp_path / "my run"
@@ -74,6 +75,7 @@ def test_a_signal_saves_and_prints_the_command_that_continues(fit, tmp_path, num
     assert timeless_rows(folder) == timeless_rows(whole)
 
 
+@pytest.mark.slow
 def test_a_signal_does_not_wait_for_an_environment_that_hangs(fit, tmp_path, num_workers):
     settings = {"env": "tests.tasks:Faulty", "num_frames": 2048, "num_workers": num_workers}
     kwargs = {"fault": "hang", "marker": "hung", "at": 300}
@@ -118,6 +120,7 @@ def test_in_python_an_interrupt_is_a_keyboard_interrupt_and_the_handler_is_put_b
     assert signal.getsignal(signal.SIGINT) is before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "pieces"),
     [
@@ -152,6 +155,7 @@ def test_a_fault_in_a_worker_is_named_and_no_process_is_left(fault, pieces):
     assert (summary_of("a")["status"], checkpoint_of("a")["frames"]) == ("failed", 384)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", [97, 98], ids=["mid-episode", "final"])
 @pytest.mark.parametrize(
     ("fault", "message"),
@@ -197,6 +201,7 @@ def test_the_seed_in_the_message_is_the_failing_episodes(fit):
         fit(env=Telling, normalize_obs=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "backend"),
     [("crash", "fused"), ("crash", "torch"), ("hang", "fused"), ("raise", "fused")],

@@ -28,6 +28,7 @@ def test_a_frozen_normaliser_keeps_what_was_loaded(fit):
     assert agent_of(fit(freeze_normalizer=True))["obs_normalizer.count"] == 256  # the warm-up
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state_dependent_std", [False, True])
 def test_the_deviation_is_kept_unless_it_is_set_or_reset(state_dependent_std, fit, capsys):
     settings = {"env": tasks.Aim, "state_dependent_std": state_dependent_std}
@@ -49,6 +50,7 @@ def box(size):
     return spaces.Box(-1, 1, (size,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -54,6 +54,7 @@ def test_a_plain_run_has_nothing_to_lose(fit, capsys):
     assert "would lose" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_evaluations_environments_keep_their_values_and_their_state(fit):
     raise_level = At(128, lambda run: run.eval_envs.set_attr("level", torch.tensor(3)))
     for env in (tasks.Level, tasks.Seasons):
@@ -181,6 +182,7 @@ def test_a_command_is_quoted_for_windows(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_without_flock_a_live_lock_holds_and_a_dead_nodes_runs_out(tmp_path, monkeypatch):
     def unsupported(*_):
         raise OSError(errno.ENOSYS, "no flock")

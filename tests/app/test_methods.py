@@ -122,6 +122,7 @@ def test_a_given_value_that_a_hook_discards_is_refused(fit):
     assert fit(Fixed, activation="relu", num_frames=1)["status"] == "finished"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_place", [True, False])
 def test_advantages_are_edited_after_gae_and_not_before(fit, backend, in_place):
     def flatten(self, run, rollouts):

@@ -47,6 +47,7 @@ def test_a_run_killed_before_its_first_checkpoint_is_not_overwritten_by_another(
     assert fit(log_dir=folder)["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_what_a_callback_has_set_comes_back(fit, tmp_path, num_workers):
     class Raise(Callback):
         def on_update(self, run):

@@ -119,6 +119,7 @@ def test_fine_tuning_reaches_the_new_bounds(fit, kind):
 FROZEN = {"learning_rate": 0, "normalize_obs": False, "load_partial": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spaces_", "stacks", "before", "after"),
     [

@@ -135,6 +135,7 @@ def table(by="settings"):
         return {row["settings"]: int(row["counted"]) for row in csv.DictReader(file)}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*out of date")
 def test_compare_keeps_methods_apart_or_groups_as_asked(fit, capsys):
     for number, trainer in enumerate((Trainer, Gelu, OtherEnv, weighted(2), weighted(3))):
@@ -185,6 +186,7 @@ class Passing(Trainer):
         return gym.make("CartPole-v1", max_episode_steps=max_episode_steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer", "settings", "unused"),
     [

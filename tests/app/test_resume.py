@@ -48,6 +48,7 @@ def crash_and_continue(fit, folder, crashes=(384, 896), callbacks=list, **settin
     return fit(log_dir=folder, callbacks=callbacks(), **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "backend", "num_workers"),
     [
@@ -68,6 +69,7 @@ def test_a_continued_run_is_the_same_bit_for_bit(fit, tmp_path, backend, num_wor
     assert_same_run(tmp_path / "a", fit(**settings)["dir"])
 
 
+@pytest.mark.slow
 def test_real_kills_at_random_moments_change_nothing(fit, tmp_path):
     settings = {"num_frames": 30_000, "save_interval": 1000, "log_interval": 700, "num_workers": 1}
     settings |= {"eval_interval": 20_000, "eval_episodes": 2}
@@ -85,6 +87,7 @@ def test_real_kills_at_random_moments_change_nothing(fit, tmp_path):
     assert_same_run(fit(log_dir=tmp_path / "a", **settings)["dir"], fit(**settings)["dir"])
 
 
+@pytest.mark.slow
 def test_callbacks_and_environments_get_their_state_back(fit, tmp_path, num_workers):
     class Tally(Callback):
         def __init__(self):
@@ -109,6 +112,7 @@ def test_callbacks_and_environments_get_their_state_back(fit, tmp_path, num_work
     assert_same_run(tmp_path / "a", fit(callbacks=[Tally()], **settings)["dir"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -127,6 +131,7 @@ def test_episodes_that_cannot_be_replayed_start_afresh_with_one_line(
     assert run["frames"] == 1024
 
 
+@pytest.mark.slow
 def test_a_falling_rate_goes_on_from_where_it_stopped(fit, tmp_path):
     settings = {
         "num_frames": 10_240,
@@ -204,6 +209,7 @@ def test_a_change_that_would_alter_the_run_is_refused_by_name(fit, tmp_path):
     assert fit(resume_ignore=["env_kwargs.scratch"], **free, **settings)["frames"] == 1024
 
 
+@pytest.mark.slow
 def test_a_key_that_is_not_given_keeps_the_runs_own_value(fit, capsys):
     own = {
         "env": "tests.tasks:NameIt",
@@ -260,6 +266,7 @@ def test_someone_elses_files_are_never_overwritten(tmp_path, name):
     assert [path.name for path in tmp_path.glob("[!.]*")] == [name]
 
 
+@pytest.mark.slow
 def test_starting_over_is_never_silent_nor_over_a_result(fit, tmp_path, capsys):
     crash_and_continue(fit, tmp_path / "a", (256,), eval_interval=256)
     assert "left no checkpoint: starting from frame 0" in capsys.readouterr().err

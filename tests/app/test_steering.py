@@ -38,6 +38,7 @@ def test_a_schedule_is_a_factor_on_the_steered_value(fit):
     assert column(folder, "clip_param") == pytest.approx([0.2, 0.15, 0.2, 0.1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -266,12 +266,14 @@ PROGRAMS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_it_agrees(program):
     assert gap(program)[0] < ROUNDING
 
 
+@pytest.mark.slow
 def test_a_step_that_would_be_recorded_each_time_names_its_line():
     class Annealed(SAC):
         def actor_loss(self, agent, batch, settings):
@@ -300,6 +302,7 @@ def test_everyday_lines_stay_fused_and_keep_their_meaning(tmp_path):
         with_loss(loss).train(**PPO | lower, log_dir=tmp_path / "second")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [PPO, WITH_SAC, WITH_DQN, PPO | {"reward_model": "rnd"}])
 def test_a_run_with_no_code_of_the_users_is_never_checked(settings, tmp_path, monkeypatch):
     checked = []
@@ -333,6 +336,7 @@ def test_a_pass_over_next_observations_moves_no_statistics(settings, tmp_path):
     assert summary["backend"] == "fused"
 
 
+@pytest.mark.slow
 def test_checks_change_no_bit(tmp_path):
     Trainer.train(**WITH_SAC, log_dir=tmp_path / "plain")
     Trainer.train(**WITH_SAC | calling(on_rollout=lambda _: None), log_dir=tmp_path / "checked")
@@ -345,6 +349,7 @@ def _hidden_change(at):
     return with_term(lambda agent: read() * size(agent)), calling(on_start=follow, on_update=follow)
 
 
+@pytest.mark.slow
 def test_steps_that_missed_a_change_stop_the_run_and_are_not_saved(tmp_path):
     trainer, callbacks = _hidden_change(3500)
     with pytest.raises(StaleSteps, match=r"test_agreement.py:\d+ computes.*backend=torch"):
@@ -355,6 +360,7 @@ def test_steps_that_missed_a_change_stop_the_run_and_are_not_saved(tmp_path):
     assert summary["frames"] == SHORT_ROLLOUTS["num_frames"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frames", [128, 256, 640])
 def test_a_run_leaves_the_tape_at_the_same_step_if_it_is_resumed(frames, tmp_path):
     def train(folder, **more):

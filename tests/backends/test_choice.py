@@ -32,6 +32,7 @@ def checkout(tmp_path, fit):
     return copy
 
 
+@pytest.mark.slow
 def test_an_edit_of_the_loss_takes_effect(fit, checkout):
     source = (checkout / "ppo.py").read_text()
     line = "policy_loss = -torch.min(ratio * advantages, clipped_ratio * advantages).mean()"
@@ -42,6 +43,7 @@ def test_an_edit_of_the_loss_takes_effect(fit, checkout):
     assert summary_of("edited")["loss/policy"] == 0
 
 
+@pytest.mark.slow
 def test_a_read_only_install_compiles_says_so_and_trains(checkout):
     # Root may write anywhere, so a file stands in the way of each place for the cache.
     cache = checkout / "briskrl/backends/tape/native/__pycache__"
@@ -54,6 +56,7 @@ def test_a_read_only_install_compiles_says_so_and_trains(checkout):
     assert summary_of("a")["backend"] == "fused"
 
 
+@pytest.mark.slow
 def test_no_later_run_compiles_anything_or_imports_torchs_compiler(fit):
     fit()
     environment = {**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}

@@ -128,6 +128,7 @@ def _holders():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", _holders())
 def test_a_number_takes_effect_at_the_next_update_wherever_it_is_kept(compare, name):
     def scenario():
@@ -139,6 +140,7 @@ def test_a_number_takes_effect_at_the_next_update_wherever_it_is_kept(compare, n
     assert "backend fused" in said and "now runs in PyTorch" not in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("use", "is_an_input"),
     [
@@ -201,6 +203,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_to_the_agent_or_the_optimiser_is_followed(compare, name):
     said = compare(lambda: (Trainer, each_update(lambda run, n: n == 2 and CHANGES[name](run))))
@@ -242,6 +245,7 @@ def _terms_for_pytorch():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reason", _terms_for_pytorch())
 def test_a_loss_that_no_tape_can_follow_runs_in_pytorch_with_no_trace_of_the_attempt(
     compare, reason
@@ -321,6 +325,7 @@ def test_an_agent_with_a_distribution_of_its_own(compare):
     assert "backend fused" in said and "PyTorch" not in said
 
 
+@pytest.mark.slow
 def test_a_continued_run_has_the_same_bits(fit):
     """In the run that never stops, the scheduled numbers are inputs of the tape all along."""
     schedule = dict.fromkeys(["clip_param", "entropy_coef"], "linear")
@@ -409,6 +414,7 @@ def test_an_optimiser_that_replaces_weights_needs_no_further_recording(compare, 
     assert len(recordings) == 4
 
 
+@pytest.mark.slow
 def test_a_rollouts_field_may_be_replaced_by_an_equal_one(fit, backend):
     class Replacing(Callback):
         def __init__(self, name):

@@ -82,6 +82,7 @@ def close(found, expected, what, rounding=1e-6):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(50))
 def test_fused_equals_autograd(seed, monkeypatch):
     monkeypatch.setattr("briskrl.backends.tape.taped._agree", lambda *_: True)  # no second chance
@@ -150,6 +151,7 @@ def test_whole_runs_agree(fit, env):
     torch.testing.assert_close(*states, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sizes",
     [

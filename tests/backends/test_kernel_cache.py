@@ -20,6 +20,7 @@ def has_compiled(folder, before="", **options):
     return b"compiling" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [lambda _: b"", lambda saved: saved[:-9] + b"x" + saved[-8:]])
 def test_a_damaged_file_is_compiled_again_once(tmp_path, damage):
     assert has_compiled(tmp_path / "cache")
@@ -28,12 +29,14 @@ def test_a_damaged_file_is_compiled_again_once(tmp_path, damage):
     assert [has_compiled(tmp_path / "cache") for _ in range(2)] == [True, False]
 
 
+@pytest.mark.slow
 def test_the_code_of_another_system_is_not_loaded(tmp_path):
     triple = "b.get_process_triple().split('-')[0] + '-unknown-freebsd'"
     elsewhere = f"import llvmlite.binding as b; t = {triple}; b.get_process_triple = lambda: t; "
     assert has_compiled(tmp_path, elsewhere) and has_compiled(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_nothing_that_is_loaded_later(tmp_path):
     def fill():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))

@@ -306,6 +306,7 @@ FUSED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", FUSED)
 def test_a_method_agrees_and_stays_fused(method):
     distance, said = gap(method)
@@ -313,6 +314,7 @@ def test_a_method_agrees_and_stays_fused(method):
     assert "backend fused" in said and "in PyTorch" not in said, said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "reason"),
     [(redq, "draws random numbers outside torch"), (gradual_pruning, "the critic now runs in")],

@@ -16,6 +16,7 @@ QUICK_PROGRAMS += [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", QUICK_PROGRAMS, ids="-".join)
 def test_a_program_agrees(program, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -23,6 +24,7 @@ def test_a_program_agrees(program, tmp_path, monkeypatch):
     assert word in ("fused", "in PyTorch"), evidence
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("learner", ["ppo", "sac", "reward model"])
 def test_an_ordinary_change_is_followed_on_the_tape_however_late(learner):
     program = Program(learner, "namespace", "loss", "product", "on_update", "late")

@@ -82,6 +82,7 @@ def seeded(seed):
     return random.Random(seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*UNARY, *PARTIAL, *BINARY])
 def test_each_operation_with_nan_and_infinity(name):
     generator, function = seeded(name), (UNARY | PARTIAL | BINARY)[name]
@@ -95,6 +96,7 @@ def test_each_operation_with_nan_and_infinity(name):
         assert_plays_as_pytorch(function, draw)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(150))
 def test_generated_programs(seed):
     generator = seeded(seed)
@@ -211,6 +213,7 @@ def _indexing(x):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", _layers(random.Random(0)))
 @pytest.mark.parametrize("seed", range(3))
 def test_layers(name, seed):
@@ -331,6 +334,7 @@ def test_threads_change_no_bit(threads):
             assert all(np.array_equal(one.results[k], many.results[k]) for k in one.results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 def test_generated_views_and_writes(seed):
     """Values share memory, are written through one view, and are read through another."""

@@ -16,6 +16,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_a_level_really_advances_in_every_worker(fit, form, num_workers):
     watch, listed = Watch(), [FORMS[form](level) for level in (1, 2, 3)]
@@ -60,6 +61,7 @@ def test_a_stage_that_is_not_solved_holds_and_earlier_ones_are_rehearsed(fit):
     assert (run["curriculum/level"], run["curriculum/success/2"]) == (2, 0)
 
 
+@pytest.mark.slow
 def test_adaptive_prefers_what_is_sometimes_solved(fit):
     watch, listed = Watch(), [{"env_kwargs": {"hard": share}} for share in (0, 0.5, 1)]
     curriculum = {"kind": "adaptive", "tasks": listed, "floor": 0.3}
@@ -111,6 +113,7 @@ def test_a_generator_may_end_and_make_env_may_take_the_setting(fit):
     assert (watch.episodes[0].length, watch.episodes[-1].length) == (2, 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -31,6 +31,7 @@ def test_a_solved_replay_leaves_a_failed_one_stays_and_the_oldest_makes_room():
     assert buffer.entries() == [(1, 0), (3, 0)]
 
 
+@pytest.mark.slow
 def test_a_replay_is_that_very_episode_and_is_reported_apart(fit, num_workers):
     watch = Watch()
     settings = {"failure_buffer": {"size": 50}, "num_frames": 8192, "num_workers": num_workers}
@@ -46,6 +47,7 @@ def test_a_replay_is_that_very_episode_and_is_reported_apart(fit, num_workers):
     assert (run["replay/return"], run["failure_buffer/size"]) == (0, 50)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("solved", "target"), [(0, 0.75), (0.2, 0.7), (0, 0.6)])
 def test_the_target_rate_is_held(fit, solved, target):
     watch = Watch()

@@ -28,6 +28,7 @@ def task():
     return simulators.ManiSkillTimeLimit(Task(6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [task, lambda: simulators.ManiSkillVector(task())])
 @pytest.mark.parametrize("follows", [True, False])
 def test_maniskills_success_is_bootstrapped_and_ranks_the_policies(fit, env, follows):

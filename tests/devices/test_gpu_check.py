@@ -10,6 +10,7 @@ def broken(shape, device, lap):
     raise RuntimeError("an illegal memory access")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(devices.accelerator() is not None, reason="make gpu-check does it for real")
 def test_a_dry_run_goes_on_past_failures_and_reports_each(tmp_path, monkeypatch):
     tests = {"Here": ("test_graphs.py", "target_kl"), "Missing": ("no_such_file.py", "")}

@@ -80,6 +80,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_ppo(fit, device, capsys, name):
     settings, said = CASES[name]
@@ -88,6 +89,7 @@ def test_ppo(fit, device, capsys, name):
     assert_close(graphed, fit(backend="torch", **LONGER | settings(), device=device))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["dqn", "r2d1", "sac", "td3"])
 def test_off_policy(learn, device, capsys, algorithm):
     settings = SHORT | {"replay_buffer": SHORT["replay_buffer"] | {"priority": 0.5}}
@@ -107,6 +109,7 @@ def test_schedules_take_effect_and_capture_nothing_anew(fit, accelerator):
         assert_close(graphed, fit(backend="torch", **settings | {"schedule": {}}))
 
 
+@pytest.mark.slow
 def test_compiling_is_announced_left_off_the_clock_and_not_repeated(fit, monkeypatch, capsys):
     compiled, skipped = [], [0.0]
 

@@ -45,6 +45,7 @@ SOURCES = {
 SIX = TINY | {"num_frames": 96, "minibatch_size": 48, "ppo_epoch": 1, "device": "auto"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SOURCES)
 def test_episodes_are_what_the_simulator_plays(fit, device, name):
     build, gives_finals, hidden = SOURCES[name]
@@ -123,6 +124,7 @@ def test_the_work_of_a_rollout_does_not_grow_with_the_environments(fit, accelera
     assert counts(512) == counts(4096)
 
 
+@pytest.mark.slow
 def test_the_example_is_learnt_and_its_actor_needs_no_mass(fit):
     settings = {"num_envs": 256, "num_frames": 250_000, "rollout_steps": 24, "ppo_epoch": 5}
     run = fit(experiment="batched", hidden_size=32, eval_interval=10**6, **settings)
@@ -293,6 +295,7 @@ def test_stagger_steps_spreads_the_ends_and_reports_no_cut_episode(fit):
     assert [each.length for each in watch.episodes] == [50] * 11
 
 
+@pytest.mark.slow
 def test_an_object_is_trained_continued_checked_and_evaluated(fit, capsys):
     env, settings = simulators.VecEnv(6), SIX | {"num_envs": 6, "backend": "torch"}
     fit(env=env, log_dir="run", **settings)

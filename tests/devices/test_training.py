@@ -68,6 +68,7 @@ ON_POLICY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ON_POLICY)
 def test_on_policy(fit, device, name):
     on_both(fit, device, **TINY | EVALUATED | ON_POLICY[name])
@@ -82,6 +83,7 @@ OFF_POLICY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", OFF_POLICY)
 def test_off_policy(learn, device, algorithm):
     own = OFF_POLICY[algorithm]
@@ -96,6 +98,7 @@ def test_hindsight(learn, device):
     on_both(learn, device, algorithm="dqn", **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cuda_graphs", [False, True])
 def test_a_replay_buffer_that_is_too_large_stays_on_the_host(learn, accelerator, cuda_graphs):
     watch, settings = Watch(), SHORT | {"normalize_reward": True}
@@ -126,6 +129,7 @@ def test_cloning_and_gail(fit, clone, balancing, device):
     on_both(fit, device, dataset=balancing, reward_model="gail", gail=gail, **TINY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cuda_graphs", [False, True])
 def test_the_asynchronous_sampler_learns(fit, device, cuda_graphs):
     settings = {"algorithm": "impala", "sampler": "async", "num_workers": 1, "ppo_epoch": 1}
@@ -137,6 +141,7 @@ def test_the_asynchronous_sampler_learns(fit, device, cuda_graphs):
     )
 
 
+@pytest.mark.slow
 def test_a_module_that_is_already_there_trains_evaluates_and_exports(fit, device):
     def encoder(where):
         torch.manual_seed(0)
@@ -159,6 +164,7 @@ def test_a_module_that_is_already_there_trains_evaluates_and_exports(fit, device
     assert on_cpu.value(observations) == pytest.approx(values, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ppo", "sac"])
 def test_a_run_continues_in_either_direction(fit, learn, device, algorithm):
     def start(**more):
@@ -173,6 +179,7 @@ def test_a_run_continues_in_either_direction(fit, learn, device, algorithm):
         assert_close_weights(whole, start(log_dir=first, device=second))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cuda_graphs", [False, True])
 def test_a_run_repeats_and_resumes_bit_for_bit(fit, device, cuda_graphs):
     def encoder():

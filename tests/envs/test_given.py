@@ -46,6 +46,7 @@ class Costly(tasks.Three):
         return *result, {"cost": 0.0 if result[2] or result[3] else 2.5}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -61,6 +62,7 @@ def test_step_infos_are_summed_over_an_episode(fit, settings):
     assert (run["train/sum/cost"], run["eval/sum/cost"], run["train/info/cost"]) == (5, 5, 0)
 
 
+@pytest.mark.slow
 def test_an_episodes_start_clears_a_state_that_is_not_finite(fit):
     run = fit(env="Pendulum-v1", recurrent="gru", observe_previous_action=True, num_frames=1)
     path = train(mode="export", load_path=run["dir"], **QUIET)["path"]

@@ -25,6 +25,7 @@ def test_eval_num_envs_sets_the_copies(fit):
     assert watch.run.eval_envs is watch.run.envs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [quirks.OnlyOne, quirks.OneWorld])
 def test_one_simulator_trains_and_is_evaluated_with_whole_episodes(fit, env):
     watch = Watch()
@@ -56,6 +57,7 @@ def test_an_environment_that_forbids_early_resets_trains(fit):
     assert run["train/return"] == run["eval/return"] == 7
 
 
+@pytest.mark.slow
 def test_fresh_instances_make_a_resume_exact(fit, num_workers):
     settings = {"env": quirks.Residue, "num_workers": num_workers}
     for is_fresh in (False, True):
@@ -65,6 +67,7 @@ def test_fresh_instances_make_a_resume_exact(fit, num_workers):
         assert have_same_weights(whole, halves) == is_fresh
 
 
+@pytest.mark.slow
 def test_bipedal_walker_resumes_bit_for_bit(fit, capsys):
     settings = {"env": "BipedalWalker-v3", "max_episode_steps": 70, "num_envs": 8}
     whole, halves = fit(**settings, num_frames=2560)["dir"], fit(**settings, num_frames=1536)["dir"]
@@ -76,6 +79,7 @@ def findings(fit, **settings):
     return "\n".join(fit(mode="check", **settings)["findings"])
 
 
+@pytest.mark.slow
 def test_check_finds_nothing_wrong_with_cartpole_and_leaves_no_folder(tmp_path):
     done = run_forked("mode=check")
     assert done.returncode == 0 and "It trains, with 0 warnings." in done.stdout
@@ -83,6 +87,7 @@ def test_check_finds_nothing_wrong_with_cartpole_and_leaves_no_folder(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "finding"),
     [

@@ -16,6 +16,7 @@ from tests.helpers import Watch, have_same_weights
 DEFAULTS = {"num_envs": 8, "rollout_steps": 128, "ppo_epoch": 10, "eval_interval": 10**6}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_two_large_rare_rewards_stay_distinct(fit, seed):
     run = fit(env=quirks.LatePay, num_frames=100_000, eval_episodes=1, seed=seed, **DEFAULTS)
@@ -30,6 +31,7 @@ def test_reward_clip_limits_what_is_learnt_from():
         assert normalizer(rewards).max() == pytest.approx(largest, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("low", "high"), [(-2000, 2000), (0, 1e-3), (500, 520)])
 def test_the_best_action_is_found_whatever_the_bounds(fit, low, high):
     run = fit(env=lambda: quirks.Target(low, high), num_frames=30_000, **DEFAULTS)
@@ -47,6 +49,7 @@ def test_a_scaled_policy_keeps_its_actions_when_the_bounds_change(fit):
         assert before == after != 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "units", [{"high": 1e-9}, {"high": 1e12}, {"prize": 1e-9}, {"low": 1, "high": 1.00001}]
 )
@@ -88,6 +91,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_values_are_read_as_they_were_meant(fit, name):
     plain = fit(env=quirks.Spelt, eval_interval=512)
@@ -137,6 +141,7 @@ def test_predict_refuses_a_nan_and_warns_once_of_a_missing_mask(fit, capsys):
     assert capsys.readouterr().err.count("trained with masks") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [quirks.OldStyle, quirks.HalfOld])
 def test_a_gymnasium_env_with_the_old_interface_trains_and_repeats(fit, env, num_workers):
     limit = {"max_episode_steps": 9} if env is quirks.OldStyle else {}
@@ -144,6 +149,7 @@ def test_a_gymnasium_env_with_the_old_interface_trains_and_repeats(fit, env, num
     assert 3 < run["train/length"] < 5 and have_same_weights(run["dir"], fit(env=env)["dir"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("vec_env", ["builtin", "dummy"])
 @pytest.mark.parametrize(("rule", "rate"), [("last", 0), ("any", 1)])
 def test_success_rule(fit, rule, rate, vec_env):

@@ -51,6 +51,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SOURCES)
 def test_the_true_return_is_reported(fit, name):
     watch = Rewards()
@@ -61,6 +62,7 @@ def test_the_true_return_is_reported(fit, name):
     assert (watch.endings > 2 * len(watch.episodes)) == ("lives" in name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["lockstep", "async"])
 def test_games_are_scored_in_workers(fit, sampler):
     run = fit(env=quirks.monitored_lives, num_workers=2, sampler=sampler, eval_interval=256)
@@ -116,6 +118,7 @@ def envpool_game():
     return envpool.make("SpaceInvaders-v5", env_type="gymnasium", **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "lives"),
     [
@@ -129,6 +132,7 @@ def test_an_atari_game_has_its_score(make, lives):
     assert episodes == lives and score % 5 == 0 and 0 < 5 * hits <= score
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["ALE/SpaceInvaders-v5", "envpool:SpaceInvaders-v5"])
 def test_the_atari_preset_learns_from_lives_and_signs_and_reports_games(fit, env):
     class Cheap(Callback):
@@ -199,6 +203,7 @@ def test_a_wrapper_in_another_process_is_named(fit, capsys):
     assert "those of NormalizeReward, and not the game's" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_run_that_the_first_releases_atari_preset_started_keeps_its_settings(fit):
     small = {"experiment": "atari", "encoder": "mlp", "num_envs": 1, "minibatch_size": 32}
     old = {"atari_protocol": False, "normalize_reward": True, "clip_value": False}

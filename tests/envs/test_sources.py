@@ -85,6 +85,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "recurrent"), [("fused", False), ("torch", "gru")])
 @pytest.mark.parametrize("source", SOURCES)
 def test_three_steps_are_three_steps(fit, backend, source, recurrent):
@@ -113,6 +114,7 @@ def test_three_steps_are_three_steps(fit, backend, source, recurrent):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -130,6 +132,7 @@ def test_real_libraries_give_whole_episodes(fit, settings):
     assert (run["eval/return"], run["eval/episodes"]) == (3, 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_ales_native_vector_environment(fit, mode, monkeypatch):
     monkeypatch.setattr(gym.vector.VectorEnv, "metadata", {})  # ALE writes its mode into this
@@ -146,6 +149,7 @@ def test_ales_native_vector_environment(fit, mode, monkeypatch):
     assert watch.run.rollouts.final_values[watch.run.rollouts.truncated].all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["info", "key", "method"])
 @pytest.mark.parametrize(
     "vector",
@@ -186,6 +190,7 @@ def test_make_vec_envs_may_return_any_kind(fit):
     assert (run["frames"], run["train/length"], run["eval/length"]) == (96, 5, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["class", "workers", "dummy by config", "next step"])
 def test_attributes_reach_through_wrappers_and_workers(fit, source):
     class Shorten(Watch):
@@ -238,6 +243,7 @@ gym.register("Mine-v0", entry_point=f"{__name__}:Mine", max_episode_steps=4)
 """
 
 
+@pytest.mark.slow
 def test_an_id_that_the_users_module_registers_trains_in_workers(tmp_path):
     (tmp_path / "my_envs.py").write_text(REGISTERING)
     done = run_forked(*arguments(env="my_envs:Mine-v0", num_workers=2, log_dir="a"))
@@ -245,6 +251,7 @@ def test_an_id_that_the_users_module_registers_trains_in_workers(tmp_path):
     assert summary_of("a")["train/length"] == 4
 
 
+@pytest.mark.slow
 def test_an_unguarded_script_is_not_run_again_by_workers(tmp_path):
     train = "train(env='Mine-v0', num_workers=2, num_frames=1, use_wandb=False, log_dir='a')"
     (tmp_path / "script.py").write_text(
@@ -255,6 +262,7 @@ def test_an_unguarded_script_is_not_run_again_by_workers(tmp_path):
     assert summary_of("a")["train/length"] == 4
 
 
+@pytest.mark.slow
 def test_an_id_under_the_joblib_launcher_trains_in_workers(tmp_path):
     (tmp_path / "my_envs.py").write_text(REGISTERING)
     settings = arguments(env="my_envs:Mine-v0", num_workers=1, log_dir="sweep")

@@ -19,6 +19,7 @@ class Processes(Callback):
         self.found = run.envs.env_method("process")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "backend"),
     [("CartPole-v1", "fused"), ("Hopper-v5", "fused"), ("Hopper-v5", "torch"), ("Taxi", "fused")],
@@ -45,6 +46,7 @@ def test_workers_step_several_environments_each_without_torch(fit, monkeypatch):
     assert not any(map(psutil.pid_exists, ids))
 
 
+@pytest.mark.slow
 @needs_two_cores
 def test_auto_shares_slow_environments_with_this_process(fit, capsys):
     fit(

@@ -114,6 +114,7 @@ def test_without_a_chunk_the_pool_keeps_its_other_examples(tmp_path):
     assert set(drawn.tolist()) == {*range(30), *range(40, 110)}
 
 
+@pytest.mark.slow
 def test_it_solves_nim_resigns_lost_games_and_plays_with_or_without_search(fit):
     watch = Watch()
     summary = fit(
@@ -180,6 +181,7 @@ def test_a_network_that_cannot_go_to_the_workers_gets_all_their_leaves(fit):
     assert have_same_weights(fit(**settings)["dir"], fit(**settings, num_workers=2)["dir"])
 
 
+@pytest.mark.slow
 def test_this_process_searches_its_share_beside_a_worker(fit, backend, monkeypatch, capsys):
     monkeypatch.setattr(vectorize, "_workers_that_pay", lambda *_: 1)
     monkeypatch.setattr(vectorize, "usable_cores", lambda: 2)

@@ -44,6 +44,7 @@ class Audit(Callback):
             }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("game", [TurnLedger, ParallelLedger])
 @pytest.mark.parametrize(
     "settings",
@@ -73,6 +74,7 @@ def test_each_move_is_learnt_from_once_with_its_own_reward_and_result(fit, game,
         assert len(Ledger.moves) - 12 <= len(audit.steps)  # at most one is open in each column
 
 
+@pytest.mark.slow
 def test_an_evaluation_on_the_same_game_drops_only_the_open_moves(fit):
     audit = Audit()
     quick = {"minibatch_size": 4, "ppo_epoch": 1, "normalize_obs": False, "rollout_steps": 5}
@@ -97,6 +99,7 @@ class Mortal(ParallelLedger):
         return super().step(actions)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("torch_in_workers")
 def test_a_restarted_worker_leaves_no_move_without_its_result(fit):
     audit, passes = Audit(), {"num_workers": 1, "worker_restarts": 1, "normalize_obs": False}
@@ -125,6 +128,7 @@ def test_a_time_limit_truncates_every_agent(fit):
     assert fit(env=Nim, max_episode_steps=2, callbacks=[Flags()])["train/length"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recurrent", ["gru", "lstm"])
 def test_the_stored_probabilities_follow_from_each_agents_own_history(fit, backend, recurrent):
     class Replay(Callback):

@@ -51,6 +51,7 @@ def test_self_play_learns_nim_though_a_loss_is_paid_on_the_opponents_turn(fit):
     assert found == {("first", "run0", "win"), ("second", "run0", "loss")}
 
 
+@pytest.mark.slow
 def test_agents_with_other_spaces_get_their_own_policies_and_learn_together(fit):
     watch, critic = Watch(), {"central_critic": True}
     summary = fit(env=Signal, num_frames=5000, multi_agent=critic, callbacks=[watch], **LEARNING)
@@ -167,6 +168,7 @@ RESUMED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RESUMED)
 def test_a_resume_is_exact_also_in_other_processes(fit, tmp_path, name):
     settings = {"rollout_steps": 8, "minibatch_size": 8, "hidden_size": 16, **RESUMED[name]}
@@ -240,6 +242,7 @@ def test_a_function_gets_what_it_names_and_may_not_cheat(fit):
             fit(**game, self_play={"opponent": lambda _, action=action: action})
 
 
+@pytest.mark.slow
 def test_kuhn_poker_gets_less_exploitable_by_openspiels_own_measure(fit):
     settings = {"num_envs": 64, "rollout_steps": 16, "minibatch_size": 256, "num_frames": 30_000}
     summary = fit(experiment="kuhn_poker", **settings, learning_rate=5e-3)
@@ -248,6 +251,7 @@ def test_kuhn_poker_gets_less_exploitable_by_openspiels_own_measure(fit):
     assert summary["loss/reference_kl"] > 0 and summary["backend"] == "fused"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "has_opponent"),
     [
@@ -263,6 +267,7 @@ def test_real_games_train_and_are_judged_by_their_kind(fit, env, has_opponent):
     assert ("eval/win" in summary) == has_opponent
 
 
+@pytest.mark.slow
 def test_a_game_may_be_given_as_an_object_and_checked(fit):
     game = pettingzoo.make("aec", "classic/tictactoe-v3")
     summary = fit(env=game, num_envs=1, num_frames=96, eval_interval=32, eval_episodes=2)
@@ -273,6 +278,7 @@ def test_a_game_may_be_given_as_an_object_and_checked(fit):
     assert "ok game: 2 agents, who take turns and are opposed, with masks." in findings
 
 
+@pytest.mark.slow
 def test_a_curriculum_reaches_the_game_and_a_video_shows_it(fit, capsys, monkeypatch):
     for name in ("DISPLAY", "WAYLAND_DISPLAY"):
         monkeypatch.delenv(name, raising=False)

@@ -71,6 +71,7 @@ def test_a_seed_decides_a_game_that_samples_its_own_chance():
     assert seen[0] != seen[1] == second.reset(seed=2)[0].tobytes() and seen[0] == seen[2]
 
 
+@pytest.mark.slow
 def test_memory_is_linear_in_the_agents(fit):
     def peak(count):
         tracemalloc.start()

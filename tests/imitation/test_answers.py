@@ -11,6 +11,7 @@ BRISK |= {"eval_interval": 10**6, "eval_episodes": 20, "log_interval": 1000}
 QUICK_GAIL = {"learning_rate": 3e-3, "updates_per_frame": 0.03, "hidden_size": [32, 32]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("action", "absorbing", "shortest", "longest"),
     [(0, True, 1, 1.5), (0, False, 20, 30), (1, True, 20, 30)],
@@ -31,6 +32,7 @@ def test_an_off_policy_learner_fails_quickly_too(learn):
     assert run["train/length"] < 1.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inputs", ["action", "pairs"])
 def test_gail_imitates_steps(fit, inputs):
     left_out = ["rewards"] + ["actions"] * (inputs == "pairs")
@@ -54,12 +56,14 @@ def test_two_outcomes_with_their_conditions_are_enough(fit):
             fit(gail=gail | changes, **own)
 
 
+@pytest.mark.slow
 def test_rnd_finds_a_reward_that_ppo_alone_does_not(fit):
     own = {"env": Chain, "num_frames": 20_000, "entropy_coef": 0.01, **BRISK}
     assert fit(**own)["eval/return"] == 0
     assert fit(reward_model="rnd", rnd={"updates_per_frame": 0.03}, **own)["eval/return"] == 1
 
 
+@pytest.mark.slow
 def test_both_take_every_kind_of_space(fit):
     own = {"env": Everything, "rollout_steps": 4, "num_frames": 32, "minibatch_size": 16}
     small, dataset = {"minibatch_size": 4, "updates_per_frame": 0.1}, {"path": "a.npz"}

@@ -78,6 +78,7 @@ def test_a_clone_with_memory_remembers(clone):
     assert run["eval/return"] == 1 and run["loss/held_out"] < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recurrent", [False, "lstm"])
 def test_cloning_continues_exactly_and_only_on_the_same_data(clone, balancing, recurrent):
     own = {"recurrent": recurrent, "recurrent_size": 8, "rollout_steps": 8, "num_frames": 1024}
@@ -94,6 +95,7 @@ def test_cloning_continues_exactly_and_only_on_the_same_data(clone, balancing, r
     assert clone(balancing, **longer, resume_ignore=["dataset"])["frames"] == 2048
 
 
+@pytest.mark.slow
 def test_ppo_keeps_a_clones_policy_and_normaliser_while_the_critic_learns(
     clone, fit, swinging, backend
 ):
@@ -164,6 +166,7 @@ def test_the_replay_buffer_starts_with_the_datasets_steps(learn, num_envs, has_f
     assert torch.equal(batch.next_observations["vector"][goes_on, 0], columns[0][goes_on] + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["r2d1", "sac"])
 def test_a_prefilled_run_continues_exactly_without_the_file(
     learn, algorithm, balancing, swinging, tmp_path

@@ -36,6 +36,7 @@ def read(layout=LINE, **arrays):
     return load_dataset("data.npz", layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mask_in", ["info", "observation"])
 def test_a_recording_holds_what_the_environment_gave_in_every_kind_of_space(fit, mask_in):
     own = {"env": "tests.imitation.tasks:Everything", "env_kwargs": {"mask_in": mask_in}}

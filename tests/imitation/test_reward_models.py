@@ -18,6 +18,7 @@ def formula(before, action, terminated, updates):
     return before + 10 * (before + 1) + 100 * action + 1000 * terminated + updates
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "num_workers"), [("fused", 1), ("torch", 0)])
 @pytest.mark.usefixtures("torch_in_workers")
 def test_ppo_reads_the_mix_and_reports_the_environments_own_return(fit, backend, num_workers):
@@ -48,6 +49,7 @@ def test_the_model_sees_actions_as_the_environment_got_them(fit):
     assert (seen[0].min(), seen[0].max()) == (-2, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["dqn", "r2d1"])
 def test_a_replayed_step_is_paid_by_the_model_of_the_time_it_is_drawn(learn, algorithm):
     watch = Watch()
@@ -77,6 +79,7 @@ def same(first, second):
     return np.array_equal(first, second)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "model"),
     [
@@ -107,6 +110,7 @@ def test_a_run_continues_exactly(fit, learn, balancing, algorithm, model, capsys
     assert same(*(checkpoint_of(each)["reward_model"]["model"] for each in (whole, "cut")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [

@@ -27,6 +27,7 @@ class Picture(tasks.NameIt):
         return picture
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "encoder", "kind"),
     [
@@ -110,6 +111,7 @@ class Predicting(nn.Module):
         return (self.guess - 0.1) ** 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "encoder",
     [

@@ -87,6 +87,7 @@ def test_a_recurrent_run_continues_its_episodes_curriculum_and_failure_buffer(ba
     assert_continued(folder, expected, capsys.readouterr().err)
 
 
+@pytest.mark.slow
 def test_two_ranks_continue_each_from_its_own_state(monkeypatch):
     folder, expected = open_copy("two_ranks")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")

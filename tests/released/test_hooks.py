@@ -58,6 +58,7 @@ def test_make_env(fit):
     assert {each[-1] for each in made} == {None}
 
 
+@pytest.mark.slow
 def test_make_env_is_given_the_render_mode_for_a_video(fit, monkeypatch):
     class Mine(Trainer):
         @staticmethod
@@ -248,6 +249,7 @@ class OwnLoop(PPO):
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recurrent", [False, "gru"])
 def test_an_update_with_its_own_loop_equals_the_built_in(fit, backend, recurrent):
     settings = {"backend": backend, "recurrent": recurrent, "minibatch_size": 32}
@@ -267,6 +269,7 @@ def test_an_update_can_edit_the_gradient_before_it_is_applied(fit, backend):
     assert moved.names == set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recurrent", [False, "gru"])
 def test_an_update_can_recompute_the_values_between_epochs(fit, backend, recurrent):
     shifts = []
@@ -475,6 +478,7 @@ def test_save_checkpoint(fit):
     assert values[0] != values[1] == load_policy(folder).value([0])
 
 
+@pytest.mark.slow
 def test_load_checkpoint(fit, backend):
     loads = []
 

@@ -42,6 +42,7 @@ def test_the_saved_policy_gives_the_same_values(name):
     assert_matches(values(folder), expected["values"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_the_run_continues_as_it_did_in_its_release(name, capsys):
     folder, expected = open_copy(name)

@@ -28,6 +28,7 @@ KNOWN = {
 }
 
 
+@pytest.mark.slow
 def test_a_released_program_trains_continues_evaluates_and_loads(monkeypatch, capsys):
     def call_cli(*words):
         monkeypatch.setattr(sys, "argv", ["program.py", *words])

@@ -167,6 +167,7 @@ def check(world, buffer):
     return set(check_transitions(world, buffer)), set(world.held_steps(shape.length))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("length", [25, 150], ids=["smaller", "larger"])
 def test_a_ring_of_another_size_keeps_what_fits_and_gives_only_right_samples(kind, length):
@@ -226,6 +227,7 @@ def test_only_the_chunks_that_are_not_listed_are_removed(on_disk):
     assert {path.name for path in folder.path.iterdir()} == {*names[1:], "notes.txt"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["uniform", "prioritised", "hindsight", "stacks"])
 def test_without_a_chunk_every_step_that_is_left_is_right(kind):
     own = KINDS[kind] | {"n_step": 1}

@@ -61,6 +61,7 @@ class OneAtATime(Rail):
         return bool(np.linalg.norm(achieved - desired) < 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "more"),
     [(Rail, {}), (Rail, {"num_envs": 2, "num_workers": 1}), (Continuing, {}), (OneAtATime, {})],
@@ -122,6 +123,7 @@ class FalseRule(Continuing):
         return (achieved == desired)[:, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "message"),
     [

@@ -47,6 +47,7 @@ def test_an_evaluation_does_not_speak_of_frames(fit, capsys):
     assert "evaluation finished" in Page(folder / "report.html").text
 
 
+@pytest.mark.slow
 def test_the_report_is_self_contained_and_names_stay_text(fit):
     page = Page(fit(html_report=True, name=HOSTILE, eval_interval=256)["dir"] / "report.html")
     assert "script" not in page.tags and HOSTILE in page.text

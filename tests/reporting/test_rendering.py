@@ -21,6 +21,7 @@ def brightness(video):
     return [np.frombuffer(frame, np.uint8).mean() for frame in frames]
 
 
+@pytest.mark.slow
 def test_without_a_display_episodes_become_videos_and_training_is_unchanged(fit, capsys):
     settings = {"env": tasks.Film, "eval_interval": 512, "eval_deterministic": False}
     run = fit(render=True, render_eval=True, use_wandb=True, eval_suites={"other": {}}, **settings)

@@ -41,6 +41,7 @@ def weight_of(path):
 OWN = {"num_frames": 256, "eval_interval": 128, "log_dir": "a"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("metric", "new", "winner", "sentence"),
     [
@@ -107,6 +108,7 @@ def test_a_metric_of_training_gives_no_verdict(fit):
     assert "policy" not in fit(**OWN, best_metric="-train/return", log_interval=128)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "best"),
     [({"eval_episodes": 7}, 3), ({"eval_seeds": [4]}, 3), ({"eval_interval": 256}, 10)],

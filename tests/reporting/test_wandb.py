@@ -15,6 +15,7 @@ from tests.helpers import ROOT, arguments, have_same_weights, rows, run_cli, run
 from tests.reporting.wandb_files import values, wandb_runs
 
 
+@pytest.mark.slow
 def test_the_offline_run_holds_the_config_and_every_row(fit):
     settings = {"name": "mine", "group": "ours", "wandb": {"project": "a/b", "tags": ["x"]}}
     run = fit(use_wandb=True, log_interval=128, eval_interval=256, **settings)
@@ -31,6 +32,7 @@ def test_the_offline_run_holds_the_config_and_every_row(fit):
     assert have_same_weights(run["dir"], fit()["dir"])
 
 
+@pytest.mark.slow
 def test_without_a_login_it_is_offline_and_never_prompts(tmp_path):
     environment = {
         k: v for k, v in os.environ.items() if k not in ("WANDB_MODE", "WANDB_API_KEY", "NETRC")
@@ -43,6 +45,7 @@ def test_without_a_login_it_is_offline_and_never_prompts(tmp_path):
     assert len(wandb_runs(tmp_path / "a")) == 1
 
 
+@pytest.mark.slow
 def test_a_continued_run_keeps_its_id(fit, tmp_path):
     run_forked(*arguments(use_wandb=True, log_dir="a"))
     fit(use_wandb=True, log_dir=tmp_path / "a", num_frames=1024)
@@ -60,6 +63,7 @@ def test_a_failure_of_wandb_never_stops_training(fit, monkeypatch, capsys):
     assert capsys.readouterr().err.count("wandb failed") == 1
 
 
+@pytest.mark.slow
 def test_the_config_file_the_summary_and_on_request_the_best_checkpoint_are_kept(
     fit, tmp_path, monkeypatch
 ):
@@ -74,6 +78,7 @@ def test_the_config_file_the_summary_and_on_request_the_best_checkpoint_are_kept
     assert {entry.path for entry in artifact.manifest.contents} == {"best.pt", "config.yaml"}
 
 
+@pytest.mark.slow
 def test_the_sweep_example_gives_a_command_that_trains_under_the_agents_id(tmp_path):
     sweep = yaml.safe_load((ROOT / "examples/wandb_sweep.yaml").read_text())
     chosen = {

@@ -16,6 +16,7 @@ class Passes(Callback):
         self.passes.append(run.eval_episodes[""])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["CartPole-v1", tasks.GlobalNoise])
 def test_evaluation_leaves_training_untouched(fit, backend, env):
     settings = {"env": env, "backend": backend, "log_interval": 256, "eval_deterministic": False}
@@ -26,6 +27,7 @@ def test_evaluation_leaves_training_untouched(fit, backend, env):
     assert trained == timeless_rows(off["dir"])
 
 
+@pytest.mark.slow
 def test_evaluation_is_not_biased_towards_short_episodes(fit, num_workers):
     settings = {"num_envs": 32, "num_frames": 1, "num_workers": num_workers}
     run = fit(env=tasks.ShortOrLong, eval_interval=10**6, eval_episodes=300, **settings)
@@ -39,6 +41,7 @@ def test_an_endless_episode_is_stopped_and_counted_as_unfinished(fit):
     assert "train/return" not in run
 
 
+@pytest.mark.slow
 def test_every_pass_plays_the_same_seeds_and_training_none_of_them(fit):
     passes, watch = Passes(), Watch()
     fit(eval_interval=256, callbacks=[passes, watch])

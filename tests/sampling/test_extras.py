@@ -96,6 +96,7 @@ SLOW = pytest.mark.slow
 IN_WORKERS = {"env": Counting, "num_workers": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -248,6 +249,7 @@ def test_a_move_gets_all_infos_until_the_next(fit):
     fit(**SHORT | {"rollout_steps": 7}, env=AtOnce, callbacks=[Second()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [Counting, Turns])
 @pytest.mark.parametrize("keys", [(["cost"], []), ([], ["cost"]), (["cost"], ["cost"])])
 def test_step_infos_change_nothing_else_even_across_a_resume(fit, env, keys):
@@ -335,6 +337,7 @@ def fit_reading(fit, how, **settings):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["anew", "in place", "after the targets"])
 def test_the_tape_reads_an_extra_that_did_not_exist_at_the_start(fit, how, monkeypatch, capsys):
     plain = fit_reading(fit, how)
@@ -417,6 +420,7 @@ def charging():
     return Own
 
 
+@pytest.mark.slow
 @SLOW
 def test_a_loss_on_the_buffers_extras_is_fused_and_resumes_exactly(learn):  # noqa: F811
     def run(**settings):
@@ -431,6 +435,7 @@ def test_a_loss_on_the_buffers_extras_is_fused_and_resumes_exactly(learn):  # no
     assert_same_learning(plain, whole)
 
 
+@pytest.mark.slow
 @SLOW
 def test_a_buffer_on_a_device_has_them_in_a_graph(learn, device):  # noqa: F811
     settings = IDLE | {"backend": "auto", "device": device, "callbacks": [Doubling()]}

@@ -57,6 +57,7 @@ class Centring(torch.nn.Module):
 STAGES = {"kind": "staged", "tasks": [1, 2, 3], "window": 4}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
@@ -159,6 +160,7 @@ def test_a_continued_run_is_the_same_and_its_worker_needs_no_torch(fit, one_work
     assert processes.has_torch == [True, True, False, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "num_envs"), [("raise", 2), ("raise", 4), ("nan observation", 2), ("nan reward", 2)]
 )
@@ -198,6 +200,7 @@ def test_a_signal_within_a_long_rollout_lets_a_worker_close_its_environments(fit
     assert Path("closed").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [

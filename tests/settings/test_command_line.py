@@ -51,6 +51,7 @@ def test_a_mistake_is_a_few_plain_lines(mistake, message, monkeypatch, capsys):
     assert len(printed.splitlines()) < 16
 
 
+@pytest.mark.slow
 def test_a_constructor_that_exits_is_a_failure(num_workers):
     settings = {"env": "tests.tasks:Faulty", "num_workers": num_workers, "log_dir": "a"}
     done = run_forked(*arguments(**settings), "env_kwargs.fault=exit in constructor")
@@ -74,6 +75,7 @@ def test_a_users_environment_file_and_settings_as_typed(tmp_path):
     assert not (tmp_path / "outputs").exists()
 
 
+@pytest.mark.slow
 def test_runs_that_start_together_get_a_folder_each_and_print_plain_lines(tmp_path):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     processes = [start_forked(*arguments(), **pipes) for _ in range(2)]
@@ -83,6 +85,7 @@ def test_runs_that_start_together_get_a_folder_each_and_print_plain_lines(tmp_pa
     assert " fps | 0:00:00 left" in outputs[0]
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar():
     reader, writer = pty.openpty()
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "120"}
@@ -96,6 +99,7 @@ def test_a_terminal_gets_a_progress_bar():
     assert all(piece in shown.decode() for piece in ("━", "return", "fps", "left"))
 
 
+@pytest.mark.slow
 def test_a_sweeps_jobs_equal_runs_made_alone_and_one_failure_stops_no_other(fit, tmp_path):
     done = run_forked("-m", *arguments(log_dir="sweep"), "env=Nothing-v0,CartPole-v1", "seed=1,2")
     assert done.returncode == 1
@@ -117,6 +121,7 @@ def test_main_runs_in_a_users_own_hydra_app(tmp_path):
     assert (summary_of("out")["frames"], read_yaml(tmp_path / "out/config.yaml")["seed"]) == (64, 3)
 
 
+@pytest.mark.slow
 def test_the_command_that_continues_a_run_names_the_module_that_was_run(tmp_path):
     (tmp_path / "study").mkdir()
     (tmp_path / "study/__main__.py").write_text(

@@ -141,6 +141,7 @@ def test_a_broken_file_is_explained(tmp_path, text, message):
         configured(config_file="a.yaml")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "experiment",
     [

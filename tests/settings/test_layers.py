@@ -114,6 +114,7 @@ def old(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @every_way
 @pytest.mark.parametrize(
     "given", [{"experiment": "cartpole"}, {"env": "CartPole-v1"}, {"config_file": "a.yaml"}]
@@ -135,6 +136,7 @@ def test_a_users_app_lies_under_the_file_and_its_command_line_over():
     assert_has(trained(by_own_app, text, seed=0), gamma=0.5, seed=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "words", "expected"),
     [
@@ -177,6 +179,7 @@ def test_a_preset_may_build_on_another(way, conf):
     assert_has(trained(way, experiment="mine"), gamma=0.5, learning_rate=1e-3)
 
 
+@pytest.mark.slow
 @every_way
 def test_a_default_choice_applies_until_another_is_made(way, conf):
     file = conf / "config.yaml"
@@ -237,6 +240,7 @@ def test_main_may_read_change_and_remove_keys(conf, old):
 TEXT = "name: 1.10\ngroup: 12:30\nlog_dir: 2024_01\nwandb:\n  entity: no\n  tags: [007, 1e3, on]\n"
 
 
+@pytest.mark.slow
 @exact_ways
 @pytest.mark.parametrize("place", ["config_file", "preset", "config.yaml"])
 def test_text_in_a_file_stays_as_typed(way, place, conf):

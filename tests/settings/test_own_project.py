@@ -29,6 +29,7 @@ def test_a_part_of_a_config_may_refer_to_the_rest():
     assert interpolate(found)["name"] == "x-${a}"
 
 
+@pytest.mark.slow
 def test_the_example_project_sweeps_its_own_group_with_our_presets():
     quick = arguments(num_frames=1, minibatch_size=64)
     words = ["-m", "net=small,large", "experiment=acrobot", "pole.length=0.3", "log_dir=runs"]
@@ -52,6 +53,7 @@ class Sized(Trainer):
             yield first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("choice", ["+net=big", "net=big", "+net=flat"])
 def test_a_group_in_a_config_dir_is_chosen(choice, monkeypatch):
     Path("mine/net").mkdir(parents=True)

@@ -37,6 +37,7 @@ def holders():
 ENV = "tests.settings.test_secrets:make"
 
 
+@pytest.mark.slow
 def test_no_file_holds_it_and_a_resume_reads_it_anew(monkeypatch):
     words = arguments(
         env=ENV, use_wandb=True, html_report=True, tensorboard=True, eval_interval=999
@@ -101,6 +102,7 @@ def connect(api_key):
     return make(api_key)
 
 
+@pytest.mark.slow
 def test_text_that_is_typed_under_a_secrets_name_must_be_given_again():
     env = "tests.settings.test_secrets:connect"
     done = run_forked(*arguments(env=env, use_wandb=True), f"env_kwargs.api_key={SECRET}")
@@ -113,6 +115,7 @@ def test_text_that_is_typed_under_a_secrets_name_must_be_given_again():
     assert train(log_dir=saved.parent, num_frames=640, **again)["frames"] == 640 and not holders()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("word", [f"key={SECRET}", f"header=Bearer-{SECRET}"])
 def test_what_the_shell_has_expanded_is_neither_stored_nor_printed(word, monkeypatch):
     if "header" in word:

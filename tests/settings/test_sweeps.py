@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 
+import pytest
 import yaml
 
 from briskrl import Callback
@@ -29,6 +30,7 @@ class Census(Callback):
 CENSUS = f"[{{_target_:{__name__}.Census}}]"
 
 
+@pytest.mark.slow
 def test_parallel_jobs_share_the_cores_and_equal_runs_made_alone(fit, tmp_path):
     words = arguments(seed="0,1,2,-1", use_wandb=True, log_dir="sweep", callbacks=CENSUS)
     done = run_forked("sweep=joblib", "hydra.launcher.n_jobs=2", *words)
@@ -45,6 +47,7 @@ def test_parallel_jobs_share_the_cores_and_equal_runs_made_alone(fit, tmp_path):
     assert len({each.run_id for each in records}) == 3
 
 
+@pytest.mark.slow
 def test_a_job_that_submitit_requeues_continues_its_run(fit, tmp_path):
     settings = {"num_frames": 40_000, "log_interval": 1000}
     words = arguments(callbacks=CENSUS, **settings)
@@ -61,6 +64,7 @@ def test_a_job_that_submitit_requeues_continues_its_run(fit, tmp_path):
     assert have_same_weights(metrics.parent, fit(**settings)["dir"])
 
 
+@pytest.mark.slow
 def test_optuna_finds_the_job_with_the_best_metric_and_a_repeat_trains_nothing(tmp_path):
     words = "sweep=optuna", "hydra.sweeper.n_trials=3", "best_metric=-train/return"
     assert run_forked(*words, *arguments(log_dir="search")).returncode == 0
@@ -78,6 +82,7 @@ def test_the_slurm_preset_composes():
     assert launcher["_target_"].endswith("SlurmLauncher") and launcher["max_num_timeout"] > 0
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_every_running_job_of_a_parallel_sweep_and_starts_no_other(tmp_path):
     words = arguments(seed="0,1,2", num_frames=None, log_interval=1000, hidden_size=8)
     process = start_forked(

@@ -71,6 +71,7 @@ def test_every_key_that_can_name_code_is_covered():
     assert {k for k, each in OPTIONS.items() if is_open(str(each.annotation))} == {*PLANTED}
 
 
+@pytest.mark.slow
 def test_no_stored_setting_runs_code_in_any_way_of_opening_a_folder(fit):
     original = fit()["dir"]
     for key, value in [*((k, x) for k, values in PLANTED.items() for x in values), *ELSEWHERE]:

@@ -82,6 +82,7 @@ def test_an_observation_is_encoded_as_gymnasium_would_flatten_it(seed):
         assert np.array_equal(stored, expected.astype(np.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 def test_generated_spaces_train_and_predict(fit, seed):
     generator = np.random.default_rng(seed)
@@ -95,11 +96,13 @@ def test_generated_spaces_train_and_predict(fit, seed):
     assert actions.contains(load_policy(run["dir"]).predict(observations.sample())[0])
 
 
+@pytest.mark.slow
 def test_blackjack_trains(fit):
     settings = {"eval_interval": 10**6, "eval_episodes": 400, "num_envs": 16, "learning_rate": 3e-3}
     assert fit(env="Blackjack-v1", num_frames=12_000, **settings)["eval/return"] > -0.2
 
 
+@pytest.mark.slow
 def test_a_dict_inside_a_dict_is_learnt_from(fit, pairing):
     class Nested(tasks.NameIt):
         inner = spaces.Dict(answer=spaces.Discrete(2, start=5), note=spaces.Text(4))
@@ -153,6 +156,7 @@ def test_a_gaussian_starts_in_the_middle_of_its_bounds(fit):
     assert load_policy(run["dir"]).predict([0.0])[0] == pytest.approx([101, 0], abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "by", "recurrent"),
     [
@@ -175,6 +179,7 @@ def test_no_illegal_action_is_taken(fit, backend, by, recurrent):
     assert env.mask[load_policy(run["dir"]).predict(observation, action_masks=masks)[0]]
 
 
+@pytest.mark.slow
 def test_a_mask_with_no_legal_action_is_an_error_unless_the_episode_ends(fit, backend, num_workers):
     settings = {"backend": backend, "num_workers": num_workers}
     assert fit(env=lambda: tasks.Masked(empty_at=5), **settings)["train/length"] == 5

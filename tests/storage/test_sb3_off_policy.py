@@ -118,6 +118,7 @@ def test_epsilon_the_temperature_and_the_noise_are_kept():
     assert load_policy("model").agent.action_noise == 0.25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "is_named"), [(DQN, False), (SAC, True), (TD3, False), (DDPG, False)]
 )

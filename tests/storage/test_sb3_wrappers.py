@@ -102,6 +102,7 @@ def raw_inputs(make, order):
     return seen + [deepcopy(envs.step([envs.action_space.sample()])[0]) for _ in range(STEPS - 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_it_acts_as_it_did(seed):
     name, algorithm, actions, order = drawn(seed)
