@@ -318,16 +318,8 @@ def _use_dataset(
             if dataset.rewards is None and (rewards is None or rewards.weights.env):
                 raise UserError(f"The replay buffer needs rewards, and {dataset.name} has none.")
             prefill(buffer.ring, dataset, rewards is not None and rewards.model.ends_at_time_limit)
-    elif is_spare and choice is False:
-        raise UserError(
-            "With dataset.replay=false and no reward model, nothing reads dataset.path."
-        )
     elif is_spare:
-        raise UserError(
-            "Nothing would read dataset.path. Add behavioural cloning as the algorithm,"
-            " reward_model=gail to imitate it, or an off-policy algorithm to replay it. All are for"
-            " one agent."
-        )
+        raise source.unread()
 
 
 def _buffer_files(job: Job, learner: Learner) -> BufferFiles | None:

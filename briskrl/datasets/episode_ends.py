@@ -82,7 +82,7 @@ def checked_ends(flags: Mapping[str, Flag], steps: Steps, expected: Expected) ->
     if not is_proven:
         _check_polarity(flags, steps)
         if expected.needs_episodes and not steps.after:
-            _check_order(steps)
+            _check_order(steps, expected.time_limit)
         if expected.time_limit and (flags or expected.needs_episodes):
             cuts = _time_limits(flags, steps, is_last, expected.time_limit, knows_limits)
             is_last, has_finals = is_last | cuts, has_finals and not cuts.any()
@@ -178,8 +178,14 @@ def _check_polarity(flags: Mapping[str, Flag], steps: Steps) -> None:
             )
 
 
-def _check_order(steps: Steps) -> None:
-    if (count := steps.envs_in_turn()) > 1:
+def _check_order(steps: Steps, time_limit: int | None) -> None:
+    if (count := steps.envs_in_turn()) == time_limit != 1:
+        raise UserError(
+            f"its rows repeat every {count} steps, which is the time limit. They may be unmarked"
+            f" episodes, or {count} environments in turn. Add truncations, or next_observations."
+            f" {AS_MARKED}"
+        )
+    if count > 1:
         raise UserError(
             f"its rows seem to be those of {count} environments in turn. Give each episode's steps"
             f" one after another, or add next_observations. {AS_MARKED}"

@@ -62,6 +62,16 @@ class DatasetSource:
             )
         return dataset
 
+    def unread(self) -> UserError:
+        if self.settings.replay is False:
+            return UserError(
+                "With dataset.replay=false and no reward model, nothing reads dataset.path."
+            )
+        return UserError(
+            "Nothing would read dataset.path. Add algorithm=bc to clone it, reward_model=gail to"
+            " imitate it, or an off-policy algorithm to replay it. All are for one agent."
+        )
+
     def describe(self, saved: State, resume_ignore: Collection[str]) -> State:
         """Return the provenance's entry. Refuse to continue on other data than `saved` records."""
         before = saved.get("dataset")

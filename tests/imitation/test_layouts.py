@@ -208,6 +208,8 @@ def test_environments_in_turn_need_their_next_observations(count):
     del arrays["next_obs"]
     with pytest.raises(UserError, match=f"{count} environments in turn"):
         read(npz(**arrays), None, PENDULUM)
+    with pytest.raises(UserError, match=f"every {count} steps, which is the time limit"):
+        read(npz(**arrays), count, PENDULUM)
 
 
 def test_shuffled_transitions_are_episodes_of_one_step():
