@@ -48,6 +48,17 @@ class Acting:
             return Decision(policy.mode(), policy, state)
         return Decision(policy.sample(torch.as_tensor(noise, device=state.device)), policy, state)
 
+    def act(
+        self,
+        observations: dict[str, np.ndarray],
+        state: np.ndarray,
+        starts: np.ndarray,
+        noise: np.ndarray | None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As `decide`, but return only the actions and the next state, as new arrays."""
+        actions, _, after = self.decide(observations, state, starts, noise)
+        return actions.cpu().numpy().copy(), after.float().cpu().numpy()
+
     def on_device(
         self, observations: Mapping[str, np.ndarray], state: np.ndarray | Tensor, starts: np.ndarray
     ) -> tuple[Observations, Tensor, Tensor]:

@@ -1,27 +1,61 @@
 """A trained agent, with the interface of an SB3 policy."""
 
+import math
+import threading
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from torch import Tensor
 from torch.distributions import Distribution
 
 from briskrl.acting import Acting
 from briskrl.agents import Agent, noise_layout_of
 from briskrl.as_in_sb3 import AsInSb3
+from briskrl.backends.inference import Forward, fields_in, greedy, policy_of, sampling
+from briskrl.backends.stock_tape import Arrays, StockTape
 from briskrl.errors import UserError, notify
-from briskrl.spaces.observations import MASK_KEY, PREVIOUS_ACTION, Fields
+from briskrl.sampling.checks import few_numbers_in
+from briskrl.spaces.observations import MASK_KEY, PREVIOUS_ACTION
 from briskrl.spaces.tree import pick
 from briskrl.spaces.values import as_array
 
 
-class _Inputs(NamedTuple):
-    fields: Fields
-    state: np.ndarray
-    starts: np.ndarray
-    is_batch: bool
+def _values(acting: Acting, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    agent = acting.agent
+    values = agent(fields_in(agent, inputs), inputs["states"], inputs["starts"]).values
+    return {"values": values * agent.reward_normalizer.unit if agent.reward_normalizer else values}
+
+
+class _Call:
+    """The arrays of one kind of call. Those for one observation are used again, with their tape."""
+
+    def __init__(self, agent: Agent, count: int, has_mask: bool) -> None:
+        self.count, layout = count, agent.layout
+        self.fields = fields = layout.observations.allocate(count)
+        fields.pop("mask", None)
+        if has_mask:
+            fields["mask"] = np.ones((count, layout.actions.logits), bool)
+        self.inputs = fields | {
+            "states": np.zeros((count, agent.state_size), np.float32),
+            "starts": np.zeros(count, bool),
+            "noise": np.zeros((count, noise_layout_of(agent).width), np.float32),
+        }
+        self.write_one = layout.observations.writer(fields) if count == 1 else None
+        self.numbers = few_numbers_in([each for each in self.inputs.values() if each.size])
+        self.tape: StockTape | None = None
+
+    def require_finite(self) -> None:
+        if self.numbers and math.isfinite(sum(map(sum, self.numbers))):
+            return
+        for name, array in self.inputs.items():
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                what = "state" if name in ("states", PREVIOUS_ACTION) else "observation"
+                raise UserError(f"The {what} holds a value that is not finite in float32.")
 
 
 class Policy:
@@ -47,7 +81,18 @@ class Policy:
 
     @agent.setter
     def agent(self, agent: Agent) -> None:
-        self._acting = Acting(agent)
+        self._acting, self._lock = Acting(agent), threading.Lock()
+        self._calls: dict[tuple[Forward, bool], _Call] = {}
+        self._decode = agent.layout.actions.decoder()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes its own tapes, which hold addresses."""
+        own = ("_acting", "_lock", "_calls", "_decode")
+        return {key: x for key, x in vars(self).items() if key not in own} | {"agent": self.agent}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)
 
     def predict(
         self,
@@ -58,17 +103,20 @@ class Policy:
         action_masks: ArrayLike | None = None,
     ) -> tuple[Any, np.ndarray | None]:
         """Return an action that the space contains, or a batch of them, and the next state."""
-        inputs = self._read(observation, state, episode_start, action_masks)
-        layout, noise = self._layout.actions, None
-        if not deterministic:
-            noise = noise_layout_of(self.agent).draw(self._generator, len(inputs.starts))
-        decision = self._acting.decide(inputs.fields, inputs.state, inputs.starts, noise)
-        rows = decision.actions.cpu().numpy()
-        actions = layout.decode_batch(rows) if inputs.is_batch else layout.decode(rows)[0]
-        pieces = [decision.state.cpu().numpy()] if self.agent.state_size else []
-        if PREVIOUS_ACTION in inputs.fields:
-            pieces += [rows, np.ones((len(rows), 1), np.float32)]
-        return actions, np.concatenate(pieces, axis=1) if pieces else None
+        forward = greedy if deterministic else sampling
+        with self._lock:
+            call, is_batch = self._read(forward, observation, state, episode_start, action_masks)
+            if not deterministic:
+                call.inputs["noise"][:] = noise_layout_of(self.agent).draw(
+                    self._generator, call.count
+                )
+            results = self._compute(forward, call)
+            rows = results["actions"]
+            actions = self._layout.actions.decode_batch(rows) if is_batch else self._decode(rows)[0]
+            pieces = [results["next_states"]] if call.inputs["states"].size else []
+            if PREVIOUS_ACTION in call.fields:
+                pieces += [rows, np.ones((len(rows), 1), np.float32)]
+            return actions, np.concatenate(pieces, axis=1) if pieces else None
 
     @property
     def state_size(self) -> int:
@@ -85,12 +133,10 @@ class Policy:
         action_masks: ArrayLike | None = None,
     ) -> Distribution | tuple[Distribution, ...]:
         """Return a Categorical, or one of all continuous values; for several heads, a tuple."""
-        inputs = self._read(observation, state, episode_start, action_masks)
-        tensors = self._acting.on_device(inputs.fields, inputs.state, inputs.starts)
-        policy, _ = self._acting.policy(*tensors)
-        return policy.as_torch(slice(None) if inputs.is_batch else 0)
+        call, is_batch = self._read(None, observation, state, episode_start, action_masks)
+        policy, _ = policy_of(self._acting, self._tensors(call))
+        return policy.as_torch(slice(None) if is_batch else 0)
 
-    @torch.no_grad()
     def value(
         self,
         observation: Any,
@@ -102,59 +148,86 @@ class Policy:
 
         Of an off-policy agent, it is the Q-value of the greedy legal action.
         """
-        acting = getattr(self.agent, "values_follow_masks", False)
-        inputs = self._read(observation, state, episode_start, action_masks, acting)
-        tensors = self._acting.on_device(inputs.fields, inputs.state, inputs.starts)
-        values = self.agent(*tensors).values
-        if self.agent.reward_normalizer:
-            values = values * self.agent.reward_normalizer.unit
-        return values.cpu().numpy() if inputs.is_batch else float(values)
+        with self._lock:
+            call, is_batch = self._read(_values, observation, state, episode_start, action_masks)
+            values = self._compute(_values, call)["values"]
+            return values.copy() if is_batch else float(values[0])
+
+    def _compute(self, forward: Forward, call: _Call) -> Arrays:
+        if call.count == 1:
+            call.tape = call.tape or StockTape(
+                self.agent, partial(forward, self._acting), call.inputs
+            )
+            if results := call.tape():
+                return results
+        with torch.no_grad():
+            return {
+                k: x.cpu().numpy() for k, x in forward(self._acting, self._tensors(call)).items()
+            }
+
+    def _tensors(self, call: _Call) -> dict[str, Tensor]:
+        device = next(self.agent.parameters()).device
+        return {name: torch.as_tensor(each, device=device) for name, each in call.inputs.items()}
 
     def _read(
         self,
+        forward: Forward | None,
         observation: Any,
         state: np.ndarray | None,
         episode_start: ArrayLike | None,
         masks: ArrayLike | None,
-        acting: bool = True,
-    ) -> _Inputs:
+    ) -> tuple[_Call, bool]:
+        """Return the filled arrays, new ones without a `forward`, and whether it is a batch."""
+        layout = self._layout
+        acting = forward is not _values or getattr(self.agent, "values_follow_masks", False)
         if self.front:
             with suppress(LookupError, TypeError, ValueError):  # writing it names what is wrong
                 observation = self.front.with_channels_first(observation)
         batch = self.batch_shape(observation)
         count = batch[0] if batch else 1
-        fields = self._layout.observations.allocate(count)
-        self._layout.observations.write(fields, slice(None) if batch else 0, observation, acting)
-        fields.pop("mask", None)
+        has_mask = masks is not None or (acting and layout.mask_in_observation)
+        if forward is None or count != 1:
+            call = _Call(self.agent, count, has_mask)
+        elif (found := self._calls.get((forward, has_mask))) is not None:
+            call = found
+        else:
+            call = self._calls[forward, has_mask] = _Call(self.agent, 1, has_mask)
+
+        fields = call.fields
+        if call.write_one and not (batch or layout.observations.parts[0].path):
+            call.write_one(0, observation)
+        else:
+            layout.observations.write(fields, slice(None) if batch else 0, observation, acting)
         if self.front and "vector" in fields:
-            fields["vector"] = self.front(torch.from_numpy(fields["vector"])).numpy()
-        if masks is None and acting and self._layout.mask_in_observation:
-            masks = observation[MASK_KEY]
-        if masks is not None:
-            fields["mask"] = self._layout.read_mask(masks, *batch).reshape(count, -1)
-        elif acting and self._layout.masked and not self._has_warned:
+            fields["vector"][:] = self.front(torch.from_numpy(fields["vector"])).numpy()
+        if has_mask:
+            mask = observation[MASK_KEY] if masks is None else masks
+            fields["mask"][:] = layout.read_mask(mask, *batch)
+        elif acting and layout.masked and not self._has_warned:
             self._has_warned = True
             notify(
                 "this policy was trained with masks, and may act illegally without action_masks=."
             )
+        call.inputs["starts"][:] = False if episode_start is None else as_array(episode_start)
+        if call.inputs["states"].size or PREVIOUS_ACTION in fields:
+            self._write_state(call, state)
+        call.require_finite()
+        return call, bool(batch)
 
-        size = self.state_size
-        state = np.zeros((count, size)) if state is None or not size else as_array(state)
-        if state.shape != (count, size):
-            raise UserError(f"state has shape {state.shape}, but this batch needs {(count, size)}.")
-        starts = np.broadcast_to(as_array(False if episode_start is None else episode_start), count)
-        state = np.where(starts[:, None], 0, state)
-        for name, array in (*fields.items(), ("state", state)):
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
-                what = "state" if name == "state" else "observation"
-                raise UserError(f"The {what} holds a value that is not finite in float32.")
-        memory, previous = np.split(state.astype(np.float32), [self.agent.state_size], axis=1)
-        if PREVIOUS_ACTION in fields:
-            fields[PREVIOUS_ACTION][:] = previous
-        return _Inputs(fields, memory, starts.astype(bool), is_batch=bool(batch))
+    def _write_state(self, call: _Call, state: np.ndarray | None) -> None:
+        shape, memory = (call.count, self.state_size), self.agent.state_size
+        state = np.zeros(shape) if state is None else as_array(state)
+        if state.shape != shape:
+            raise UserError(f"state has shape {state.shape}, but this batch needs {shape}.")
+        state = np.where(call.inputs["starts"][:, None], 0, state)
+        call.inputs["states"][:] = state[:, :memory]
+        if PREVIOUS_ACTION in call.fields:
+            call.fields[PREVIOUS_ACTION][:] = state[:, memory:]
 
     def batch_shape(self, observation: Any) -> tuple[int, ...]:
         part = self._layout.observations.parts[0]
+        if type(observation) is np.ndarray and observation.shape == self.observation_space.shape:
+            return ()
         try:
             shape = as_array(pick(observation, part.path)).shape
         except (KeyError, IndexError, TypeError, ValueError):

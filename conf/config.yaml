@@ -1,5 +1,5 @@
-# The keys, their defaults and their meanings are in config.py: `python trainer.py --help` lists
-# them. A key that you add at the top level here replaces its default.
+# `python trainer.py --help` lists the keys and their defaults. The shared ones are in config.py.
+# A key that you add at the top level here replaces its default.
 defaults:
   - schema
   - _self_

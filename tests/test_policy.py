@@ -1,11 +1,14 @@
+import copy
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.vector.utils import concatenate, create_empty_array
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
@@ -115,3 +118,90 @@ def test_an_agent_that_is_put_in_a_policys_place_is_the_one_that_acts(fit):
         policy.agent = other
         assert policy.predict([0, 0, 0, 0])[0] == action
         assert policy.distribution([0, 0, 0, 0]).probs[action] == 1
+
+
+def is_on_the_tape(policy):
+    return all(call.tape() is not None for call in policy._calls.values())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": "Pendulum-v1", "action_distribution": "squashed", "observe_previous_action": True},
+        {"recurrent": "lstm"},
+        {"env": "Blackjack-v1"},
+    ],
+)
+def test_one_observation_is_played_on_the_tape_as_a_batch_is_in_pytorch(fit, settings):
+    policy, state = load_policy(fit(num_frames=1, **settings)["dir"]), None
+    space = policy.observation_space
+    space.seed(0)
+    for step in range(6):
+        one, start = space.sample(), step == 3
+        pair = concatenate(space, [one, one], create_empty_array(space, 2))
+        both = None if state is None else np.vstack([state, state])
+        expected, after = policy.predict(pair, both, start)
+        value = policy.value(pair, both, start)[0]
+        assert policy.value(one, state, start) == pytest.approx(value, rel=1e-4, abs=1e-5)
+        action, state = policy.predict(one, state, start)
+        assert action == pytest.approx(expected[0], abs=1e-5) and action in policy.action_space
+        assert state is None or state == pytest.approx(after[:1], abs=1e-5)
+    assert is_on_the_tape(policy)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda agent: agent.actor[-1].bias.data.add_(0.5),
+        lambda agent: setattr(agent.actor[-1].bias, "data", torch.ones(1)),
+        lambda agent: agent.actor.append(torch.nn.Softplus()),
+        lambda agent: agent.actor.register_forward_hook(lambda _, __, output: output + 0.5),
+        lambda agent: agent.obs_normalizer.merge(torch.full((1000, 3), 9.0)),
+    ],
+)
+def test_a_loaded_policy_follows_a_change_to_its_agent(fit, change):
+    policy, observation = load_policy(fit(env="Pendulum-v1", num_frames=1)["dir"]), np.ones(3)
+    before, _ = policy.predict(observation)
+    assert policy.predict(observation)[0] == before
+    change(policy.agent)
+    expected = policy.predict(np.ones((2, 3)))[0][0]
+    assert (
+        policy.predict(observation)[0] == pytest.approx(expected, abs=1e-6) and before != expected
+    )
+
+
+def test_a_loaded_policy_follows_a_number_that_keeps_changing(fit):
+    policy = load_policy(fit(env="Pendulum-v1", num_frames=1)["dir"])
+    policy.agent.actor[1] = layer = torch.nn.LeakyReLU()
+    for slope in (0.1, 0.5, 0.9, 2.0, 3.0):
+        layer.negative_slope = slope
+        expected = policy.predict(np.ones((2, 3)))[0][0]
+        assert policy.predict(np.ones(3))[0] == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_evaluation_on_the_tape_agrees_with_pytorch_and_follows_training(fit, deterministic):
+    own = {"env": "Pendulum-v1", "eval_steps": 20, "eval_deterministic": deterministic}
+    watch = Watch()
+    trained = fit(**own, recurrent="gru", eval_interval=256, learning_rate=1e-2, callbacks=[watch])
+    assert all(tape() for _, tape in watch.run.suites.on_tape._tapes.values())
+    assert watch.run.suites.on_tape._tapes
+    again = {"mode": "eval", "load_path": trained["dir"] / "checkpoint.pt", **own}
+    assert fit(**again)["eval/return"] == trained["eval/return"]
+    in_pytorch = fit(**again, backend="torch")["eval/return"]
+    assert in_pytorch == pytest.approx(trained["eval/return"], rel=1e-5)
+
+
+def test_calls_share_nothing_across_threads_or_copies(fit):
+    policy = load_policy(fit(env="Pendulum-v1", num_frames=1)["dir"])
+    observations = np.random.default_rng(0).normal(size=(2000, 3))
+    with pytest.raises(UserError, match="not finite"):
+        policy.predict(np.full(3, np.nan))
+    expected = [policy.predict(each)[0] for each in observations]
+    assert len(np.unique(expected)) > 1000
+    with ThreadPoolExecutor(4) as threads:
+        assert [action for action, _ in threads.map(policy.predict, observations)] == expected
+    twin = copy.deepcopy(policy)
+    policy.agent.actor[-1].bias.data.add_(0.5)
+    assert twin.predict(observations[0])[0] == expected[0] != policy.predict(observations[0])[0]

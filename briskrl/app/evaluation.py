@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from briskrl.agents import Agent
 from briskrl.app.environments import task_definer
 from briskrl.app.routing import Router
+from briskrl.backends.stock_tape import TapeDecisions
 from briskrl.curricula.source import TaskSource
 from briskrl.curricula.tasks import TaskTable
 from briskrl.envs.contract import EnvFailure, Envs, OwnState
@@ -29,6 +30,7 @@ class EvaluationSuites:
     curriculum: TaskSource
     infos: Aggregator
     policies: Policies
+    on_tape: TapeDecisions | None = None
     behaviour: Behaviour = field(default_factory=Behaviour)
     disturbs_training: bool = False  # then training's episodes restart after each pass
     _saved: list[OwnState | None] | None = None
@@ -96,7 +98,9 @@ class EvaluationSuites:
         self, agent: Agent, criterion: SuccessCriterion, max_steps: int, deterministic: bool
     ) -> Evaluation:
         how = self.envs, criterion, max_steps, deterministic, self.copies
-        return self.policies.evaluation(EvaluationSampler(agent, *how))
+        # A copy of the agent plays in a thread, where nothing may be recorded.
+        act = self.on_tape if agent is self.policies.agents.get("") else None
+        return self.policies.evaluation(EvaluationSampler(agent, *how, act=act))
 
     def play(
         self,
@@ -133,4 +137,6 @@ def evaluation_suites(
         tasks.number(suite)
     policies.prepare_evaluation(envs)
     infos = router.call("build_infos_aggregator")
-    return EvaluationSuites(envs, tasks, source, infos, policies)
+    agent = policies.agents.get("") if router.config["backend"] != "torch" else None
+    on_tape = TapeDecisions(agent) if agent is not None else None
+    return EvaluationSuites(envs, tasks, source, infos, policies, on_tape)

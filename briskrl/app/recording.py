@@ -44,7 +44,7 @@ def record(router: Router, run: Run, writer: MinariWriter | NpzWriter) -> dict[s
         with noting_texts() as texts:
             recorder, criterion = Recorder(envs, texts), SuccessCriterion(config["success_return"])
             how = config["eval_steps"], config["eval_deterministic"], copies, recorder
-            sampler = EvaluationSampler(run.agent, envs, criterion, *how)
+            sampler = EvaluationSampler(run.agent, envs, criterion, *how, suites.on_tape)
             for episodes in sampler.play_in_turns(seeds, suites.tasks.number(task)):
                 played.extend(episodes)
                 yield from recorder.episodes()

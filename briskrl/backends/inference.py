@@ -23,20 +23,22 @@ Forward = Callable[[Acting, Mapping[str, Tensor]], dict[str, Tensor]]
 
 
 def fields_in(agent: Agent, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: inputs[name] for name in agent.layout.observations.fields}
+    """A caller may leave out the layout's mask, or give one where that has none."""
+    names = *agent.layout.observations.fields, "mask"
+    return {name: inputs[name] for name in names if name in inputs}
 
 
-def _policy(acting: Acting, inputs: Mapping[str, Tensor]) -> tuple[Distribution, Tensor]:
+def policy_of(acting: Acting, inputs: Mapping[str, Tensor]) -> tuple[Distribution, Tensor]:
     return acting.policy(fields_in(acting.agent, inputs), inputs["states"], inputs["starts"])
 
 
 def sampling(acting: Acting, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    policy, state = _policy(acting, inputs)
+    policy, state = policy_of(acting, inputs)
     return {"actions": policy.sample(inputs["noise"]), "next_states": state}
 
 
 def greedy(acting: Acting, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    policy, state = _policy(acting, inputs)
+    policy, state = policy_of(acting, inputs)
     return {"actions": policy.mode(), "next_states": state}
 
 

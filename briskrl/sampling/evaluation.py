@@ -1,6 +1,7 @@
 """Play a fixed list of episodes, on environments of their own."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,7 +12,7 @@ from briskrl.acting import Acting
 from briskrl.agents import Agent, noise_layout_of
 from briskrl.envs.contract import IDLE, Ending, EnvFailure, Envs
 from briskrl.episodes import Episode, Info, Score, SuccessCriterion
-from briskrl.sampling.checks import require_finite
+from briskrl.sampling.checks import few_numbers_in, require_finite
 from briskrl.seeding import derive_seed, separate_randomness
 
 
@@ -29,6 +30,7 @@ class EvaluationSampler:
 
     Attributes:
         copies: how many of the environments play. If None, all.
+        act: what takes the place of `Acting.act`.
     """
 
     agent: Agent
@@ -38,6 +40,7 @@ class EvaluationSampler:
     deterministic: bool
     copies: int | None = None
     observer: Observer | None = None
+    act: Callable[..., tuple[np.ndarray, np.ndarray]] | None = None
 
     def play(self, seeds: Sequence[int], task: int = 0) -> list[Episode]:
         return [episode for turn in self.play_in_turns(seeds, task) for episode in turn]
@@ -58,7 +61,7 @@ class EvaluationSampler:
                     raise
 
     def _play_together(self, seeds: Sequence[int]) -> list[Episode]:
-        envs, layout, acting = self.envs, self.envs.layout, Acting(self.agent)
+        envs, layout, act = self.envs, self.envs.layout, self.act or Acting(self.agent).act
         buffers, count = envs.buffers, envs.num_envs
         buffers.seeds[:] = IDLE
         buffers.seeds[: len(seeds)] = seeds
@@ -70,7 +73,7 @@ class EvaluationSampler:
         generators = [np.random.default_rng(derive_seed(seed, "actions")) for seed in seeds]
         needed = noise_layout_of(self.agent)
         noise = None if self.deterministic else np.zeros((count, needed.width), np.float32)
-        state, starts = torch.zeros(count, self.agent.state_size), np.zeros(count, bool)
+        state, starts = np.zeros((count, self.agent.state_size), np.float32), np.zeros(count, bool)
         returns = np.zeros(count)
         ended: dict[int, Episode] = {}
         # A simulator may hand out its terrains or tasks by index, so its whole batch is sampled.
@@ -79,6 +82,7 @@ class EvaluationSampler:
             rows = [(2 * row + 1) * count // (2 * len(seeds)) for row in rows]
         scored = set(rows)
         taken: list[np.ndarray] = []
+        numbers = few_numbers_in(list(buffers.observations.values()))
 
         def episode_of(env: int, info: Info, finished: bool, score: Score | None) -> Episode:
             total, length = float(returns[env]), len(taken)
@@ -96,15 +100,17 @@ class EvaluationSampler:
             )
 
         while len(ended) < len(seeds) and len(taken) < self.max_steps:
-            require_finite(layout.observations, buffers.observations)
+            if not (numbers and math.isfinite(sum(map(sum, numbers)))):
+                require_finite(layout.observations, buffers.observations)
             if noise is not None:
                 noise[rows] = [needed.draw(each) for each in generators]
-            actions, _, state = acting.decide(buffers.observations, state, starts, noise)
-            taken.append(actions.cpu().numpy().copy())
-            endings = envs.step(taken[-1])
-            require_finite(layout.observations, {"reward": buffers.rewards[: rows[-1] + 1]})
+            actions, state = act(buffers.observations, state, starts, noise)
+            taken.append(actions)
+            endings = envs.step(actions)
+            if not math.isfinite(sum(buffers.rewards.tolist())):
+                require_finite(layout.observations, {"reward": buffers.rewards[: rows[-1] + 1]})
             if self.observer:
-                self.observer.step(taken[-1], endings)
+                self.observer.step(actions, endings)
             returns += buffers.rewards
             starts[:] = False
             for ending in endings:

@@ -38,6 +38,12 @@ class Guards:
         self._measures = [each for each in reach.measures if each.of is not len]
         self.recount()
 
+    def ignore_gradients(self) -> None:
+        """For a step that has none. Its tensors' hooks and flags are the slowest to read."""
+        self._entries = [each for each in self._entries if not isinstance(each.owner, Tensor)]
+        self._values = [each.value for each in self._entries]
+        self.recount()
+
     def recount(self) -> None:
         """Take lengths and the like to be right as they are now."""
         self._measured = [each.of(each.owner) for each in self._measures]
