@@ -129,7 +129,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     job.process.resources.callback(sampler.close)
     tasks = source.task_table(task_definer(router, envs, evaluating=False))
     aggregator = router.call("build_infos_aggregator")
-    metrics = Metrics(infos=aggregator)
+    metrics = Metrics(aggregator, envs.layout.encoding.step_infos)
     curriculum = router.build(
         CurriculumManager,
         source,

@@ -6,13 +6,34 @@ from statistics import fmean
 from typing import cast
 
 from briskrl.app.progress import Progress
-from briskrl.episodes import Episode
-from briskrl.errors import UserError
+from briskrl.episodes import SUM, Episode
+from briskrl.errors import UserError, did_you_mean, warn
 from briskrl.reporting.aggregators import Aggregator, EpisodeAggregator, Means, Timer
 from briskrl.reporting.loggers import JsonLinesLogger, Logger
 from briskrl.state import Stateful
 from briskrl.storage.folder import Summary
 from briskrl.storage.verdict import Verdict
+
+
+class UnseenInfos:
+    """Names each key of `step_infos` that the first episodes lack. It may be rare, or misspelt."""
+
+    _EPISODES = 20
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._keys, self._seen, self._left = keys, set[str](), self._EPISODES if keys else 0
+
+    def update(self, episodes: Sequence[Episode]) -> None:
+        if self._left <= 0:
+            return
+        self._seen.update(str(key) for episode in episodes for key in episode.info)
+        self._left -= len(episodes)
+        for key in self._keys:
+            if self._left <= 0 and SUM + key not in self._seen:
+                warn(
+                    f"step_infos names {key!r}, but no info of the first {self._EPISODES} episodes"
+                    f" had it, so it is 0 so far.{did_you_mean(key, self._seen - {key})}"
+                )
 
 
 class Metrics:
@@ -22,12 +43,14 @@ class Metrics:
         current: metrics that are reported as they are, and not as means.
     """
 
-    def __init__(self, infos: Aggregator) -> None:
+    def __init__(self, infos: Aggregator, step_infos: Sequence[str] = ()) -> None:
+        self._unseen = UnseenInfos(step_infos)
         self._episodes, self._replays, self._infos = EpisodeAggregator(), EpisodeAggregator(), infos
         self.means, self.timer = Means(), Timer()
         self.current: dict[str, float] = {}
 
     def add_episodes(self, episodes: list[Episode]) -> None:
+        self._unseen.update(episodes)
         fresh = [episode for episode in episodes if not episode.replayed]
         self._episodes.update(fresh)
         self._infos.update(fresh)

@@ -375,6 +375,15 @@ def test_a_misspelt_name_is_refused(fit, backend):
         fit(with_loss(loss), **SHORT | {"backend": backend}, env=Counting)
 
 
+@SLOW
+@pytest.mark.parametrize("settings", [{"env": Counting}, vector("NextStep")])
+def test_a_key_that_no_info_has_is_named(fit, settings, capsys):
+    fit(**SHORT | settings | {"step_infos": ["cost", "costs"]})
+    (line,) = [each for each in capsys.readouterr().err.splitlines() if "step_infos names" in each]
+    assert "names 'costs'" in line
+    assert line.endswith("Did you mean cost?")
+
+
 class Doubling(Watch):
     def on_rollout(self, run, rollouts):
         rollouts.extras["doubled"] = 2 * rollouts.observations["vector"][:-1]
