@@ -110,6 +110,7 @@ def test_code_that_fixes_the_batch_size_is_refused_with_its_line(fit, encoder):
 @pytest.mark.slow
 def test_the_batch_size_may_be_read_from_a_shape(fit):
     session, policy = exported(fit(encoder=f"{__name__}:ByShape")["dir"])
+    policy.observation_space.seed(0)
     observations = np.array([policy.observation_space.sample() for _ in range(5)])
     (actions,) = session.run(None, {"observation": observations})
     np.testing.assert_array_equal(actions, policy.predict(observations)[0])

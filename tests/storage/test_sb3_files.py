@@ -81,7 +81,7 @@ def test_a_model_with_gsde_has_the_same_distribution(options, fit):
     ],
 )
 def test_a_cnn_policy_acts_as_it_did_on_the_environments_own_images(shape, options, fit):
-    images = spaces.Box(0, 255, shape, np.uint8)
+    images = spaces.Box(0, 255, shape, np.uint8, seed=0)
 
     def env():
         return tasks.Strict(images, spaces.Box(-9, 9, (2,)))

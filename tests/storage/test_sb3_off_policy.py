@@ -91,7 +91,7 @@ def test_vec_normalize_comes_from_its_file(kind, capsys):
     [(DQN, (44, 36, 3), 512, None), (SAC, (2, 36, 44), 24, False), (TD3, (36, 44, 1), 24, True)],
 )
 def test_a_cnn_policy_acts_as_it_did(kind, shape, features, is_shared):
-    images = spaces.Box(0, 255, shape, np.uint8)
+    images = spaces.Box(0, 255, shape, np.uint8, seed=0)
     options = {"features_extractor_kwargs": {"features_dim": features}}
     options |= {} if is_shared is None else {"share_features_extractor": is_shared}
     env = env_for(kind, images)
