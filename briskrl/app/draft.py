@@ -12,6 +12,7 @@ from briskrl.errors import UserError, notify
 from briskrl.migrations import FIRST_DEFAULTS
 from briskrl.settings.composition import Composition
 from briskrl.settings.layering import Layering, Settings
+from briskrl.settings.options import name_of
 from briskrl.settings.trust import remember, risks_in
 from briskrl.settings.yaml_files import stored
 from briskrl.storage.checkpoints import Checkpoint
@@ -53,7 +54,7 @@ class Draft:
             if key in settings.of_experiment:
                 tuned.append(schema.name_of(key))
             elif key in settings.given and not (is_silent or any(x.applies(key) for x in others)):
-                refused.append(options[key].name if key in options else key)
+                refused.append(name_of(key, options))
         if refused:
             raise UserError("\n".join(about_foreign(name, method.name) for name in refused))
         if tuned:

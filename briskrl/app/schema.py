@@ -19,7 +19,7 @@ from briskrl.migrations import OWN
 from briskrl.replay.settings import ReplaySettings
 from briskrl.rewards.settings import GAILSettings, RewardSettings, RNDSettings
 from briskrl.settings.layers import flatten, nest_by_name
-from briskrl.settings.options import Option, Shapes, options_of
+from briskrl.settings.options import Option, Shapes, name_of, options_of
 from briskrl.settings.schema_node import store_schema
 from briskrl.settings.spellings import Flat
 from briskrl.settings.yaml_files import refuse_placeholders
@@ -90,9 +90,10 @@ class Schema:
 
     def trainer_defaults(self) -> Iterator[Mapping[str, object]]:
         """Yield each class's, from its hooks' signatures and then from its `defaults`."""
+        parameters = list(own_parameters(self.owner))
         for base in reversed(self.owner.__mro__):
             found: Flat = {}
-            for kind, key, each in own_parameters(self.owner):
+            for kind, key, each in parameters:
                 is_default = (
                     kind is base and key in self.options and self._is_valid(key, each.default)
                 )
@@ -129,7 +130,7 @@ class Schema:
         return found - {"seed", "device", "log_dir", "num_envs"}
 
     def name_of(self, key: str) -> str:
-        return self.options[key].name if key in self.options else key
+        return name_of(key, self.options)
 
     def is_free(self, key: str) -> bool:
         return key in self.options and self.options[key].free

@@ -11,7 +11,7 @@ from briskrl.errors import UserError, did_you_mean, notify
 from briskrl.other_names import refuse_other_names
 from briskrl.settings.composition import Composition
 from briskrl.settings.layers import flatten, interpolate, merge, nest_by_name, referenced
-from briskrl.settings.options import Option, is_text, is_text_list
+from briskrl.settings.options import Option, is_text, is_text_list, name_of
 from briskrl.settings.own_groups import OwnGroups
 from briskrl.settings.presets import PRIMARY, Layer, check_choices, choices_of
 from briskrl.settings.spellings import RENAMED, SWITCHES, Flat, respell
@@ -173,7 +173,7 @@ class Layering:
 
     def _report_hidden(self, preset: Flat) -> None:
         hidden = [
-            self._options[key].name if key in self._options else key
+            name_of(key, self._options)
             for key in (preset.keys() & self._file.keys()) - self._typed.keys()
             if self._file[key] != preset[key]
         ]

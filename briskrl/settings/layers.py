@@ -9,7 +9,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from briskrl.errors import UserError
 from briskrl.settings.limits import check_references
-from briskrl.settings.options import Option
+from briskrl.settings.options import Option, name_of
 from briskrl.settings.resolvers import Masked
 from briskrl.settings.yaml_files import plain
 
@@ -59,7 +59,7 @@ def flatten(settings: Mapping[str, Any], options: Mapping[str, Option]) -> dict[
 
 def nest_by_name(flat: Mapping[str, Any], options: Mapping[str, Option]) -> dict[str, Any]:
     """Turn flat keys, such as `schedule_learning_rate`, back into their sections."""
-    return nest({options[key].name if key in options else key: flat[key] for key in flat})
+    return nest({name_of(key, options): flat[key] for key in flat})
 
 
 def referenced(settings: Mapping[str, Any]) -> set[str]:

@@ -153,6 +153,11 @@ def read_section(kind: type[Section], flat: Mapping[str, Any], section: str = ""
     return kind(**{field: flat[each.key] for field, each in options.items()})
 
 
+def name_of(key: str, options: Mapping[str, Option]) -> str:
+    """Return a flat key as users type it. One that only a hook names stays as it is."""
+    return options[key].name if key in options else key
+
+
 def is_text(annotation: object) -> bool:
     """Whether the type is text or a path, so that `1.10` is no number."""
     kinds = [each for each in _alternatives(annotation) if each is not type(None)]
