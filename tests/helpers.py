@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from briskrl import Callback
+from briskrl import Callback, Trainer
 from briskrl.storage.checkpoints import read_checkpoint
 from tests.forks import TRAINERS
 
@@ -127,3 +127,12 @@ class KillAt(CrashAt):
         if run.frames >= self.frames:
             run._checkpointer.save = lambda path: None
             raise Crash
+
+
+def with_loss(loss):
+    class WithLoss(Trainer):
+        @classmethod
+        def build_ppo(cls):
+            return super().build_ppo(loss=loss)
+
+    return WithLoss

@@ -14,8 +14,8 @@ from briskrl.backends.checks import StaleSteps
 from briskrl.backends.tape.recording import Recording
 from tests.backends.holders import HOLDERS
 from tests.backends.programs import ROUNDING, gap
-from tests.backends.test_methods import ON_POLICY, WITH_DQN, WITH_SAC, with_learner, with_loss
-from tests.helpers import checkpoint_of, have_same_weights
+from tests.backends.test_methods import ON_POLICY, WITH_DQN, WITH_SAC, with_learner
+from tests.helpers import checkpoint_of, have_same_weights, with_loss
 
 PPO = ON_POLICY | {"num_frames": 384, "ppo_epoch": 2}
 SHORT_ROLLOUTS = PPO | {"rollout_steps": 16, "ppo_epoch": 1, "num_frames": 4800}

@@ -16,7 +16,7 @@ from briskrl.algorithms.dqn import DQN
 from briskrl.algorithms.sac import SAC
 from briskrl.ppo import PPO
 from tests.backends.programs import ROUNDING, gap
-from tests.helpers import QUICK
+from tests.helpers import QUICK, with_loss
 
 COMMON = {k: x for k, x in QUICK.items() if k not in ("rollout_steps", "ppo_epoch")}
 COMMON |= {"hidden_size": 16, "activation": "tanh", "learning_rate": 3e-3}
@@ -26,15 +26,6 @@ OFF_POLICY = COMMON | {"minibatch_size": 16, "num_frames": 620}
 OFF_POLICY |= {"replay_buffer": {"start": 100, "size": 1000, "updates_per_frame": 0.125}}
 WITH_SAC = OFF_POLICY | {"algorithm": "sac", "env": "Pendulum-v1"}
 WITH_DQN = OFF_POLICY | {"algorithm": "dqn", "env": "CartPole-v1"}
-
-
-def with_loss(loss):
-    class WithLoss(Trainer):
-        @classmethod
-        def build_ppo(cls):
-            return super().build_ppo(loss=loss)
-
-    return WithLoss
 
 
 def with_learner(learner):

@@ -19,7 +19,7 @@ from briskrl.spaces.layout import Encoding, Layout
 from tests.algorithms.conftest import learn  # noqa: F401
 from tests.devices import simulators
 from tests.devices.conftest import device  # noqa: F401
-from tests.helpers import QUICK, Watch, checkpoint_of, have_same_weights
+from tests.helpers import QUICK, Watch, checkpoint_of, have_same_weights, with_loss
 
 COUNT, CHOICE = spaces.Box(0, 9, (1,)), spaces.Discrete(2)
 RAW = {"normalize_obs": False, "step_infos": ["cost"]}
@@ -81,15 +81,6 @@ class Costs(Watch):
 
 def vector(mode):
     return {"env": lambda: gym.vector.SyncVectorEnv([Unshared] * 4, autoreset_mode=mode)}
-
-
-def with_loss(loss):
-    class Own(Trainer):
-        @classmethod
-        def build_ppo(cls):
-            return super().build_ppo(loss=loss)
-
-    return Own
 
 
 SLOW = pytest.mark.slow
