@@ -1,6 +1,7 @@
 """Whatever the tape cannot do runs in PyTorch, and the start-up line says why."""
 
 import os
+import typing
 import shutil
 
 import pytest
@@ -95,3 +96,16 @@ def test_fused_is_refused_with_the_line_that_prevents_it(fit):
     line = Branching.forward.__code__.co_firstlineno + 1
     with pytest.raises(UserError, match=f"not possible: test_choice.py:{line} reads a tensor's"):
         fit(encoder=Branching, backend="fused")
+
+
+def test_a_generic_type_that_is_first_named_in_a_step_is_no_obstacle(fit):
+    """Torch 2.11's autograd names one, and typing_extensions has patched `typing`."""
+
+    class Casting(torch.nn.Flatten):
+        def __init__(self, observation_space):
+            super().__init__()
+
+        def forward(self, x):
+            return typing.cast(typing.Sequence[type("New", (), {})], x)
+
+    assert fit(encoder=Casting)["backend"] == "fused"

@@ -18,6 +18,7 @@ from briskrl.backends.tape.reach import Measure, Reach
 _PURE = {"torch", "numpy", "builtins", "math", "cmath", "operator", "itertools", "functools"}
 _PURE |= {"collections", "collections_abc", "abc", "typing", "contextlib", "dataclasses", "enum"}
 _PURE |= {"copy", "copyreg", "types", "numbers", "bisect", "statistics", "warnings", "briskrl"}
+_PURE |= {"typing_extensions"}  # it patches `typing`, so that torch calls it too
 _IMPURE = {"print", "input", "open", "eval", "exec", "breakpoint"}
 _READS_VALUES = {"numpy", "tolist", "data_ptr", "apply_", "map_"}
 _TOUCHES_GENERATOR = {"manual_seed", "seed", "get_state", "set_state"}

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from functools import cache
 from types import CodeType, FrameType
 
-_LIBRARIES = frozenset({"torch", "numpy", *sys.stdlib_module_names})
+_LIBRARIES = frozenset({"torch", "numpy", "typing_extensions", *sys.stdlib_module_names})
 _STANDARD_FOLDER = os.path.dirname(os.__file__)
 _met: ContextVar[list[str] | None] = ContextVar("met", default=None)
 
