@@ -56,6 +56,7 @@ def briskrl(workload: Workload, watch: Stopwatch, **settings: Any) -> None:
 def train_briskrl(workload: Workload, callback: object, **settings: Any) -> None:
     from benchmarks import users
     from briskrl import Trainer
+    from examples.tensor_envs import CartPoles
 
     network = {
         "mlp": {"hidden_size": workload.width, "activation": workload.activation},
@@ -67,7 +68,7 @@ def train_briskrl(workload: Workload, callback: object, **settings: Any) -> None
     defaults |= {"log_std_init": 0, "schedule": {"learning_rate": "constant"}}  # as in SB3
     with tempfile.TemporaryDirectory() as folder:
         (users.PenalisedTrainer if workload.has_own_loss else Trainer).train(
-            env=workload.make,
+            env=CartPoles if workload.is_tensors else workload.make,
             num_envs=workload.num_envs,
             rollout_steps=workload.steps,
             minibatch_size=workload.minibatch,
@@ -168,6 +169,37 @@ def rltools(workload: Workload, watch: Stopwatch) -> None:
         frames += workload.num_envs * workload.steps
 
 
+def rejax(workload: Workload, watch: Stopwatch) -> None:
+    """One compiled program trains for 65,536 frames in gymnax's CartPole, with no evaluation."""
+    import jax
+    from rejax import PPO
+
+    size = workload.num_envs * workload.steps
+    algorithm = PPO.create(
+        env=workload.env,
+        num_envs=workload.num_envs,
+        num_steps=workload.steps,
+        num_minibatches=size // workload.minibatch,
+        num_epochs=workload.epochs,
+        max_grad_norm=0.5,
+        ent_coef=0.0,
+        agent_kwargs={"activation": workload.activation},
+    )
+    iterations = 2**16 // size
+    train = jax.jit(
+        lambda state: jax.lax.fori_loop(
+            0, iterations, lambda _, each: algorithm.train_iteration(each), state
+        )
+    )
+    state = algorithm.init_state(jax.random.PRNGKey(0))
+    for _ in range(2):  # the second compiles it for the types that the first returns
+        state = jax.block_until_ready(train(state))
+    frames = 0
+    while not watch.lap(frames):
+        state = jax.block_until_ready(train(state))
+        frames += iterations * size
+
+
 def _bare_steps_per_second(workload: Workload, seconds: float) -> float:
     env = workload.make()
     env.reset(seed=0)
@@ -223,9 +255,8 @@ def _floor(workload: Workload, watch: Stopwatch) -> float:
 
 if __name__ == "__main__":
     function, workload_name, duration, keywords = json.loads(sys.argv[1])
-    contender: Any = {each.__name__: each for each in (briskrl, peer, rltools, bare, floor)}[
-        function
-    ]
+    contenders = briskrl, peer, rltools, rejax, bare, floor
+    contender: Any = {each.__name__: each for each in contenders}[function]
     if cores := WORKLOADS[workload_name].cores:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     contender(WORKLOADS[workload_name], Stopwatch(duration), **keywords)

@@ -22,7 +22,7 @@ def entries(workload: Workload) -> Iterator[tuple[str, str, dict]]:
     """Yield each measurement's label, function and arguments."""
     cores = workload.cores or usable_cores()
     for name in workload.peers:
-        if name == "rltools":
+        if name in ("rltools", "rejax"):
             yield name, name, {}
             continue
         for threads in sorted({1, cores}) if name == "sb3" else [cores]:
@@ -83,11 +83,13 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.workloads) - WORKLOADS.keys():
         parser.error(f"no workload is named {', '.join(unknown)}")
-    print("| workload | contender | frames/s | x SB3 | range |\n|---|---|--:|--:|--:|")
+    print("| workload | contender | frames/s | x the first | range |\n|---|---|--:|--:|--:|")
     for name in options.workloads or WORKLOADS:
         rates, title = measure(name, options.rounds, options.seconds), WORKLOADS[name].title
         for label, own in rates.items():
-            ratios = [ours / theirs for ours, theirs in zip(own, rates["sb3"], strict=True)]
+            ratios = [
+                ours / theirs for ours, theirs in zip(own, next(iter(rates.values())), strict=True)
+            ]
             spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
             cells = f"{median(own):,.0f} | {median(ratios):.2f} | {spread}"
             print(f"| {title} | {label} | {cells} |", flush=True)

@@ -31,6 +31,11 @@ class Workload:
     cores: int | None = None  # that every contender is confined to
 
     @property
+    def is_tensors(self) -> bool:
+        """Whether briskrl has the environment as a batch of tensors, as Rejax has it in JAX."""
+        return "rejax" in self.peers
+
+    @property
     def is_off_policy(self) -> bool:
         return self.algorithm in ("dqn", "sac")
 
@@ -44,7 +49,7 @@ class Workload:
         notes = ", normalised" * self.normalized + f", {self.network}" * (self.network != "mlp")
         notes += ", A2C" * (self.algorithm == "a2c") + f", width {self.width}" * (self.width != 64)
         notes += ", ReLU" * (self.activation == "relu") + ", a further loss" * self.has_own_loss
-        notes += ", one core" * (self.cores == 1)
+        notes += ", one core" * (self.cores == 1) + ", tensors" * self.is_tensors
         return f"{self.env}, {self.num_envs}x{self.steps}, {self.minibatch}, {self.epochs}{notes}"
 
     def make(self) -> gym.Env:
@@ -151,6 +156,9 @@ WORKLOADS = {
         ours=_WORKERS | {"briskrl, curriculum and buffer": _CURRICULUM},
     ),
     "wide": Workload("CartPole-v1", 64, 32, 512, 4, ours=_WORKERS),
+    "tensor-small": Workload("CartPole-v1", 1, 2048, 64, 10, peers=("rejax",)),
+    "tensor-medium": Workload("CartPole-v1", 4, 128, 128, 4, peers=("rejax",)),
+    "tensor-wide": Workload("CartPole-v1", 64, 32, 512, 4, peers=("rejax",)),
     "mujoco": Workload("HalfCheetah-v5", 1, 2048, 64, 10, normalized=True, ours=_ASYNC),
     "workers": Workload(
         "HalfCheetah-v5", 16, 128, 256, 4, True, ours=_WORKERS, peers=("sb3",), peer_vec_envs=_BOTH

@@ -183,7 +183,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         stateful,
         required=(learner.checkpoint_key,),
         unsaved=lambda: [
-            *unsaved_in_envs(envs, suites, seeded, config["sampler"]),
+            *unsaved_in_envs(envs, suites, seeded, sampler),
             *source.unsaved(),
             *user_state.unsaved(),
         ],

@@ -9,7 +9,9 @@ from briskrl.app.critic_warmup import CriticWarmup
 from briskrl.app.evaluation import EvaluationSuites
 from briskrl.definitions import is_built_in
 from briskrl.envs.contract import Envs
+from briskrl.interfaces import Sampler
 from briskrl.learner import Learner
+from briskrl.sampling.asynchronous.sampler import AsyncSampler
 from briskrl.state import State
 from briskrl.storage.attributes import Attributes
 from briskrl.storage.optimizer_state import OptimizerState
@@ -92,11 +94,12 @@ def attributes_of(
 
 
 def unsaved_in_envs(
-    envs: Envs, suites: EvaluationSuites | None, seeded: bool, sampler: str
+    envs: Envs, suites: EvaluationSuites | None, seeded: bool, sampler: Sampler
 ) -> Iterator[str]:
     """Name what a resume would lose of the environments. `seeded` is as the scheduler's."""
     if not seeded:
-        yield "the episodes in progress, which are not seeded one by one"
+        if not getattr(sampler, "saves_episodes", False):
+            yield "the episodes in progress, which are not seeded one by one"
     elif suites and not (suites.behaviour.repeats or suites.behaviour.has_whole_state):
         yield (
             "the episodes in progress, and whatever the environment keeps between episodes,"
@@ -104,7 +107,7 @@ def unsaved_in_envs(
         )
     elif suites and suites.behaviour.draws_globally:
         yield "the episodes in progress, since the environment draws from a global generator"
-    if sampler == "async":
+    if isinstance(sampler, AsyncSampler):
         yield "the order of events, with sampler=async"
     yield from envs.unsaved()
     if suites:

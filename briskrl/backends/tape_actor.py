@@ -74,7 +74,7 @@ class TapeActor:
     ) -> None:
         for name, example in rollouts.layout.example().items():
             rollouts.observations[name][0] = torch.from_numpy(example)
-        self._agent, self._rollouts, self._checks = agent, rollouts, checks
+        self._agent, self._rollouts, self.checks = agent, rollouts, checks
         self._wanted = ["log_probs"] if defers_critic else ["log_probs", "values", "next_states"]
         if only_acts:
             self._wanted = ["next_states"] if agent.state_size else []
@@ -108,7 +108,7 @@ class TapeActor:
         )
 
     def follow_changes(self) -> None:
-        checks = self._checks
+        checks = self.checks
         # Nothing that is built in depends on the mode, and short rollouts would feel the cost.
         if checks.is_on or checks.version != self._seen:
             self._modes.set(False)
@@ -127,8 +127,8 @@ class TapeActor:
         self._noise[:] = noise
         self.has_acted_in_pytorch = False
         self.follow_changes()
-        if self._checks.has_own_envs:
-            looks = self._rollouts.steps > 1 and self._checks.envs_may_interfere(self._history)
+        if self.checks.has_own_envs:
+            looks = self._rollouts.steps > 1 and self.checks.envs_may_interfere(self._history)
             self._weights = self.tape.weights() if looks and self._player else None
             self._last_look = 0
 
@@ -140,7 +140,7 @@ class TapeActor:
         if not self.has_acted_in_pytorch:
             self._in_pytorch.take_noise(self._noise)
             self.has_acted_in_pytorch = True
-        self._checks.expect_changes()
+        self.checks.expect_changes()
         return self._in_pytorch.act(step, envs)
 
     def _has_other_numbers(self) -> bool:
@@ -167,8 +167,8 @@ class TapeActor:
         self._weights = None
 
     def _end_rollout(self) -> None:
-        if self._checks.envs_may_interfere(self._history):
-            self._checks.expect_changes()
+        if self.checks.envs_may_interfere(self._history):
+            self.checks.expect_changes()
         if self._weights is None:
             return
         has_looked = self._last_look == self._rollouts.steps - 1
@@ -179,7 +179,7 @@ class TapeActor:
         else:
             return
         if not was_followed:
-            raise StaleSteps("acting", _CHANGES_IN_ROLLOUTS, self._checks.frames)
+            raise StaleSteps("acting", _CHANGES_IN_ROLLOUTS, self.checks.frames)
         self._leave_tape()
         self.has_acted_in_pytorch = True  # which computes some things only after the rollout
 

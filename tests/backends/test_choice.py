@@ -1,8 +1,8 @@
 """Whatever the tape cannot do runs in PyTorch, and the start-up line says why."""
 
 import os
-import typing
 import shutil
+import typing
 
 import pytest
 import torch

@@ -112,11 +112,14 @@ def _encode(tasks: list[Task], memory: _Memory, step: Place) -> Stretch:
     return Stretch(np.array(words), np.array(list(regions.items())), kernels, threads)
 
 
-def _runs(operations: list[Operation]) -> list[list[Operation]]:
-    """Cut around each call to PyTorch, and before outside state is written."""
+def _runs(operations: list[Operation], threads: int) -> list[list[Operation]]:
+    """Cut around each call to PyTorch, and before outside state is written.
+
+    One thread needs no cut there, since it stops at the first instruction that fails.
+    """
 
     def kind(operation: Operation) -> object:
-        return operation if operation.bind else operation.is_final
+        return operation if operation.bind else operation.is_final and threads > 1
 
     return [list(run) for _, run in itertools.groupby(operations, kind)]
 
@@ -128,7 +131,7 @@ def assemble(writer: Writer, threads: int = 1, hoists: bool = False) -> Program:
     live = without_dead(writer.operations)
     for changes, operations in zip(Changes, by_frequency(live, hoists), strict=True):
         allowed = threads if changes == Changes.EACH_STEP else 1
-        runs = [into_branches(run, allowed) for run in _runs(operations)]
+        runs = [into_branches(run, allowed) for run in _runs(operations, allowed)]
         if changes == Changes.EACH_STEP:
             memory.share_slots([each for run in runs for each in run])
         stage: list[Stretch | Call] = []

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from briskrl.backends.tape.native import bridge
 from briskrl.backends.tape.native.library import entry_point
-from briskrl.backends.tape.reach import ABSENT, Entry, Reach, is_same
+from briskrl.backends.tape.reach import ABSENT, Entry, Measure, Reach, is_same
 
 Places = Collection[tuple[int, object]]
 Moves = dict[int, torch.UntypedStorage]  # by the address of the storage that each replaces
@@ -29,6 +29,10 @@ class Guards:
             for each in reach.entries
             if each.place not in ignored and each.value is not ABSENT and id(each.owner) not in gone
         }
+        # Some values, such as a built-in's docstring, are made anew each time that they are read.
+        computed = [
+            entries.pop(k) for k, each in list(entries.items()) if each.now() is not each.now()
+        ]
         self._entries = sorted(entries.values(), key=lambda each: not _is_setting(each))
         self._settings = sum(map(_is_setting, self._entries))
         self._values = [each.value for each in self._entries]
@@ -36,6 +40,7 @@ class Guards:
         tensors = [x for x in reach.tensors if x.layout == torch.strided and id(x) not in gone]
         self._tensors, self._layouts = tensors, list(map(_layout, tensors))
         self._measures = [each for each in reach.measures if each.of is not len]
+        self._measures += [Measure(Entry.now, each) for each in computed]
         self.recount()
 
     def ignore_gradients(self) -> None:

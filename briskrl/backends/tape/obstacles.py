@@ -6,8 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from types import CodeType, FrameType
+from pathlib import PurePath
+from types import CodeType, FrameType, UnionType
 
+import numpy as np
+import torch
+
+PLAIN = (int, float, complex, str, bytes, type(None), range, slice, np.generic)
+FIXED = (*PLAIN, PurePath, np.dtype, np.ufunc, torch.dtype, torch.device, UnionType)
+IMMUTABLE_TYPE, _HEAP_TYPE, _BASE_TYPE = 1 << 8, 1 << 9, 1 << 10  # CPython's Py_TPFLAGS
 _LIBRARIES = frozenset({"torch", "numpy", "typing_extensions", *sys.stdlib_module_names})
 _STANDARD_FOLDER = os.path.dirname(os.__file__)
 _met: ContextVar[list[str] | None] = ContextVar("met", default=None)
@@ -20,6 +27,12 @@ class Obstacle(BaseException):
         super().__init__(f"{line or users_line() or 'it'} {deed}")
         if (met := _met.get()) is not None:
             met.append(str(self))
+
+    @classmethod
+    def again(cls, text: str) -> "Obstacle":
+        """Return one with the text of an earlier one."""
+        subject, deed = text.split(" ", 1)
+        return cls(deed, subject)
 
 
 @contextmanager
@@ -41,6 +54,11 @@ def is_library(module: str) -> bool:
         file = getattr(sys.modules.get(package), "__file__", None)
         return file is None or file.startswith(_STANDARD_FOLDER)
     return package in _LIBRARIES or module.startswith((__package__, "namedtuple_"))
+
+
+def is_written_in_python(kind: type) -> bool:
+    flags = kind.__flags__
+    return bool(flags & _HEAP_TYPE and flags & _BASE_TYPE and not flags & IMMUTABLE_TYPE)
 
 
 def module_of(frame: FrameType) -> str:

@@ -17,28 +17,24 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from briskrl.backends.tape.obstacles import Obstacle, is_library, line_of
+from briskrl.backends.tape.obstacles import (
+    FIXED,
+    IMMUTABLE_TYPE,
+    PLAIN,
+    Obstacle,
+    is_library,
+    is_written_in_python,
+    line_of,
+)
 
 ABSENT = object()
 _MOST_ENTRIES = 20_000
 _LARGEST_ARRAY = 2**20  # bytes
-_IMMUTABLE_TYPE, _HEAP_TYPE, _BASE_TYPE = 1 << 8, 1 << 9, 1 << 10  # CPython's Py_TPFLAGS
-PLAIN = (int, float, complex, str, bytes, type(None), range, slice, np.generic)
-_FIXED = (
-    *PLAIN,
-    PurePath,
-    np.dtype,
-    np.ufunc,
-    torch.dtype,
-    torch.device,
-    types.UnionType,
-)
 _OF_LIBRARIES = (enum.Enum, logging.Logger)  # the observer sees whether a logger is enabled
 _DATA = (*PLAIN, torch.Tensor)
 _RANDOM = (random.Random, np.random.Generator, np.random.RandomState)
@@ -202,7 +198,7 @@ class Reach:
             raise
 
     def visit(self, value: object) -> None:
-        if isinstance(value, _FIXED) or value is ABSENT or id(value) in self._seen:
+        if isinstance(value, FIXED) or value is ABSENT or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if isinstance(value, _OF_LIBRARIES):
@@ -231,7 +227,7 @@ class Reach:
         elif isinstance(value, types.ModuleType):
             self._watch(value, vars(value), is_library(value.__name__))
         elif isinstance(value, type):
-            if not value.__flags__ & _IMMUTABLE_TYPE:
+            if not value.__flags__ & IMMUTABLE_TYPE:
                 self._watch(value, vars(value), is_library(value.__module__))
             for base in value.__mro__:
                 self.visit(base)
@@ -369,9 +365,4 @@ def _is_opaque(value: object) -> bool:
     if callable(value) or hasattr(kind, "__get__") or kind.__module__.startswith("torch"):
         return False
     bases = (base for base in kind.__mro__[:-1] if base not in _CLASSES)
-    return not all(map(_is_written_in_python, bases))
-
-
-def _is_written_in_python(kind: type) -> bool:
-    flags = kind.__flags__
-    return bool(flags & _HEAP_TYPE and flags & _BASE_TYPE and not flags & _IMMUTABLE_TYPE)
+    return not all(map(is_written_in_python, bases))

@@ -17,7 +17,7 @@ from briskrl.backends.tape.program import Changes, Play
 LARGEST_INTEGER = 2**24 - 1  # up to here a float32 is exact, and its successor too
 _CACHED_FLOATS = 2**18
 # Rough nanoseconds for one vector. They steer layouts and threads, and are never measured in a run.
-_NANOSECONDS = {"product": 0.3, "transpose": 2.0, "put": 2.0, "adam": 6.0, "rmsprop": 6.0}
+_NANOSECONDS = {"product": 0.3, "transpose": 2.0, "put_float32": 2.0, "adam": 6.0, "rmsprop": 6.0}
 _NANOSECONDS |= dict.fromkeys(("tanh", "exp", "log", "log1p", "sigmoid", "silu", "erf"), 4.0)
 
 Shape = tuple[int, ...]
@@ -494,9 +494,9 @@ class Writer:
     def put(self, base: View, lookup: Lookup, values: View, adds: bool = False) -> None:
         """Write base[indices] = values, or with `adds`, add them there. `base` is at index 0."""
         values = values.expand(base.shape)
-        options = lookup.least_index, lookup.size, 4 * lookup.stride, int(adds)
+        options = lookup.least_index, lookup.size, base.buffer.itemsize * lookup.stride, int(adds)
         model = base.strided(base.shape, dense_strides(base.shape))
-        self._look_up("put", [base, values, lookup.indices], model, options)
+        self._look_up(f"put_{base.buffer.dtype}", [base, values, lookup.indices], model, options)
 
     def product(self, a: View, row_axes: int, b: View, start: Operand = 0) -> View:
         """Return start + a b, as (batch, rows, columns).

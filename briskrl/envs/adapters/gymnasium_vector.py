@@ -1,10 +1,11 @@
 """Adapt Gymnasium's vector environments, and those that follow their interface."""
 
+import copy
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import gymnasium
 import numpy as np
@@ -83,6 +84,13 @@ class VectorEnvs(BatchedEnvs):
     def step_counters(self) -> "Tensor | None":
         counters = getattr(self._unwrapped, "episode_length_buf", None)
         return counters if self.device else None
+
+    def around(self, env: Any) -> Self:
+        """Return an adapter like this one, for a copy of its source."""
+        twin = copy.copy(self)
+        twin.env = env
+        twin._mask_method = getattr(env, "action_masks", self._mask_method)
+        return twin
 
     def _monitors_game(self, index: int) -> bool:
         return self._is_monitored and bool(np.any(self.get_attr("episode_lengths", index)))

@@ -259,7 +259,8 @@ def store_lanes(address: Value, value: Value, mask: Value | None) -> None:
         store(address, value)
     else:
         arguments = value, Value(pointer(address, BYTE)), Value(INT32(1)), mask
-        call(f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *arguments)
+        element = value.raw.type.element.intrinsic_name
+        call(f"llvm.masked.store.v{LANES}{element}.p0", ir.VoidType(), *arguments)
 
 
 def gather(addresses: Value, mask: Value, element: ir.Type = FLOAT) -> Value:

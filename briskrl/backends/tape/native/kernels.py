@@ -90,6 +90,7 @@ OCCASIONAL: dict[str, Formula] = {
     **{name: getattr(maths, name) for name in ("exp", "expm1", "log", "log1p", "erf")},
     **{name: getattr(maths, name) for name in ("digamma", "trigamma")},
 }
+_RESIZE = {8: "trunc", 64: "sext"}  # from 32 bits
 FROM_C_LIBRARY = {
     "sin": 1,
     "cos": 1,
@@ -266,6 +267,17 @@ def _put(instruction: Instruction) -> None:
     either(indices.stride.equals(0) & result.stride.equals(4), whole_rows, single_entries)
 
 
+def _put_integers(element: ir.Type, instruction: Instruction) -> None:
+    """As `_put`, for one index, into a result whose entries are neighbours."""
+    result, source, indices = instruction.operands(3)
+    lowest, size, step, _ = instruction.options
+    offset = _position(load(indices.address, FLOAT), lowest, size) * step
+    for chunk in instruction.all_chunks():
+        whole = source.load(chunk).convert("fptosi", INT32)
+        values = whole if element == INT32 else whole.convert(_RESIZE[element.width], element)
+        store_lanes(result.at(chunk.row, chunk.column) + offset, values, chunk.mask)
+
+
 def _increment(instruction: Instruction) -> None:
     """Add the first option to one 64-bit counter."""
     (counter,) = instruction.operands(1)
@@ -283,7 +295,10 @@ KERNELS: dict[str, Kernel] = {
     "take_uint8": partial(_take, BYTE),
     "take_int32": partial(_take, INT32),
     "take_int64": partial(_take, INT64),
-    "put": _put,
+    "put_float32": _put,
+    "put_uint8": partial(_put_integers, BYTE),
+    "put_int32": partial(_put_integers, INT32),
+    "put_int64": partial(_put_integers, INT64),
     "transpose": _transpose,
     "require": _require,
     "increment": _increment,

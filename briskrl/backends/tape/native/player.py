@@ -72,6 +72,8 @@ def define_player(module: ir.Module) -> None:
                     for repeat in loop(0, load(at.get() + 16)):
                         with when(call_address(load(at.get()), at.get(), repeat).differs(0)):
                             _write(table, HAS_FAILED, integer(1))
+                            _write(task, STATE, 2 * turn + 1)
+                            give(0)
                     at.set(at.get() + load(at.get() + 8))
                 _write(task, STATE, 2 * turn + 1)
         _wait_while_below(task, 2 * turn + 1)

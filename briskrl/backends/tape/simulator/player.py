@@ -1,0 +1,117 @@
+"""Play as much of a rollout as can be played on the tape."""
+
+from briskrl.backends.checks import History
+from briskrl.backends.tape.obstacles import Obstacle
+from briskrl.backends.tape.simulator.contents import Contents
+from briskrl.backends.tape.simulator.tapes import INFOS, Tapes, WayTape
+from briskrl.backends.tape_actor import TapeActor
+from briskrl.errors import notify_once
+from briskrl.sampling.device_record import StepRecords
+from briskrl.sampling.device_step import DeviceStep
+
+_MOST_LAYOUTS = 4  # that are kept
+_STEPS_PER_CREDIT = 10  # recording a simulator costs ten times what a `History` expects
+
+
+class SimulatorPlayer:
+    """Whether a step is on the tape depends only on the simulator, so a resume decides the same."""
+
+    def __init__(self, step: DeviceStep, actor: TapeActor, history: History) -> None:
+        self._step, self._actor, self._history = step, actor, history
+        self._known: list[Tapes] = []
+        self._has_begun, self._steps = False, 0
+
+    @property
+    def is_recorded(self) -> bool:
+        return self._has_begun and not self._history.distrust
+
+    def play(self, first: int, records: StepRecords) -> int:
+        """Act and step from this step on. Return the first that is left to PyTorch."""
+        try:
+            tapes = None if self._history.distrust else self._prepare()
+        except Obstacle as obstacle:
+            self._history.distrust = str(obstacle)
+            tapes = None
+        if self._history.distrust:
+            notify_once(f"the environment runs in PyTorch, since {self._history.distrust}.")
+            return first
+        if tapes is None:
+            return first
+        if tapes.queue:
+            tapes.queue.fill()
+        step = self._play(tapes, first, records)
+        if step > first:  # else its integers may have been too large for floats
+            tapes.give_back()
+        if tapes.queue:
+            tapes.queue.settle()
+        credits, self._steps = divmod(self._steps + step - first, _STEPS_PER_CREDIT)
+        self._history.count(credits)
+        return step
+
+    def _prepare(self) -> Tapes | None:
+        acting, own, shared = self._actor.tape, self._history.checks, self._actor.checks
+        operations = acting.recording.operations
+        if acting.obstacle:
+            raise Obstacle("does", "acting")
+        if operations.generator_state or operations.backups:
+            raise Obstacle("draws random numbers, or changes a tensor", "the policy")
+        own.frames, own.last_frame, own.rounds = shared.frames, shared.last_frame, shared.rounds
+        if shared.is_on:  # else none of the user's code has run, but the simulator's in PyTorch
+            own.expect_changes()
+        tapes = self._tapes_for(Contents(self._step.source))
+        if tapes.is_read_by(acting.recording):
+            raise Obstacle("reads its tensors", "the policy")
+        return tapes if tapes.ways else None
+
+    def _tapes_for(self, now: Contents) -> Tapes:
+        for tapes in self._known:
+            if tapes.contents.layout == now.layout:
+                tapes.take(now)
+                for way in tapes.ways:
+                    way.prepare()
+                if not any(way.obstacle for way in tapes.ways) or self._history.distrust:
+                    return tapes
+                self._known.remove(tapes)
+                break
+        if self._has_begun:
+            self._history.charge("what it holds keeps changing")
+        tapes = Tapes(self._step, now, self._history)
+        if not tapes.ways and not any(way.ways for way in self._known):
+            raise Obstacle.again(tapes.obstacles[0])
+        self._known = [tapes, *self._known][:_MOST_LAYOUTS]
+        for way in tapes.ways:
+            way.prepare()
+        if not self._has_begun:
+            self._has_begun = True
+            notify_once(_describe(tapes))
+        return tapes
+
+    def _play(self, tapes: Tapes, first: int, records: StepRecords) -> int:
+        act, end, way = self._actor.act, self._step.steps, tapes.ways[0]
+        step = start = first
+        while step < end and act(step) is not None:
+            other = _playing(tapes, way, step) if way.play(step) else way
+            if other is None:
+                break
+            if other is not way:
+                records.add_many(start, step, way.facts, way.results[INFOS])
+                way, start = other, step
+            step += 1
+        records.add_many(start, step, way.facts, way.results[INFOS])
+        return step
+
+
+def _playing(tapes: Tapes, declined: WayTape, step: int) -> WayTape | None:
+    """Return the way that has played a step which another has declined, if any has."""
+    ways = [each for each in tapes.ways if each is not declined]
+    if tapes.queue and tapes.queue.is_empty:
+        tapes.queue.fill()
+        ways = tapes.ways
+    return next((each for each in ways if not each.play(step)), None)
+
+
+def _describe(tapes: Tapes) -> str:
+    line = f"the environment is on the tape: {', or '.join(x.describe() for x in tapes.ways)}."
+    if tapes.obstacles:
+        line += f" Some steps run in PyTorch, since in them {tapes.obstacles[0]}."
+    return line
