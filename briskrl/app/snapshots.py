@@ -5,14 +5,16 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import numpy as np
 import torch
 
 from briskrl.app.checkpointing import Checkpointer
 from briskrl.app.job import Job
 from briskrl.app.run import Run
-from briskrl.backends.checks import PERIOD, StaleSteps
+from briskrl.backends.checks import StaleSteps
 from briskrl.envs.contract import WorkerLost
 from briskrl.errors import Interrupted
+from briskrl.rollouts import Array, numpy_if_cpu
 from briskrl.state import State
 from briskrl.storage.folder import CHECKPOINT
 
@@ -31,6 +33,7 @@ class Snapshots:
         # would call `on_update` again, and without its rollout.
         self._before_callbacks: State | None = None
         self._rewound: tuple[State, State] = {}, {}  # a callback's attributes, and what they were
+        self._weights: list[Array] = []  # if it is out of date, a failure falls back on a snapshot
 
     @property
     def is_due(self) -> bool:
@@ -38,9 +41,9 @@ class Snapshots:
 
     def take(self) -> None:
         """All ranks must call it."""
-        latest = self._checkpointer.snapshot
-        if latest and self._job.checks.is_on:
-            is_checked = latest["frames"] + 2 * PERIOD < self._job.progress.frames
+        latest, checks = self._checkpointer.snapshot, self._job.checks
+        if latest and checks.is_on:
+            is_checked = latest["frames"] + 2 * checks.longest_period < self._job.progress.frames
             self._earlier = latest if is_checked or not self._earlier else self._earlier
         self._checkpointer.snapshot = self._timed() or latest
         self._job.process.signals.reclaim()
@@ -60,11 +63,12 @@ class Snapshots:
             yield
             return
         attributes = getattr(callback, "__dict__", {})
-        before, traces = dict(attributes), _traces(run, attributes)
+        self._weights = self._weights or _weights(run)
+        before, traces = dict(attributes), _traces(run, self._weights, attributes)
         try:
             yield
         except BaseException:
-            self._job.progress.is_between_updates = traces == _traces(run, before)
+            self._job.progress.is_between_updates = traces == _traces(run, _weights(run), before)
             self._rewound = attributes, before
             raise
 
@@ -80,7 +84,7 @@ class Snapshots:
             attributes.update(now)
 
     def _timed(self) -> State | None:
-        started = time.monotonic()
+        started, self._weights = time.monotonic(), []
         state = self._checkpointer.whole_state(WorkerLost)  # the next step may restart it
         earliest = max(self._due_at, started - _ADVANCE_SECONDS / _SHARE)
         self._due_at = earliest + (time.monotonic() - started) / _SHARE
@@ -127,10 +131,15 @@ class Snapshots:
         return state
 
 
-@torch.no_grad()
-def _traces(run: Run, attributes: State) -> list[object]:
+def _weights(run: Run) -> list[Array]:
+    tensors = (each.detach() for agent in run.agents.values() for each in agent.parameters())
+    return [numpy_if_cpu(each) if each.dtype == torch.float32 else each for each in tensors]
+
+
+def _traces(run: Run, weights: list[Array], attributes: State) -> list[object]:
     """Return what is quick to read, and shows most of what a callback changes in place."""
-    weights = sum(each.sum() for agent in run.agents.values() for each in agent.parameters())
+    contents = [each.tobytes() for each in weights if isinstance(each, np.ndarray)]
+    total = float(sum(each.sum() for each in weights if not isinstance(each, np.ndarray)))
     rates = [float(group["lr"]) for group in run.optimizer.param_groups]
     sizes = [len(each) for each in attributes.values() if isinstance(each, list | dict | set)]
-    return [float(weights), rates, sizes]
+    return [contents, total, rates, sizes]

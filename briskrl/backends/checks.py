@@ -18,7 +18,7 @@ from briskrl.state import State
 if TYPE_CHECKING:
     from briskrl.backends.tape.reach import Entry
 
-PERIOD = 1000  # the most frames between two checks, where rollouts are shorter
+PERIOD = 1000  # frames
 # Recording a step costs about as much as this many plays of it save.
 _RECORDING = 40
 _ALLOWANCE = 4 * _RECORDING
@@ -49,6 +49,7 @@ class Checks:
     Args:
         is_on: whether the run has any code of the user's. Without, only guards run.
         code: its digests. What a checkpoint has learnt holds only for the same code.
+        period: the most frames between two checks, where rollouts are shorter.
 
     Attributes:
         version: it grows whenever Python state may have changed.
@@ -58,8 +59,9 @@ class Checks:
         after_collecting: what looks for the environments' changes once a rollout is complete.
     """
 
-    def __init__(self, is_on: bool = False, code: object = None) -> None:
-        self.is_on, self._code = is_on, code
+    def __init__(self, is_on: bool = False, code: object = None, period: int = PERIOD) -> None:
+        self.is_on, self._code, self.period = is_on, code, period
+        self.longest_period = period  # of these and of a simulator's own
         self.frames, self.last_frame, self.rounds, self.version = 0, math.inf, 0, 0
         self.is_interleaved = self.has_own_envs = self.has_recorded_users_code = False
         self.after_collecting: list[Callable[[], None]] = []

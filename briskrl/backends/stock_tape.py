@@ -55,9 +55,7 @@ def _record(agent: Agent, forward: Function, inputs: Arrays) -> "Taped":
     from briskrl.backends.tape.taped import Taped
 
     rows = {name: each[None] for name, each in inputs.items()}
-    tape = Taped(Step(torch.no_grad()(forward), agent), rows, History("the policy"))
-    tape.recording.guards.ignore_gradients()
-    return tape
+    return Taped(Step(torch.no_grad()(forward), agent), rows, History("the policy"))
 
 
 class TapeDecisions:

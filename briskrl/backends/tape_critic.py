@@ -50,6 +50,7 @@ class TapeCritic:
         self._final_values = rollouts.final_values.numpy().reshape(-1)
         self._inputs = [*(name for name in arrays if name.startswith(FIELD)), "states", "starts"]
         self._tapes: dict[tuple[int, bool], RowWise] = {}
+        self._latest: RowWise  # final observations go through the one that gave the values
         self._has_recomputed: bool | None = None  # False if PyTorch has
 
     def _tape_for(self, names: list[str], count: int) -> RowWise:
@@ -62,7 +63,7 @@ class TapeCritic:
             inputs = {name: np.array(array)[None] for name, array in example.items()}
             history = self._checks.history("the critic")
             tape = self._tapes[key] = RowWise(step, inputs, history, helpers=self._helpers)
-        if tape.is_probe_due:
+        if tape.is_probe_due and tape.recording.has_users_code:
             tape.load(example)
             tape.probe()
         return tape
@@ -73,6 +74,7 @@ class TapeCritic:
         most = 1 if rows["states"].size else max(1, _ROWS_AT_ONCE // count)
         length = math.ceil((end - first) / math.ceil((end - first) / most))
         tape = self._tape_for(names, length * count)
+        self._latest = tape
         copied = [(tape.inputs[name], rows[name]) for name in names if rows[name].size]
         for step in range(first, end, length):
             start = min(step, end - length) * count  # the last piece may overlap
@@ -111,8 +113,8 @@ class TapeCritic:
         inputs = {FIELD + name: numpy_if_cpu(field) for name, field in finals.items()}
         # The state after the episode's last step. Its reset is applied only by `starts`.
         inputs |= {"states": self._rows["next_states"][rows], "starts": np.zeros(len(rows), bool)}
-        count = self._rollouts.num_envs
-        tape = self._tape_for(self._inputs, count)
+        tape = self._latest
+        count = tape.inputs["starts"].shape[1]
         for first in range(0, len(rows), count):
             piece = first + np.arange(count) % min(count, len(rows) - first)  # repeated to fill it
             tape.load({name: array[piece] for name, array in inputs.items()})

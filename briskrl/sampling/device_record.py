@@ -101,8 +101,10 @@ class StepRecords:
             self._rows.append(infos[start:end].copy())
 
     def gave_final(self) -> np.ndarray:
-        lengths = np.diff([0, *(end for end, _ in self.spans)])
-        return np.repeat([facts.gave_final for _, facts in self.spans], lengths)
+        flags = np.empty(self.spans[-1][0], bool)
+        for end, facts in reversed(self.spans):
+            flags[:end] = facts.gave_final
+        return flags
 
     def columns(self, steps: list[int], fetched: list[np.ndarray]) -> Iterator[Columns]:
         """Yield the infos of these steps, which are in order, given what `tensors` held."""

@@ -4,7 +4,7 @@ import math
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from briskrl.envs.contract import EnvFailure
 from briskrl.episodes import Episode, SuccessCriterion
 from briskrl.errors import notify_once
 from briskrl.interfaces import Actor, DeviceActor, MobileActor
-from briskrl.rollouts import RolloutStorage, numpy_if_cpu
+from briskrl.rollouts import Array, RolloutStorage, numpy_if_cpu
 from briskrl.sampling.checks import first_non_finite
 from briskrl.sampling.collector import ActionsNotFinite
 from briskrl.sampling.device_episodes import DeviceEpisodes
@@ -29,7 +29,6 @@ from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.seeding import HALF, derive_seed
 from briskrl.spaces.noise import Noise, NoiseProcess
 from briskrl.spaces.observations import PREVIOUS_ACTION
-from briskrl.spaces.tensors import Tensors
 from briskrl.state import State
 
 if TYPE_CHECKING:
@@ -39,6 +38,7 @@ if TYPE_CHECKING:
 # Going to the tape and back costs more than a step in PyTorch. So a rollout stays in PyTorch once
 # the tape has declined these steps, and this share of its others.
 _DECLINED_STEPS, _DECLINED_SHARE = 2, 0.2
+_CHECK_PERIOD = 20_000  # frames. A check costs as much as playing some hundreds
 
 
 class DeviceSampler:
@@ -73,18 +73,20 @@ class DeviceSampler:
         self._noise_process = NoiseProcess(self._noise, self._generator, envs.num_envs)
         self._steps_done = 0
         # Its own checks, since the simulator's code gives the other steps no need for any.
-        self._history = History("the environment", Checks(is_on=True))
+        self._history = History("the environment", Checks(is_on=True, period=_CHECK_PERIOD))
         self._actor: Actor | None = None
         self._player: SimulatorPlayer | None = None
         self._changes: Changes | None = None
         self._saved: State | None = None
-        rollouts.shuffles_on_device = True
+        self._was_brought_back = False
+        rollouts.shuffles_on_device = rollouts.device.type != "cpu"
 
     def start(self) -> None:
         with suppress(Obstacle):
             self._changes = Changes(self.envs.env)
         saved, self._saved = self._saved, None
-        if not (saved and self._bring_back(saved)):
+        self._was_brought_back = bool(saved and self._bring_back(saved))
+        if not self._was_brought_back:
             self.restart()
             if self._steps_done:
                 notify_once(
@@ -194,10 +196,10 @@ class DeviceSampler:
         columns_at = partial(records.columns, fetched=fetched[len(own) :])
         self.ended_at = self._episodes.find(rewards, ended, void, extras, facts, columns_at)
 
-    def _truncated_finals(self) -> Tensors:
-        truncated = self.rollouts.truncated
+    def _truncated_finals(self) -> dict[str, Array]:
+        truncated = numpy_if_cpu(self.rollouts.truncated)
         return {
-            name: field.where(truncated.view(*truncated.shape, *[1] * (field.ndim - 2)), 0)
+            name: _where(truncated, numpy_if_cpu(field), 0)
             for name, field in self._step.finals.items()
             if field.is_floating_point()
         }
@@ -205,8 +207,10 @@ class DeviceSampler:
     def _sum_of_floats(self) -> Tensor:
         rollouts = self.rollouts
         tensors = [rollouts.rewards, rollouts.actions, *rollouts.observations.values()]
-        tensors += self._truncated_finals().values()
-        return torch.stack([each.sum() for each in tensors if each.is_floating_point()]).sum()
+        arrays = [numpy_if_cpu(each) for each in tensors if each.is_floating_point()]
+        with np.errstate(all="ignore"):
+            total = sum(each.sum() for each in (*arrays, *self._truncated_finals().values()))
+        return torch.as_tensor(total)
 
     def _explain_non_finite(self, steps: int) -> None:
         """Raise for the earliest such value of these steps, unless only their sum overflows."""
@@ -226,22 +230,27 @@ class DeviceSampler:
     def _store_finals(
         self, ended: np.ndarray, truncated: np.ndarray, gave_final: np.ndarray
     ) -> None:
-        rollouts, rows = self.rollouts, np.flatnonzero(ended)
-        if (truncated.any(axis=1) & ~gave_final).any():
+        rollouts, (steps, envs) = self.rollouts, np.nonzero(ended)
+        if not len(steps) and not len(rollouts.final_rows):
+            return
+        is_truncated, is_given = truncated[steps, envs], gave_final[steps]
+        if (is_truncated & ~is_given).any():
             notify_once(NO_FINAL)
-        chosen = to_device(rows, rollouts.device)
-        is_given = to_device(gave_final[rows // rollouts.num_envs], rollouts.device)
+        places, is_given = (self._moved(steps), self._moved(envs)), self._moved(is_given)
         lasts = {}
         for name, field in rollouts.observations.items():
-            lasts[name] = before = field.flatten(0, 1)[chosen]
+            lasts[name] = numpy_if_cpu(field)[places]
             if name == PREVIOUS_ACTION:
-                lasts[name] = as_previous_action(rollouts.actions.flatten(0, 1)[chosen])
-            elif self._step.finals:  # after a termination it need not be valid
-                given = self._step.finals[name].flatten(0, 1)[chosen]
-                is_valid = is_given & given.flatten(1).isfinite().all(dim=1)
-                lasts[name] = given.where(is_valid.view(-1, *[1] * (given.ndim - 1)), before)
-        lasts = {name: numpy_if_cpu(field) for name, field in lasts.items()}
-        rollouts.store_last_observations(rows, lasts, truncated.ravel()[rows])
+                lasts[name] = numpy_if_cpu(as_previous_action(rollouts.actions[places]))
+            elif finals := self._step.finals:  # after a termination it need not be valid
+                given = numpy_if_cpu(finals[name])[places]
+                is_finite = (abs(1.0 * given) < math.inf).reshape(len(given), field[0, 0].numel())
+                lasts[name] = _where(is_given & is_finite.all(1), given, lasts[name])
+        rollouts.store_last_observations(steps * rollouts.num_envs + envs, lasts, is_truncated)
+
+    def _moved(self, array: np.ndarray) -> Array:
+        device = self.rollouts.device
+        return array if device.type == "cpu" else to_device(array, device)
 
     def redraw_tasks(self) -> None:
         pass
@@ -257,7 +266,8 @@ class DeviceSampler:
     @property
     def saves_episodes(self) -> bool:
         """Only a recording shows that all of a simulator's state is in what can be saved."""
-        return bool(self._changes and self._player and self._player.is_recorded)
+        is_recorded = self._was_brought_back or (self._player and self._player.has_begun)
+        return bool(self._changes and is_recorded)
 
     def state_dict(self) -> State:
         return {
@@ -312,3 +322,8 @@ class DeviceSampler:
         self._episodes.load_state_dict(saved["episodes"])
         self._history.load_state_dict(saved["history"])
         return True
+
+
+def _where(rows: Array, chosen: Array, otherwise: Array) -> Array:
+    where: Any = torch.where if isinstance(chosen, Tensor) else np.where
+    return where(rows.reshape(*rows.shape, *[1] * (chosen.ndim - rows.ndim)), chosen, otherwise)

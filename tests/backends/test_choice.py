@@ -109,3 +109,17 @@ def test_a_generic_type_that_is_first_named_in_a_step_is_no_obstacle(fit):
             return typing.cast(typing.Sequence[type("New", (), {})], x)
 
     assert fit(encoder=Casting)["backend"] == "fused"
+
+
+def test_a_conversion_in_inference_mode_is_recorded(fit):
+    class Signs(torch.nn.Flatten):
+        def __init__(self, observation_space):
+            super().__init__()
+
+        def forward(self, x):
+            with torch.inference_mode():
+                signs = (x > 0).float()
+            return x + signs
+
+    fused, plain = (fit(encoder=Signs, backend=each) for each in ("fused", "torch"))
+    assert fused["loss/value"] == pytest.approx(plain["loss/value"], rel=1e-3)

@@ -144,9 +144,14 @@ def test_the_example_gives_the_cpus_result(fit, learn, accelerator, algorithm):
             state, mass = torch.rand(self.num_envs, 5, generator=self.generator).split(4, dim=1)
             return state.to(self.device), 1 + mass.to(self.device)
 
+    class SameShuffles(Callback):
+        def on_start(self, run):
+            run.rollouts.shuffles_on_device = True
+
     def start(device):
         own = {"env": Seeded, "env_kwargs": {"device": device}, "device": "auto", "num_envs": 4}
         own |= {"backend": "torch", "stagger_steps": 50, "log_dir": device}
+        own["callbacks"] = [SameShuffles()]
         if algorithm == "ppo":
             return fit(observe_previous_action=True, **TINY | own)
         buffer = {"start": 32, "updates_per_frame": 0.1}

@@ -164,9 +164,12 @@ class Calls(TorchFunctionMode):
 
     # Checking
 
+    def has_same_settings(self) -> bool:
+        return _global_settings() == self._settings
+
     def difference(self, step: Callable[[Tensors], Tensors], inputs: Tensors) -> str | None:
         """Run the step's code. Say where it first does something else, if it does."""
-        if _global_settings() != self._settings:
+        if not self.has_same_settings():
             return "one of torch's global settings has changed"
         repeat = _Repeat(self._calls, self._stand_ins, self._alive, self.computes)
         given = {k: x.clone() for k, x in inputs.items()} if self.computes else self._inputs

@@ -23,6 +23,7 @@ _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 # The torch functions for which a tensor with no axes gives the bits that a number does.
 _TAKE_TENSORS = {"add", "sub", "rsub", "mul", "div", "truediv", "rdiv", "radd", "rmul", "iadd"}
 _TAKE_TENSORS |= {"isub", "imul", "itruediv", "idiv", *_COMPARISONS}
+_BECOME_FLOATS = (torch.bool, torch.int32, torch.int64)  # beside a float
 _CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max"}
 
 
@@ -153,6 +154,8 @@ class Traced:
         leaves = tree_leaves(given)
         numbers = next(each.numbers for each in leaves if type(each) is Traced)
         dtypes = {each.dtype for each in leaves if isinstance(each, torch.Tensor)}
+        if all(type(x) is not Traced or isinstance(x, float) for x in leaves):
+            dtypes = {torch.float32 if each in _BECOME_FLOATS else each for each in dtypes}
         if dtypes == {torch.float32} and name in _CLAMPS:  # both bounds are tensors, or neither is
             args, named = tree_map_only((Traced, int, float), numbers.as_tensor, given)
         elif dtypes == {torch.float32} and name in _TAKE_TENSORS and not kwargs:

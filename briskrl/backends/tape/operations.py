@@ -217,6 +217,9 @@ class Operations(TorchDispatchMode):
         given = self._encode(args), {name: self._encode(each) for name, each in kwargs.items()}
         if op.is_view:
             result = op(*args, **kwargs)
+            if isinstance(result, Tensor) and self.number_of(result) is None:
+                with self:  # it has copied, as `to` may. Only autograd would have split it up
+                    return op.decompose(*args, **kwargs)
             if op is not aten.view.dtype:
                 return result
             self.refer(result)  # which refuses a view of another type

@@ -4,6 +4,7 @@ It starts from the step's arguments and the globals that its code names, and fol
 that any of its code names. So the cost of watching follows the step, not the size of the program.
 """
 
+import ctypes
 import dis
 import enum
 import functools
@@ -22,6 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from briskrl.backends.tape.libraries import Libraries
 from briskrl.backends.tape.obstacles import (
     FIXED,
     IMMUTABLE_TYPE,
@@ -134,10 +136,15 @@ class Reach:
         self._own_names: set[str] = set()  # in code that is neither briskrl's nor a library's
         self._globals: set[tuple[int, object]] = set()
         self._follows_all_data = False
+        self._library_scopes: list[Mapping[str, object]] = []
 
     @property
     def has_users_code(self) -> bool:
         return bool(self._own_names)
+
+    def libraries(self) -> Libraries:
+        own = [each.contents for each in self._namespaces if each.is_of_library]
+        return Libraries([*own, *self._library_scopes], self._names | self._library_names)
 
     def enter(self, code: types.CodeType, scope: dict[str, object], is_users: bool) -> None:
         """Take in a function that is about to run for the first time."""
@@ -151,6 +158,8 @@ class Reach:
             self._follows_all_data |= not is_built_in
         if is_users and not is_built_in:
             self._own_names |= names
+        if not is_users:
+            self._library_scopes.append(scope)
         known = self._names if is_users else self._library_names
         if is_users or not names <= known:
             known |= names
@@ -360,9 +369,15 @@ def _is_data(value: object) -> bool:
 
 
 def _is_opaque(value: object) -> bool:
-    """Whether an object keeps state in C. Descriptors, functions and torch's own do not count."""
+    """Whether an object keeps state in C, or runs native code. Torch's own do not count."""
     kind = type(value)
-    if callable(value) or hasattr(kind, "__get__") or kind.__module__.startswith("torch"):
+    if kind.__module__.startswith("torch"):
+        return False
+    if isinstance(value, ctypes._CFuncPtr | ctypes.CDLL):  # type: ignore[attr-defined]
+        return True
+    if callable(value) and not is_written_in_python(kind):  # no observer sees it being called
+        return not is_library(kind.__module__)
+    if callable(value) or hasattr(kind, "__get__"):
         return False
     bases = (base for base in kind.__mro__[:-1] if base not in _CLASSES)
     return not all(map(is_written_in_python, bases))

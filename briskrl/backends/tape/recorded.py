@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from briskrl.backends.checks import PERIOD, History, StaleSteps
+from briskrl.backends.checks import History, StaleSteps
 from briskrl.backends.tape.guards import Moves
 from briskrl.backends.tape.obstacles import Obstacle
 from briskrl.backends.tape.recording import Recording, Step, Tensors, record
@@ -80,10 +80,18 @@ class Recorded(ABC):
         return self._check() if self._checks.is_on else None
 
     def difference(self) -> str | None:
-        recording = self.recording  # its `difference` would undo a change that the guards see
-        return (recording.difference if recording.guards.hold() else recording.repeat)(
-            self._example()
-        )
+        recording = self.recording
+        if not recording.guards.hold():  # its `difference` would undo that change
+            return recording.repeat(self._example())
+        return self._difference()
+
+    def _difference(self) -> str | None:
+        """For a step whose guards hold."""
+        recording = self.recording
+        if recording.needs_no_check():
+            return None
+        recording.libraries.accept()
+        return recording.difference(self._example())
 
     def _check(self) -> str | None:
         if self._version == self._checks.version:
@@ -91,7 +99,7 @@ class Recorded(ABC):
         if not self._is_check_due():
             self._version, self._has_skipped = self._checks.version, True
             return None
-        if cause := self.difference():
+        if cause := self._difference():
             if self._has_skipped:
                 raise StaleSteps(self.history.name, cause, self._checked_at)
             self.history.is_elusive = True
@@ -107,7 +115,7 @@ class Recorded(ABC):
         return (
             history.is_elusive
             or (history.is_new and self.recording.has_users_code)
-            or frames >= self._checked_at + PERIOD
+            or frames >= self._checked_at + self._checks.period
             or history.plays >= self._plays_at_check + _PLAYS_PER_CHECK
             or frames + 2 * self._longest_pause >= self._checks.last_frame  # it may be the last
         )

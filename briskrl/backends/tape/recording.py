@@ -14,6 +14,7 @@ from torch import Tensor
 
 from briskrl.backends.tape.calls import Calls
 from briskrl.backends.tape.guards import Guards
+from briskrl.backends.tape.libraries import Libraries
 from briskrl.backends.tape.numbers import Numbers
 from briskrl.backends.tape.observer import Observer
 from briskrl.backends.tape.obstacles import Obstacle, line_of, noting_obstacles
@@ -60,6 +61,7 @@ class Recording:
     calls: Calls
     checked: Callable[[Tensors], Tensors]
     guards: Guards = field(init=False)
+    libraries: Libraries = field(init=False)
     inputs: dict[str, Ref] = field(default_factory=dict)
     outputs: dict[str, Ref] = field(default_factory=dict)
     kept: list[tuple[Entry, Ref]] = field(default_factory=list)
@@ -70,6 +72,11 @@ class Recording:
     def has_same_numbers(self) -> bool:
         """A quick part of what the guards do. If it is false, run them all."""
         return self.guards.settings_hold() and (not self.numbers.entries or self.numbers.follow())
+
+    def needs_no_check(self) -> bool:
+        """For a step whose guards hold."""
+        is_stock = not self.has_users_code and self.calls.has_same_settings()
+        return is_stock and self.libraries.are_unchanged()
 
     def repeat(self, inputs: Tensors) -> str | None:
         """Run the step's code, and undo what it does to tensors. Return how it has changed."""
@@ -155,6 +162,9 @@ def _record_once(step: Step, inputs: Tensors, changing: Sequence[Entry]) -> Reco
             changes = _undo(recording, reach)
     ignored = [each.place for each in (*changes, *numbers.entries)]
     recording.guards = Guards(reach, ignored, [each.value for each, _ in recording.kept])
+    recording.libraries = reach.libraries()
+    if not (step.backward or recording.has_users_code):
+        recording.guards.ignore_gradients()
     return recording
 
 

@@ -245,17 +245,32 @@ def first_lanes(count: Value) -> Value:
     return lane_numbers() < smaller(count, LANES).convert("trunc", INT32)
 
 
-def load_lanes(address: Value, mask: Value | None, element: ir.Type = FLOAT) -> Value:
+ALL_LANES = Value(ir.VectorType(ir.IntType(1), LANES)([1] * LANES))
+
+
+def vectors(start: Number, stop: Value) -> Iterator[tuple[Value, Value, Value]]:
+    """Yield where each vector begins, its length and its mask. Python runs the body twice.
+
+    Whole vectors have a loop without masks, since ARM has no masked loads.
+    """
+    rest = stop - ((stop - start) & (LANES - 1))
+    for first in loop(start, rest, LANES):
+        yield first, integer(LANES), ALL_LANES
+    with when(rest < stop):
+        yield rest, stop - rest, first_lanes(stop - rest)
+
+
+def load_lanes(address: Value, mask: Value, element: ir.Type = FLOAT) -> Value:
     """Load a vector, with 0 in the lanes that the mask leaves out."""
     kind = ir.VectorType(element, LANES)
-    if mask is None:
+    if mask is ALL_LANES:
         return load(address, kind)
     name = f"llvm.masked.load.v{LANES}{element.intrinsic_name}.p0"
     return call(name, kind, Value(pointer(address, BYTE)), Value(INT32(1)), mask, Value(kind(None)))
 
 
-def store_lanes(address: Value, value: Value, mask: Value | None) -> None:
-    if mask is None:
+def store_lanes(address: Value, value: Value, mask: Value) -> None:
+    if mask is ALL_LANES:
         store(address, value)
     else:
         arguments = value, Value(pointer(address, BYTE)), Value(INT32(1)), mask

@@ -15,20 +15,18 @@ from dataclasses import dataclass
 from briskrl.backends.tape.native.codegen import (
     FLOAT,
     INT64,
-    LANES,
     Value,
     Variable,
     either,
-    first_lanes,
     gather,
     lane_numbers,
     load,
     load_lanes,
     loop,
-    smaller,
     store,
     store_lanes,
     vector,
+    vectors,
 )
 
 OPTIONS = 4
@@ -93,9 +91,8 @@ class Instruction:
         return found
 
     def chunks(self, row: Value, first: Value | int = 0) -> Iterator[Chunk]:
-        for column in loop(first, self.columns, LANES):
-            remaining = self.columns - column
-            yield Chunk(row, column, smaller(remaining, LANES), first_lanes(remaining))
+        for column, count, mask in vectors(first, self.columns):
+            yield Chunk(row, column, count, mask)
 
     def all_chunks(self) -> Iterator[Chunk]:
         for row in loop(0, self.rows):

@@ -22,7 +22,6 @@ from briskrl.backends.tape.native.codegen import (
     any_lane,
     call,
     either,
-    first_lanes,
     gather,
     give,
     integer,
@@ -36,6 +35,7 @@ from briskrl.backends.tape.native.codegen import (
     store,
     store_lanes,
     vector,
+    vectors,
     when,
     where,
 )
@@ -143,11 +143,9 @@ def _require(instruction: Instruction) -> None:
 def _transpose(instruction: Instruction) -> None:
     """Copy, where the result's columns are neighbours in memory and the source's rows are."""
     result, source = instruction.operands(2)
-    for top in loop(0, instruction.rows, LANES):
-        for left in loop(0, instruction.columns, LANES):
-            height, width = instruction.rows - top, instruction.columns - left
+    for top, height, reading in vectors(0, instruction.rows):
+        for left, width, writing in vectors(0, instruction.columns):
             # Beyond an edge, the last column is read again and the last row is written again.
-            reading, writing = first_lanes(height), first_lanes(width)
             block = [
                 load_lanes(source.at(top, left + smaller(width - 1, n)), reading)
                 for n in range(LANES)
@@ -195,8 +193,8 @@ def _reduce_along(name: str, instruction: Instruction) -> None:
     for row in loop(0, instruction.rows):
         for column in loop(0, instruction.columns):
             partial_totals = Variable(vector(first))
-            for term in loop(0, count, LANES):
-                mask, before = first_lanes(count - term), partial_totals.get()
+            for term, _, mask in vectors(0, count):
+                before = partial_totals.get()
                 addresses = a.at(row, column) + 4 * term, b.at(row, column) + term * b_step
                 after = take_in(*(load_lanes(each, mask) for each in addresses), before)
                 partial_totals.set(where(mask, after, before))
@@ -253,7 +251,7 @@ def _put(instruction: Instruction) -> None:
             index = _position(load(indices.at(row, integer(0)), FLOAT), lowest, size)
             for chunk in instruction.chunks(row):
                 address, value = result.at(row, chunk.column) + index * step, source.load(chunk)
-                before = load_lanes(address, chunk.mask & adds.differs(0))
+                before = where(adds.differs(0), load_lanes(address, chunk.mask), 0)
                 store_lanes(address, before + value, chunk.mask)
 
     def single_entries() -> None:

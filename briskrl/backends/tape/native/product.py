@@ -4,9 +4,11 @@ Each sum runs in order, so a row's result depends neither on the other rows nor 
 That is not true of a BLAS, which at 64x64 also spends as long repacking as multiplying.
 """
 
+import math
 from dataclasses import dataclass
 
 from briskrl.backends.tape.native.codegen import (
+    ALL_LANES,
     FLOAT,
     HAS_AVX512,
     INT64,
@@ -30,8 +32,10 @@ from briskrl.backends.tape.native.codegen import (
 from briskrl.backends.tape.native.instruction import Instruction, Operand
 from briskrl.backends.tape.native.maths import multiply_add
 
-# By a panel's width in vectors, the heights of its tiles. AVX-512 has twice as many registers.
-_TILES = {4: (4, 2, 1), 2: (8, 2, 1), 1: (8, 2, 1)} if HAS_AVX512 else {2: (6, 2, 1), 1: (8, 2, 1)}
+# By the least columns of a panel, the heights of its tiles. Only the last kind needs a mask.
+# AVX-512 has twice as many registers.
+_WIDE = {4 * LANES: (4, 2, 1), 2 * LANES: (8, 2, 1)} if HAS_AVX512 else {2 * LANES: (6, 2, 1)}
+_TILES = _WIDE | {LANES: (8, 2, 1), 1: (8, 2, 1)}
 _DEPTH = 96  # terms at a time, so that a panel of b stays in the fastest cache
 _BAND = 384  # rows at a time, so that those of a and of the result stay in the second cache
 _ROWS_TO_REPACK = 24  # from which it pays to copy a panel whose rows lie far apart
@@ -51,7 +55,7 @@ class _Panel:
     b_step: Value
     left: Value
     vectors: int
-    mask: Value | None
+    mask: Value
 
     def add_tile(self, top: Value, height: int) -> None:
         rows, columns = range(height), range(0, 4 * LANES * self.vectors, 4 * LANES)
@@ -90,7 +94,7 @@ def product(instruction: Instruction) -> None:
     The two tables let `a` be any view, even a convolution's windows. The columns of the others
     are neighbours in memory. The options are the number of terms and the stride of b's rows.
     """
-    memory = Value(scratch(VECTOR, _DEPTH * max(_TILES))).convert("ptrtoint", INT64)
+    memory = Value(scratch(VECTOR, _DEPTH * max(_TILES) // LANES)).convert("ptrtoint", INT64)
     for top in loop(0, instruction.rows, _BAND):
         _multiply_band(instruction, top, smaller(top + _BAND, instruction.rows), memory)
 
@@ -98,7 +102,7 @@ def product(instruction: Instruction) -> None:
 def _multiply_band(instruction: Instruction, first_row: Value, end: Value, memory: Value) -> None:
     result, start, a, b, row_offsets, term_offsets = instruction.operands(6)
     terms, b_step, _, _ = instruction.options
-    repacks = (end - first_row >= _ROWS_TO_REPACK) & (b_step > 4 * LANES * max(_TILES))
+    repacks = (end - first_row >= _ROWS_TO_REPACK) & (b_step > 4 * max(_TILES))
     for first in loop(0, terms, _DEPTH):
         is_first, left = first.equals(0), Variable(integer(0))
         so_far = Operand(
@@ -106,8 +110,8 @@ def _multiply_band(instruction: Instruction, first_row: Value, end: Value, memor
             where(is_first, start.row_stride, result.row_stride),
             integer(4),
         )
-        for vectors, heights in _TILES.items():
-            least = vectors * LANES if vectors > 1 else 1
+        for least, heights in _TILES.items():
+            vectors = math.ceil(least / LANES)
             with repeat_while(lambda: instruction.columns - left.get() >= least):  # noqa: B023
                 panel = _Panel(
                     result=Operand(result.address, result.row_stride, integer(4)),
@@ -120,9 +124,9 @@ def _multiply_band(instruction: Instruction, first_row: Value, end: Value, memor
                     b_step=b_step,
                     left=left.get(),
                     vectors=vectors,
-                    mask=first_lanes(instruction.columns - left.get()) if vectors == 1 else None,
+                    mask=first_lanes(instruction.columns - left.get()) if least == 1 else ALL_LANES,
                 )
-                if vectors == max(_TILES):
+                if least == max(_TILES):
                     panel.repack(memory, repacks)
                 top = Variable(first_row)
                 for height in heights:

@@ -71,6 +71,8 @@ class Way(TorchFunctionMode):
             return self._decide(args[0], asserted_outcome(_caller()))
         if function is Tensor.item and args[0].dtype == torch.bool and args[0].numel() == 1:
             return self._decide(args[0])
+        if function in (Tensor.equal, torch.equal) and args[0].shape == args[1].shape:
+            return self._decide((args[0] == args[1]).all())
         if function in (Tensor.nonzero, torch.nonzero) and not kwargs:
             if self._decide(args[0].any()):
                 raise Obstacle(_DEPENDS_ON_VALUES)

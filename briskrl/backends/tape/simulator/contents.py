@@ -78,6 +78,8 @@ class Contents:
             return None
         if not leaf.is_cpu or leaf.layout != torch.strided or leaf.is_shared():
             raise Obstacle(f"holds a tensor that is not in its own memory, {name_of(path)}", "it")
+        if leaf.is_inference():
+            raise Obstacle(f"makes {name_of(path)} in inference mode. torch.no_grad would do", "it")
         storage = leaf.untyped_storage()
         number = self._numbers.setdefault(storage._cdata, len(self.storages))
         if number == len(self.storages):

@@ -10,7 +10,7 @@ from briskrl.sampling.device_record import StepRecords
 from briskrl.sampling.device_step import DeviceStep
 
 _MOST_LAYOUTS = 4  # that are kept
-_STEPS_PER_CREDIT = 10  # recording a simulator costs ten times what a `History` expects
+_STEPS_PER_CREDIT = 20  # recording a simulator costs that many times what a `History` expects
 
 
 class SimulatorPlayer:
@@ -18,24 +18,19 @@ class SimulatorPlayer:
 
     def __init__(self, step: DeviceStep, actor: TapeActor, history: History) -> None:
         self._step, self._actor, self._history = step, actor, history
+        actor.checks.longest_period = history.checks.period
         self._known: list[Tapes] = []
-        self._has_begun, self._steps = False, 0
-
-    @property
-    def is_recorded(self) -> bool:
-        return self._has_begun and not self._history.distrust
+        self.has_begun, self._steps = False, 0
 
     def play(self, first: int, records: StepRecords) -> int:
         """Act and step from this step on. Return the first that is left to PyTorch."""
+        history = self._history
         try:
-            tapes = None if self._history.distrust else self._prepare()
+            tapes = None if history.distrust else self._prepare()
         except Obstacle as obstacle:
-            self._history.distrust = str(obstacle)
-            tapes = None
-        if self._history.distrust:
-            notify_once(f"the environment runs in PyTorch, since {self._history.distrust}.")
-            return first
-        if tapes is None:
+            history.distrust, tapes = str(obstacle), None
+            notify_once(f"the environment runs in PyTorch, since {obstacle}.")
+        if tapes is None or history.distrust:
             return first
         if tapes.queue:
             tapes.queue.fill()
@@ -64,25 +59,28 @@ class SimulatorPlayer:
         return tapes if tapes.ways else None
 
     def _tapes_for(self, now: Contents) -> Tapes:
+        cause = "what it holds keeps changing"
         for tapes in self._known:
             if tapes.contents.layout == now.layout:
                 tapes.take(now)
                 for way in tapes.ways:
                     way.prepare()
-                if not any(way.obstacle for way in tapes.ways) or self._history.distrust:
+                obstacles = [way.obstacle for way in tapes.ways if way.obstacle]
+                if not obstacles or self._history.distrust:
                     return tapes
                 self._known.remove(tapes)
+                cause = obstacles[0]
                 break
-        if self._has_begun:
-            self._history.charge("what it holds keeps changing")
+        if self.has_begun:
+            self._history.charge(cause)
         tapes = Tapes(self._step, now, self._history)
         if not tapes.ways and not any(way.ways for way in self._known):
             raise Obstacle.again(tapes.obstacles[0])
         self._known = [tapes, *self._known][:_MOST_LAYOUTS]
         for way in tapes.ways:
             way.prepare()
-        if not self._has_begun:
-            self._has_begun = True
+        if not self.has_begun:
+            self.has_begun = True
             notify_once(_describe(tapes))
         return tapes
 
@@ -112,6 +110,6 @@ def _playing(tapes: Tapes, declined: WayTape, step: int) -> WayTape | None:
 
 def _describe(tapes: Tapes) -> str:
     line = f"the environment is on the tape: {', or '.join(x.describe() for x in tapes.ways)}."
-    if tapes.obstacles:
-        line += f" Some steps run in PyTorch, since in them {tapes.obstacles[0]}."
+    if obstacles := [each for each in tapes.obstacles if "raised AssertionError" not in each]:
+        line += f" Some steps run in PyTorch, since in them {obstacles[0]}."
     return line

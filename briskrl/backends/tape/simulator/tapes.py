@@ -125,6 +125,13 @@ class WayTape(Taped):
             part.copy_(tensor.as_strided(part.shape, (1,), 0))
         return results
 
+    def record_again(self, cause: str) -> None:
+        """Only numbers are followed. Any other change may give the step new ways, or new state."""
+        if self.recording.guards.changed_numbers() or self.recording.numbers.first_change():
+            super().record_again(cause)
+        else:
+            self._give_up(cause)
+
     def _build(self, recording: Recording) -> None:
         tapes, run = self._tapes, self._stepper.run
         assert run is not None

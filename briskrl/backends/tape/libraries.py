@@ -1,0 +1,42 @@
+"""Notice that a function of torch's or NumPy's has been patched.
+
+A step with none of the user's code can read only what the guards watch, and the libraries. So while
+those are as they were, it needs no check, which would take a hundred times as long.
+"""
+
+import types
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from briskrl.backends.tape.obstacles import is_library
+
+Namespace = Mapping[str, object]
+
+
+class Libraries:
+    """What the libraries' modules and classes hold under the names that a step's code uses."""
+
+    def __init__(self, namespaces: Iterable[Namespace], names: set[str]) -> None:
+        self._watched: list[tuple[Namespace, list[str]]] = []
+        waiting, seen = [*namespaces, vars(torch.Tensor)], set[int]()
+        every_name = names | {name for name in vars(torch.Tensor) if name.startswith("__")}
+        every_name |= {"forward", "__call__", "__getattr__"}
+        for each in waiting:
+            if id(each) not in seen:
+                seen.add(id(each))
+                self._watched.append((each, used := list(every_name & each.keys())))
+                modules = (x for x in map(each.get, used) if isinstance(x, types.ModuleType))
+                waiting += [vars(x) for x in modules if is_library(x.__name__)]
+        self.accept()
+
+    def _now(self) -> list[object]:
+        return [[len(each), *map(id, map(each.get, names))] for each, names in self._watched]
+
+    def accept(self) -> None:
+        """Take them to be right as they are now."""
+        self._alive = [list(map(each.get, names)) for each, names in self._watched]
+        self._before = self._now()
+
+    def are_unchanged(self) -> bool:
+        return self._now() == self._before
