@@ -25,7 +25,8 @@ LAYERS = """
     learner
     policies config
     policy curricula replay
-    backends sampling reporting datasets
+    sampling
+    backends reporting datasets
     settings acting interfaces as_in_sb3 memory
     storage
     agents

@@ -23,7 +23,7 @@ _NEXT, _FINAL, _EXTRA = "next/", "final/", "extra/"
 
 
 class DeviceStep:
-    """It reads no value, so it need not wait for a device, and a tape can record it.
+    """See `Stepping`. It reads no value, so it need not wait for a device, and can be recorded.
 
     Attributes:
         fillers: the steps in which a next-step simulator resets. They ignore the action.
@@ -49,14 +49,12 @@ class DeviceStep:
         }
 
     def stored(self, name: str) -> Tensor:
-        """Return a tensor that has a row for each step."""
         if name not in self._stored:
             field = name.removeprefix(_FINAL)
             self.finals[field] = self._stored[name] = torch.zeros_like(self._stored[_NEXT + field])
         return self._stored[name]
 
     def inputs(self) -> dict[str, np.ndarray]:
-        """Return what `of` reads, with a row for each step."""
         return {"actions": self._rollouts.actions.numpy(), "is filler": self.fillers.numpy()}
 
     def __call__(self, step: int) -> tuple[Facts, list[Tensor]]:
@@ -71,7 +69,6 @@ class DeviceStep:
     def of(
         self, source: Any, inputs: Mapping[str, Tensor], target: Target
     ) -> tuple[Facts, list[Tensor], list[Tensor]]:
-        """Step a copy of `source`. Also return whether it has each of the layout's faults."""
         envs, layout = self._envs.around(source), copy.copy(self.layout)
         layout.faults = {}
         result = envs.step_source(layout.decode(inputs["actions"]))

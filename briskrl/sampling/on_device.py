@@ -128,7 +128,7 @@ class DeviceSampler:
             is_worth_it = declined <= _DECLINED_STEPS + _DECLINED_SHARE * step
             if self._player and self._first_actions is not None and is_worth_it:
                 started = perf_counter()
-                step = self._player.play(step, records)
+                step = self._player.play(step, records.add_many)
                 self._step.seconds += perf_counter() - started
             if step < rollouts.steps:
                 self._step_in_pytorch(actor, step, records)

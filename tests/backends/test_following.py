@@ -168,7 +168,7 @@ def test_a_changing_number_may_be_used_in_any_way(compare, recordings, use, is_a
 def test_schedules_need_one_further_recording(compare, recordings):
     schedule = dict.fromkeys(["learning_rate", "clip_param", "entropy_coef"], "linear")
     compare(lambda: (Trainer, {}), schedule=schedule, entropy_coef=0.1, clip_value=True)
-    assert len(recordings) == 5  # acting, values, final values, and learning twice
+    assert len(recordings) == 4  # acting, values, and learning twice
 
 
 def _replace_weights(run):
@@ -411,7 +411,7 @@ def test_an_optimiser_that_replaces_weights_needs_no_further_recording(compare, 
                 parameter.data = parameter.data - 0.01 * parameter.grad
 
     assert "Replacing steps in PyTorch" in compare(lambda: (Trainer, {"optimizer": Replacing}))
-    assert len(recordings) == 4
+    assert len(recordings) == 3
 
 
 @pytest.mark.slow

@@ -1,14 +1,19 @@
 """Play as much of a rollout as can be played on the tape."""
 
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
 from briskrl.backends.checks import History
 from briskrl.backends.tape.obstacles import Obstacle
 from briskrl.backends.tape.simulator.contents import Contents
-from briskrl.backends.tape.simulator.tapes import INFOS, Tapes, WayTape
+from briskrl.backends.tape.simulator.tapes import INFOS, Stepping, Tapes, WayTape
 from briskrl.backends.tape_actor import TapeActor
 from briskrl.errors import notify_once
-from briskrl.sampling.device_record import StepRecords
-from briskrl.sampling.device_step import DeviceStep
 
+# Takes the first of some steps and their end, their facts, and an array with each step's infos.
+Note = Callable[[int, int, Any, np.ndarray], None]
 _MOST_LAYOUTS = 4  # that are kept
 _STEPS_PER_CREDIT = 20  # recording a simulator costs that many times what a `History` expects
 
@@ -16,13 +21,13 @@ _STEPS_PER_CREDIT = 20  # recording a simulator costs that many times what a `Hi
 class SimulatorPlayer:
     """Whether a step is on the tape depends only on the simulator, so a resume decides the same."""
 
-    def __init__(self, step: DeviceStep, actor: TapeActor, history: History) -> None:
+    def __init__(self, step: Stepping, actor: TapeActor, history: History) -> None:
         self._step, self._actor, self._history = step, actor, history
         actor.checks.longest_period = history.checks.period
         self._known: list[Tapes] = []
         self.has_begun, self._steps = False, 0
 
-    def play(self, first: int, records: StepRecords) -> int:
+    def play(self, first: int, note: Note) -> int:
         """Act and step from this step on. Return the first that is left to PyTorch."""
         history = self._history
         try:
@@ -34,7 +39,7 @@ class SimulatorPlayer:
             return first
         if tapes.queue:
             tapes.queue.fill()
-        step = self._play(tapes, first, records)
+        step = self._play(tapes, first, note)
         if step > first:  # else its integers may have been too large for floats
             tapes.give_back()
         if tapes.queue:
@@ -84,7 +89,7 @@ class SimulatorPlayer:
             notify_once(_describe(tapes))
         return tapes
 
-    def _play(self, tapes: Tapes, first: int, records: StepRecords) -> int:
+    def _play(self, tapes: Tapes, first: int, note: Note) -> int:
         act, end, way = self._actor.act, self._step.steps, tapes.ways[0]
         step = start = first
         while step < end and act(step) is not None:
@@ -92,10 +97,10 @@ class SimulatorPlayer:
             if other is None:
                 break
             if other is not way:
-                records.add_many(start, step, way.facts, way.results[INFOS])
+                note(start, step, way.facts, way.results[INFOS])
                 way, start = other, step
             step += 1
-        records.add_many(start, step, way.facts, way.results[INFOS])
+        note(start, step, way.facts, way.results[INFOS])
         return step
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -17,12 +17,31 @@ from briskrl.backends.tape.simulator.branches import Outcomes, Way
 from briskrl.backends.tape.simulator.contents import Contents, Path, copied, name_of, put
 from briskrl.backends.tape.simulator.draws import Draw, Drawn, Queue
 from briskrl.backends.tape.taped import Taped
-from briskrl.sampling.device_record import Facts
-from briskrl.sampling.device_step import DeviceStep
 
 INFOS, _DECLINES = "infos", "whether it declines"
 _MOST_WAYS = 8
 _KEPT_AS_FLOATS = (torch.float32, torch.bool, torch.uint8, torch.int32, torch.int64)
+
+
+class Stepping(Protocol):
+    """A step of the simulator `source`, and how a rollout of `steps` stores it."""
+
+    source: object
+    steps: int
+
+    def inputs(self) -> dict[str, np.ndarray]:
+        """Return what `of` reads, with a row for each step."""
+
+    def stored(self, name: str) -> Tensor:
+        """Return a tensor that `of` fills, with a row for each step."""
+
+    def of(
+        self, source: object, inputs: Tensors, target: Callable[[str], Tensor]
+    ) -> tuple[Any, list[Tensor], list[Tensor]]:
+        """Step a copy of `source`, into the tensors that `target` gives for the stored names.
+
+        Return any facts that need no tensor's value, the info's tensors, and flags for faults.
+        """
 
 
 class _Run(NamedTuple):
@@ -31,7 +50,7 @@ class _Run(NamedTuple):
     before: Contents
     after: Contents
     draws: list[Draw]
-    facts: Facts
+    facts: Any
 
 
 class _Stepper:
@@ -41,7 +60,7 @@ class _Stepper:
         run: what the last recording did.
     """
 
-    def __init__(self, step: DeviceStep, model: object, outcomes: Outcomes) -> None:
+    def __init__(self, step: Stepping, model: object, outcomes: Outcomes) -> None:
         self._step, self._model, self.way = step, model, Way(outcomes)
         self._outcomes, self._draws = outcomes, list[Draw]()
         self.run: _Run | None = None
@@ -108,7 +127,7 @@ class WayTape(Taped):
         super().__init__(step, inputs, history, limits={_DECLINES: 0}, hoists=True)
 
     @property
-    def facts(self) -> Facts:
+    def facts(self) -> Any:
         assert self._stepper.run is not None
         return self._stepper.run.facts
 
@@ -170,7 +189,7 @@ class Tapes:
         obstacles: why the ways that have no tape have none.
     """
 
-    def __init__(self, step: DeviceStep, contents: Contents, history: History) -> None:
+    def __init__(self, step: Stepping, contents: Contents, history: History) -> None:
         self.step, self.contents, self._now = step, contents, contents
         self.obstacles: list[str] = []
         self.model = copied(step.source, {})
