@@ -32,8 +32,8 @@ from briskrl.spaces.observations import PREVIOUS_ACTION
 from briskrl.state import State
 
 if TYPE_CHECKING:
-    from briskrl.backends.tape.simulator.player import SimulatorPlayer
     from briskrl.backends.tape_actor import TapeActor
+    from briskrl.backends.tape_simulator import SimulatorPlayer
 
 # Going to the tape and back costs more than a step in PyTorch. So a rollout stays in PyTorch once
 # the tape has declined these steps, and this share of its others.
@@ -144,7 +144,7 @@ class DeviceSampler:
         self._actor, self._player = actor, None
         self._stays_on_device = isinstance(actor, DeviceActor) and actor.stays_on_device
         if isinstance(actor, MobileActor) and self._device.type == "cpu":
-            from briskrl.backends.tape.simulator.player import SimulatorPlayer  # it loads LLVM
+            from briskrl.backends.tape_simulator import SimulatorPlayer  # it loads LLVM
 
             self._player = SimulatorPlayer(self._step, cast("TapeActor", actor), self._history)
 
