@@ -27,6 +27,7 @@ from briskrl.sampling.on_device import DeviceSampler
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.warm_up import warm_up
 from briskrl.sampling.worker_side import WorkerSideSampler
+from briskrl.seeding import derive_seed
 from briskrl.state import State
 from briskrl.storage.weights import describe_agent
 
@@ -102,7 +103,8 @@ class Policies:
         criterion = SuccessCriterion(config["success_return"])
         common = rollouts, scheduler, criterion, config["stagger_steps"]
         if isinstance(envs, VectorEnvs) and envs.device:
-            return DeviceSampler(envs, *common, noise)
+            seed = derive_seed(scheduler.run_seed, scheduler.rank, "actions")
+            return DeviceSampler(envs, rollouts, seed, criterion, config["stagger_steps"], noise)
         if isinstance(envs, Pool):
             if config["sampler"] == "async":
                 actors = ActorSettings(**named_by(ActorSettings, config))

@@ -125,8 +125,6 @@ def _about_game(lineup: Lineup) -> Iterator[Finding]:
     masks = "with" if traits.offers_masks else "without"
     count = counted(len(traits.record.agents), "agent")
     yield Finding("ok", "game", f"{count}, who {turns} and {aims}, {masks} masks.")
-    if traits.warning:
-        yield Finding("warning", "rewards", traits.warning)
     for name, seats in lineup.policies.items():
         text = f"{name} plays {', '.join(seats.agents)}: {seats.layout.signature()}."
         yield Finding("ok", "policy", text)

@@ -10,11 +10,13 @@ from briskrl.app.routing import Router
 from briskrl.backends.stock_tape import TapeDecisions
 from briskrl.curricula.source import TaskSource
 from briskrl.curricula.tasks import TaskTable
+from briskrl.envs.adapters.gymnasium_vector import VectorEnvs
 from briskrl.envs.contract import EnvFailure, Envs, OwnState
 from briskrl.episodes import Episode, SuccessCriterion
 from briskrl.errors import notify, warn
 from briskrl.policies import Evaluation, Policies
 from briskrl.reporting.aggregators import Aggregator, evaluation_metrics
+from briskrl.sampling.device_evaluation import SimulatorPasses
 from briskrl.sampling.evaluation import EvaluationSampler
 from briskrl.sampling.probing import Behaviour, probe
 from briskrl.seeding import evaluation_seed
@@ -31,6 +33,7 @@ class EvaluationSuites:
     infos: Aggregator
     policies: Policies
     on_tape: TapeDecisions | None = None
+    simulator_passes: SimulatorPasses | None = None
     behaviour: Behaviour = field(default_factory=Behaviour)
     disturbs_training: bool = False  # then training's episodes restart after each pass
     _saved: list[OwnState | None] | None = None
@@ -100,7 +103,8 @@ class EvaluationSuites:
         how = self.envs, criterion, max_steps, deterministic, self.copies
         # A copy of the agent plays in a thread, where nothing may be recorded.
         act = self.on_tape if agent is self.policies.agents.get("") else None
-        return self.policies.evaluation(EvaluationSampler(agent, *how, act=act))
+        shortcut = self.simulator_passes if act else None
+        return self.policies.evaluation(EvaluationSampler(agent, *how, act=act, shortcut=shortcut))
 
     def play(
         self,
@@ -139,4 +143,7 @@ def evaluation_suites(
     infos = router.call("build_infos_aggregator")
     agent = policies.agents.get("") if router.config["backend"] != "torch" else None
     on_tape = TapeDecisions(agent) if agent is not None else None
-    return EvaluationSuites(envs, tasks, source, infos, policies, on_tape)
+    suites = EvaluationSuites(envs, tasks, source, infos, policies, on_tape)
+    if isinstance(envs, VectorEnvs) and envs.device and envs.device.type == "cpu":
+        suites.simulator_passes = SimulatorPasses(envs)
+    return suites

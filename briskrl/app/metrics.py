@@ -7,33 +7,42 @@ from typing import cast
 
 from briskrl.app.progress import Progress
 from briskrl.episodes import SUM, Episode
-from briskrl.errors import UserError, did_you_mean, warn
+from briskrl.errors import UserError, did_you_mean
 from briskrl.reporting.aggregators import Aggregator, EpisodeAggregator, Means, Timer
 from briskrl.reporting.loggers import JsonLinesLogger, Logger
-from briskrl.state import Stateful
+from briskrl.state import State, Stateful
 from briskrl.storage.folder import Summary
 from briskrl.storage.verdict import Verdict
 
 
 class UnseenInfos:
-    """Names each key of `step_infos` that the first episodes lack. It may be rare, or misspelt."""
+    """Refuses a key of `step_infos` that no info of the first episodes has."""
 
     _EPISODES = 20
 
     def __init__(self, keys: Sequence[str]) -> None:
-        self._keys, self._seen, self._left = keys, set[str](), self._EPISODES if keys else 0
+        self._keys, self._seen, self._left = keys, set[str](), self._EPISODES
+
+    def _missing(self) -> list[str]:
+        return [key for key in self._keys if SUM + key not in self._seen]
 
     def update(self, episodes: Sequence[Episode]) -> None:
-        if self._left <= 0:
+        if not self._missing():
             return
         self._seen.update(str(key) for episode in episodes for key in episode.info)
         self._left -= len(episodes)
-        for key in self._keys:
-            if self._left <= 0 and SUM + key not in self._seen:
-                warn(
-                    f"step_infos names {key!r}, but no info of the first {self._EPISODES} episodes"
-                    f" had it, so it is 0 so far.{did_you_mean(key, self._seen - {key})}"
-                )
+        if self._left <= 0 and (missing := self._missing()):
+            hint = did_you_mean(missing[0], self._seen - {missing[0]})
+            raise UserError(
+                f"step_infos names {missing[0]!r}, but no info of {self._EPISODES} episodes has had"
+                f" it.{hint or ' If it is rare, give it as 0 in the other steps.'}"
+            )
+
+    def state_dict(self) -> State:
+        return {"given": [key for key in self._keys if SUM + key in self._seen]}
+
+    def load_state_dict(self, state: State) -> None:
+        self._seen = {SUM + key for key in state["given"]}
 
 
 class Metrics:
@@ -78,6 +87,7 @@ class Metrics:
             "replays": self._replays,
             "means": self.means,
             "timer": self.timer,
+            "step_infos": self._unseen,
         }
         if hasattr(self._infos, "state_dict"):
             parts["infos"] = cast(Stateful, self._infos)

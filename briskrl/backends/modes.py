@@ -1,5 +1,6 @@
 """Call a module's `train` and `eval`; or, where those only set flags, set the flags."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,8 +8,8 @@ from torch import nn
 
 from briskrl.backends.checks import Checks
 
-_SETTERS = (nn.Module.__setattr__, nn.RNNBase.__setattr__)
-_METHODS = (nn.Module.train, nn.Module.eval, nn.Module.children)
+_methods_of = operator.attrgetter("train", "eval", "children", "__setattr__")
+_PLAIN_METHODS = {_methods_of(nn.Module), _methods_of(nn.RNNBase)}
 
 
 class Modes:
@@ -26,11 +27,10 @@ class Modes:
         self._version = -1
 
     def _only_sets_flags(self) -> bool:
-        kinds: set[type[nn.Module]] = set(map(type, self._modules))
-        return all(
-            (kind.train, kind.eval, kind.children) == _METHODS and kind.__setattr__ in _SETTERS
-            for kind in kinds
-        ) and not any("train" in each or "eval" in each for each in self._attributes)
+        methods = set(map(_methods_of, set(map(type, self._modules))))
+        return methods <= _PLAIN_METHODS and not any(
+            "train" in each or "eval" in each for each in self._attributes
+        )
 
     def set(self, is_training: bool) -> None:
         checks = self._checks

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from briskrl.acting import Acting
-from briskrl.agents import Agent
-from briskrl.backends.checks import History
+from briskrl.agents import Agent, noise_layout_of
+from briskrl.backends.checks import Checks, History
 from briskrl.backends.engine import BackendOptions, Engine
 from briskrl.backends.inference import greedy, sampling
 from briskrl.definitions import is_library
+from briskrl.interfaces import Actor
+from briskrl.rollouts import RolloutStorage
 
 if TYPE_CHECKING:
     from briskrl.backends.tape.taped import Taped
@@ -33,9 +35,8 @@ class StockTape:
     """
 
     def __init__(self, agent: Agent, forward: Function, inputs: Arrays) -> None:
-        is_stock = all(is_library(type(each)) for each in agent.modules())
-        uses_tape = is_stock and Engine(agent, None, BackendOptions()).uses_tape
-        self._tape = _record(agent, forward, inputs) if uses_tape else None
+        rows = {name: each[None] for name, each in inputs.items()}
+        self._tape = _record(agent, forward, rows) if _may_be_recorded(agent) else None
 
     def __call__(self) -> Arrays | None:
         """Return the results, which the next call overwrites; or None, if PyTorch must do it."""
@@ -50,12 +51,16 @@ class StockTape:
         return None if tape.play(0) else {name: each[0] for name, each in tape.results.items()}
 
 
-def _record(agent: Agent, forward: Function, inputs: Arrays) -> "Taped":
+def _may_be_recorded(agent: Agent) -> bool:
+    is_stock = all(is_library(type(each)) for each in agent.modules())
+    return is_stock and Engine(agent, None, BackendOptions()).uses_tape
+
+
+def _record(agent: Agent, forward: Function, rows: Arrays, **options: Any) -> "Taped":
     from briskrl.backends.tape.recording import Step  # only now is LLVM loaded
     from briskrl.backends.tape.taped import Taped
 
-    rows = {name: each[None] for name, each in inputs.items()}
-    return Taped(Step(torch.no_grad()(forward), agent), rows, History("the policy"))
+    return Taped(Step(torch.no_grad()(forward), agent), rows, History("the policy"), **options)
 
 
 class TapeDecisions:
@@ -81,3 +86,58 @@ class TapeDecisions:
         if results := tape():
             return results["actions"].copy(), results["next_states"].copy()
         return self._acting.act(observations, state, starts, noise)
+
+
+@runtime_checkable
+class TapedActor(Actor, Protocol):
+    """An actor beside whose tape a simulator's can be played."""
+
+    tape: "Taped"
+    checks: Checks
+
+
+class StockActor:
+    """A `TapedActor` for evaluation.
+
+    Attributes:
+        noise: for each step of the next rollout, unless it is deterministic. The caller fills it.
+    """
+
+    tape: "Taped"
+
+    def __init__(self, agent: Agent, rollouts: RolloutStorage, deterministic: bool) -> None:
+        self._acting, self._rollouts, self.checks = Acting(agent), rollouts, Checks()
+        width = noise_layout_of(agent).width
+        self.noise = np.zeros((rollouts.steps, rollouts.num_envs, width), np.float32)
+        self._fields = {name: each.numpy() for name, each in rollouts.observations.items()}
+        for name, example in rollouts.layout.example().items():
+            self._fields[name][0] = example
+        self._states, self._starts = rollouts.states.numpy(), rollouts.starts.numpy()
+        self._actions, self._is_deterministic = rollouts.actions.numpy(), deterministic
+        self._is_usable = _may_be_recorded(agent)
+        if self._is_usable:
+            rows = self._fields | {"states": self._states, "starts": self._starts}
+            rows |= {} if deterministic else {"noise": self.noise}
+            forward = partial(greedy if deterministic else sampling, self._acting)
+            results = {"actions": self._actions, "next_states": self._states[1:]}
+            self.tape = _record(agent, forward, rows, results=results, hoists=True)
+
+    def begin_pass(self) -> bool:
+        """Return whether it can be used."""
+        if self._is_usable:
+            self.tape.prepare()
+            self._is_usable = not (self.tape.obstacle or self.tape.recording.has_users_code)
+            self.checks.frames += 10**9  # so that the simulator is due for a check
+        return self._is_usable
+
+    def begin(self, noise: np.ndarray) -> None:
+        self.tape.history.count(self._rollouts.steps)
+
+    def act(self, step: int, envs: slice | None = None) -> np.ndarray | None:
+        if self.tape.play(step):
+            seen = {name: each[step] for name, each in self._fields.items()}
+            given = self._states[step], self._starts[step]
+            noise = None if self._is_deterministic else self.noise[step]
+            self._actions[step], self._states[step + 1] = self._acting.act(seen, *given, noise)
+        actions: np.ndarray = self._actions[step]
+        return actions

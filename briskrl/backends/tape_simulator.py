@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from briskrl.backends.checks import History
+from briskrl.backends.stock_tape import TapedActor
 from briskrl.backends.tape.obstacles import Obstacle
 from briskrl.backends.tape.simulator.contents import Contents
 from briskrl.backends.tape.simulator.tapes import INFOS, Stepping, Tapes, WayTape
-from briskrl.backends.tape_actor import TapeActor
 from briskrl.errors import notify_once
 
 # Takes the first of some steps and their end, their facts, and an array with each step's infos.
@@ -21,7 +21,7 @@ _STEPS_PER_CREDIT = 20  # recording a simulator costs that many times what a `Hi
 class SimulatorPlayer:
     """Whether a step is on the tape depends only on the simulator, so a resume decides the same."""
 
-    def __init__(self, step: Stepping, actor: TapeActor, history: History) -> None:
+    def __init__(self, step: Stepping, actor: TapedActor, history: History) -> None:
         self._step, self._actor, self._history = step, actor, history
         actor.checks.longest_period = history.checks.period
         self._known: list[Tapes] = []

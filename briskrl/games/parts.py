@@ -10,7 +10,7 @@ from briskrl.backends.engine import IN_PYTORCH
 from briskrl.envs.contract import Envs
 from briskrl.envs.pool import Pool
 from briskrl.episodes import Episode, SuccessCriterion
-from briskrl.errors import Mismatch, UserError, warn
+from briskrl.errors import Mismatch, UserError
 from briskrl.games.base_sampler import require_finite
 from briskrl.games.evaluation import GameEvaluation, game_metrics
 from briskrl.games.league import League
@@ -173,8 +173,6 @@ class GamePolicies(Policies):
 
     def describe(self) -> Iterator[str]:
         lineup, opponents = self.lineup, self._met_in_evaluation
-        if lineup.traits.warning:
-            warn(lineup.traits.warning)
         listed = "; ".join(
             f"{name} plays {_listed(x.agents)}" for name, x in lineup.policies.items()
         )

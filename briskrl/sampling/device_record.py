@@ -1,6 +1,7 @@
 """What the host must know of a rollout on a device: gathered there, and fetched in one copy."""
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -83,11 +84,15 @@ class StepRecords:
     """
 
     def __init__(self, device: torch.device) -> None:
-        # It is empty, and only makes `torch.cat` promote everything to the widest float.
-        self._widening = torch.zeros(0, dtype=widest_float(device), device=device)
+        self._device = device
         self.spans: list[tuple[int, Facts]] = []
         self.tensors: list[Tensor] = []
         self._rows: list[np.ndarray | None] = []
+
+    @cached_property
+    def _widening(self) -> Tensor:
+        """It is empty, and only makes `torch.cat` promote everything to the widest float."""
+        return torch.zeros(0, dtype=widest_float(self._device), device=self._device)
 
     def add(self, step: int, facts: Facts, infos: list[Tensor]) -> None:
         self.spans.append((step + 1, facts))

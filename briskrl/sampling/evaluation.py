@@ -31,6 +31,7 @@ class EvaluationSampler:
     Attributes:
         copies: how many of the environments play. If None, all.
         act: what takes the place of `Acting.act`.
+        shortcut: a quicker way to play episodes together. It may decline, with None.
     """
 
     agent: Agent
@@ -41,6 +42,7 @@ class EvaluationSampler:
     copies: int | None = None
     observer: Observer | None = None
     act: Callable[..., tuple[np.ndarray, np.ndarray]] | None = None
+    shortcut: Callable[["EvaluationSampler", Sequence[int]], list[Episode] | None] | None = None
 
     def play(self, seeds: Sequence[int], task: int = 0) -> list[Episode]:
         return [episode for turn in self.play_in_turns(seeds, task) for episode in turn]
@@ -54,7 +56,8 @@ class EvaluationSampler:
             for first in range(0, len(seeds), copies):
                 some = seeds[first : first + copies]
                 try:
-                    yield self._play_together(some)
+                    played = self.shortcut(self, some) if self.shortcut else None
+                    yield played or self._play_together(some)
                 except EnvFailure as failure:
                     seed = some[min(failure.envs[0], len(some) - 1)]
                     failure.where = f" (evaluation, seed {seed})"
@@ -69,17 +72,15 @@ class EvaluationSampler:
         buffers.seeds[:] = IDLE
         if self.observer:
             self.observer.begin(seeds)
-        # A generator per episode, so that a seed plays the same whatever is played beside it.
-        generators = [np.random.default_rng(derive_seed(seed, "actions")) for seed in seeds]
+        generators = action_generators(seeds)
         needed = noise_layout_of(self.agent)
         noise = None if self.deterministic else np.zeros((count, needed.width), np.float32)
         state, starts = np.zeros((count, self.agent.state_size), np.float32), np.zeros(count, bool)
         returns = np.zeros(count)
         ended: dict[int, Episode] = {}
-        # A simulator may hand out its terrains or tasks by index, so its whole batch is sampled.
         rows = list(range(len(seeds)))
         if envs.device and not self.observer:
-            rows = [(2 * row + 1) * count // (2 * len(seeds)) for row in rows]
+            rows = scored_rows(len(seeds), count)
         scored = set(rows)
         taken: list[np.ndarray] = []
         numbers = few_numbers_in(list(buffers.observations.values()))
@@ -121,3 +122,13 @@ class EvaluationSampler:
         return [
             ended.get(env) or episode_of(env, {}, False, envs.score_so_far(env)) for env in rows
         ]
+
+
+def action_generators(seeds: Sequence[int]) -> list[np.random.Generator]:
+    """One for each episode, so that a seed plays the same whatever is played beside it."""
+    return [np.random.default_rng(derive_seed(seed, "actions")) for seed in seeds]
+
+
+def scored_rows(episodes: int, num_envs: int) -> list[int]:
+    """A simulator may hand out its terrains or tasks by index, so its whole batch is sampled."""
+    return [(2 * row + 1) * num_envs // (2 * episodes) for row in range(episodes)]

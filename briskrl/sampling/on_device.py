@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from briskrl.backends.checks import Checks, History
+from briskrl.backends.stock_tape import TapedActor
 from briskrl.backends.tape.obstacles import Obstacle
 from briskrl.backends.tape.simulator.saving import Changes
 from briskrl.devices import generator_from, to_device
@@ -18,21 +19,19 @@ from briskrl.envs.adapters.gymnasium_vector import NO_FINAL, VectorEnvs
 from briskrl.envs.contract import EnvFailure
 from briskrl.episodes import Episode, SuccessCriterion
 from briskrl.errors import notify_once
-from briskrl.interfaces import Actor, DeviceActor, MobileActor
+from briskrl.interfaces import Actor, DeviceActor
 from briskrl.rollouts import Array, RolloutStorage, numpy_if_cpu
 from briskrl.sampling.checks import first_non_finite
 from briskrl.sampling.collector import ActionsNotFinite
 from briskrl.sampling.device_episodes import DeviceEpisodes
 from briskrl.sampling.device_record import StepRecords, fetch
 from briskrl.sampling.device_step import DeviceStep, as_previous_action
-from briskrl.sampling.scheduler import EpisodeScheduler
-from briskrl.seeding import HALF, derive_seed
+from briskrl.seeding import HALF
 from briskrl.spaces.noise import Noise, NoiseProcess
 from briskrl.spaces.observations import PREVIOUS_ACTION
 from briskrl.state import State
 
 if TYPE_CHECKING:
-    from briskrl.backends.tape_actor import TapeActor
     from briskrl.backends.tape_simulator import SimulatorPlayer
 
 # Going to the tape and back costs more than a step in PyTorch. So a rollout stays in PyTorch once
@@ -49,6 +48,7 @@ class DeviceSampler:
     the simulator on the tape if it can.
 
     Args:
+        seed: of the actions' noise, and of the simulator's seeds.
         stagger_steps: if not 0, the simulator's step counters start spread over this many.
     """
 
@@ -56,7 +56,7 @@ class DeviceSampler:
         self,
         envs: VectorEnvs,
         rollouts: RolloutStorage,
-        scheduler: EpisodeScheduler,
+        seed: int,
         criterion: SuccessCriterion,
         stagger_steps: int = 0,
         noise: Noise | None = None,
@@ -67,7 +67,6 @@ class DeviceSampler:
         self.env_seconds, self.metrics = 0.0, dict[str, float]()
         self._device, self._stagger_steps = envs.device, stagger_steps
         self._step = DeviceStep(envs, rollouts)
-        seed = derive_seed(scheduler.run_seed, scheduler.rank, "actions")
         self._generator = np.random.default_rng(seed)
         self._noise = noise or envs.layout.actions.noise
         self._noise_process = NoiseProcess(self._noise, self._generator, envs.num_envs)
@@ -94,16 +93,16 @@ class DeviceSampler:
                 )
 
     def restart(self) -> None:
-        self._reset(HALF + int(self._generator.integers(HALF)))
+        self.reset(HALF + int(self._generator.integers(HALF)), self._criterion)
 
-    def _reset(self, seed: int) -> None:
+    def reset(self, seed: int, criterion: SuccessCriterion) -> None:
         envs, count = self.envs, self.envs.num_envs
         with envs.blaming("in reset"):
             self._present = self._step.observe_first(*envs.reset_source(seed))
         self._seed, self._first_actions = seed, cast(Tensor | None, None)
         self.rollouts.starts[-1], self._step.fillers[-1] = True, False
         keeps_success = envs.layout.encoding.success_rule == "any"
-        self._episodes = DeviceEpisodes(count, self._criterion, keeps_success)
+        self._episodes = DeviceEpisodes(count, criterion, keeps_success)
         if self._stagger_steps and envs.step_counters is not None:
             head_starts = np.arange(count) * self._stagger_steps // count
             envs.step_counters[:] = to_device(head_starts, self._device)
@@ -143,10 +142,10 @@ class DeviceSampler:
         """An actor of the user's own is asked as every sampler asks it."""
         self._actor, self._player = actor, None
         self._stays_on_device = isinstance(actor, DeviceActor) and actor.stays_on_device
-        if isinstance(actor, MobileActor) and self._device.type == "cpu":
+        if isinstance(actor, TapedActor) and self._device.type == "cpu":
             from briskrl.backends.tape_simulator import SimulatorPlayer  # it loads LLVM
 
-            self._player = SimulatorPlayer(self._step, cast("TapeActor", actor), self._history)
+            self._player = SimulatorPlayer(self._step, actor, self._history)
 
     def _step_in_pytorch(self, actor: Actor, step: int, records: StepRecords) -> None:
         if self._stays_on_device:
@@ -198,6 +197,8 @@ class DeviceSampler:
 
     def _truncated_finals(self) -> dict[str, Array]:
         truncated = numpy_if_cpu(self.rollouts.truncated)
+        if isinstance(truncated, np.ndarray) and not truncated.any():
+            return {}
         return {
             name: _where(truncated, numpy_if_cpu(field), 0)
             for name, field in self._step.finals.items()
@@ -308,7 +309,7 @@ class DeviceSampler:
         if not self._changes:
             return False
         rollouts = self.rollouts
-        self._reset(saved["seed"])
+        self.reset(saved["seed"], self._criterion)
         self._first_actions = saved["first_actions"]
         if self._first_actions is not None:
             rollouts.actions[0], self._step.fillers[0] = self._first_actions, False

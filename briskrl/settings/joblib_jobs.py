@@ -1,5 +1,6 @@
 """Let every running job of a joblib sweep save on a signal. joblib itself would kill them."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -23,6 +24,8 @@ def run_job(main: Callable[[DictConfig], object], cfg: DictConfig, launcher: int
     """In a process other than the launcher's, end an interrupted job as a failed one."""
     if os.getpid() == launcher or multiprocessing.parent_process() is None:
         return main(cfg)
+    if not gc.get_freeze_count():  # as in the launcher, so that the exit is quick
+        gc.freeze()
     if not _interruptions:
         try:
             return main(cfg)

@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import socket
+from itertools import chain
 from typing import NamedTuple
 
 import gymnasium as gym
@@ -13,6 +14,7 @@ from gymnasium import spaces
 
 from briskrl import Callback, UserError, train
 from briskrl.sampling.device_step import DeviceStep
+from briskrl.sampling.evaluation import EvaluationSampler
 from examples.batched_env import Pucks
 from examples.tensor_envs import CartPoles, Pendulums
 from tests.devices import simulators
@@ -505,3 +507,33 @@ def test_the_examples_start_as_gymnasiums_do(ours, name):
     theirs = np.array([single.reset(seed=seed)[0] for seed in range(2000)])
     quantiles = [np.quantile(x, [0, 0.2, 0.8, 1], axis=0) for x in (ours(2000).reset(0)[0], theirs)]
     assert quantiles[0] == pytest.approx(quantiles[1], abs=0.08 * theirs.max().item())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"eval_deterministic": False, "recurrent": "gru", "recurrent_size": 4},
+        {"env": CartPoles, "eval_steps": 9, "success_return": 5},
+        {"env": Pendulums, "eval_steps": 130, "eval_episodes": 2},
+        {"env": PARTLY["a reset by count"], "step_infos": ["age"], "eval_episodes": 7},
+        {"env": simulators.NextStep},
+    ],
+)
+def test_evaluation_gives_pytorchs_episodes(fit, monkeypatch, settings):
+    passes, play = [], EvaluationSampler.play
+    monkeypatch.setattr(EvaluationSampler, "play", lambda *x: passes.append(play(*x)) or passes[-1])
+    settings = SMALL | {"env": Walk, "eval_interval": 10**6, "eval_episodes": 3} | settings
+    fit(backend="torch", **settings)
+    theirs, passes[:] = list(passes), []
+    monkeypatch.delattr(EvaluationSampler, "_play_together")
+    fit(backend="fused", **settings)
+    assert len(theirs) >= 2
+    for one, other in zip(chain(*passes), chain(*theirs), strict=True):
+        assert (one.length, one.success, one.finished) == (
+            other.length,
+            other.success,
+            other.finished,
+        )
+        facts = [(each.return_, each.info, each.actions) for each in (one, other)]
+        torch.testing.assert_close(*facts, rtol=1e-3, atol=1e-3)

@@ -1,6 +1,7 @@
 """Whole runs on games: policies, opponents, evaluation, loading and resuming."""
 
 import csv
+import importlib
 import random
 
 import numpy as np
@@ -12,6 +13,7 @@ from open_spiel.python.algorithms.exploitability import exploitability
 from pettingzoo.utils.wrappers import MultiEpisodeEnv
 
 from briskrl import Trainer, UserError, load_policy
+from briskrl.envs.games.pettingzoo import ParallelGame
 from briskrl.games.league import League
 from tests.games.tasks import Nim, ParallelLedger, Signal, TurnLedger
 from tests.helpers import Crash, KillAt, Watch, checkpoint_of, have_same_weights, timeless_rows
@@ -130,7 +132,7 @@ def test_no_reward_is_lost_where_a_wrapper_joins_several_rounds(fit):
     assert {(each.agent, each.return_) for each in watch.episodes} == {("first", 3), ("second", -3)}
 
 
-def test_rewards_that_last_does_not_give_are_pointed_out(fit, capsys):
+def test_rewards_that_last_does_not_give_are_refused(fit, capsys):
     class Forgetful(Nim):
         def step(self, action):
             super().step(action)
@@ -139,8 +141,9 @@ def test_rewards_that_last_does_not_give_are_pointed_out(fit, capsys):
     fit(env=Nim, num_frames=1, self_play={"share": 0.5})
     said = capsys.readouterr().err
     assert "last()" not in said and "nothing uses self_play.share" in said
-    fit(env=Forgetful, num_frames=1)
-    assert "but last() gives 0" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"but last\(\) gives 0"):
+        fit(env=Forgetful, num_frames=1)
+    assert fit(env=Forgetful, num_frames=1, env_conventions=False)["status"] == "finished"
 
 
 RESUMED = {
@@ -326,3 +329,18 @@ def test_what_cannot_work_is_refused(fit, settings, message):
 
 def test_a_run_on_one_agent_records_no_key_of_games(fit):
     assert "self_play" not in (fit(num_frames=1)["dir"] / "config.yaml").read_text()
+
+
+@pytest.mark.parametrize("name", ["mpe/simple_spread-v4", "mpe/simple_world_comm-v3"])
+def test_a_stock_game_is_stepped_as_its_parallel_wrapper_would(name):
+    importlib.import_module("mpe2")
+    ours, theirs = (pettingzoo.make("parallel", name) for _ in range(2))
+    game = ParallelGame(ours)
+    assert game._step != ours.step
+    for seed in range(2):
+        ours.reset(seed=seed)
+        theirs.reset(seed=seed)
+        while theirs.agents:
+            actions = {key: len(key) * seed % 5 for key in theirs.agents}
+            np.testing.assert_equal(game._step(actions), theirs.step(actions))
+            assert ours.agents == theirs.agents

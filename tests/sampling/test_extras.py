@@ -368,11 +368,9 @@ def test_a_misspelt_name_is_refused(fit, backend):
 
 @SLOW
 @pytest.mark.parametrize("settings", [{"env": Counting}, vector("NextStep")])
-def test_a_key_that_no_info_has_is_named(fit, settings, capsys):
-    fit(**SHORT | settings | {"step_infos": ["cost", "costs"]})
-    (line,) = [each for each in capsys.readouterr().err.splitlines() if "step_infos names" in each]
-    assert "names 'costs'" in line
-    assert line.endswith("Did you mean cost?")
+def test_a_key_that_no_info_has_is_refused(fit, settings):
+    with pytest.raises(UserError, match=r"names 'costs'.*Did you mean cost\?"):
+        fit(**SHORT | settings | {"step_infos": ["cost", "costs"]})
 
 
 class Doubling(Watch):

@@ -7,8 +7,11 @@ those are as they were, it needs no check, which would take a hundred times as l
 import types
 from collections.abc import Iterable, Mapping
 
+import numpy as np
 import torch
 
+from briskrl.backends.tape.native import bridge
+from briskrl.backends.tape.native.library import entry_point
 from briskrl.backends.tape.obstacles import is_library
 
 Namespace = Mapping[str, object]
@@ -28,15 +31,18 @@ class Libraries:
                 self._watched.append((each, used := list(every_name & each.keys())))
                 modules = (x for x in map(each.get, used) if isinstance(x, types.ModuleType))
                 waiting += [vars(x) for x in modules if is_library(x.__name__)]
+        self._namespaces = [each for each, _ in self._watched]
         self.accept()
-
-    def _now(self) -> list[object]:
-        return [[len(each), *map(id, map(each.get, names))] for each, names in self._watched]
 
     def accept(self) -> None:
         """Take them to be right as they are now."""
-        self._alive = [list(map(each.get, names)) for each, names in self._watched]
-        self._before = self._now()
+        found = [(each, name) for each, names in self._watched for name in names if name in each]
+        self._sizes = list(map(len, self._namespaces))
+        self._values = [each[name] for each, name in found]  # which keeps them alive
+        rows = [(bridge.ITEM, id(each), id(name), id(each[name])) for each, name in found]
+        self._table = np.array(rows, np.int64)
+        self._count_same = entry_point("check", self._table)
 
     def are_unchanged(self) -> bool:
-        return self._now() == self._before
+        count = len(self._table)
+        return self._count_same(count) == count and self._sizes == list(map(len, self._namespaces))

@@ -60,10 +60,9 @@ class Form(Generic[Kind]):
             wanted = dict(enumerate([*flat.parameters, *self.strangers]))
             wanted = {position: each for position, each in wanted.items() if each.requires_grad}
             edges = get_gradient_edge(loss), list(map(get_gradient_edge, wanted.values()))
-            one = torch.ones_like(loss)
         # Given edges and no tensors, autograd lets the check see the calls that hooks make.
         with torch.autograd.set_multithreading_enabled(False):  # or their Python would go unseen
-            found = torch.autograd.grad(*edges, one, allow_unused=True)
+            found = torch.autograd.grad(*edges, allow_unused=True)
         gradients = {REPORT: results[REPORT]}
         for (position, each), slope in zip(wanted.items(), found, strict=True):
             slope = torch.zeros_like(each) if slope is None else slope

@@ -2,7 +2,9 @@
 
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from gymnasium import spaces
@@ -15,6 +17,8 @@ from briskrl.errors import UserError
 from briskrl.spaces.observations import MASK_KEY
 from briskrl.spaces.tree import Space
 from briskrl.spaces.values import as_flag, as_number
+
+_STOCK_PACKAGES = ("pettingzoo.", "mpe2.")
 
 
 def adapt_pettingzoo(env: Any) -> Game:
@@ -90,16 +94,16 @@ class TurnBasedGame(_PettingZooGame):
                 self.stated[self._seat(key)] += as_number(reward, "the reward")
         self._advance()
 
-    def about_rewards(self) -> str | None:
-        """Return a warning if the steps' `rewards` do not add up to what `last()` has given."""
+    def check_rewards(self) -> None:
+        """Refuse a game whose steps' `rewards` do not add up to what `last()` has given."""
         for name, stated, given in zip(self.agents, self.stated or (), self.returns, strict=False):
             if not math.isclose(stated, given, rel_tol=1e-4, abs_tol=1e-6):
-                return (
+                raise UserError(
                     f"in a random game, {name}'s `rewards` add up to {stated:g}, but last() gives"
-                    f" {given:g}, and that is what counts. In step, set the mover's"
-                    " _cumulative_rewards to 0, set every reward, and call _accumulate_rewards()."
+                    f" {given:g}. In step, set the mover's _cumulative_rewards to 0, set every"
+                    " reward, and call _accumulate_rewards(). If last() is right, give"
+                    " env_conventions=false."
                 )
-        return None
 
     def _advance(self) -> None:
         env = self.env
@@ -197,10 +201,35 @@ class _Rules:
         return view
 
 
+def _step_in_turns(wrapper: Any, actions: Mapping[object, Any]) -> tuple[Any, ...]:
+    """Do what PettingZoo's `aec_to_parallel_wrapper.step` does, in two thirds of its time.
+
+    That one computes each observation twice, and reads each reward through every wrapper.
+    """
+    game, totals = wrapper.aec_env, defaultdict[object, Any](int)
+    for _ in game.agents:
+        game.step(actions[game.agent_selection])
+        for key, reward in game.rewards.items():
+            totals[key] += reward
+    terminations, truncations, infos = map(dict, (game.terminations, game.truncations, game.infos))
+    observations = {key: game.observe(key) for key in game.agents}
+    finished = {key for flags in (terminations, truncations) for key in flags if flags[key]}
+    while finished and game.agents and game.agent_selection in finished:
+        game.step(None)
+    wrapper.agents = game.agents
+    return observations, totals, terminations, truncations, infos
+
+
 class ParallelGame(_PettingZooGame):
     """An agent acts while it is among `agents`, has not finished, and has been given a view."""
 
     is_turn_based = False
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        is_stock = all(type(each).__module__.startswith(_STOCK_PACKAGES) for each in layers(env))
+        is_converted = is_stock and type(env).__name__ == "aec_to_parallel_wrapper"
+        self._step = partial(_step_in_turns, env) if is_converted else env.step
 
     def reset(self, seed: int | None, options: object) -> None:
         result = self.env.reset(seed=seed, **({} if options is None else {"options": options}))
@@ -210,7 +239,7 @@ class ParallelGame(_PettingZooGame):
         self._advance(observations, {}, {}, {}, infos)
 
     def step(self, actions: Mapping[int, Any]) -> None:
-        result = self.env.step({self._keys[seat]: action for seat, action in actions.items()})
+        result = self._step({self._keys[seat]: action for seat, action in actions.items()})
         is_whole = isinstance(result, tuple | list) and len(result) == 5
         if not (is_whole and all(hasattr(each, "items") for each in result[:4])):
             raise UserError(

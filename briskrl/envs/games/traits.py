@@ -27,17 +27,16 @@ class GameTraits(NamedTuple):
     is_competitive: bool
     largest_return: float
     search_obstacle: str | None
-    warning: str | None
 
 
 class _RandomGames:
     """Each seat's return and moves in each game so far."""
 
-    def __init__(self, game: Game, record: GameRecord) -> None:
+    def __init__(self, game: Game, record: GameRecord, checks_rewards: bool) -> None:
+        self._checks_rewards = checks_rewards
         self._game, self._record, self._generator = game, record, np.random.default_rng(0)
         self.returns, self.moves = list[np.ndarray](), list[np.ndarray]()
         self.offers_masks = False
-        self.warning: str | None = None
 
     def play(self) -> None:
         game = self._game
@@ -52,7 +51,8 @@ class _RandomGames:
             self.offers_masks |= _step_at_random(game, self._record, self._generator)
             returns += game.rewards
         if isinstance(game, TurnBasedGame):
-            self.warning = self.warning or (game.about_rewards() if game.is_over else None)
+            if game.is_over and self._checks_rewards:
+                game.check_rewards()
             game.stated = None
         self.returns.append(returns)
         self.moves.append(moves)
@@ -94,15 +94,13 @@ class _RandomGames:
         return float(correlations.min()) if varies.any() else 0.0
 
 
-def examine(game: Game, record: GameRecord, seeks_conflict: bool = True) -> GameTraits:
-    games = _RandomGames(game, record)
+def examine(game: Game, record: GameRecord, follows_conventions: bool = True) -> GameTraits:
+    games = _RandomGames(game, record, follows_conventions)
     games.play()
     is_competitive = games.have_constant_sum() if game.is_zero_sum is None else game.is_zero_sum
-    is_competitive = is_competitive or (seeks_conflict and games.show_a_conflict())
+    is_competitive = is_competitive or (follows_conventions and games.show_a_conflict())
     obstacle = _search_obstacle(game, record)
-    return GameTraits(
-        record, games.offers_masks, is_competitive, game.largest_return, obstacle, games.warning
-    )
+    return GameTraits(record, games.offers_masks, is_competitive, game.largest_return, obstacle)
 
 
 def _step_at_random(game: Game, record: GameRecord, generator: np.random.Generator) -> bool:
