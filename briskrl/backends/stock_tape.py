@@ -95,6 +95,10 @@ class TapedActor(Actor, Protocol):
     tape: "Taped"
     checks: Checks
 
+    @property
+    def only_plays(self) -> bool:
+        """Whether in this rollout `act` does nothing else, for a step that the tape accepts."""
+
 
 class StockActor:
     """A `TapedActor` for evaluation.
@@ -104,6 +108,7 @@ class StockActor:
     """
 
     tape: "Taped"
+    only_plays = True
 
     def __init__(self, agent: Agent, rollouts: RolloutStorage, deterministic: bool) -> None:
         self._acting, self._rollouts, self.checks = Acting(agent), rollouts, Checks()

@@ -143,6 +143,10 @@ class TapeActor:
         self.checks.expect_changes()
         return self._in_pytorch.act(step, envs)
 
+    @property
+    def only_plays(self) -> bool:
+        return self._weights is None
+
     def _has_other_numbers(self) -> bool:
         recording = self.tape.recording
         numbers = recording.numbers

@@ -8,8 +8,10 @@ import numpy as np
 from briskrl.backends.checks import History
 from briskrl.backends.stock_tape import TapedActor
 from briskrl.backends.tape.obstacles import Obstacle
+from briskrl.backends.tape.program import alternating
 from briskrl.backends.tape.simulator.contents import Contents
 from briskrl.backends.tape.simulator.tapes import INFOS, Stepping, Tapes, WayTape
+from briskrl.backends.tape.taped import Taped
 from briskrl.errors import notify_once
 
 # Takes the first of some steps and their end, their facts, and an array with each step's infos.
@@ -90,9 +92,13 @@ class SimulatorPlayer:
         return tapes
 
     def _play(self, tapes: Tapes, first: int, note: Note) -> int:
-        act, end, way = self._actor.act, self._step.steps, tapes.ways[0]
+        actor, end, way = self._actor, self._step.steps, tapes.ways[0]
         step = start = first
-        while step < end and act(step) is not None:
+        while step < end:
+            if actor.only_plays:  # then one call plays until a tape declines
+                step = _alternate(actor.tape, way, step, end)
+            if step == end or actor.act(step) is None:
+                break
             other = _playing(tapes, way, step) if way.play(step) else way
             if other is None:
                 break
@@ -102,6 +108,11 @@ class SimulatorPlayer:
             step += 1
         note(start, step, way.facts, way.results[INFOS])
         return step
+
+
+def _alternate(acting: Taped, way: WayTape, step: int, end: int) -> int:
+    first, second = acting.table, way.table
+    return step if first is None or second is None else alternating(first, second, step, end)
 
 
 def _playing(tapes: Tapes, declined: WayTape, step: int) -> WayTape | None:

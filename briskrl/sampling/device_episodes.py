@@ -39,19 +39,19 @@ class DeviceEpisodes:
         columns_at: Callable[[list[int]], Iterator[Columns]],
     ) -> dict[tuple[int, int], Episode]:
         """Return those that have ended, by their step and environment. Arrays are (steps, envs)."""
-        terms = {_RETURN: rewards, _LENGTH: np.ones(rewards.shape)}
+        terms: dict[str, np.ndarray | int] = {_RETURN: rewards, _LENGTH: 1}
         given = {key for each in facts for key in each.extras}
         terms |= {SUM + k: x for k, x in extras.items() if k in given or SUM + k in self._sums}
         if self._keeps_success:
             terms |= self._successes(facts, columns_at, len(rewards))
-        totals = {name: self._totals(name, each, ended) for name, each in terms.items()}
+        totals = self._totals(terms, ended)
 
         is_reported = ended & ~void
         if self.is_cut_short.any():
             is_reported &= ~(self.is_cut_short & (ended.cumsum(axis=0) == 1))
             self.is_cut_short &= ~ended.any(axis=0)
         steps, envs = np.nonzero(is_reported)
-        found = {name: each[steps, envs] for name, each in totals.items()}
+        found = dict(zip(terms, totals[:, envs, steps], strict=True))
         returns, lengths = found.pop(_RETURN).tolist(), found.pop(_LENGTH).astype(int).tolist()
         infos: list[Info] = [{} for _ in returns]
         if any(each.on_host or each.sizes for each in facts):
@@ -75,18 +75,21 @@ class DeviceEpisodes:
                 flags[step] = np.nan_to_num(columns.get((key,), 0)) != 0
         return found
 
-    def _totals(self, name: str, terms: np.ndarray, ended: np.ndarray) -> np.ndarray:
-        """Return each episode's sum at the step that ends it, and keep the sums that go on."""
-        steps = len(terms)
-        by_env = np.zeros((self._num_envs, steps + 1))  # the last is for an episode that goes on
-        by_env[:, :steps] = terms.T
-        by_env[:, 0] += self._sums.get(name, 0)
-        is_last = np.ones(by_env.shape, bool)
-        is_last[:, :steps] = ended.T
-        lasts, totals = np.flatnonzero(is_last), np.zeros(by_env.shape)
-        totals.flat[lasts] = np.add.reduceat(by_env.ravel(), np.append(0, lasts[:-1] + 1))
-        self._sums[name] = totals[:, steps].copy()
-        return totals.T
+    def _totals(self, terms: Mapping[str, np.ndarray | int], ended: np.ndarray) -> np.ndarray:
+        """Return each episode's sums at the step that ends it, and keep the sums that go on."""
+        steps = len(ended)
+        by_env = np.zeros((len(terms), self._num_envs, steps + 1))  # the last is for what goes on
+        for own, (name, each) in zip(by_env, terms.items(), strict=True):
+            own.T[:steps] = each
+            own[:, 0] += self._sums.get(name, 0)
+        is_last = np.ones(by_env.shape[1:], bool)
+        is_last.T[:steps] = ended
+        (lasts,), totals = is_last.ravel().nonzero(), np.empty(by_env.shape)
+        firsts = np.concatenate([[0], lasts[:-1] + 1])
+        flat = by_env.reshape(len(terms), -1)
+        totals.reshape(flat.shape)[:, lasts] = np.add.reduceat(flat, firsts, axis=1)
+        self._sums = dict(zip(terms, totals[:, :, steps].copy(), strict=True))
+        return totals
 
     def _episode(self, total: float, length: int, info: Info) -> Episode:
         if "episode" in info and (score := score_in(info)):

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 # Going to the tape and back costs more than a step in PyTorch. So a rollout stays in PyTorch once
 # the tape has declined these steps, and this share of its others.
 _DECLINED_STEPS, _DECLINED_SHARE = 2, 0.2
-_CHECK_PERIOD = 20_000  # frames. A check costs as much as playing some hundreds
+_CHECK_PERIOD = 50_000  # frames. A check costs as much as playing some hundreds
 
 
 class DeviceSampler:

@@ -97,6 +97,12 @@ class Player:
         )
         set_up(0)
 
+    @property
+    def table(self) -> np.ndarray | None:
+        """What `play` reads, if it is one native call."""
+        parts = self.program.stages[-1]
+        return self._tables[-1] if len(parts) == 1 and isinstance(parts[0], Stretch) else None
+
     def _link(self, part: Stretch | Call) -> Play:
         if isinstance(part, Call):
             flat = [
@@ -112,6 +118,12 @@ class Player:
         if part.threads > 1 and self._helpers:
             table[player.BOARD] = self._helpers.admit(self, table)
         return entry_point("play", table)
+
+
+def alternating(first: np.ndarray, second: np.ndarray, start: int, end: int) -> int:
+    """Play two players' tables in turn, for these steps. Return the first that fails, or `end`."""
+    record = np.array([first.ctypes.data, second.ctypes.data, end])
+    return entry_point("alternate", record)(start)
 
 
 def _in_turn(parts: list[Play]) -> Play:

@@ -63,6 +63,11 @@ class Taped(Recorded):
         return self._mismatches is None
 
     @property
+    def table(self) -> np.ndarray | None:
+        """The player's, if `play` now does no more than to play that."""
+        return self.player.table if self.player and self.play is self.player.play else None
+
+    @property
     def size(self) -> int:
         return self.player.program.arena_size if self.player else 0
 

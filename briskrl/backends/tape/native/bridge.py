@@ -28,7 +28,7 @@ def _python(name: str, *arguments: Value) -> Value:
 
 
 def define_bridge(module: ir.Module) -> None:
-    for name in ("play", "serve"):  # other Python threads run meanwhile
+    for name in ("play", "alternate", "serve"):  # other Python threads run meanwhile
         with function(module, f"{name}_from_python", 2) as boxed:
             numbers = [_python("PyLong_AsLongLong", each) for each in boxed]
             thread = _python("PyEval_SaveThread")

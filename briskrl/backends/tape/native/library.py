@@ -112,9 +112,14 @@ def _definition(name: str) -> _MethodDefinition:
     return _MethodDefinition(name.encode(), address_of(f"{name}_from_python"), takes_one_argument)
 
 
+_new_function = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+
+
 def entry_point(name: str, table: np.ndarray) -> Callable[[int], int]:
-    """Return `play`, `serve` or `check` for a table, which the caller must keep alive."""
-    kind = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    make = kind(("PyCFunction_NewEx", ctypes.pythonapi))
-    made: Callable[[int], int] = make(ctypes.addressof(_definition(name)), table.ctypes.data, None)
+    """Return one of bridge.py's functions for a table, which the caller must keep alive."""
+    made: Callable[[int], int] = _new_function(
+        ctypes.addressof(_definition(name)), table.ctypes.data, None
+    )
     return made

@@ -95,6 +95,15 @@ def define_player(module: ir.Module) -> None:
         finish_tasks(table, turn, None)
         give(_read(table, HAS_FAILED))
 
+    # It takes two tables and an end. It returns the first step at which either fails, or the end.
+    with function(module, "alternate", 2) as (record, first):
+        end = load(record + 16)
+        for step in loop(first, end):
+            for place in (0, 8):
+                with when(call("play", INT64, load(record + place), step).differs(0)):
+                    give(step)
+        give(end)
+
     with function(module, "serve", 2) as (board, thread):
         last_table, last_turn, looks = (Variable(integer(0)) for _ in range(3))
         with repeat_while(lambda: _read(board, IS_WANTED).differs(0) & (looks.get() < _PATIENCE)):
