@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import random
 import socket
 from itertools import chain
 from typing import NamedTuple
@@ -84,6 +85,11 @@ def uniform_draws(self):
     return place + 0.1 * torch.rand_like(place)
 
 
+def unused_draw(self):
+    like = torch.rand(self.num_envs, 5)
+    return torch.rand(*like.shape).argsort(dim=1)[:, :2] / 9
+
+
 def if_any(self, done):
     if done.any():
         Walk.renew(self, done)
@@ -117,6 +123,12 @@ def sorted_move(self, actions):
     assert (actions >= 0).all()
     Walk.move(self, actions)
     self.place = self.place.sort(dim=1).values
+
+
+class FinalsAtEndings(Walk):
+    def step(self, actions):
+        *outcome, info = super().step(actions)
+        return *outcome, info if (outcome[2] | outcome[3]).any() else {}
 
 
 class Pair(NamedTuple):
@@ -199,6 +211,8 @@ RECORDED = {
     "its own generator": walk(draw=own_generator),
     "many kinds of draw": walk(draw=many_draws),
     "uniform draws": walk(draw=uniform_draws),
+    "a draw that is not used": walk(draw=unused_draw),
+    "finals only at an ending": FinalsAtEndings,
     "if any": walk(renew=if_any),
     "if any, with normals": walk(renew=if_any, draw=many_draws),
     "a reset by mask": walk(renew=by_mask, draw=own_generator),
@@ -411,6 +425,15 @@ def in_numpy(self):
     return torch.tensor(np.random.default_rng(0).random((self.num_envs, 2))).float() / 2
 
 
+def seeding(self):
+    torch.manual_seed(3)
+    return Walk.draw(self)
+
+
+def in_python(self):
+    return Walk.draw(self) * random.Random(0).random()
+
+
 def by_weights(self):
     return torch.multinomial(torch.ones(self.num_envs, 3), 2).float() / 5
 
@@ -425,6 +448,8 @@ def by_weights(self):
         (SharedWithNumPy, "shares a tensor's memory with an array"),
         (walk(draw=in_doubles), "place as torch.float64"),
         (walk(draw=in_numpy), "draws random numbers outside torch"),
+        (walk(draw=seeding), "test_simulators.py:"),
+        (walk(draw=in_python), "draws random numbers outside torch"),
         (walk(draw=by_weights), "draws with multinomial"),
         (walk(renew=torch.inference_mode()(Walk.renew)), "place in inference mode"),
     ],
