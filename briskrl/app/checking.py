@@ -111,7 +111,7 @@ def _examine(router: Router) -> Iterator[Finding]:
         text = f"a step takes {_duration(sample.step_seconds)}. A trial run would need a second."
         yield Finding("note", "speed", text)
     elif can_rebuild or _can_build(one_env, task):
-        yield _trial_run(router, sample.step_seconds, envs.num_envs)
+        yield from _trial_run(router, sample.step_seconds, envs.num_envs)
     elif config["num_envs"] > 1:
         yield Finding("error", "instances", "a process can build only one. Set num_envs=1.")
     else:
@@ -160,6 +160,8 @@ def _about_resuming(
     def inexact(why: str) -> Finding:
         return Finding("warning", "resume", f"not exact: {why}")
 
+    if envs.device and envs.device.type == "cpu":
+        return Finding("note", "resume", "exact only if the environment is on the tape.")
     if not envs.seeds_each:
         return inexact("a vector environment starts fresh episodes. Give single environments.")
     if seed_episodes is False or (seed_episodes == "auto" and envs.seeding_is_costly):
@@ -213,7 +215,7 @@ def _about_workers(router: Router, task: object) -> Finding:
     return Finding("ok", "workers", "one can run it.")
 
 
-def _trial_run(router: Router, step_seconds: float, batch: int) -> Finding:
+def _trial_run(router: Router, step_seconds: float, batch: int) -> Iterator[Finding]:
     """Train for two rounds, with the user's settings, but shorter rollouts if steps are slow."""
     config = router.config
     count, steps = max(batch, config["num_envs"]), config["rollout_steps"]
@@ -226,13 +228,15 @@ def _trial_run(router: Router, step_seconds: float, batch: int) -> Finding:
         changes |= {"rollout_steps": steps, "minibatch_size": size, "num_minibatches": None}
     own, least = router.method.trial(count, affordable * count)
     changes, frames = changes | own, max(2 * steps * count, least)
-    with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
+    with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()) as said:
         router.replace(**changes, num_frames=frames, log_dir=Path(folder)).call("run")
         rows = [row for row in read_rows(Path(folder) / METRICS) if "time/update" in row]
     first, last = ({"frames": 0}, rows[0]) if len(rows) == 1 else (rows[0], rows[-1])
     seconds = sum(last[key] - first.get(key, 0) for key in ("time/collect", "time/update"))
     rate = (last["frames"] - first["frames"]) / seconds
-    return Finding(
+    if found := re.search(r"the environment (is on the tape|runs in PyTorch).*", said.getvalue()):
+        yield Finding("ok" if "tape" in found[1] else "note", "tape", found[0])
+    yield Finding(
         "ok",
         "speed",
         f"a step takes {_duration(step_seconds)}. A short trial run trained at about"

@@ -92,10 +92,13 @@ class EvaluationSuites:
             )
 
     def state_dict(self) -> State:
-        return {"envs": self.envs.own_states()}
+        passes = self.simulator_passes
+        return {"envs": self.envs.own_states(), "simulator": passes and passes.state_dict()}
 
     def load_state_dict(self, state: State) -> None:
         self._saved = state["envs"]
+        if self.simulator_passes:
+            self.simulator_passes.load_state_dict(state.get("simulator"))
 
     def sampler(
         self, agent: Agent, criterion: SuccessCriterion, max_steps: int, deterministic: bool

@@ -9,7 +9,7 @@ from briskrl.backends.checks import History
 from briskrl.backends.stock_tape import TapedActor
 from briskrl.backends.tape.obstacles import Obstacle
 from briskrl.backends.tape.program import alternating
-from briskrl.backends.tape.simulator.contents import Contents
+from briskrl.backends.tape.simulator.contents import Contents, name_of
 from briskrl.backends.tape.simulator.tapes import INFOS, Stepping, Tapes, WayTape
 from briskrl.backends.tape.taped import Taped
 from briskrl.errors import notify_once
@@ -29,8 +29,8 @@ class SimulatorPlayer:
         self._known: list[Tapes] = []
         self.has_begun, self._steps = False, 0
 
-    def play(self, first: int, note: Note) -> int:
-        """Act and step from this step on. Return the first that is left to PyTorch."""
+    def play(self, first: int, note: Note, is_enough: Callable[[int], bool] | None) -> int:
+        """Act and step from this step on. Return the first that it has not played."""
         history = self._history
         try:
             tapes = None if history.distrust else self._prepare()
@@ -41,7 +41,7 @@ class SimulatorPlayer:
             return first
         if tapes.queue:
             tapes.queue.fill()
-        step = self._play(tapes, first, note)
+        step = self._play(tapes, first, note, is_enough)
         if step > first:  # else its integers may have been too large for floats
             tapes.give_back()
         if tapes.queue:
@@ -66,7 +66,7 @@ class SimulatorPlayer:
         return tapes if tapes.ways else None
 
     def _tapes_for(self, now: Contents) -> Tapes:
-        cause = "what it holds keeps changing"
+        cause = None
         for tapes in self._known:
             if tapes.contents.layout == now.layout:
                 tapes.take(now)
@@ -79,7 +79,8 @@ class SimulatorPlayer:
                 cause = obstacles[0]
                 break
         if self.has_begun:
-            self._history.charge(cause)
+            path = now.first_difference(self._known[0].contents) if self._known else None
+            self._history.charge(cause or f"{name_of(path or ())} keeps changing its size or type")
         tapes = Tapes(self._step, now, self._history)
         if not tapes.ways and not any(way.ways for way in self._known):
             raise Obstacle.again(tapes.obstacles[0])
@@ -91,11 +92,13 @@ class SimulatorPlayer:
             notify_once(_describe(tapes))
         return tapes
 
-    def _play(self, tapes: Tapes, first: int, note: Note) -> int:
+    def _play(
+        self, tapes: Tapes, first: int, note: Note, is_enough: Callable[[int], bool] | None
+    ) -> int:
         actor, end, way = self._actor, self._step.steps, tapes.ways[0]
         step = start = first
-        while step < end:
-            if actor.only_plays:  # then one call plays until a tape declines
+        while step < end and not (is_enough and is_enough(step)):
+            if actor.only_plays and not is_enough:  # then one call plays until a tape declines
                 step = _alternate(actor.tape, way, step, end)
             if step == end or actor.act(step) is None:
                 break

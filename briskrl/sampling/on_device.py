@@ -1,6 +1,7 @@
 """Collect rollouts from a simulator whose batch is made of tensors, without leaving its device."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
@@ -81,16 +82,20 @@ class DeviceSampler:
         rollouts.shuffles_on_device = rollouts.device.type != "cpu"
 
     def start(self) -> None:
-        with suppress(Obstacle):
-            self._changes = Changes(self.envs.env)
-        saved, self._saved = self._saved, None
-        self._was_brought_back = bool(saved and self._bring_back(saved))
-        if not self._was_brought_back:
+        if not self.take_up():
             self.restart()
             if self._steps_done:
                 notify_once(
                     "a simulator's episodes are not saved, so every environment starts a fresh one."
                 )
+
+    def take_up(self) -> bool:
+        """Begin to follow the simulator. Return whether any state that was loaded is back in it."""
+        with suppress(Obstacle):
+            self._changes = Changes(self.envs.env) if self._device.type == "cpu" else None
+        saved, self._saved = self._saved, None
+        self._was_brought_back = bool(saved and self._bring_back(saved))
+        return self._was_brought_back
 
     def restart(self) -> None:
         self.reset(HALF + int(self._generator.integers(HALF)), self._criterion)
@@ -108,10 +113,14 @@ class DeviceSampler:
             envs.step_counters[:] = to_device(head_starts, self._device)
             self._episodes.is_cut_short = head_starts > 0
         envs.reset_watch.restart()
+        self._note_what_a_resume_repeats()
 
     # On the device
 
-    def collect(self, actor: Actor) -> list[Episode]:
+    def collect(
+        self, actor: Actor, is_enough: Callable[[int], bool] | None = None
+    ) -> list[Episode]:
+        """Fill the rollout; or only the steps before the first for which it `is_enough`."""
         rollouts, records = self.rollouts, StepRecords(self._device)
         if actor is not self._actor:
             self._meet(actor)
@@ -122,20 +131,24 @@ class DeviceSampler:
         noise, self._step.seconds = self._draw_noise(), 0.0
         actor.begin(noise if self._stays_on_device else noise.cpu().numpy())  # type: ignore[arg-type]
         step = declined = 0
-        while step < rollouts.steps:
+
+        def goes_on() -> bool:
+            return step < rollouts.steps and not (is_enough and is_enough(step))
+
+        while goes_on():
             # A first step often adds attributes to the simulator, so it is never recorded.
             is_worth_it = declined <= _DECLINED_STEPS + _DECLINED_SHARE * step
             if self._player and self._first_actions is not None and is_worth_it:
                 started = perf_counter()
-                step = self._player.play(step, records.add_many)
+                step = self._player.play(step, records.add_many, is_enough)
                 self._step.seconds += perf_counter() - started
-            if step < rollouts.steps:
+            if goes_on():
                 self._step_in_pytorch(actor, step, records)
                 step, declined = step + 1, declined + 1
         for name, field in rollouts.observations.items():  # a callback may edit the rollout's
-            self._present[name].copy_(field[-1])
-        self._finish(records)
-        self._steps_done, self.env_seconds = self._steps_done + rollouts.steps, self._step.seconds
+            self._present[name].copy_(field[step])
+        self._finish(records, step)
+        self._steps_done, self.env_seconds = self._steps_done + step, self._step.seconds
         return list(self.ended_at.values())
 
     def _meet(self, actor: Actor) -> None:
@@ -156,7 +169,12 @@ class DeviceSampler:
             records.add(step, *self._step(step))
         if self._first_actions is None:
             self._first_actions = self.rollouts.actions[step].clone()
+            self._note_what_a_resume_repeats()
         self._history.checks.expect_changes()
+
+    def _note_what_a_resume_repeats(self) -> None:
+        if self._changes:
+            self._changes.note_what_a_resume_repeats()
 
     def _draw_noise(self) -> Tensor:
         noise, device, steps = self._noise, self.rollouts.device, self.rollouts.steps
@@ -169,15 +187,16 @@ class DeviceSampler:
 
     # On the host
 
-    def _finish(self, records: StepRecords) -> None:
+    def _finish(self, records: StepRecords, steps: int) -> None:
         rollouts, faults, watch = self.rollouts, self._step.layout.faults, self.envs.reset_watch
         flags = rollouts.starts[1:], rollouts.truncated, self._step.fillers[:-1]
         own = [rollouts.rewards, *flags, self._sum_of_floats(), *faults.values()]
         own += self._step.extras.values()
         fetched = fetch([*(each.to(self._device) for each in own), *records.tensors])
-        rewards, total = fetched[0], fetched[4]
-        ended, truncated, void = (each.astype(bool) for each in fetched[1:4])
-        extras = dict(zip(self._step.extras, fetched[5 + len(faults) :], strict=False))
+        rewards, total = fetched[0][:steps], fetched[4]
+        ended, truncated, void = (each[:steps].astype(bool) for each in fetched[1:4])
+        pairs = zip(self._step.extras, fetched[5 + len(faults) :], strict=False)
+        extras = {key: each[:steps] for key, each in pairs}
         for message, applies in zip(faults, fetched[5:], strict=False):
             if applies:
                 raise EnvFailure(range(rollouts.num_envs), message)
@@ -188,7 +207,7 @@ class DeviceSampler:
         with self.envs.blaming("in step"):
             for row in () if watch.is_satisfied else ended:
                 watch.see(row)
-        rollouts.void[:] = void
+        rollouts.void[:steps] = void
         rollouts.extras.update(self._step.extras)
         self._store_finals(ended & ~void, truncated, gave_final)
         facts = [each for _, each in records.spans]
@@ -266,9 +285,7 @@ class DeviceSampler:
 
     @property
     def saves_episodes(self) -> bool:
-        """Only a recording shows that all of a simulator's state is in what can be saved."""
-        is_recorded = self._was_brought_back or (self._player and self._player.has_begun)
-        return bool(self._changes and is_recorded)
+        return self._simulator_state() is not None
 
     def state_dict(self) -> State:
         return {
@@ -280,11 +297,9 @@ class DeviceSampler:
         }
 
     def _simulator_state(self) -> State | None:
-        if not (self._changes and self.saves_episodes):
-            return None
-        try:
-            changes = self._changes.state_dict()
-        except Obstacle:  # it has gained something that cannot be copied
+        """Only a recording shows that all of a simulator's state is in what can be saved."""
+        is_recorded = self._was_brought_back or (self._player and self._player.has_begun)
+        if not (is_recorded and self._changes and (changes := self._changes.state_dict())):
             return None
         rollouts = self.rollouts
         return {
@@ -315,6 +330,7 @@ class DeviceSampler:
             rollouts.actions[0], self._step.fillers[0] = self._first_actions, False
             with self.envs.blaming("in step"):
                 self._step(0)
+            self._note_what_a_resume_repeats()
         if not self._changes.load_state_dict(saved["changes"]):
             return False
         for name, field in self._present.items():

@@ -20,7 +20,7 @@ from examples.batched_env import Pucks
 from examples.tensor_envs import CartPoles, Pendulums
 from tests.devices import simulators
 from tests.devices.test_simulators import Choices
-from tests.helpers import Watch, checkpoint_of
+from tests.helpers import Watch, checkpoint_of, rows
 
 ON_THE_TAPE = "the environment is on the tape"
 SMALL = {"num_envs": 3, "rollout_steps": 40, "minibatch_size": 120, "ppo_epoch": 1}
@@ -112,6 +112,12 @@ def by_indices(self, done):
     if len(indices) > 0:
         self.place[indices], self.age[indices] = torch.randn(len(indices), 2) / 9, 0
         self.stride = 0.3 + 0.01 * len(indices)
+
+
+def as_isaac_lab(self, done):
+    indices = done.nonzero(as_tuple=False).squeeze(-1)
+    if len(indices) > 0 or len(torch.where(done)[0]):
+        self.place[indices], self.age[indices] = 0.1, 0
 
 
 def noisy_move(self, actions):
@@ -229,6 +235,7 @@ RECORDED = {
 PARTLY = {
     "a reset by count": walk(renew=by_count),
     "a reset by indices": walk(renew=by_indices),
+    "as Isaac Lab": walk(renew=as_isaac_lab),
     "noise and a reset": walk(renew=if_any, move=noisy_move),
 }
 
@@ -442,7 +449,7 @@ def by_weights(self):
     ("env", "reason"),
     [
         (Counts, "its step changes Python state, steps"),
-        (Remote, "it holds a socket, ends.0"),
+        (Remote, "it holds a socket, ends,"),
         (walk(move=native_move), "test_simulators.py:"),
         (Closure, "through a closure"),
         (SharedWithNumPy, "shares a tensor's memory with an array"),
@@ -562,3 +569,71 @@ def test_evaluation_gives_pytorchs_episodes(fit, monkeypatch, settings):
         )
         facts = [(each.return_, each.info, each.actions) for each in (one, other)]
         torch.testing.assert_close(*facts, rtol=1e-3, atol=1e-3)
+
+
+class Ages(Walk):
+    """Its rewards grow with all the steps that it has ever taken."""
+
+    def __init__(self, num_envs):
+        super().__init__(num_envs)
+        self.clock = torch.zeros(())
+
+    def step(self, actions):
+        seen, _, *rest = super().step(actions)
+        self.clock = self.clock + 1
+        return seen, self.clock.expand(self.num_envs), *rest
+
+
+def test_state_that_outlives_a_pass_is_pytorchs_and_is_resumed(fit):
+    class Fail(Callback):
+        at = None
+
+        def on_rollout(self, run, rollouts):
+            if run.frames == Fail.at:
+                Fail.at = None
+                raise ZeroDivisionError
+
+    def returns(**settings):
+        settings |= {"env": Ages, "eval_interval": 120, "eval_episodes": 3, "num_frames": 600}
+        folder = fit(callbacks=[Fail()], **SMALL | settings)["dir"]
+        return [row["eval/return"] for row in rows(folder) if "eval/return" in row]
+
+    plain, Fail.at = returns(backend="torch"), 480
+    with pytest.raises(ZeroDivisionError):
+        returns(log_dir="parts")
+    assert returns(log_dir="parts") == returns() == plain and len(plain) == 6
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda own: own.log.append(own.place.sum().item()),
+        lambda own: own.stages and own.stages.pop(),
+        lambda own: own.unlocked.add("a"),
+        lambda own: own.terms.pop("shaping", None),
+    ],
+    ids=["append", "pop", "add", "delete"],
+)
+def test_a_container_that_changes_in_a_rare_step_is_not_taken_for_saved(fit, capsys, change):
+    class Changing(Walk):
+        def reset(self, seed=None):
+            self.log, self.stages, self.unlocked, self.terms = [], [1], set(), {"shaping": 1}
+            return super().reset(seed)
+
+        def renew(self, done):
+            if done.any():
+                change(self)
+                super().renew(done)
+
+    for frames in (120, 240):
+        fit(env=Changing, log_dir="run", **SMALL | {"num_frames": frames})
+    said = capsys.readouterr().err
+    assert "would lose: the episodes in progress" in said and "starts a fresh one" in said
+
+
+def test_the_check_says_whether_it_is_on_the_tape(fit):
+    recorded, counting = (
+        str(fit(env=x, mode="check", **SMALL)["findings"]) for x in (Walk, Counts)
+    )
+    assert f"ok tape: {ON_THE_TAPE}" in recorded and "warning resume" not in recorded
+    assert "note tape: the environment runs in PyTorch, since its step changes" in counting

@@ -73,10 +73,13 @@ class Way(TorchFunctionMode):
             return self._decide(args[0])
         if function in (Tensor.equal, torch.equal) and args[0].shape == args[1].shape:
             return self._decide((args[0] == args[1]).all())
-        if function in (Tensor.nonzero, torch.nonzero) and not kwargs:
-            if self._decide(args[0].any()):
-                raise Obstacle(_DEPENDS_ON_VALUES)
-            return torch.zeros(0, args[0].ndim, dtype=torch.int64)
+        if function in (Tensor.nonzero, torch.nonzero, torch.where) and len(args) == 1:
+            is_tuple = function is torch.where or (kwargs or {}).get("as_tuple")
+            if (kwargs or {}).keys() <= {"as_tuple"} and args[0].ndim:
+                if self._decide(args[0].any()):
+                    raise Obstacle(_DEPENDS_ON_VALUES)
+                nothing = torch.zeros(0, args[0].ndim, dtype=torch.int64)
+                return nothing.unbind(1) if is_tuple else nothing
         if function is Tensor.__getitem__ and _is_mask_for(*args):
             return _Chosen(args[0].clone(), args[1])
         if function is Tensor.__setitem__ and type(args[2]) is _Chosen:

@@ -89,6 +89,11 @@ class Contents:
         self.places[path] = Place(number, tuple(leaf.shape), leaf.stride(), leaf.storage_offset())
         return self.places[path], leaf.dtype, storage.nbytes()
 
+    def first_difference(self, other: "Contents") -> Path | None:
+        """Return where the two layouts differ, if they do."""
+        paths = (*self.layout, *other.layout)
+        return next((x for x in paths if self.layout.get(x, 0) != other.layout.get(x, 0)), None)
+
     def tensors_in(self, storages: Mapping[int, Tensor]) -> dict[Path, Tensor]:
         """Return tensors that lie in these storages as its own do in those of the same numbers."""
         return tensors_at(self.places, storages)
@@ -103,8 +108,8 @@ def tensors_at(places: Mapping[Path, Place], storages: Mapping[int, Tensor]) -> 
 
 
 def name_of(path: Path) -> str:
-    """Leave out the way through wrappers."""
-    own = [str(key) for key in path if key not in ("env", "unwrapped")]
+    """Leave out positions, and the way through wrappers."""
+    own = [key for key in path if isinstance(key, str) and key not in ("env", "unwrapped")]
     return ".".join(own) or "env"
 
 

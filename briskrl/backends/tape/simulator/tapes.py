@@ -144,6 +144,13 @@ class WayTape(Taped):
             part.copy_(tensor.as_strided(part.shape, (1,), 0))
         return results
 
+    def _verify(self, row: int) -> int:
+        """Most steps may go another way, and PyTorch need not be asked about those."""
+        self.recording.operations.back_up_again()
+        has_declined = self._play(row)
+        self.recording.operations.undo()
+        return has_declined or super()._verify(row)
+
     def record_again(self, cause: str) -> None:
         """Only numbers are followed. Any other change may give the step new ways, or new state."""
         if self.recording.guards.changed_numbers() or self.recording.numbers.first_change():
@@ -169,7 +176,7 @@ def _replaced(run: _Run) -> set[Path]:
 
 def _changed_storages(run: _Run, recording: Recording) -> set[int]:
     """Return the numbers of those that a step replaces, or writes to from outside the tape."""
-    if path := next((k for k, x in run.before.layout.items() if run.after.layout[k] != x), None):
+    if path := run.before.first_difference(run.after):
         raise Obstacle(f"gives {name_of(path)} another shape, type or place in memory", "its step")
     operations, before = recording.operations, run.before
     written = {
