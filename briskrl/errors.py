@@ -92,6 +92,10 @@ def warn(message: str) -> None:
     _warnings[message] = None
 
 
+def notices_so_far() -> list[str]:
+    return sorted(_said)
+
+
 def warnings_so_far() -> list[str]:
     return list(_warnings)
 

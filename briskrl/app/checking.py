@@ -28,7 +28,14 @@ from briskrl.envs.given import GivenEnv
 from briskrl.envs.identity import about_normalizers
 from briskrl.envs.pool import Pool
 from briskrl.envs.wrapping import layers
-from briskrl.errors import UserError, counted, forget_notices, quietly, warnings_so_far
+from briskrl.errors import (
+    UserError,
+    counted,
+    forget_notices,
+    notices_so_far,
+    quietly,
+    warnings_so_far,
+)
 from briskrl.games.lineup import Lineup
 from briskrl.games.parts import GamePolicies
 from briskrl.sampling.probing import Behaviour, probe, trace
@@ -228,14 +235,15 @@ def _trial_run(router: Router, step_seconds: float, batch: int) -> Iterator[Find
         changes |= {"rollout_steps": steps, "minibatch_size": size, "num_minibatches": None}
     own, least = router.method.trial(count, affordable * count)
     changes, frames = changes | own, max(2 * steps * count, least)
-    with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()) as said:
+    with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
         router.replace(**changes, num_frames=frames, log_dir=Path(folder)).call("run")
         rows = [row for row in read_rows(Path(folder) / METRICS) if "time/update" in row]
     first, last = ({"frames": 0}, rows[0]) if len(rows) == 1 else (rows[0], rows[-1])
     seconds = sum(last[key] - first.get(key, 0) for key in ("time/collect", "time/update"))
     rate = (last["frames"] - first["frames"]) / seconds
-    if found := re.search(r"the environment (is on the tape|runs in PyTorch).*", said.getvalue()):
-        yield Finding("ok" if "tape" in found[1] else "note", "tape", found[0])
+    for text in notices_so_far():
+        if found := re.match("the environment (is on the tape|runs in PyTorch)", text):
+            yield Finding("ok" if "tape" in found[1] else "note", "tape", text)
     yield Finding(
         "ok",
         "speed",

@@ -45,6 +45,7 @@ class Changes:
         numbers = {now.places[path].storage for path in changed.keys() & now.places}
         return {
             "containers": _containers(skeleton),
+            "paths": list(now.leaves),
             "storages": {number: now.storages[number] for number in numbers},
             "places": {path: tuple(x) for path, x in now.places.items() if x.storage in numbers},
             "values": {path: leaf for path, leaf in changed.items() if _is_value(leaf)},
@@ -63,6 +64,7 @@ class Changes:
         kept = tensors.keys() & now.places
         if (
             _containers(_skeleton(now)) != state["containers"]
+            or not now.leaves.keys() <= set(state["paths"])
             or any(now.places[path].shape != places[path].shape for path in kept)
             or any(now.leaves[path].dtype != tensors[path].dtype for path in kept)
             or not state["generators"].keys() <= now.leaves.keys()
