@@ -104,10 +104,11 @@ class Layout:
 
     def read_mask(self, mask: Any, *batch: int) -> np.ndarray:
         """Check a mask, given whole or as one piece per head, and return it as booleans."""
-        is_plain = type(mask) is np.ndarray and mask.dtype == bool and mask.ndim == 1 and not batch
-        # `1 in mask.tobytes()` is a quicker `mask.any()`.
-        if is_plain and mask.shape == self.actions.categories and 1 in mask.tobytes():
-            return np.asarray(mask)  # the checks below would take longer than a quick game's move
+        if type(mask) is np.ndarray and mask.shape == self.actions.categories and not batch:
+            # The checks below would take longer than a quick game's move. Bytes are quick to read.
+            flags = mask.tobytes() if mask.dtype.char in "?bB" and mask.ndim == 1 else b""
+            if 1 in flags and max(flags) == 1:
+                return mask.view(bool)
         if isinstance(mask, tuple | list) and not batch and not np.isscalar(mask[0]):
             mask = np.concatenate([as_array(piece).ravel() for piece in mask])
         given = as_array(mask)

@@ -250,6 +250,8 @@ class ObservationLayout:
     def writer(self, fields: Fields) -> Callable[[int, Any], None]:
         """Return the quickest function of (row, observation) that equals `write`."""
         part, shape = self.parts[0], self.space.shape
+        if isinstance(self.space, spaces.Discrete) and self.space.n <= LARGEST_ONE_HOT:
+            return self._discrete_writer(fields, int(self.space.start), int(self.space.n))
         if part.path or part.field in ("index", "text"):
             return lambda row, observation: self.write(fields, row, observation)
         rows = [array.reshape(shape or ()) for array in fields[part.field]]
@@ -266,6 +268,19 @@ class ObservationLayout:
                 self.write(fields, row, observation)
 
         return write_array
+
+    def _discrete_writer(
+        self, fields: Fields, start: int, count: int
+    ) -> Callable[[int, Any], None]:
+        positions = fields["index"][:, 0]
+
+        def write_number(row: int, observation: Any) -> None:
+            if type(observation) in (int, np.int64) and 0 <= observation - start < count:
+                positions[row] = observation - start
+            else:
+                self.write(fields, row, observation)
+
+        return write_number
 
 
 def _ignored(found: list[tuple[Path, Space]], keys: Sequence[str], reads_text: bool) -> list[Path]:

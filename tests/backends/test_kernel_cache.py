@@ -4,9 +4,12 @@ import os
 import resource
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from briskrl.backends.tape.native import library
 from tests.helpers import ROOT
 
 _LOAD = "from briskrl.backends.tape.native.library import address_of; address_of('play')"
@@ -43,3 +46,12 @@ def test_a_full_disk_leaves_nothing_that_is_loaded_later(tmp_path):
 
     assert has_compiled(tmp_path / "cache", preexec_fn=fill)
     assert [has_compiled(tmp_path / "cache") for _ in range(2)] == [True, False]
+
+
+def test_threads_that_start_together_share_an_entry_points_definition(monkeypatch):
+    """A function whose definition had been freed would crash the process."""
+    barrier, address = threading.Barrier(2), library.address_of("serve_from_python")
+    monkeypatch.setattr(library, "address_of", lambda _: (barrier.wait(10), address)[1])
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(library._definition, ["first used by two"] * 2)
+    assert first is second

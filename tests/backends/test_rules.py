@@ -393,3 +393,13 @@ def test_corners(function):
     if tape.player.play(0) == 0:  # or it has handed the step back
         torch.set_rng_state(state)
         assert_close(tape.results["0"][0], function(x), 1e-6, "the result")
+
+
+@pytest.mark.parametrize("rows", [1, 5, 40])
+def test_a_product_with_a_one_hot_matrix(rows):
+    def layer(weights, bias, numbers):
+        hot = functional.one_hot((numbers.abs() * 20).long() % 70, 70).float()
+        return functional.linear(hot, weights, bias).tanh()
+
+    torch.manual_seed(rows)
+    assert_plays_as_pytorch(layer, lambda: [torch.randn(x) for x in ((19, 70), 19, rows)])

@@ -264,6 +264,7 @@ class Writer:
     def __init__(self) -> None:
         self.operations: list[Operation] = []
         self.step = Buffer(self, 1, Changes.EACH_STEP).view(())  # the number given to `play`
+        self.one_hots: dict[tuple[View, int], View] = {}  # their indices, by matrix and version
         self._known: dict[Hashable, View] = {}
 
     # Memory

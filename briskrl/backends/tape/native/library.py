@@ -106,12 +106,15 @@ class _MethodDefinition(ctypes.Structure):
     )
 
 
-@cache
 def _definition(name: str) -> _MethodDefinition:
-    takes_one_argument = 8  # METH_O
-    return _MethodDefinition(name.encode(), address_of(f"{name}_from_python"), takes_one_argument)
+    """Functions point to it, so it must stay. `cache` would drop one of two threads' own."""
+    if name not in _definitions:
+        takes_one_argument, code = 8, address_of(f"{name}_from_python")  # METH_O
+        _definitions.setdefault(name, _MethodDefinition(name.encode(), code, takes_one_argument))
+    return _definitions[name]
 
 
+_definitions: dict[str, _MethodDefinition] = {}
 _new_function = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
 )(("PyCFunction_NewEx", ctypes.pythonapi))

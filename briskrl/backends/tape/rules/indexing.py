@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from briskrl.backends.tape.program import Changes
+from briskrl.backends.tape.rules.one_hot import note_one_hot
 from briskrl.backends.tape.rules.table import SHAPED, only_if, shaped
 from briskrl.backends.tape.writer import (
     LARGEST_INTEGER,
@@ -137,6 +138,8 @@ def scatter(
     result, source = filled(like, x), x.writer.number(values)
     source = source.strided(indices.shape, source.strides) if source.ndim else source
     x.writer.put(*_along(result, dim, indices, indices.shape), source, adds)
+    if not adds:
+        note_one_hot(result, x, dim, indices, values)
     return result
 
 

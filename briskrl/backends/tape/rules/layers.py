@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from briskrl.backends.tape.rules.one_hot import product_by_look_up
 from briskrl.backends.tape.rules.table import SHAPED, only_if, shaped
 from briskrl.backends.tape.writer import Operand, View
 
@@ -10,7 +11,8 @@ from briskrl.backends.tape.writer import Operand, View
 @shaped
 def baddbmm(_: View, start: Operand, a: View, b: View, beta: float = 1, alpha: float = 1) -> View:
     only_if(beta)
-    return a.writer.matmul(a * alpha, b, start * beta)
+    a, start = a * alpha, start * beta
+    return product_by_look_up(a, b, start) or a.writer.matmul(a, b, start)
 
 
 SHAPED |= {
