@@ -122,7 +122,7 @@ class RolloutStorage:
 
     # In games of several agents, a column holds one agent's moves, padded with void steps.
     num_games: int | None = None
-    shuffles_on_device = False  # a simulator's rollouts are too large to shuffle on the host
+    shuffles_on_device = False  # and draws noise there: a GPU simulator's rollouts are large
     after_targets: Callable[["RolloutStorage"], None] | None = None  # the callbacks' `on_targets`
 
     def __init__(

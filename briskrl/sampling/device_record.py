@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from briskrl.devices import widest_float
+from briskrl.devices import to_device, widest_float
 from briskrl.episodes import Info
+from briskrl.rollouts import Array, numpy_if_cpu
 
 Path = tuple[str, ...]
 Columns = dict[Path, np.ndarray]  # an info's entries by their keys: one value each, or one for all
@@ -123,10 +124,11 @@ class StepRecords:
             yield facts.columns(rows[span][step - end])
 
 
-def fetch(tensors: list[Tensor]) -> list[np.ndarray]:
+def fetch(values: list[Array], device: torch.device) -> list[np.ndarray]:
     """Wait for the device once, and return them as arrays."""
-    if tensors[0].is_cpu:
-        return [each.numpy() for each in tensors]
+    if not any(isinstance(each, Tensor) and not each.is_cpu for each in values):
+        return list(map(numpy_if_cpu, values))
+    tensors = [to_device(each, device) for each in values]
     flat = torch.cat([each.reshape(-1) for each in tensors]).cpu().numpy()
     pieces = np.split(flat, np.cumsum([each.numel() for each in tensors])[:-1])
     return [piece.reshape(each.shape) for piece, each in zip(pieces, tensors, strict=True)]

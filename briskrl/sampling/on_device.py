@@ -30,6 +30,7 @@ from briskrl.sampling.device_step import DeviceStep, as_previous_action
 from briskrl.seeding import HALF
 from briskrl.spaces.noise import Noise, NoiseProcess
 from briskrl.spaces.observations import PREVIOUS_ACTION
+from briskrl.spaces.values import as_array
 from briskrl.state import State
 
 if TYPE_CHECKING:
@@ -129,7 +130,7 @@ class DeviceSampler:
         for name, field in rollouts.observations.items():
             field[0] = self._present[name]
         noise, self._step.seconds = self._draw_noise(), 0.0
-        actor.begin(noise if self._stays_on_device else noise.cpu().numpy())  # type: ignore[arg-type]
+        actor.begin(noise if self._stays_on_device else as_array(noise))
         step = declined = 0
 
         def goes_on() -> bool:
@@ -176,10 +177,10 @@ class DeviceSampler:
         if self._changes:
             self._changes.note_what_a_resume_repeats()
 
-    def _draw_noise(self) -> Tensor:
+    def _draw_noise(self) -> Array:
         noise, device, steps = self._noise, self.rollouts.device, self.rollouts.steps
-        if noise.held != 1 or noise.beta:
-            return to_device(self._noise_process.draw(steps), device)
+        if noise.held != 1 or noise.beta or not self.rollouts.shuffles_on_device:
+            return self._moved(self._noise_process.draw(steps))
         shape, generator = (steps, self.envs.num_envs), generator_from(self._generator, device)
         uniforms = torch.rand(*shape, noise.uniforms, generator=generator, device=device)
         normals = torch.randn(*shape, noise.normals, generator=generator, device=device)
@@ -192,7 +193,7 @@ class DeviceSampler:
         flags = rollouts.starts[1:], rollouts.truncated, self._step.fillers[:-1]
         own = [rollouts.rewards, *flags, self._sum_of_floats(), *faults.values()]
         own += self._step.extras.values()
-        fetched = fetch([*(each.to(self._device) for each in own), *records.tensors])
+        fetched = fetch([*own, *records.tensors], self._device)
         rewards, total = fetched[0][:steps], fetched[4]
         ended, truncated, void = (each[:steps].astype(bool) for each in fetched[1:4])
         pairs = zip(self._step.extras, fetched[5 + len(faults) :], strict=False)
@@ -224,13 +225,12 @@ class DeviceSampler:
             if field.is_floating_point()
         }
 
-    def _sum_of_floats(self) -> Tensor:
+    def _sum_of_floats(self) -> Array:
         rollouts = self.rollouts
         tensors = [rollouts.rewards, rollouts.actions, *rollouts.observations.values()]
         arrays = [numpy_if_cpu(each) for each in tensors if each.is_floating_point()]
         with np.errstate(all="ignore"):
-            total = sum(each.sum() for each in (*arrays, *self._truncated_finals().values()))
-        return torch.as_tensor(total)
+            return sum(each.sum() for each in (*arrays, *self._truncated_finals().values()))
 
     def _explain_non_finite(self, steps: int) -> None:
         """Raise for the earliest such value of these steps, unless only their sum overflows."""
