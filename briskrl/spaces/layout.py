@@ -104,10 +104,10 @@ class Layout:
 
     def read_mask(self, mask: Any, *batch: int) -> np.ndarray:
         """Check a mask, given whole or as one piece per head, and return it as booleans."""
-        if type(mask) is np.ndarray and mask.shape == self.actions.categories and not batch:
+        if type(mask) is np.ndarray and mask.shape == (self.actions.logits,) and not batch:
             # The checks below would take longer than a quick game's move. Bytes are quick to read.
-            flags = mask.tobytes() if mask.dtype.char in "?bB" and mask.ndim == 1 else b""
-            if 1 in flags and max(flags) == 1:
+            flags = mask.tobytes() if mask.dtype.char in "?bB" else b""
+            if 1 in flags and max(flags) == 1 and (len(self._head_starts) == 1 or 0 not in flags):
                 return mask.view(bool)
         if isinstance(mask, tuple | list) and not batch and not np.isscalar(mask[0]):
             mask = np.concatenate([as_array(piece).ravel() for piece in mask])

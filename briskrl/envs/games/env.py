@@ -58,6 +58,7 @@ class GameAsEnv(gymnasium.Env[np.ndarray, Any]):
         self.action_space = record.action_space
         self._blank, self._row = record.blank(), record.blank()
         self._merge_info = merger(options.success_rule)
+        self._mask_entries = np.r_[tuple(seat.mask for seat in record.seats)]
 
     def traits(self) -> GameTraits:
         """It plays a few games, so it must be reset afterwards."""
@@ -152,6 +153,8 @@ class GameAsEnv(gymnasium.Env[np.ndarray, Any]):
     def action_masks(self) -> np.ndarray:
         if self.record.is_turn_based and self.record.has_one_slot:
             return np.greater(self._row[self.record.seats[self.game.acting[0]].mask], 0)
+        if len(self.game.acting) == len(self.record.seats) and not self.record.is_turn_based:
+            return np.greater(self._row[self._mask_entries], 0)
         mask = np.ones(self.record.mask_size, bool)
         for number in self.game.acting:
             seat = self.record.seats[number]
