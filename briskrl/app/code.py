@@ -62,6 +62,16 @@ def describe_code(router: Router) -> dict[str, str]:
     return code
 
 
+def describe_environment(router: Router) -> str:
+    """Return a digest of the code and the arguments that build the environments."""
+    code, makers = (
+        describe_code(router),
+        {*_ENVIRONMENTS, REGISTRATION, "make_env", "make_vec_envs"},
+    )
+    arguments = router.config["env_kwargs"], router.config["eval_env_kwargs"]
+    return fingerprint([code.get(key) for key in sorted(makers)], arguments)
+
+
 def checks_for(owner: type, code: Mapping[str, str]) -> Checks:
     """An environment alone is handed nothing that a step reads, so it needs no checks."""
     own = code.keys() - {BUILT_IN_CODE, REGISTRATION}

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
+from briskrl.app.code import describe_environment
 from briskrl.app.hooks import is_overridden, parameters, signatures
 from briskrl.app.routing import Config, HookCall, Router
 from briskrl.curricula.builtin import adaptive, staged
@@ -163,6 +164,8 @@ def make_envs(router: Router, closing: ExitStack, task: object, evaluating: bool
         envs = _make(router.replace(num_envs=1), task, evaluating)
     if not (isinstance(config["env"], GivenEnv) and config["env"].is_batched):
         closing.callback(envs.close)
+    if envs.device:
+        envs.origin = describe_environment(router)
     return envs
 
 

@@ -81,7 +81,10 @@ class SimulatorPlayer:
         if self.has_begun:
             path = now.first_difference(self._known[0].contents) if self._known else None
             self._history.charge(cause or f"{name_of(path or ())} keeps changing its size or type")
-        tapes = Tapes(self._step, now, self._history)
+        try:
+            tapes = Tapes(self._step, now, self._history)
+        except Exception as error:  # such as a container of the user's that cannot be copied
+            raise Obstacle(f"raised {error!r}", "recording it") from None
         if not tapes.ways and not any(way.ways for way in self._known):
             raise Obstacle.again(tapes.obstacles[0])
         self._known = [tapes, *self._known][:_MOST_LAYOUTS]

@@ -190,6 +190,7 @@ class Envs(ABC):
         description: how they run, for the start-up line.
         identity: which environment they are.
         device: that of a simulator whose tensors `DeviceSampler` can take as they are.
+        origin: for such a one, a digest of what built it. Another's saved tensors would undo edits.
         is_alone: whether a process can safely hold only one, as with Isaac Lab.
     """
 
@@ -203,6 +204,7 @@ class Envs(ABC):
     description: str
     identity = Identity()
     device: "torch.device | None" = None
+    origin = ""
     is_alone = False
     _has_begun = False  # changes before the first reset recur on a resume, so none is lost
     _unsaved: tuple[str, ...] = ()

@@ -87,7 +87,8 @@ class DeviceSampler:
             self.restart()
             if self._steps_done:
                 notify_once(
-                    "a simulator's episodes are not saved, so every environment starts a fresh one."
+                    "the simulator's episodes were not saved, or it has changed since, so every"
+                    " environment starts a fresh one."
                 )
 
     def take_up(self) -> bool:
@@ -303,6 +304,7 @@ class DeviceSampler:
             return None
         rollouts = self.rollouts
         return {
+            "origin": self.envs.origin,
             "seed": self._seed,
             "first_actions": self._first_actions,
             "changes": changes,
@@ -321,7 +323,7 @@ class DeviceSampler:
 
     def _bring_back(self, saved: State) -> bool:
         """The reset and the first step are made again, since they give it its attributes."""
-        if not self._changes:
+        if not self._changes or saved["origin"] != self.envs.origin:
             return False
         rollouts = self.rollouts
         self.reset(saved["seed"], self._criterion)

@@ -14,6 +14,7 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 from torch import nn
+from torch.nn import functional
 
 from briskrl import Callback, Trainer
 from briskrl.agents import Agent
@@ -444,3 +445,23 @@ def test_a_check_does_not_depend_on_whether_its_caller_wants_gradients(fit):
     settings = {"reward_model": "rnd", "backend": "fused", "num_frames": 1536}
     runs = [fit(**settings, callbacks=each)["dir"] for each in ([], [Callback()])]
     assert have_same_weights(*runs)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(functional, "linear"), (nn.Tanh, "forward"), (torch.Tensor, "square")]
+)
+def test_a_patch_of_torch_itself_is_followed_by_a_stock_agent(fit, monkeypatch, owner, name):
+    original = getattr(owner, name)
+
+    class Patch(Callback):
+        def on_update(self, run):
+            if run.frames == 2048:
+                patches.setattr(owner, name, lambda *given: 2 * original(*given))
+
+    settings = {"num_envs": 2, "rollout_steps": 512, "num_frames": 4096, "minibatch_size": 512}
+    losses = []
+    for backend in ("fused", "torch"):
+        with monkeypatch.context() as patches:
+            losses.append(fit(backend=backend, callbacks=[Patch()], **settings)["loss/value"])
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+    assert fit(**settings)["loss/value"] != pytest.approx(losses[0], rel=1e-3)

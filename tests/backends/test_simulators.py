@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import enum
 import random
 import socket
 from itertools import chain
@@ -637,3 +638,44 @@ def test_the_check_says_whether_it_is_on_the_tape(fit):
     )
     assert f"ok tape: {ON_THE_TAPE}" in recorded and "warning resume" not in recorded
     assert "note tape: the environment runs in PyTorch, since its step changes" in counting
+
+
+class Windy(Walk):
+    def __init__(self, num_envs, wind=0.0):
+        super().__init__(num_envs)
+        self.strength = wind
+
+    def reset(self, seed=None):
+        self.wind = torch.full((2,), self.strength)
+        return super().reset(seed)
+
+    def move(self, actions):
+        self.place = self.place + self.wind
+
+
+def test_a_resume_does_not_undo_an_edit_of_the_environment(fit, capsys):
+    watch, settings = Watch(), SMALL | {"env": Windy, "log_dir": "run"}
+    fit(env_kwargs={"wind": 0.1}, **settings)
+    settings |= {"num_frames": 480, "resume_ignore": ["env_kwargs"], "callbacks": [watch]}
+    fit(env_kwargs={"wind": 0.2}, **settings)
+    assert watch.run.envs.env.wind.tolist() == pytest.approx([0.2, 0.2])
+    assert "starts a fresh one" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_state", [False, True])
+def test_any_key_of_a_dict_can_be_checkpointed(fit, capsys, is_state):
+    key = enum.Enum("Side", "LEFT").LEFT
+
+    class Keyed(Walk):
+        def __init__(self, num_envs):
+            super().__init__(num_envs)
+            self.pushes = {key: torch.zeros(2)}
+
+        def move(self, actions):
+            if is_state:
+                self.pushes[key] += 0.01
+            self.place = self.place + self.pushes[key]
+
+    assert fit(env=Keyed, **SMALL)["status"] == "finished"
+    said = capsys.readouterr().err
+    assert ON_THE_TAPE in said and ("would lose" in said) == is_state

@@ -55,7 +55,10 @@ class Contents:
         self.layout: dict[Path, Hashable] = {}
         self._numbers: dict[int, int] = {}
         self._first_paths: dict[int, Path] = {}
-        self._visit(root, ())
+        try:
+            self._visit(root, ())
+        except Exception as error:  # looking at a user's object may raise anything
+            raise Obstacle(f"raised {error!r} as it was looked into", "it") from None
 
     def _visit(self, node: Any, path: Path) -> None:
         self.nodes[path] = node

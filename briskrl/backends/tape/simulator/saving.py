@@ -43,9 +43,9 @@ class Changes:
             return None
         changed = {path: x for path, x in now.leaves.items() if self._has_changed(path, x)}
         numbers = {now.places[path].storage for path in changed.keys() & now.places}
-        return {
+        state: State = {
             "containers": _containers(skeleton),
-            "paths": list(now.leaves),
+            "paths": list(map(repr, now.leaves)),
             "storages": {number: now.storages[number] for number in numbers},
             "places": {path: tuple(x) for path, x in now.places.items() if x.storage in numbers},
             "values": {path: leaf for path, leaf in changed.items() if _is_value(leaf)},
@@ -55,6 +55,8 @@ class Changes:
                 if isinstance(x, _GENERATORS)
             },
         }
+        paths = *state["places"], *state["values"], *state["generators"]
+        return state if all(type(key) in _NUMBERS for path in paths for key in path) else None
 
     def load_state_dict(self, state: State) -> bool:
         """Return whether it fits the simulator. If not, nothing changes."""
@@ -64,7 +66,7 @@ class Changes:
         kept = tensors.keys() & now.places
         if (
             _containers(_skeleton(now)) != state["containers"]
-            or not now.leaves.keys() <= set(state["paths"])
+            or not set(map(repr, now.leaves)) <= set(state["paths"])
             or any(now.places[path].shape != places[path].shape for path in kept)
             or any(now.leaves[path].dtype != tensors[path].dtype for path in kept)
             or not state["generators"].keys() <= now.leaves.keys()

@@ -62,7 +62,7 @@ class _Stepper:
 
     def __init__(self, step: Stepping, model: object, outcomes: Outcomes) -> None:
         self._step, self._model, self.way = step, model, Way(outcomes)
-        self._outcomes, self._draws = outcomes, list[Draw]()
+        self._outcomes = outcomes
         self.run: _Run | None = None
 
     def step_copy(self, inputs: Tensors, state: dict[Path, Tensor], row: Tensor | None) -> Tensors:
