@@ -96,7 +96,9 @@ class TurnBasedGame(_PettingZooGame):
 
     def check_rewards(self) -> None:
         """Refuse a game whose steps' `rewards` do not add up to what `last()` has given."""
-        for name, stated, given in zip(self.agents, self.stated or (), self.returns, strict=False):
+        if not (self.stated and any(self.stated)):  # it may keep only what `last()` reads
+            return
+        for name, stated, given in zip(self.agents, self.stated, self.returns, strict=True):
             if not math.isclose(stated, given, rel_tol=1e-4, abs_tol=1e-6):
                 raise UserError(
                     f"in a random game, {name}'s `rewards` add up to {stated:g}, but last() gives"
