@@ -1,7 +1,7 @@
 """Notice that a function of torch's or NumPy's has been patched.
 
 A step with none of the user's code can read only what the guards watch, and the libraries. So while
-those are as they were, it needs no check, which would take a hundred times as long.
+those are as they were, it need not be run again to be checked.
 """
 
 import types

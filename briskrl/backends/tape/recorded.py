@@ -90,7 +90,8 @@ class Recorded(ABC):
         recording = self.recording
         if recording.needs_no_check():
             return None
-        recording.libraries.accept()
+        if recording.libraries:
+            recording.libraries.accept()
         return recording.difference(self._example())
 
     def _check(self) -> str | None:

@@ -61,7 +61,7 @@ class Recording:
     calls: Calls
     checked: Callable[[Tensors], Tensors]
     guards: Guards = field(init=False)
-    libraries: Libraries = field(init=False)
+    libraries: Libraries | None = field(init=False, default=None)  # if none of the code is users'
     inputs: dict[str, Ref] = field(default_factory=dict)
     outputs: dict[str, Ref] = field(default_factory=dict)
     kept: list[tuple[Entry, Ref]] = field(default_factory=list)
@@ -75,8 +75,9 @@ class Recording:
 
     def needs_no_check(self) -> bool:
         """For a step whose guards hold."""
-        is_stock = not self.has_users_code and self.calls.has_same_settings()
-        return is_stock and self.libraries.are_unchanged()
+        if self.libraries is None:
+            return False
+        return self.calls.has_same_settings() and self.libraries.are_unchanged()
 
     def repeat(self, inputs: Tensors) -> str | None:
         """Run the step's code, and undo what it does to tensors. Return how it has changed."""
@@ -162,9 +163,10 @@ def _record_once(step: Step, inputs: Tensors, changing: Sequence[Entry]) -> Reco
             changes = _undo(recording, reach)
     ignored = [each.place for each in (*changes, *numbers.entries)]
     recording.guards = Guards(reach, ignored, [each.value for each, _ in recording.kept])
-    recording.libraries = reach.libraries()
-    if not (step.backward or recording.has_users_code):
-        recording.guards.ignore_gradients()
+    if not recording.has_users_code:
+        recording.libraries = reach.libraries()
+        if not step.backward:
+            recording.guards.ignore_gradients()
     return recording
 
 
