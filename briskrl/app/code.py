@@ -64,10 +64,8 @@ def describe_code(router: Router) -> dict[str, str]:
 
 def describe_environment(router: Router) -> str:
     """Return a digest of the code and the arguments that build the environments."""
-    code, makers = (
-        describe_code(router),
-        {*_ENVIRONMENTS, REGISTRATION, "make_env", "make_vec_envs"},
-    )
+    code = describe_code(router)
+    makers = {*_ENVIRONMENTS, REGISTRATION, "make_env", "make_vec_envs"}
     arguments = router.config["env_kwargs"], router.config["eval_env_kwargs"]
     return fingerprint([code.get(key) for key in sorted(makers)], arguments)
 

@@ -11,7 +11,6 @@ from briskrl.sampling.device_record import Columns, Facts, Path
 from briskrl.state import State
 
 _RETURN, _LENGTH = "return", "length"
-_SUCCESSES = {(key,) for key in SUCCESS_KEYS}
 
 
 class DeviceEpisodes:
@@ -59,7 +58,7 @@ class DeviceEpisodes:
             spans = itertools.pairwise([*firsts.tolist(), len(steps)])
             for (first, end), columns in zip(spans, columns_at(ending_steps.tolist()), strict=True):
                 _fill(infos[first:end], columns, envs[first:end])
-        own: Columns = {(k,): x > 0 if (k,) in _SUCCESSES else x for k, x in found.items()}
+        own: Columns = {(k,): x > 0 if k in SUCCESS_KEYS else x for k, x in found.items()}
         _fill(infos, own, np.arange(len(infos)))
         places = zip(steps.tolist(), envs.tolist(), strict=True)
         return dict(zip(places, map(self._episode, returns, lengths, infos), strict=True))

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from briskrl.backends.tape.numbers import Numbers, Traced
-from briskrl.backends.tape.obstacles import Obstacle, is_library, module_of, users_line
+from briskrl.backends.tape.obstacles import Obstacle, caller_of, is_library, module_of, users_line
 from briskrl.backends.tape.operations import Operations, Ref
 from briskrl.backends.tape.plain_forms import call_plainly
 from briskrl.backends.tape.reads import Item, asserted_outcome, read_item
@@ -86,7 +85,7 @@ class Calls(TorchFunctionMode):
         if function is Tensor.item and not _is_asked_by_library():
             return read_item(args[0])
         if function is Tensor.__bool__ and args[0].is_cpu and args[0].numel() == 1:
-            outcome = asserted_outcome(_caller())
+            outcome = asserted_outcome(caller_of(__name__))
             if outcome is not None and not _is_asked_by_library():
                 self._operations.require(args[0] != 0 if outcome else args[0] == 0)
                 self.has_assertions = True
@@ -306,15 +305,8 @@ def _global_settings() -> object:
     return torch.get_default_dtype(), torch.is_autocast_enabled("cpu")
 
 
-def _caller() -> FrameType:
-    frame = sys._getframe(1)
-    while frame.f_back and module_of(frame) == __name__:
-        frame = frame.f_back
-    return frame
-
-
 def _is_asked_by_library() -> bool:
-    return is_library(module_of(_caller()))
+    return is_library(module_of(caller_of(__name__)))
 
 
 @contextmanager

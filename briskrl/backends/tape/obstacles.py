@@ -65,6 +65,14 @@ def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
+def caller_of(module: str) -> FrameType:
+    """Return the frame that called into a module, from within that module."""
+    frame = sys._getframe(1)
+    while frame.f_back and module_of(frame) == module:
+        frame = frame.f_back
+    return frame
+
+
 def line_of(code: CodeType, number: int | None) -> str:
     return f"{os.path.basename(code.co_filename)}:{number}"
 

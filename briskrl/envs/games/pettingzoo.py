@@ -204,7 +204,7 @@ class _Rules:
 
 
 def _step_in_turns(wrapper: Any, actions: Mapping[object, Any]) -> tuple[Any, ...]:
-    """Do what PettingZoo's `aec_to_parallel_wrapper.step` does, in two thirds of its time.
+    """Do what PettingZoo's `aec_to_parallel_wrapper.step` does, with less work.
 
     That one computes each observation twice, and reads each reward through every wrapper.
     """

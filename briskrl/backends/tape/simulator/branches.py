@@ -3,17 +3,15 @@
 So `if done.any():` makes two tapes, each of which declines the batches that are the other's.
 """
 
-import sys
 from collections.abc import Sequence
 from functools import partialmethod
-from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from briskrl.backends.tape.obstacles import Obstacle, module_of
+from briskrl.backends.tape.obstacles import Obstacle, caller_of
 from briskrl.backends.tape.reads import asserted_outcome
 
 Outcomes = tuple[bool, ...]
@@ -68,7 +66,7 @@ class Way(TorchFunctionMode):
         self, function: Any, types: object, args: Sequence[Any] = (), kwargs: dict | None = None
     ) -> object:
         if function is Tensor.__bool__ and args[0].numel() == 1:
-            return self._decide(args[0], asserted_outcome(_caller()))
+            return self._decide(args[0], asserted_outcome(caller_of(__name__)))
         if function is Tensor.item and args[0].dtype == torch.bool and args[0].numel() == 1:
             return self._decide(args[0])
         if function in (Tensor.equal, torch.equal) and args[0].shape == args[1].shape:
@@ -108,10 +106,3 @@ def _assign(target: Tensor, mask: Tensor, chosen: _Chosen) -> None:
     if not chosen.is_under(mask) or (source.shape, source.dtype) != (target.shape, target.dtype):
         raise Obstacle(_DEPENDS_ON_VALUES)
     target.copy_(source.where(mask.reshape(*mask.shape, *[1] * (target.ndim - mask.ndim)), target))
-
-
-def _caller() -> FrameType:
-    frame = sys._getframe(1)
-    while frame.f_back and module_of(frame) == __name__:
-        frame = frame.f_back
-    return frame

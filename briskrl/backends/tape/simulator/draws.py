@@ -38,8 +38,21 @@ class Draw(NamedTuple):
     def __call__(self) -> Tensor:
         if self.op is None:
             return torch.rand(self.size, generator=self.generator, dtype=torch.float32)
+        return self._result().reshape(-1).float()
+
+    def preview(self) -> Tensor:
+        """Draw once, and put the generator back."""
+        state = self.generator.get_state()
+        try:
+            return self._result()
+        finally:
+            self.generator.set_state(state)
+
+    def _result(self) -> Tensor:
+        assert self.op is not None
         first = [torch.empty_strided(*self.target[:2], dtype=self.target[2])] if self.target else []
-        return self.op(*first, *self.args, **(self.kwargs or {})).reshape(-1).float()
+        result: Tensor = self.op(*first, *self.args, **(self.kwargs or {}))
+        return result
 
 
 class Drawn(TorchDispatchMode):
@@ -81,40 +94,25 @@ class Drawn(TorchDispatchMode):
         given = args[0] if isinstance(args[0], Tensor) else None
         target = None if given is None else (given.shape, given.stride(), given.dtype)
         rest = args if given is None else args[1:]
+        draw = Draw(op, 0, generator, target, rest, kwargs)
         with unobserved():
-            model = _result_like(op, given, rest, kwargs)
+            model = draw.preview()
         if model.is_floating_point() and model.dtype != torch.float32:
             raise Obstacle(f"draws numbers of {model.dtype}")
         is_plain = name in _UNIFORM and list(model.stride()) == sorted(model.stride())[::-1]
-        draw = Draw(None, model.numel(), generator)
-        self.draws.append(
-            draw if is_plain else Draw(op, draw.size, generator, target, rest, kwargs)
-        )
+        size = model.numel()
+        self.draws.append(Draw(None, size, generator) if is_plain else draw._replace(size=size))
         if self._row is None:
             numbers = torch.zeros(model.shape)
         else:
-            numbers = self._row[self._used : self._used + draw.size].view(model.shape)
-        self._used += draw.size
+            numbers = self._row[self._used : self._used + size].view(model.shape)
+        self._used += size
         if is_plain and name == "uniform_":
             low, high = list(rest) + [0.0, 1.0][len(rest) :]
             numbers = numbers * (high - low) + low
         if given is None or not name.endswith("_"):
             given = torch.empty_strided(model.shape, model.stride(), dtype=model.dtype)
         return given.copy_(numbers)
-
-
-def _result_like(
-    op: OpOverload, given: Tensor | None, rest: Sequence[Any], kwargs: dict[str, Any]
-) -> Tensor:
-    """Draw once, and put the generator back."""
-    generator = kwargs.get("generator") or torch.default_generator
-    first = [] if given is None else [given.new_empty_strided(given.shape, given.stride())]
-    state = generator.get_state()
-    try:
-        result: Tensor = op(*first, *rest, **kwargs)
-    finally:
-        generator.set_state(state)
-    return result
 
 
 class Queue:
