@@ -12,8 +12,8 @@ import torch
 from briskrl import Trainer
 from briskrl.envs import worker
 from briskrl.errors import forget_notices
-from tests.forks import TRAINERS, WORKERS
-from tests.helpers import QUICK, ROOT
+from tests.forks import PYTHONPATH, TRAINERS, WORKERS
+from tests.helpers import QUICK
 
 
 def pytest_configure():
@@ -36,7 +36,7 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("XDG_STATE_HOME", f"{tmp_path}-state")  # each test is a new user
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", PYTHONPATH)
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # processes then start sooner
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     # Not in /dev/shm, which a test in another process may be watching for leaks.

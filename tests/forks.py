@@ -20,7 +20,10 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recvfds, sendfds
 from pathlib import Path
 
-_ROOT = str(Path(__file__).parent.parent)
+# The checkout, and then wherever the dependencies may have been put.
+PYTHONPATH = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent.parent), os.getenv("PYTHONPATH")])
+)
 _CAN_ADOPT = sys.platform == "linux"
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -45,7 +48,7 @@ class Server:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", __file__, str(theirs.fileno()), *self._modules],
                 pass_fds=[theirs.fileno()],
-                env=os.environ | self._variables | {"PYTHONPATH": _ROOT},
+                env=os.environ | self._variables | {"PYTHONPATH": PYTHONPATH},
             )
         atexit.register(self._stop)
 
