@@ -91,8 +91,8 @@ class Workers:
     num_workers: int | Auto = option("auto", "The number of worker processes that step the environments. 0 steps them in the main process. auto adds workers when they are likely to be faster, and steps some environments in the main process too.", least=0, most=1024, per_call=True)
     vec_env: Literal["builtin", "dummy", "subproc"] = option("builtin", "How to vectorise: builtin is briskrl's own pool; dummy and subproc are SB3's DummyVecEnv and SubprocVecEnv.")
     pin_workers: bool = option(False, "Pin each worker to its own CPU core.", per_call=True)
-    env_timeout: float | None = option(None, "Treat a worker as hung if it does not answer for this many seconds. Needs workers.", above=0, free=True)
-    worker_restarts: int = option(0, "How many times in total to restart a worker that fails during a step. Its unfinished episodes are excluded from the loss.", least=0, free=True)
+    env_timeout: float | None = option(None, "Treat a worker as hung if it does not answer for this many seconds. Needs workers.", above=0, inert=True)
+    worker_restarts: int = option(0, "How many times in total to restart a worker that fails during a step. Its unfinished episodes are excluded from the loss.", least=0, inert=True)
 
 
 @dataclass
@@ -166,23 +166,23 @@ class Clipping:
 class Computing:
     """Backend, sampler and device."""
 
-    backend: Literal["auto", "fused", "torch"] = option("auto", "fused traces the networks and the loss, and runs them with compiled CPU kernels; torch is plain PyTorch; auto uses fused where it can. The start-up message says which is used, and why.", free=True)
+    backend: Literal["auto", "fused", "torch"] = option("auto", "fused traces the networks and the loss, and runs them with compiled CPU kernels; torch is plain PyTorch; auto uses fused where it can. The start-up message says which is used, and why.", inert=True)
     sampler: Literal["lockstep", "alternating", "async"] = option("lockstep", "How rollouts are collected: lockstep steps all environments together; alternating steps half of them in workers while the policy acts for the other half; async lets each worker run at its own pace, also during updates.", free=True)
     device: str = option("auto", "cpu, cuda, cuda:1 or mps. auto uses a batched simulator's device; otherwise CUDA, if it is available and the network is large enough to benefit.", per_call=True)
     num_threads: int | Auto = option("auto", "CPU threads for the learner. auto uses as many available cores as help; with the torch backend, all for large networks and one for small ones.", least=1, most=1024, per_call=True)
-    cuda_deterministic: bool = option(False, "Use only deterministic algorithms, so that CUDA runs are reproducible bit for bit.", free=True)
+    cuda_deterministic: bool = option(False, "Use only deterministic algorithms, so that CUDA runs are reproducible bit for bit.", inert=True)
     bf16: bool = option(False, "Run the networks' forward passes in bfloat16.", free=True)
-    compile: bool = option(False, "Compile the loss with torch.compile.", free=True, needs=lambda run: not (run.cuda_graphs and can_capture_graphs(run.device)))
-    cuda_graphs: bool = option(False, "On CUDA, run action selection and each gradient step as CUDA graphs.", free=True, needs=lambda run: can_capture_graphs(run.device))
+    compile: bool = option(False, "Compile the loss with torch.compile.", inert=True, needs=lambda run: not (run.cuda_graphs and can_capture_graphs(run.device)))
+    cuda_graphs: bool = option(False, "On CUDA, run action selection and each gradient step as CUDA graphs.", inert=True, needs=lambda run: can_capture_graphs(run.device))
 
 
 @dataclass
 class Evaluation:
     """Evaluation."""
 
-    eval_interval: int | None = option(50_000, "Frames between evaluations. There is also one at the start and one at the end. null turns all of them off.", least=1, free=True)
+    eval_interval: int | Auto | None = option("auto", "Frames between evaluations. There is also one at the start and one at the end. auto gives ten, or fewer if they are costly, but for PPO one at least every 50,000 frames. null turns all of them off.", least=1, inert=True)
     eval_episodes: int = option(10, "Episodes per evaluation.", least=1, most=1_000_000, free=True, shapes=SCORE)
-    eval_num_envs: int | Auto = option("auto", "The number of evaluation environments. 0 evaluates on the training environments. auto uses up to num_envs if the seed determines the episode, and otherwise one.", least=0, most=262_144, free=True)
+    eval_num_envs: int | Auto = option("auto", "The number of evaluation environments. 0 evaluates on the training environments. auto uses up to num_envs if the seed determines the episode, and otherwise one.", least=0, most=262_144, inert=True)
     eval_seeds: list[int] | None = option(None, "The seeds of the evaluation episodes. null derives eval_episodes seeds from the run's seed.", least=0, free=True, shapes=SCORE)
     eval_steps: int = option(27_000, "Stop an evaluation episode at this length, and count it as unfinished.", least=1, free=True, shapes=SCORE)
     eval_deterministic: bool = option(True, "Evaluate with the most likely action. false samples actions.", free=True, shapes=ENV | SCORE)
@@ -190,9 +190,9 @@ class Evaluation:
     best_metric: str = option("eval/return", "The metric that best.pt, stop_at and sweepers use. Higher is better; prefix it with a minus if lower is better.", free=True)
     stop_at: float | None = option(None, "Stop training when best_metric reaches this value.", free=True)
     render: bool = option(False, "Render training episodes, or with mode=eval the evaluation episodes: in a window, or as videos if there is no display.", per_call=True)
-    render_eval: bool = option(False, "Render episodes of each evaluation during training: in a window, or as videos if there is no display.", free=True)
-    render_episodes: int = option(1, "How many episodes to render per evaluation, and per evaluation suite.", least=1, free=True)
-    render_interval: int = option(100_000, "Frames between videos of training episodes.", least=1, free=True)
+    render_eval: bool = option(False, "Render episodes of each evaluation during training: in a window, or as videos if there is no display.", inert=True)
+    render_episodes: int = option(1, "How many episodes to render per evaluation, and per evaluation suite.", least=1, inert=True)
+    render_interval: int = option(100_000, "Frames between videos of training episodes.", least=1, inert=True)
 
 
 @dataclass
@@ -207,16 +207,16 @@ class Saving:
     freeze_normalizer: bool = option(False, "Do not update the observation statistics. They stay as loaded, or as estimated from the initial random steps.", needs=_normalizes_obs)
     resume_ignore: list[str] = option([], "Keys that may differ when a run resumes, such as env_kwargs.scratch_dir. code declares that a change of code, Trainer or network does not matter. replay_buffer also lets a run resume without the frames of any damaged chunk.", per_call=True)
     trust_code: bool = option(False, "Let the settings stored with a run import code, call resolvers and name remote addresses that you have never given yourself. Set it only for a folder whose author you trust.", per_call=True)
-    log_interval: int = option(10_000, "Frames between rows of logged metrics.", least=1, free=True)
-    save_interval: int | None = option(500_000, "Frames between checkpoints. One is also saved at the end.", least=1, free=True)
-    save_minutes: float | None = option(3.0, "Save a checkpoint at least this often, in minutes.", above=0, free=True)
-    keep_checkpoints: int = option(2, "How many of the newest checkpoints to keep.", least=2, free=True)
+    log_interval: int | Auto = option("auto", "Frames between rows of logged metrics. auto gives a hundred rows, and for PPO one at least every 10,000 frames.", least=1, inert=True)
+    save_interval: int | None = option(500_000, "Frames between checkpoints. One is also saved at the end.", least=1, inert=True)
+    save_minutes: float | None = option(3.0, "Save a checkpoint at least this often, in minutes.", above=0, inert=True)
+    keep_checkpoints: int = option(2, "How many of the newest checkpoints to keep.", least=2, inert=True)
     callbacks: list[object] = option([], "Callback objects, classes, import paths, or mappings with a _target_.", free=True, names_code=True)
-    html_report: bool = option(True, "Write report.html at the end, with the curves, the settings and any warnings.", free=True)
-    tensorboard: bool = option(False, "Also log to TensorBoard, in the run folder.", free=True)
-    use_wandb: bool = option(True, "Also log to Weights & Biases (wandb).", free=True)
-    name: str | None = option(None, "The run's name in wandb. null uses the run folder's name, or in a sweep the overrides.", free=True)
-    group: str | None = option(None, "The run's group in wandb. null uses the sweep folder's name.", free=True)
+    html_report: bool = option(True, "Write report.html during the run and at its end, with the curves, the settings and any warnings.", inert=True)
+    tensorboard: bool = option(False, "Also log to TensorBoard, in the run folder.", inert=True)
+    use_wandb: bool = option(True, "Also log to Weights & Biases (wandb).", inert=True)
+    name: str | None = option(None, "The run's name in wandb. null uses the run folder's name, or in a sweep the overrides.", inert=True)
+    group: str | None = option(None, "The run's group in wandb. null uses the sweep folder's name.", inert=True)
 
 
 @dataclass
@@ -276,11 +276,11 @@ class Wandb:
     """Weights & Biases."""
 
     section = "wandb"
-    project: str | None = option(None, "The wandb project. null uses WANDB_PROJECT, or else briskrl.", free=True)
-    entity: str | None = option(None, "The wandb team or user.", free=True)
-    tags: list[str] = option([], "Tags for the wandb run.", free=True)
-    mode: Literal["auto", "online", "offline", "disabled"] = option("auto", "auto follows WANDB_MODE if it is set. Otherwise it is online if you are logged in, and offline if not.", free=True)
-    save_best: bool = option(False, "At the end, upload best.pt and config.yaml as an artifact.", free=True)
+    project: str | None = option(None, "The wandb project. null uses WANDB_PROJECT, or else briskrl.", inert=True)
+    entity: str | None = option(None, "The wandb team or user.", inert=True)
+    tags: list[str] = option([], "Tags for the wandb run.", inert=True)
+    mode: Literal["auto", "online", "offline", "disabled"] = option("auto", "auto follows WANDB_MODE if it is set. Otherwise it is online if you are logged in, and offline if not.", inert=True)
+    save_best: bool = option(False, "At the end, upload best.pt and config.yaml as an artifact.", inert=True)
 
 
 @dataclass

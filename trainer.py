@@ -53,6 +53,7 @@ from briskrl.reporting.aggregators import Aggregator, InfosAggregator
 from briskrl.rewards.building import RewardModel, RewardModelSetting, build_model
 from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.scheduler import EpisodeScheduler
+from briskrl.search.sweeper import offer_search
 from briskrl.seeding import derive_seed, separate_randomness
 from briskrl.state import State
 from briskrl.storage.folder import BEST, CHECKPOINT, Summary
@@ -91,7 +92,7 @@ class Trainer:
                     training = build_training(job, callbacks)  # calls the hooks that build
                 with training.running():
                     cls._train(training)
-        return job.reports.summary("finished")
+        return job.reports.summary(job.progress.ending)
 
     @classmethod
     def _train(cls, training: Training) -> None:
@@ -540,6 +541,7 @@ class Trainer:
     @classmethod
     def cli(cls) -> None:
         """Be the command line, with the options that a subclass has added."""
+        offer_search(cls)
         entry.launch(cls, cls.main)
 
     @classmethod

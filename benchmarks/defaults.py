@@ -16,7 +16,7 @@ from benchmarks.one_core import ONE_CORE
 from benchmarks.scores import against, interval
 from briskrl import train
 from briskrl.cores import usable_cores
-from briskrl.reporting.comparison import Result
+from briskrl.studies.results import Result
 
 PASS_INTERVAL = 100_000
 SMALL_TASKS = (

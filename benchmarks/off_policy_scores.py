@@ -20,8 +20,9 @@ from benchmarks.scores import cell
 from briskrl import train
 from briskrl.cores import usable_cores
 from briskrl.reporting import pages
-from briskrl.reporting.comparison import STATISTICS, Result, group_results
 from briskrl.storage.folder import read_summary
+from briskrl.studies.groups import group_results
+from briskrl.studies.results import Result
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def print_races(folder: Path) -> None:
                 (group,) = group_results(results_of(folder, name), "train/return", "folder")
                 colour = f"C{['ppo', 'sac', 'td3', 'dqn'].index(algorithm)}"
                 for axis, key in zip(axes, ("frames", "time/seconds"), strict=True):
-                    x, mean, low, high = group.band(key, STATISTICS["mean"])
+                    x, mean, low, high = group.band(key)
                     axis.plot(x, mean, color=colour, linewidth=1, label=algorithm)
                     axis.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
                     axis.set(xscale="log", xlabel=key.removeprefix("time/"))

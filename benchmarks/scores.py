@@ -21,9 +21,10 @@ from briskrl import train
 from briskrl.cores import usable_cores
 from briskrl.reporting import pages
 from briskrl.reporting.aggregators import mean_interval
-from briskrl.reporting.comparison import STATISTICS, Result, group_results
 from briskrl.settings.presets import read_preset
 from briskrl.storage.folder import read_summary
+from briskrl.studies.groups import group_results
+from briskrl.studies.results import Result
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,7 @@ def report(folder: Path) -> None:
                     continue
                 print(row(folder, task, arm, results))
                 (group,) = group_results(results, "train/return", "folder")
-                x, mean, low, high = group.band("frames", STATISTICS["mean"])
+                x, mean, low, high = group.band("frames")
                 (lines[arm],) = axis.plot(x, mean, color=f"C{colour}", linewidth=1)
                 axis.fill_between(x, low, high, color=f"C{colour}", alpha=0.2, linewidth=0)
             axis.set_title(task)

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from briskrl.reporting.aggregators import Aggregator as Aggregator
     from briskrl.rewards.model import Experience as Experience, RewardModel as RewardModel
     from briskrl.rollouts import Batch as Batch, RolloutStorage as RolloutStorage, gae as gae
+    from briskrl.runs import load_runs as load_runs
     from briskrl.settings.options import option as option
     from briskrl.spaces.noise import Noise as Noise
     from briskrl.spaces.text import tokenize as tokenize
@@ -50,6 +51,7 @@ _NAMES_IN = {
     "reporting.aggregators": ("Aggregator",),
     "rewards.model": ("Experience", "RewardModel"),
     "rollouts": ("Batch", "RolloutStorage", "gae"),
+    "runs": ("load_runs",),
     "settings.options": ("option",),
     "spaces.noise": ("Noise",),
     "spaces.text": ("tokenize",),

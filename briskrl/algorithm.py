@@ -46,6 +46,7 @@ REWARD_KEYS = frozenset(
 GAME_KEYS = frozenset({"multi_agent.policies"}) | {
     f"self_play.{key}" for key in ("pool_size", "interval", "sampling", "opponent", "share")
 }
+DISCOUNTS = "choice(0.9, 0.95, 0.98, 0.99, 0.995, 0.999)"  # for a `search_space`
 
 
 class Algorithm(ABC):
@@ -56,12 +57,14 @@ class Algorithm(ABC):
             dataclass's `section`, or else this class's name in lower case.
         shared_keys: which it takes of the common keys that some built-in algorithm does not.
         defaults: its values for any keys. A subclass's are laid over its parent's.
+        search_space: what `sweep=optuna` searches if the user names no key, in Hydra's syntax.
         config, settings: the run's values of the keys that are in no section, and of its own.
     """
 
     Settings: type = make_dataclass("Settings", [])
     shared_keys: ClassVar[frozenset[str]] = EPISODE_KEYS | INPUT_KEYS | REWARD_KEYS | GAME_KEYS
     defaults: ClassVar[Mapping[str, object]] = {}
+    search_space: ClassVar[Mapping[str, str]] = {"learning_rate": "tag(log, interval(3e-5, 3e-3))"}
     # An override of a hook may put a subclass in the place of these two.
     agent_class: Callable[..., Agent] = Agent
     learner_class: Callable[..., Learner]
@@ -129,6 +132,7 @@ class Algorithm(ABC):
     # What few algorithms change
 
     decays_learning_rate = False  # with `schedule.learning_rate=auto`
+    longest_log_interval, longest_eval_interval = 10_000, 50_000  # that `auto` stands for
     has_usual_agent = False  # so that a `load_path` of this built-in one does not choose it too
 
     @classmethod

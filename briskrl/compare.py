@@ -1,160 +1,139 @@
-"""Compare runs over their seeds: `python -m briskrl.compare FOLDER...`."""
+"""Compare runs over their seeds and tasks: `python -m briskrl.compare FOLDER...`."""
 
 import argparse
-import csv
-import io
 import sys
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from matplotlib.figure import Figure
 
-from briskrl.app.schema import OPTIONS
 from briskrl.errors import UserError
 from briskrl.reporting import pages
-from briskrl.reporting.comparison import (
-    STATISTICS,
-    Group,
-    choose_metric,
-    find_results,
-    group_results,
-    interval,
-)
-from briskrl.settings.layers import leaves
 from briskrl.storage.files import write_atomically, writing
+from briskrl.studies import figures
+from briskrl.studies.comparison import AcrossTasks, ByTask, about_missing_tasks
+from briskrl.studies.results import find_results
+from briskrl.studies.tables import number, print_table, to_csv
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-_AXES = {"frames": "frames", "time/seconds": "seconds"}
-_HEADER = ("settings", "runs", "mean", "95% interval", "IQM", "95% interval", "frames", "seconds")
-
-
-def record_of(group: Group) -> dict[str, Any]:
-    """Return a group's row of the table. An interval needs at least two runs."""
-    record = {"settings": group.label, "runs": len(group.results), "counted": len(group.counted)}
-    record["finished"] = sum(each.status == "finished" for each in group.results)
-    for name, statistic in STATISTICS.items():
-        value = low = high = None
-        if group.counted:
-            value, low, high = interval(group.last()[1], statistic).tolist()
-        if len(group.counted) == 1:
-            low = high = None
-        record |= {name: value, f"{name} low": low, f"{name} high": high}
-    for x, name in _AXES.items():
-        record[name] = float(group.last(x)[0].mean()) if group.counted else None
-    return record
+_FORMATS = ("png", "pdf", "svg", "tex")
+_METHOD = (
+    "IQM is the mean of the middle half of the runs. Intervals are 95% percentile bootstraps over"
+    " the runs of each task, and too narrow with fewer than about five. Curves show the mean, in"
+    " which a run that has ended keeps its last score. P(improvement) is the chance that a run"
+    " beats one of the baseline's on a random task."
+)
 
 
-def _cells(record: dict[str, Any]) -> list[str]:
-    runs = f"{record['counted']} of {record['runs']}"
-    if not record["finished"]:
-        runs += ", none finished"
-    cells = [pages.printable(record["settings"]), runs]
-    for name in STATISTICS:
-        value, low, high = (record[name + end] for end in ("", " low", " high"))
-        cells += ["" if value is None else f"{value:.4g}"]
-        cells += ["" if low is None else f"{low:.4g} to {high:.4g}"]
-    return cells + [
-        "" if record[name] is None else format(record[name], form)
-        for name, form in (("frames", ",.0f"), ("seconds", ",.1f"))
-    ]
+class _Outputs:
+    """The files and the parts of the page, until all are ready."""
+
+    def __init__(self, formats: Collection[str]) -> None:
+        self.formats, self.files, self.parts = formats, dict[str, bytes](), list[str]()
+
+    def add_table(self, name: str, table: ByTask | AcrossTasks) -> None:
+        header, rows = table.cells()
+        print_table(table.title, header, rows)
+        self.parts.append(pages.element("h2", pages.printable(table.title)))
+        self.parts.append(pages.table(header, [list(map(pages.printable, row)) for row in rows]))
+        self.files[f"{name}.csv"] = to_csv(table.records)
+        if "tex" in self.formats:
+            self.files[f"{name}.tex"] = table.latex()
+
+    def add_figure(self, name: str, description: str, draw: Callable[[Figure], None]) -> None:
+        with pages.new_figure(figures.WIDTH, 1) as figure:
+            draw(figure)
+            for kind in dict.fromkeys(["png", *(x for x in self.formats if x != "tex")]):
+                self.files[f"{name}.{kind}"] = pages.render(figure, kind)
+        self.parts.append(pages.picture(self.files[f"{name}.png"], description))
 
 
-def _csv(records: list[dict[str, Any]]) -> bytes:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(records[0]))
-    writer.writeheader()
-    for record in records:
-        label = pages.printable(record["settings"])
-        is_formula = label.startswith(("=", "+", "-", "@"))  # to a spreadsheet
-        writer.writerow(record | {"settings": f"'{label}" if is_formula else label})
-    return text.getvalue().encode()
+def compare(
+    folders: list[Path],
+    metric: str | None,
+    output: Path,
+    by: str = "settings",
+    normalize: Path | None = None,
+    baseline: str | None = None,
+    formats: Collection[str] = (),
+) -> None:
+    if not (results := find_results(folders)):
+        raise UserError(f"There is no training run in {', '.join(map(str, folders))}.")
+    table, across = ByTask(results, metric, by), None
+    if len(table.tasks) > 1 or normalize or baseline:
+        across = AcrossTasks.of(table, normalize, baseline)
+    styles = figures.styles_of(list(dict.fromkeys(group.label for group in table.scored)))
+    curves = partial(figures.draw_curves, groups=table.scored, styles=styles)
 
-
-def _draw(figure: "Figure", groups: list[Group], metric: str) -> None:
-    figure.set_layout_engine("constrained")
-    axes = figure.subplots(len(STATISTICS), len(_AXES), sharey=True, sharex="col")
-    for row, (name, statistic) in zip(axes, STATISTICS.items(), strict=True):
-        for axis, (x, x_name) in zip(row, _AXES.items(), strict=True):
-            for number, group in enumerate(groups):
-                grid, middle, low, high = group.band(x, statistic)
-                style = ":" if group.is_partial else ("-", "--", "-.")[number // 10 % 3]
-                axis.plot(grid, middle, style, color=f"C{number}", marker=".", markevery=[-1])
-                axis.fill_between(grid, low, high, color=f"C{number}", alpha=0.15, linewidth=0)
-            axis.set(xlabel=x_name, ylabel=f"{name} of {pages.printable(metric)}")
-        pages.count_axis(row[0])
-    labels = [
-        pages.printable(each.label)[:150] + (" (unfinished)" if each.is_partial else "")
-        for each in groups
-    ]
-    figure.legend(axes[0, 0].lines, labels, loc="outside lower left", frameon=False)
-
-
-def compare(folders: list[Path], metric: str | None, output: Path, by: str = "settings") -> None:
-    results = find_results(folders, leaves({x.name: x.default for x in OPTIONS.values()}))
-    metric = choose_metric(results, metric)
-    groups = group_results(results, metric, by)
-    records = [record_of(group) for group in groups]
-    cells = list(map(_cells, records))
-    notes = [
-        pages.printable(f"{each.folder} is {each.status} {each.detail}")
-        for each in results
-        if each.status != "finished"
-    ]
-    repeats = [each.folder for group in groups for each in group.repeats]
-    notes += [
-        pages.printable(f"{folder} is left out: a later run has its seed") for folder in repeats
-    ]
-    for group in groups:
-        if len(mixed := dict.fromkeys(group.methods[each.folder] for each in group.counted)) > 1:
-            notes.append(pages.printable(f"{group.label} mixes: {'; '.join(mixed)}"))
-    title = f"The last {pages.printable(metric)}, over seeds"
-
-    console = Console(width=None if sys.stdout.isatty() else 1000)
-    table = Table(*_HEADER, title=Text(title), title_justify="left", box=None)
-    table.columns[0].overflow = "fold"
-    for row in cells:
-        table.add_row(*map(Text, row))
-    console.print(table)
+    outputs = _Outputs(formats)
+    outputs.add_table("compare", table)
+    outputs.add_figure("compare", f"{table.metric} against frames", partial(curves, x="frames"))
+    if across:
+        outputs.add_table("aggregate", across)
+        drawn: dict[str, Any] = {"aggregates": across.aggregates, "styles": styles}
+        intervals = partial(figures.draw_aggregates, **drawn, baseline=across.baseline)
+        outputs.add_figure("aggregate", "The table above, as intervals", intervals)
+        outputs.add_figure(
+            "profiles", "Performance profiles", partial(figures.draw_profiles, **drawn)
+        )
+        ranges = [(task, number(low), number(high)) for task, (low, high) in across.ranges.items()]
+        outputs.parts.append(pages.table(("task", "normalised to 0", "to 1"), ranges))
+    notes = [pages.printable(line) for line in (*table.notes(), *about_missing_tasks(table))]
     for line in notes:
         print(line)
-
-    drawn = [group for group in groups if group.counted]
-    with writing(output), pages.new_figure(11, 6.5 + 0.2 * len(drawn)) as figure:
-        output.mkdir(parents=True, exist_ok=True)
-        _draw(figure, drawn, metric)
-        figure.savefig(output / "compare.png", dpi=110)
-        curves = pages.image(figure, f"{metric} against frames and seconds")
-    method = (
-        "IQM is the mean of the middle half of the runs. Intervals are percentile bootstraps over"
-        " runs, and too narrow with fewer than about five. Unfinished and failed runs count only"
-        " where no run of the same settings has finished."
+    outputs.parts.append(pages.element("h2", "Against time"))
+    outputs.add_figure(
+        "seconds", f"{table.metric} against seconds", partial(curves, x="time/seconds")
     )
-    parts = pages.table(_HEADER, cells), pages.notes(notes), curves, pages.element("p", method)
-    write_atomically(output / "compare.html", pages.page(title, *parts))
-    write_atomically(output / "compare.csv", _csv(records))
-    print(pages.printable(f"Wrote compare.html, compare.png and compare.csv in {output}"))
+
+    parts = pages.notes(notes), *outputs.parts, pages.element("p", _METHOD)
+    files = {"compare.html": pages.page("A comparison of runs", *parts), **outputs.files}
+    with writing(output):
+        output.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        write_atomically(output / name, content)
+    print(pages.printable(f"Wrote {', '.join(files)} in {output}"))
+
+
+def _formats(text: str) -> list[str]:
+    formats = text.lower().replace(",", " ").split()
+    if not formats or set(formats) - set(_FORMATS):
+        raise argparse.ArgumentTypeError(f"choose from {','.join(_FORMATS)}")
+    return formats
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m briskrl.compare", description=__doc__)
-    parser.add_argument("folders", nargs="+", type=Path, help="runs, or folders that hold runs")
-    parser.add_argument("--metric", help="default: eval/return, or without it train/return")
-    parser.add_argument("--output", type=Path, help="default: the folder, if one is given; else .")
-    parser.add_argument(
+    add = parser.add_argument
+    add("folders", nargs="+", type=_path, help="runs, or folders that hold runs")
+    add("--metric", help="default: eval/return, or without it train/return")
+    add("--output", type=_path, help="default: the folder, if one is given; else .")
+    add(
         "--by",
         choices=("settings", "folder", "name"),
         default="settings",
-        help="what the runs of a row share: settings and code, the folder around them, or name",
+        help="what the runs of a method share: settings and code, the folder around them, or name",
     )
-    options = parser.parse_args()
-    folders = [folder.expanduser() for folder in options.folders]
-    output = options.output or (folders[0] if len(folders) == 1 else Path())
+    add("--normalize", type=_path, metavar="FILE", help="a CSV file of task,low,high")
+    add("--baseline", metavar="NAME", help="the method that the others should improve on")
+    add("--format", type=_formats, default=[], help="besides png, any of pdf,svg,tex")
+    given = parser.parse_args()
+    output = given.output or (given.folders[0] if len(given.folders) == 1 else Path())
     try:
-        compare(folders, options.metric, output.expanduser(), options.by)
+        compare(
+            given.folders,
+            given.metric,
+            output,
+            given.by,
+            given.normalize,
+            given.baseline,
+            given.format,
+        )
     except UserError as error:
         sys.exit("briskrl: " + "\n".join(map(pages.printable, str(error).split("\n"))))
 

@@ -24,7 +24,7 @@ _REQUIREMENTS = {
     "workspace": "wandb-workspaces",
     "joblib": "hydra-joblib-launcher",
     "submitit": "hydra-submitit-launcher",
-    "optuna": "hydra-optuna-sweeper",
+    "optuna": "'optuna>=5'",
 }
 
 

@@ -27,6 +27,8 @@ FORMER_DEFAULTS: dict[int, dict[str, object]] = {
         "env_conventions": False,
         "replay_buffer_check_goals": False,
         "multi_agent_one_hot_seats": None,
+        "eval_interval": 50_000,
+        "log_interval": 10_000,
     },
     2: {},
 }
@@ -182,6 +184,7 @@ def _rank_from_1(state: State) -> State:
     """Migrate the entries that each rank has of its own."""
     # Its settings were resolved text, and today's may hold interpolations.
     state = state | {"settings": escape(state["settings"]), "attributes": {}, "pending": None}
+    state["has_reached_goal"] = state["stopped"]  # any stop finished a run
     if "schedules" in state:
         later = {"ramp": None, "updates": 0, "rate_is_constant": False}
         state["schedules"] = later | state["schedules"] | {"spans_extension": False}

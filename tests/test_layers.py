@@ -16,7 +16,9 @@ from tests.helpers import ROOT
 # From the top. A package or module may import only those on later lines.
 LAYERS = """
     __init__ __main__
-    trainer compare workspace zoo
+    trainer compare runs workspace zoo
+    search
+    studies
     callbacks
     app
     export algorithms

@@ -206,6 +206,7 @@ class AlphaZeroAlgorithm(Algorithm):
     shared_keys = EPISODE_KEYS | {"shared_layers", "critic_hidden_size", "critic_learning_rate"}
     shared_keys |= {f"replay_buffer.{key}" for key in ("size", "start", "updates_per_frame")}
     shared_keys |= {"value_loss_coef"}
+    longest_log_interval, longest_eval_interval = 2000, 10_000
 
     def check(self, config: Config) -> None:
         if self.read(Schedules).learning_rate == "adaptive":

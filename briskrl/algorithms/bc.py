@@ -151,6 +151,7 @@ class BCAlgorithm(Algorithm):
 
     Settings, learner_class, has_usual_agent = BCSettings, BC, True
     shared_keys = AGENT_KEYS | INPUT_KEYS | {"entropy_coef", "schedule.entropy_coef"}
+    longest_log_interval, longest_eval_interval = 50_000, 200_000
 
     def check(self, config: Config) -> None:
         if self.read(Schedules).learning_rate == "adaptive":

@@ -6,7 +6,7 @@ arXiv:1511.06581. Categorical values (C51): Bellemare et al. 2017, arXiv:1707.06
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -229,6 +229,11 @@ class DQN(OffPolicyLearner):
 
 
 class QAlgorithm(OffPolicyAlgorithm):
+    search_space: ClassVar[Mapping[str, str]] = {
+        **OffPolicyAlgorithm.search_space,
+        "dqn.target_interval": "choice(10, 30, 100, 300, 1000)",
+    }
+
     @classmethod
     def derived_settings(cls, flat: Mapping[str, Any], given: frozenset[str]) -> dict[str, object]:
         derived = super().derived_settings(flat, given)

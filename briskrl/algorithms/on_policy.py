@@ -1,11 +1,12 @@
 """PPO as an `Algorithm`. A2C and IMPALA are presets of its keys. The update is in ppo.py."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import ClassVar
 
 from torch import Tensor
 
 from briskrl.agents import Agent, initial_log_std
-from briskrl.algorithm import Algorithm
+from briskrl.algorithm import DISCOUNTS, Algorithm
 from briskrl.algorithms.anchored_ppo import AnchoredPPOLearner
 from briskrl.backends.contract import LossSettings
 from briskrl.errors import UserError
@@ -31,6 +32,12 @@ class PPOAlgorithm(Algorithm):
     shared_keys = Algorithm.shared_keys | AGENT_KEYS | _UPDATE_KEYS
     learner_class: Callable[..., Learner] = PPOLearner
     decays_learning_rate = has_usual_agent = True
+    search_space: ClassVar[Mapping[str, str]] = {
+        **Algorithm.search_space,
+        "gamma": DISCOUNTS,
+        "gae_lambda": "interval(0.8, 1.0)",
+        "entropy_coef": "choice(0.0, 0.001, 0.003, 0.01, 0.03)",
+    }
 
     def loss(
         self, agent: Agent, batch: Batch, settings: LossSettings

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 from briskrl.agents import Agent
-from briskrl.algorithm import BUILT_IN, Algorithm
+from briskrl.algorithm import BUILT_IN, DISCOUNTS, Algorithm
 from briskrl.algorithms.networks import NetworkOptions, OffPolicyAgent
 from briskrl.algorithms.off_policy import OffPolicyLearner, OffPolicyParts
 from briskrl.config import DEFAULT_MINIBATCH_SIZE, Config, Schedules
@@ -22,6 +22,8 @@ class OffPolicyAlgorithm(Algorithm):
     """Its agent and its learner both get its section, as `settings`."""
 
     shared_keys = Algorithm.shared_keys | {"replay_buffer", "dataset.replay"}
+    search_space: ClassVar[Mapping[str, str]] = {**Algorithm.search_space, "gamma": DISCOUNTS}
+    longest_log_interval, longest_eval_interval = 2000, 10_000
 
     def check(self, config: Config) -> None:
         replay = self.read(ReplaySettings)

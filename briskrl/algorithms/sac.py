@@ -1,7 +1,9 @@
 """Soft actor-critic, with a learned temperature (Haarnoja et al. 2018, arXiv:1812.05905)."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -145,3 +147,7 @@ class SAC(ActorCriticLearner):
 
 class SACAlgorithm(ActorCriticAlgorithm):
     Settings, agent_class, learner_class = SACSettings, SACAgent, SAC
+    search_space: ClassVar[Mapping[str, str]] = {
+        **ActorCriticAlgorithm.search_space,
+        "sac.tau": "tag(log, interval(0.001, 0.05))",
+    }

@@ -4,7 +4,9 @@ With one critic, no delay and no smoothing it is DDPG (Lillicrap et al. 2016, ar
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -127,6 +129,10 @@ class TD3(ActorCriticLearner):
 
 class TD3Algorithm(ActorCriticAlgorithm):
     Settings, agent_class, learner_class = TD3Settings, TD3Agent, TD3
+    search_space: ClassVar[Mapping[str, str]] = {
+        **ActorCriticAlgorithm.search_space,
+        "td3.tau": "tag(log, interval(0.001, 0.05))",
+    }
 
 
 class DDPGAlgorithm(TD3Algorithm):

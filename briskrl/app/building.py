@@ -9,6 +9,7 @@ from briskrl.agents import Agent
 from briskrl.app import provenance, resources
 from briskrl.app.agent_check import check_agent, dropped_options
 from briskrl.app.buffer_files import BufferFiles
+from briskrl.app.cadence import Cadence
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.checkpointing import Checkpointer
 from briskrl.app.compatibility import (
@@ -162,6 +163,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     optimizer = OptimizerState(learner.optimizer, agent.named_parameters, attributes.parameters)
     optimizers = [optimizer, *getattr(learner, "other_optimizers", {}).values()]
     user_state = UserState(attributes, optimizers, policies.agents, warmup)
+    cadence = Cadence(job)
     stateful: dict[str, Stateful] = {
         "optimizer": optimizer,
         "frozen": user_state,
@@ -171,6 +173,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         "curriculum": curriculum,
         "callbacks": callbacks,
         "backend": job.checks,
+        "cadence": cadence,
         **metrics.parts(),
     }
     if rewards:
@@ -234,7 +237,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         schedules=schedules,
         steering=Steering(run.log_dir / STEER, schedules.configured, run.frames),
         metrics=metrics,
-        evaluator=evaluator_class(job, run, callbacks, sampler),
+        evaluator=evaluator_class(job, run, callbacks, sampler, cadence),
         checkpointer=checkpointer,
         callbacks=callbacks,
         needs=needs,

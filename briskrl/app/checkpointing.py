@@ -83,9 +83,10 @@ class Checkpointer:
         state = {
             "frames": progress.frames,
             "stopped": progress.stopped,
+            "has_reached_goal": progress.has_reached_goal,
             "best": progress.best,
             "pending": progress.pending and dataclasses.asdict(progress.pending),
-            "summary": job.reports.summary("finished" if is_over else "interrupted"),
+            "summary": job.reports.summary(progress.ending if is_over else "interrupted"),
             "ranks": [],
             "older": {},
             "generators": GlobalGenerators().state_dict(),

@@ -1,10 +1,12 @@
 """From composed settings to a router: the one path of the command line, `main` and `train`."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from briskrl.algorithm import Algorithm
 from briskrl.app.draft import Draft
+from briskrl.app.grid import find_job
 from briskrl.app.own_settings import (
     continued_checkpoint,
     continued_run,
@@ -13,7 +15,7 @@ from briskrl.app.own_settings import (
 )
 from briskrl.app.routing import Router
 from briskrl.app.schema import ALGORITHMS, Schema
-from briskrl.errors import notify
+from briskrl.errors import UserError, notify, quietly
 from briskrl.settings import hydra_job
 from briskrl.settings.composition import Composition, from_keywords
 from briskrl.settings.inherit import with_inherited
@@ -26,8 +28,18 @@ from briskrl.storage.sources import CheckpointReader
 
 def configure(owner: type, composition: Composition) -> Router:
     """Layer the settings, validate them, and route them to the trainer's hooks."""
-    draft, checkpoints = Draft(owner, composition), CheckpointReader()
-    log_dir = hydra_job.job_folder(draft.settings.get("log_dir"))
+    draft = Draft(owner, composition)
+    given = draft.settings.get("log_dir")
+    log_dir = hydra_job.job_folder(given)
+    if log_dir and hydra_job.has_siblings(given) and draft.settings.get("mode", "train") == "train":
+        # Settings that are not enough for a new run may be enough to continue one.
+        with suppress(UserError), quietly():
+            log_dir = find_job(_configure(draft, None), log_dir)
+    return _configure(draft, log_dir)
+
+
+def _configure(draft: Draft, log_dir: Path | None) -> Router:
+    checkpoints = CheckpointReader()
     mode, continued, source = draft.settings.get("mode", "train"), None, None
     if log_dir and mode == "train":
         continued = continued_checkpoint(log_dir, checkpoints)

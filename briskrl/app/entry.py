@@ -1,6 +1,7 @@
 """The three ways in: the command line, a config that Hydra has composed, and keyword arguments."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 
 from omegaconf import DictConfig
@@ -8,6 +9,7 @@ from omegaconf import DictConfig
 from briskrl.app.configuration import configure
 from briskrl.app.help import help_text
 from briskrl.app.schema import OPTIONS, Schema
+from briskrl.errors import quietly
 from briskrl.settings import command_line, hydra_job
 from briskrl.settings.composition import from_config, from_keywords
 from briskrl.settings.layers import nest_by_name
@@ -30,10 +32,11 @@ def _show(owner: type, cfg: DictConfig) -> None:
 
 def run_config(owner: type, cfg: DictConfig | Mapping[str, object]) -> float | None:
     composition = from_config(cfg)
-    with hydra_job.recording_refusal(composition.log_dir):
-        router = configure(owner, composition)
-    with as_hydra_job(cfg):
-        summary: dict[str, float] = router.call("run")
+    with quietly() if hydra_job.is_later_trial() else nullcontext():  # it would say the same again
+        with hydra_job.recording_refusal(composition.log_dir):
+            router = configure(owner, composition)
+        with as_hydra_job(cfg):
+            summary: dict[str, float] = router.call("run")
     name = router.config["best_metric"]
     if name.lstrip("-") not in summary:
         hydra_job.refuse_if_searching(name)

@@ -1,53 +1,29 @@
-"""When evaluation passes are played: between two updates, or beside them."""
+"""Play evaluation passes between two updates, or beside them."""
 
 import threading
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from briskrl.app.cadence import Cadence
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.hooks import is_overridden
 from briskrl.app.job import Job
 from briskrl.app.run import Run
-from briskrl.app.schema import DEFAULTS
-from briskrl.errors import UserError, did_you_mean, notify_once, warn
+from briskrl.errors import UserError, did_you_mean
 from briskrl.interfaces import Sampler
 from briskrl.seeding import is_beside_training
 from briskrl.storage.folder import BEST
 
-_STEPS_PER_PASS_STEP = 10  # training steps of a simulator, for each step of evaluation
-
 
 class Evaluator:
-    def __init__(self, job: Job, run: Run, callbacks: Callbacks, sampler: Sampler) -> None:
+    def __init__(
+        self, job: Job, run: Run, callbacks: Callbacks, sampler: Sampler, cadence: Cadence
+    ) -> None:
         self._job, self._run, self._callbacks, self._sampler = job, run, callbacks, sampler
-        self._not_before = 0  # frames
+        self._cadence = cadence
 
     def is_due(self) -> bool:
-        progress = self._job.progress
-        is_first_or_last = progress.frames == 0 or progress.finished
-        is_due = progress.is_due(self._job.config["eval_interval"])
-        is_due = is_first_or_last or (is_due and progress.frames >= self._not_before)
-        return is_due and self._run.eval_envs is not None
-
-    def _delay_next_pass(self) -> None:
-        """Delay the next pass on a batched simulator, so that evaluation does not dominate.
-
-        A step there costs the same whether it serves 10 evaluation episodes or all environments.
-        """
-        run, interval = self._run, self._job.config["eval_interval"]
-        lengths = [each.length for played in run.eval_episodes.values() for each in played]
-        frames = max(lengths, default=0) * run.envs.num_envs * self._job.process.group.size
-        if interval == DEFAULTS["eval_interval"] and interval < _STEPS_PER_PASS_STEP * frames:
-            self._not_before = run.frames + _STEPS_PER_PASS_STEP * frames
-            notify_once(
-                f"with a simulator, a pass waits until training has taken {_STEPS_PER_PASS_STEP}"
-                " times the steps of the last one. An eval_interval of your own is kept to."
-            )
-        elif run.suites and run.suites.disturbs_training and interval < frames:
-            warn(
-                "each pass restarts training's episodes before they can end. Raise eval_interval"
-                f" well above {frames:,}."
-            )
+        return self._run.eval_envs is not None and self._cadence.is_due()
 
     def evaluate_if_due(self) -> dict[str, float]:
         """Return the metrics of a pass with the present weights, or none."""
@@ -58,8 +34,7 @@ class Evaluator:
             metrics: dict[str, float] = self._job.router.call("evaluate", run=run)
             if run.suites and run.suites.disturbs_training:
                 self._sampler.restart()
-        if run.envs.device:
-            self._delay_next_pass()
+        self._cadence.record(run)
         self._check_best_metric(metrics)
         self._callbacks.fire("on_evaluation", run, metrics)
         return metrics
@@ -83,8 +58,10 @@ class _Pass(NamedTuple):
 class BackgroundEvaluator(Evaluator):
     """Plays all passes but the first and the last in a thread, with a copy of the agent."""
 
-    def __init__(self, job: Job, run: Run, callbacks: Callbacks, sampler: Sampler) -> None:
-        super().__init__(job, run, callbacks, sampler)
+    def __init__(
+        self, job: Job, run: Run, callbacks: Callbacks, sampler: Sampler, cadence: Cadence
+    ) -> None:
+        super().__init__(job, run, callbacks, sampler, cadence)
         self._playing: _Pass | None = None
         self._is_pending = self._is_closed = False
         job.process.resources.callback(self._close)
@@ -118,6 +95,7 @@ class BackgroundEvaluator(Evaluator):
         with run.timer.phase("evaluate"):
             metrics = played.result.result() | {"eval/frames": frozen.frames}
         run.eval_episodes = frozen.eval_episodes
+        self._cadence.record(run)
         self._callbacks.fire("on_evaluation", run, metrics)
         if job.progress.track_best(metrics):
             frozen.state_dict()["best"] = job.progress.best  # this edits the frozen state itself

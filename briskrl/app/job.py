@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from briskrl.app.code import checks_for
+from briskrl.app.intervals import with_intervals
 from briskrl.app.metrics import Reports
 from briskrl.app.progress import Progress
 from briskrl.app.provenance import describe_trainer
@@ -25,12 +26,13 @@ from briskrl.reporting.report import ReportWriter
 from briskrl.settings import hydra_job
 from briskrl.settings.layers import nest_by_name
 from briskrl.settings.resume_command import mark_saved
-from briskrl.settings.yaml_files import dump_yaml, stored
+from briskrl.settings.yaml_files import dump_yaml
 from briskrl.state import State
 from briskrl.storage.files import write_atomically
 from briskrl.storage.folder import (
     BEST,
     CONFIG,
+    ENDED,
     ERROR,
     REPORT,
     RunFolder,
@@ -41,7 +43,10 @@ from briskrl.storage.folder import (
 )
 from briskrl.storage.verdict import read_verdict
 
-_NEVER_STORED = ("log_dir", "config_file", "trust_code")
+_WAYS_ON = {
+    "finished": "A larger num_frames extends it.",
+    "stopped": "To continue it, run it alone, with that log_dir.",
+}
 
 
 @dataclass(frozen=True)
@@ -160,7 +165,7 @@ class Job:
                 if on_end:
                     on_end(summary)
             except BaseException as error:
-                if status == "finished":  # so that repeating the command calls it again
+                if status in ENDED:  # so that repeating the command calls it again
                     self._record(error)
                     mark_saved(error, self.folder.path)
                 raise
@@ -171,7 +176,8 @@ def open_job(router: Router) -> Iterator[Job]:
     """Join any other ranks and lock the folder."""
     config = router.config
     forget_notices()
-    settings = stored({k: v for k, v in router.config.items() if k not in _NEVER_STORED})
+    settings = router.stored_settings()
+    router = with_intervals(router)
     with ExitStack() as stack:
         group = stack.enter_context(router.build(joining))
         router = router.replace(log_dir=_folder_for(config["log_dir"], config["mode"]))
@@ -201,11 +207,9 @@ def open_job(router: Router) -> Iterator[Job]:
         )
         if not has_work:
             reports.verdict = read_verdict(folder.path)
-            folder.write_summary(reports.summary("finished"))
-            notify(
-                f"{folder.path} finished at {progress.frames:,} frames. A larger num_frames"
-                " extends it."
-            )
+            folder.write_summary(reports.summary(progress.ending))
+            way = _WAYS_ON[progress.ending]
+            notify(f"{folder.path} {progress.ending} at {progress.frames:,} frames. {way}")
         else:
             # It is written now for a run that fails to build, and again by `build_training`, which
             # knows the unused keys. A continued run keeps its old file until it has been accepted.
@@ -224,9 +228,7 @@ def _is_complete(folder: Path, config: Config) -> bool:
     expected = {REPORT: config["html_report"], BUFFER_FILE: config["failure_buffer_size"]}
     has_files = all((folder / name).exists() for name in expected if expected[name])
     return (
-        has_files
-        and not (folder / ERROR).exists()
-        and read_summary(folder).get("status") == "finished"
+        has_files and not (folder / ERROR).exists() and read_summary(folder).get("status") in ENDED
     )
 
 

@@ -8,6 +8,7 @@ from briskrl.app.job import Job
 from briskrl.app.rendering import Renderer
 from briskrl.app.run import Run
 from briskrl.app.transformations import transformations
+from briskrl.app.trial import SCORE, TrialLogger
 from briskrl.envs.identity import about_normalizers
 from briskrl.errors import counted, notify, warn
 from briskrl.interfaces import Sampler
@@ -16,6 +17,7 @@ from briskrl.reporting.report import ReportWriter
 from briskrl.reporting.terminal import TerminalLogger
 from briskrl.reporting.wandb_logger import WandbLogger
 from briskrl.seeding import separate_randomness
+from briskrl.settings import hydra_job
 from briskrl.settings.layers import nest_by_name
 from briskrl.spaces.layout import Layout
 from briskrl.storage.folder import METRICS
@@ -31,6 +33,10 @@ def open_outputs(job: Job, layout: Layout, callbacks: Callbacks, sampler: Sample
     if job.progress.pending:  # its row is yet to be written
         resumed_at = job.progress.frames - 1
     loggers.append(JsonLinesLogger(folder.path / METRICS, resumed_at))
+    if hydra_job.is_trial():
+        loggers.append(TrialLogger(job))
+    else:  # a trial may be continued alone
+        job.reports.latest.pop(SCORE, None)
     with separate_randomness(0):  # whatever these libraries draw must not move the run's generators
         if config["use_wandb"]:
             recorded = dict(job.settings_in_effect)
@@ -39,7 +45,9 @@ def open_outputs(job: Job, layout: Layout, callbacks: Callbacks, sampler: Sample
             loggers.append(TensorBoardLogger(folder.path / "tensorboard", resumed_at))
     if config["html_report"]:
         named = nest_by_name(job.settings_in_effect, job.router.schema.options)
-        loggers.append(ReportWriter(folder.path, layout.actions, named, job.provenance))
+        loggers.append(
+            ReportWriter(folder.path, layout.actions, named, job.provenance, job.reports.summary)
+        )
 
 
 def announce(job: Job, run: Run) -> None:
@@ -64,4 +72,6 @@ def announce(job: Job, run: Run) -> None:
         notify(f"that is on each of {group.size} ranks.")
     if group.rank == 0:
         budget, best_metric = job.config["num_frames"], job.config["best_metric"]
-        job.reports.loggers.append(TerminalLogger(run.frames, budget, best_metric))
+        job.reports.loggers.append(
+            TerminalLogger(run.frames, budget, best_metric, is_brief=hydra_job.is_trial())
+        )

@@ -30,7 +30,8 @@ class Progress:
     stop_at: float | None
     frames: int = 0
     previous_frames: int = 0  # before the last round
-    stopped: bool = False
+    stopped: bool = False  # by `stop_at`, or by a call of `run.stop`
+    has_reached_goal: bool = False  # that is, `stop_at`
     best: float | None = None  # of `best_metric`
     pending: Pending | None = None
     is_between_updates: bool = False  # so that the parts' state is one that a run can go on from
@@ -43,6 +44,12 @@ class Progress:
     @property
     def finished(self) -> bool:
         return self.stopped or (self.num_frames is not None and self.frames >= self.num_frames)
+
+    @property
+    def ending(self) -> str:
+        """The status of a run that is over. One that is "stopped" has frames left to train."""
+        is_short = self.stopped and self.frames < (self.num_frames or math.inf)
+        return "stopped" if is_short and not self.has_reached_goal else "finished"
 
     def begin_round(self) -> None:
         self.previous_frames, self.is_between_updates = self.frames, False
@@ -61,7 +68,7 @@ class Progress:
             return False
         sign = self.sign
         if self.stop_at is not None and sign * value >= sign * self.stop_at:
-            self.stop()
+            self.stopped = self.has_reached_goal = True
         if self.best is not None and sign * value < sign * self.best:
             return False
         self.best = float(value)

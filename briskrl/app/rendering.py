@@ -19,7 +19,7 @@ from briskrl.errors import notify
 from briskrl.extras import require
 from briskrl.interfaces import Sampler
 from briskrl.reporting.loggers import Logger
-from briskrl.storage.folder import Summary
+from briskrl.storage.folder import ENDED, Summary
 
 
 def has_display() -> bool:
@@ -93,7 +93,7 @@ class Renderer:
     def on_end(self, run: Run, summary: Summary) -> None:
         is_worth_waiting = not self._has_window or any(each.evaluating for each in self._queue)
         try:
-            self._collect(run, wait=summary["status"] == "finished" and is_worth_waiting)
+            self._collect(run, wait=summary["status"] in ENDED and is_worth_waiting)
         finally:
             if self._viewer:
                 self._viewer.close()

@@ -6,8 +6,9 @@ from briskrl.app.own_settings import continued_checkpoint, refuse_other_settings
 from briskrl.app.progress import Pending, Progress
 from briskrl.app.routing import Config, Router
 from briskrl.errors import UserError, notify
+from briskrl.settings import hydra_job
 from briskrl.state import State
-from briskrl.storage.folder import RunFolder, has_trained
+from briskrl.storage.folder import ENDED, RunFolder, has_trained
 
 
 def refuse_another_run(folder: RunFolder, settings: Config, router: Router) -> None:
@@ -29,9 +30,9 @@ def progress_so_far(folder: RunFolder, settings: Config, provenance: State) -> P
             progress.best = best_of_lost_attempt(folder.path, settings, provenance)
         return progress
     state = folder.resume.state
-    has_same_end = all(state["settings"][k] == settings[k] for k in ("num_frames", "stop_at"))
     progress.frames = progress.previous_frames = state["frames"]
-    progress.stopped = state["stopped"] and has_same_end
+    progress.stopped = state["stopped"] and _stays_stopped(state, settings)
+    progress.has_reached_goal = progress.stopped and state["has_reached_goal"]
     if state["pending"]:
         progress.pending = Pending(**state["pending"])
         progress.previous_frames = progress.pending.previous_frames
@@ -41,6 +42,16 @@ def progress_so_far(folder: RunFolder, settings: Config, provenance: State) -> P
         _check_code(folder, state, record, goes_on)
     progress.best = best_so_far(folder.path, settings, record, goes_on)
     return progress
+
+
+def _stays_stopped(state: State, settings: Config) -> bool:
+    """A run that `run.stop` has ended goes on, but a grid that is repeated leaves it alone."""
+    changed = {key for key in settings if state["settings"].get(key) != settings[key]}
+    if changed & {"num_frames", "stop_at"}:
+        return False
+    if state["has_reached_goal"] or state["pending"]:
+        return True
+    return hydra_job.is_grid_job() and "callbacks" not in changed
 
 
 def _check_code(folder: RunFolder, state: State, provenance: State, goes_on: bool) -> None:
@@ -54,5 +65,5 @@ def _check_code(folder: RunFolder, state: State, provenance: State, goes_on: boo
             " resume_ignore=[code]."
         )
     notify(f"the run in {folder.path} began with other code for: {listed(changed)}.")
-    if state["summary"]["status"] == "finished" and edited_code(state["provenance"], provenance):
+    if state["summary"]["status"] in ENDED and edited_code(state["provenance"], provenance):
         folder.keep_newest()

@@ -16,6 +16,7 @@ from briskrl.app.schema import Schema
 from briskrl.errors import UserError
 from briskrl.imports import named_by
 from briskrl.migrations import OWN
+from briskrl.settings.yaml_files import stored
 from briskrl.storage.sources import CheckpointReader
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -62,6 +63,11 @@ class Router:
         return bool(
             self.config["callbacks"] or is_own or is_overridden(self.owner, "build_callbacks")
         )
+
+    def stored_settings(self) -> Config:
+        """Return the config as a run's files hold it."""
+        never_stored = "log_dir", "config_file", "trust_code"
+        return dict(stored({k: x for k, x in self.config.items() if k not in never_stored}))
 
     def arguments(self, hook: str) -> dict[str, Any]:
         return {**self.config, **self.routes.get(hook, {})}

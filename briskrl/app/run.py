@@ -116,7 +116,7 @@ class Run:
             raise UserError(f"run.log({key!r}, ...) takes one number, not {value!r}.") from None
 
     def stop(self) -> None:
-        """Finish the run after the current update."""
+        """End the run after the current update, as "stopped". Its command continues it."""
         self._job.progress.stop()
 
     def write(self, frames: int, metrics: Mapping[str, float]) -> None:

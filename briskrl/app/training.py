@@ -80,7 +80,7 @@ class Training:
             with quietly(), suppress(EnvFailure):  # the run is saved, whatever became of a worker
                 for line in run.envs.warnings_elsewhere():
                     warn(line)
-        job.conclude("finished", on_end)
+        job.conclude(job.progress.ending, on_end)
 
     def _save_latest(self, cause: BaseException) -> None:
         state = self.snapshots.save_latest(self.run, cause)
@@ -286,4 +286,6 @@ class Training:
 
     def sync_ranks(self) -> None:
         """Stop if any rank would."""
-        self.job.progress.stopped = self.job.process.group.any(self.job.progress.stopped)
+        progress = self.job.progress
+        shares = self.job.process.group.gather((progress.stopped, progress.has_reached_goal))
+        progress.stopped, progress.has_reached_goal = map(any, zip(*shares, strict=True))

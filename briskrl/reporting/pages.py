@@ -36,8 +36,16 @@ li { background: #fff8c5; margin: .4rem 0; padding: .4rem .8rem; list-style: non
 """
 _PLOTS: Any = {
     "text.parse_math": False,  # or a $ in a name would start a formula
-    "svg.fonttype": "none",
-    "font.size": 9,
+    "pdf.fonttype": 42,  # journals refuse Type 3
+    "svg.hashsalt": "briskrl",
+    "font.size": 8,
+    "axes.titlesize": 8.5,
+    "axes.linewidth": 0.6,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e6e6e6",
+    "grid.linewidth": 0.5,
+    "lines.linewidth": 1.3,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.formatter.useoffset": False,
@@ -58,22 +66,26 @@ def count_axis(axis: "Axes") -> None:
     """Label the x axis as 50k and 1M."""
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
-    axis.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(4))
+    axis.xaxis.set(
+        major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(4, steps=[1, 2, 2.5, 5, 10])
+    )
 
 
-def image(figure: "Figure", description: str) -> str:
+def render(figure: "Figure", kind: str = "png") -> bytes:
     drawn = io.BytesIO()
-    figure.savefig(drawn, format="svg")
-    return picture(drawn.getvalue(), description)
+    figure.savefig(drawn, format=kind, dpi=160)
+    return drawn.getvalue()
 
 
-def picture(svg: bytes, description: str) -> str:
-    data = base64.b64encode(svg).decode()
-    return f'<img alt="{escape(printable(description))}" src="data:image/svg+xml;base64,{data}">'
+def picture(content: bytes, description: str, kind: str = "png") -> str:
+    source = f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+    return f'<img alt="{escape(printable(description))}" src="{source}">'
 
 
 def printable(text: str) -> str:
     """Spell out control characters, which a terminal would obey, and XML does not allow."""
+    if text.isprintable():
+        return text
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 

@@ -1,10 +1,11 @@
 """`report.html`: a run's curves, settings and warnings in one page."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from briskrl.errors import notify, warnings_so_far
+from briskrl import clock
+from briskrl.errors import notify_once, warnings_so_far
 from briskrl.reporting import pages
 from briskrl.reporting.curves import Point, draw_curves
 from briskrl.reporting.diagnostics import Rows, warnings_of
@@ -16,27 +17,38 @@ from briskrl.state import State
 from briskrl.storage.files import write_atomically
 from briskrl.storage.folder import ERROR, METRICS, REPORT, Row, Summary, read_rows
 
+SECONDS_BETWEEN_PAGES, _SHARE_OF_TIME = 10.0, 0.005
 _MOST_PANELS, _MOST_POINTS = 24, 500
 _NOT_DRAWN = ("frames", "time/", "eval/episodes", "eval/unfinished", "loss/grad_norm")
 
 
 class ReportWriter:
-    """A logger that waits for the end, and then reads the rows of all the run's processes."""
+    """A logger that writes the page now and then, from the rows of all the run's processes."""
 
     def __init__(
-        self, folder: Path, actions: ActionLayout, settings: Mapping[str, object], provenance: State
+        self,
+        folder: Path,
+        actions: ActionLayout,
+        settings: Mapping[str, object],
+        provenance: State,
+        summary: Callable[[str], Summary],
     ) -> None:
+        """`summary` takes a status."""
         self._folder, self._actions = folder, actions
-        self._settings, self._provenance = settings, provenance
+        self._settings, self._provenance, self._summary = settings, provenance, summary
+        self._due_at = clock.now() + SECONDS_BETWEEN_PAGES
 
     def write(self, row: Row) -> None:
-        """`metrics.jsonl` keeps the rows."""
+        if (started := clock.now()) >= self._due_at:
+            self.close(self._summary("running"))
+            pause = (clock.now() - started) / _SHARE_OF_TIME
+            self._due_at = clock.now() + max(SECONDS_BETWEEN_PAGES, pause)
 
     def close(self, summary: Summary) -> None:
         try:
             write_atomically(self._folder / REPORT, self._page(summary))
         except Exception as error:  # the run itself is safe, and must not be called a failure
-            notify(f"{REPORT} was not written: {type(error).__name__}: {error}")
+            notify_once(f"{REPORT} was not written: {type(error).__name__}: {error}")
 
     def _page(self, summary: Summary) -> bytes:
         rows = read_rows(self._folder / METRICS)
@@ -98,4 +110,4 @@ def _curves(rows: Rows) -> str:
             Point(row["frames"], row[key], *(row[end if end in row else key] for end in ends))
             for row in chosen[::-stride]  # backwards, so that the last report is always drawn
         ]
-    return pages.picture(draw_curves(curves), f"Against frames: {', '.join(keys)}")
+    return pages.picture(draw_curves(curves), f"Against frames: {', '.join(keys)}", "svg+xml")

@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from briskrl.reporting.result import describe_result
-from briskrl.storage.folder import Row, Summary
+from briskrl.storage.folder import ENDED, Row, Summary
 
-_SECONDS_BETWEEN_LINES = 5
+_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_BRIEF_LINES = 5, 30
 
 
 def describe_outcome(summary: Summary, is_training: bool) -> str:
@@ -26,20 +26,28 @@ class TerminalLogger:
 
     Args:
         is_training: false if a saved policy is only evaluated, so that no frames are counted.
+        is_brief: it is one of a search's many runs, and shows only that it is going on.
     """
 
     def __init__(
-        self, frames: int, num_frames: int | None, best_metric: str = "", is_training: bool = True
+        self,
+        frames: int,
+        num_frames: int | None,
+        best_metric: str = "",
+        is_training: bool = True,
+        is_brief: bool = False,
     ) -> None:
-        self._is_training = is_training
+        self._is_training, self._is_brief = is_training, is_brief
         self._total, self._best_metric = num_frames, best_metric
         self._latest: Row = {}
         self._evaluated_at: int | None = None  # in this process
-        self._printed = -float("inf")
+        self._printed = time.monotonic() if is_brief else -float("inf")
         self._progress = None
         if sys.stdout.isatty():
             columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
-            self._progress = Progress(*columns, console=Console(), refresh_per_second=4)
+            self._progress = Progress(
+                *columns, console=Console(), refresh_per_second=4, transient=is_brief
+            )
             self._task = self._progress.add_task("", total=num_frames, completed=frames)
             self._progress.start()
 
@@ -49,9 +57,15 @@ class TerminalLogger:
             self._evaluated_at = row.get("eval/frames", row["frames"])
         if self._progress:
             self._progress.update(self._task, completed=row["frames"], description=self._line())
-        elif "eval/episodes" in row or time.monotonic() - self._printed > _SECONDS_BETWEEN_LINES:
+        elif self._is_line_due(row):
             self._printed = time.monotonic()
             print(self._line(), flush=True)
+
+    def _is_line_due(self, row: Row) -> bool:
+        waited = time.monotonic() - self._printed
+        if self._is_brief:
+            return waited > _SECONDS_BETWEEN_BRIEF_LINES
+        return "eval/episodes" in row or waited > _SECONDS_BETWEEN_LINES
 
     def _line(self) -> str:
         latest, frames = self._latest, self._latest["frames"]
@@ -81,6 +95,8 @@ class TerminalLogger:
     def close(self, summary: Summary) -> None:
         if self._progress:
             self._progress.stop()
+        if self._is_brief:
+            return
         shown = [
             key for key in summary if re.fullmatch(r"(train|eval|eval/[^/]+)/(return|success)", key)
         ]
@@ -89,6 +105,6 @@ class TerminalLogger:
         results = "".join(
             f", {key} {summary[key]:.6g}{self._age(key, summary['frames'])}" for key in shown
         )
-        if self._is_training and (summary["status"] == "finished" or "best" in summary):
+        if self._is_training and (summary["status"] in ENDED or "best" in summary):
             results += f". {describe_result(summary, self._best_metric)}"
         print(describe_outcome(summary, self._is_training) + results, flush=True)

@@ -7,9 +7,9 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from datetime import datetime
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import version
 from pathlib import Path
 
 import hydra
@@ -30,15 +30,14 @@ from briskrl.settings.presets import CONF, PRIMARY, check_folder, choices_of, sp
 from briskrl.settings.resume_command import (
     continuable,
     is_sweep_command,
-    join,
     launched_job,
 )
+from briskrl.settings.search_arguments import SEARCH, as_searched, search_name
 from briskrl.settings.typed_secrets import unseen
 
 _FLAGS_WITH_VALUES = ("--config-path", "--config-name", "--config-dir", "-cd", "--package", "--cfg")
 _PLUGINS = {
     "joblib": ("hydra_joblib_launcher", "joblib"),
-    "optuna": ("hydra_optuna_sweeper", "optuna"),
     "slurm": ("hydra_submitit_launcher", "submitit"),
     "submitit_local": ("hydra_submitit_launcher", "submitit"),
 }
@@ -69,7 +68,8 @@ def launch(
     gc.freeze()  # searching torch's objects for garbage would add most of a second at the exit
 
     launcher = os.getpid()
-    is_joblib = "sweep=joblib" in typed or "hydra/launcher=joblib" in typed
+    is_search = SEARCH in typed  # which waits for each batch of its jobs by itself
+    is_joblib = not is_search and ("sweep=joblib" in typed or "hydra/launcher=joblib" in typed)
 
     def job(cfg: DictConfig) -> object:
         return launched_job(main, cfg, launcher)
@@ -77,7 +77,9 @@ def launch(
     is_placed = any(each.startswith(("log_dir=", "hydra.sweep.dir=")) for each in typed)
     whole = list(typed)
     if is_sweep_command(typed) and not is_placed:  # the folder is named here, to name it again
-        whole.append(f"hydra.sweep.dir=multirun/{datetime.now():%Y-%m-%d/%H-%M-%S-%f}")
+        name = search_name(typed) if is_search else f"{datetime.now():%Y-%m-%d/%H-%M-%S-%f}"
+        first_flag = next((n for n, x in enumerate(whole) if x.startswith("-")), len(whole))
+        whole.insert(first_flag, f"hydra.sweep.dir=multirun/{name}")
     try:
         if "--help" in typed or "-h" in typed:
             print(help_text([each for each in typed if not each.startswith("-")]))
@@ -88,10 +90,6 @@ def launch(
             hydra.main(str(CONF), PRIMARY, version_base="1.3")(job)()
     except Interrupted as stop:
         sys.exit(128 + stop.number)
-    except ValueError as error:
-        if "No trials are completed" not in str(error):  # Optuna's words
-            raise
-        sys.exit("briskrl: every trial failed. error.txt in each job's folder says why.")
     except KeyboardInterrupt:
         sys.exit(130)
     except (UserError, HydraException, OmegaConfBaseException) as error:
@@ -139,8 +137,9 @@ def prepare(
     for preset, (module, extra) in _PLUGINS.items():
         if f"sweep={preset}" in typed:
             require(f"hydra_plugins.{module}", extra, f"sweep={preset}")
-    if any(each.lstrip("+").startswith("hydra.sweeper.storage=") for each in typed):
-        _check_optuna_storage()
+    if SEARCH in typed:
+        require("optuna", "optuna", SEARCH)
+        typed = list(map(as_searched, typed))
     _refuse_keys_as_flags(typed, options, added)
     flags, overrides, own_groups = [], [], _groups_in_config_dir(typed)
     for before, argument in zip(["", *typed], typed, strict=False):
@@ -166,16 +165,9 @@ def prepare(
         ours.append("hydra.output_subdir=null")
     elif "mode" in fixed and fixed["mode"].value() in ("check", "export"):
         ours += ["hydra.run.dir=.", "hydra.output_subdir=null"]
+    elif is_sweep:  # Hydra would write by a job's number, into what may be another job's folder
+        ours.append("hydra.output_subdir=null")
     return [*ours, *overrides, *flags]
-
-
-def _check_optuna_storage() -> None:
-    with suppress(PackageNotFoundError):
-        if version("optuna").startswith("2.") and not version("sqlalchemy").startswith("1."):
-            raise UserError(
-                "hydra.sweeper.storage needs SQLAlchemy 1.4 with Optuna 2. Run:\n"
-                f"  {join([sys.executable, '-m', 'pip', 'install', 'sqlalchemy<2'])}"
-            )
 
 
 def _refuse_keys_as_flags(

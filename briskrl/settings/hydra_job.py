@@ -2,13 +2,12 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any, cast
 
-import yaml
 from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -19,7 +18,11 @@ from omegaconf import DictConfig, OmegaConf
 from briskrl.cores import allowed_cores
 from briskrl.credentials import hide
 from briskrl.errors import UserError, notify
+from briskrl.settings.yaml_files import read_written
 from briskrl.storage.folder import checkpoints_in, claim_new, record_refusal
+
+SEARCH = "hydra_plugins.briskrl_search.Search"
+_LONGEST_NAME, _LONGEST_VALUE, _UNSAFE = 64, 24, r"[^\w=,.\-]"
 
 
 def job_of(cfg: object) -> HydraConf | None:
@@ -39,17 +42,49 @@ def _sweep_job() -> HydraConf | None:
     return HydraConfig.get() if is_sweep else None
 
 
-def _bare(overrides: str) -> str:
-    return overrides.replace("+", "").replace("'", "")
+def is_trial() -> bool:
+    """Whether this is a job of `sweep=optuna`."""
+    job: Any = _sweep_job()
+    return bool(job) and job.sweeper._target_ == SEARCH
 
 
-def _varied(job: HydraConf) -> str:
-    """Name the job by the overrides that vary. The command line has told Hydra which do not."""
-    name = str(job.job.override_dirname)
-    if not job.job.config.override_dirname.exclude_keys and (swept := _swept(job)):
-        lines = [each for each in job.overrides.task if each.partition("=")[0].lstrip("+") in swept]
-        name = ",".join(sorted(lines))
-    return _bare(name)
+def is_later_trial() -> bool:
+    return is_trial() and bool(HydraConfig.get().job.get("num"))  # type: ignore[attr-defined]
+
+
+def is_grid_job() -> bool:
+    return _sweep_job() is not None and not is_trial()
+
+
+def pause_below() -> float | None:
+    """Return the score that this trial needs halfway to go on, negated if lower is better."""
+    job: Any = _sweep_job()
+    return job.sweeper.pause_below if is_trial() else None
+
+
+def varied() -> dict[str, str]:
+    """Return this job's values of what the sweep varies, as text, by key."""
+    if not (job := _sweep_job()):
+        return {}
+    lines = (each.replace("'", "").partition("=") for each in sorted(job.overrides.task))
+    given = {key.lstrip("+"): value for key, _, value in lines}
+    # The command line has told Hydra which keys do not vary.
+    fixed = job.job.config.override_dirname.exclude_keys
+    keys = given.keys() - set(fixed) if fixed else _swept(job) or given
+    return {key: given[key] for key in sorted(given) if key in keys and not _is_log_dir(key)}
+
+
+def folder_name(values: Mapping[str, object]) -> str:
+    """Return a short name that needs no quotes in a shell. Other values give another name."""
+    whole = ",".join(f"{key}={value}" for key, value in values.items())
+    if len(whole) <= _LONGEST_NAME and not re.search(_UNSAFE, whole):
+        return whole or "job"
+    words = [
+        f"{key.rpartition('.')[2]}={re.split('[:/]', str(value))[-1][:_LONGEST_VALUE]}"
+        for key, value in values.items()
+    ]
+    name = re.sub(_UNSAFE, "_", ",".join(words))[: _LONGEST_NAME - 7]
+    return f"{name}-{hashlib.sha256(whole.encode(errors='replace')).hexdigest()[:6]}"
 
 
 def _is_log_dir(key: str) -> bool:
@@ -61,9 +96,9 @@ def _swept(job: HydraConf) -> dict[str, Override]:
     record = Path(job.runtime.cwd, job.sweep.dir, "multirun.yaml")
     if not record.exists():
         return {}
-    hydra = yaml.load(record.read_text(), yaml.BaseLoader)["hydra"]
+    hydra = read_written(record)["hydra"]
     params = hydra["sweeper"].get("params")
-    lines = [f"{key}={params[key]}" for key in params] if isinstance(params, dict) else []
+    lines = [f"{key}={x}" for key, x in params.items() if x] if isinstance(params, dict) else []
     parsed = OverridesParser.create().parse_overrides(lines + hydra["overrides"]["task"])
     return {each.key_or_group: each for each in parsed if each.is_sweep_override()}
 
@@ -76,10 +111,11 @@ def swept_algorithms() -> list[str]:
 
 
 def sweep_labels() -> tuple[str | None, str | None]:
-    """Return the sweep's name and this job's; outside a sweep, None for both."""
+    """Return the sweep's name, and that of a grid's job. Outside a sweep, both are None."""
     if not (job := _sweep_job()):
         return None, None
-    return "/".join(Path(job.sweep.dir).absolute().parts[-2:]), _varied(job)
+    name = "" if is_trial() else ",".join(f"{key}={x}" for key, x in varied().items())
+    return "/".join(Path(job.sweep.dir).absolute().parts[-2:]), name or None
 
 
 def is_joblib_job() -> bool:
@@ -121,24 +157,23 @@ def recording_refusal(log_dir: object) -> Iterator[None]:
 
 
 def job_folder(log_dir: Path | None) -> Path | None:
-    """Return this job's own folder in a sweep; outside one, `log_dir`."""
-    if not (job := _sweep_job()):
+    """Return the folder that a grid's job is given if it is new; otherwise `log_dir`."""
+    if not (job := _sweep_job()) or is_trial():
         return log_dir
     if log_dir is None:
         return Path(job.runtime.output_dir)
-    overrides = _varied(job)
-    for line in job.overrides.task:
-        if _is_log_dir(line.partition("=")[0]):
-            swept = _swept(job)
-            is_swept = any(map(_is_log_dir, swept))
-            # A sweep of the first release may be continued, whose jobs had no folders inside.
-            if is_swept and (len(swept) == 1 or checkpoints_in(log_dir)):
-                return log_dir
-            overrides = f",{overrides},".replace(f",{_bare(line)},", ",").strip(",")
-    name = re.sub(r"[^\w=,.\-]", "_", overrides)
-    if name != overrides or len(name) > 120:  # two jobs must never come to one name
-        name = f"{name[:100]}-{hashlib.sha256(overrides.encode()).hexdigest()[:8]}"
-    return log_dir / (name or "job")
+    is_given = any(_is_log_dir(line.partition("=")[0]) for line in job.overrides.task)
+    swept = _swept(job) if is_given else {}
+    # A sweep of the first release may be continued, whose jobs had no folders inside.
+    if any(map(_is_log_dir, swept)) and (len(swept) == 1 or checkpoints_in(log_dir)):
+        return log_dir
+    return log_dir / folder_name(varied())
+
+
+def has_siblings(log_dir: Path | None) -> bool:
+    """Whether `job_folder` lies beside those of a grid's other jobs."""
+    job, own = _sweep_job(), job_folder(log_dir)
+    return bool(job and own not in (log_dir, Path(job.runtime.cwd, job.sweep.dir)))
 
 
 def new_folder() -> Path:

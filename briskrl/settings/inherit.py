@@ -107,6 +107,20 @@ def with_inherited(
     return merge(merge(defaults, inherited), chosen)
 
 
+def changes_between(
+    saved: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str]
+) -> dict[str, str]:
+    """Describe each setting that differs, unless it or a mapping that holds it is `free`."""
+    before, after = leaves(saved), leaves(now)
+    return {
+        name: f"{before.get(name, 'not set')} in the run, {after.get(name, 'not set')} now"
+        for name in {**before, **after}
+        if before.get(name, ...) != after.get(name, ...)
+        and not any(looks_secret(name, each.get(name)) for each in (before, after))
+        and not any(f"{name}.".startswith(f"{exempt}.") for exempt in free)
+    }
+
+
 def refuse_changes(
     folder: Path,
     saved: Mapping[str, Any],
@@ -114,19 +128,12 @@ def refuse_changes(
     free: Collection[str],
     maker: str | None = None,
 ) -> None:
-    """Raise if a setting differs from the run's, unless it or a mapping that holds it is `free`.
+    """Raise if a setting differs from the run's.
 
     Args:
         maker: the run's trainer, if it is another than the present one.
     """
-    before, after = leaves(saved), leaves(now)
-    changes = [
-        f"  {name}: {before.get(name, 'not set')} in the run, {after.get(name, 'not set')} now"
-        for name in {**before, **after}
-        if before.get(name, ...) != after.get(name, ...)
-        and not any(looks_secret(name, each.get(name)) for each in (before, after))
-        and not any(f"{name}.".startswith(f"{exempt}.") for exempt in free)
-    ]
+    changes = [f"  {name}: {x}" for name, x in changes_between(saved, now, free).items()]
     way = "leave these settings out"
     if maker:
         way = f"run it through {maker}, and {way}"

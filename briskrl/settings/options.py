@@ -55,6 +55,7 @@ def option(
     above: float | None = None,
     most: float | None = None,
     free: bool = False,
+    inert: bool = False,
     per_call: bool = False,
     names_code: bool = False,
     shapes: Shapes = Shapes.NOTHING,
@@ -64,11 +65,13 @@ def option(
 
     Args:
         free: it may be given another value when a run is continued.
-        per_call: it describes one call or one machine, so it is free, and is never inherited.
+        inert: it changes neither the method nor the score, so it is free, and `compare` ignores it.
+        per_call: it describes one call or one machine, so it is inert, and is never inherited.
         names_code: text in it may be an import path with dots alone, as in `my_module.MyNet`.
     """
     facts = {"help": help, "least": least, "above": above, "most": most, "shapes": shapes}
-    facts |= {"free": free or per_call, "per_call": per_call, "names_code": names_code}
+    facts |= {"free": free or inert or per_call, "inert": inert or per_call}
+    facts |= {"per_call": per_call, "names_code": names_code}
     metadata = {**facts, "needs": (needs,) if needs else ()}
     return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
 
@@ -84,6 +87,7 @@ class Option:
     above: float | None = None
     most: float | None = None
     free: bool = False
+    inert: bool = False
     per_call: bool = False
     names_code: bool = False
     shapes: Shapes = Shapes.NOTHING
@@ -162,6 +166,10 @@ def is_text(annotation: object) -> bool:
     """Whether the type is text or a path, so that `1.10` is no number."""
     kinds = [each for each in _alternatives(annotation) if each is not type(None)]
     return all(each in (str, Path) for each in kinds)
+
+
+def is_path(annotation: object) -> bool:
+    return Path in _alternatives(annotation)
 
 
 def is_text_list(annotation: object) -> bool:

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import os
 import re
 from collections.abc import Mapping
 
@@ -11,7 +12,7 @@ from hydra.errors import HydraException
 
 from briskrl.errors import UserError
 from briskrl.settings.limits import check_nesting
-from briskrl.settings.options import Option, is_text, is_text_list
+from briskrl.settings.options import Option, is_path, is_text, is_text_list
 from briskrl.settings.presets import choices_of
 
 # One item of a list or a sweep, and an item that Hydra may read as a number or a truth value.
@@ -41,6 +42,8 @@ def rewrite_override(
     value = _from_python(value, kind)
     if is_text(kind) and not is_sweep and value != "null" and value[:1] not in ("'", '"'):
         value = quoted(value)  # or name=1.10 would become 1.1, and a comma a sweep
+    elif is_sweep and is_path(kind) and value[:1] not in ("'", '"'):
+        value = _keep_paths_whole(value)
     try:
         OverridesParser.create().parse_override(f"key={value}")
     except HydraException:
@@ -62,6 +65,16 @@ def rewrite_override(
     # would keep a key from replacing its namesake in hydra.sweeper.params.
     may_be_new = value.startswith("{") or ("." in name and not is_sweep)
     return f"{name}={value}" if is_known and not may_be_new else f"++{name}={value}"
+
+
+def _keep_paths_whole(value: str) -> str:
+    """In a sweep a comma parts two values, unless it is in the name of a folder, as in a job's."""
+    pieces, values = value.split(","), []
+    while pieces:
+        starts = (",".join(pieces[:count]) for count in range(len(pieces), 1, -1))
+        values.append(next((x for x in starts if os.path.exists(os.path.expanduser(x))), pieces[0]))
+        del pieces[: values[-1].count(",") + 1]
+    return ",".join(map(quoted, values)) if any("," in each for each in values) else value
 
 
 def _from_python(value: str, kind: object) -> str:

@@ -30,6 +30,8 @@ SET_ASIDE = r"best-\d+(-\d+)?\.pt"  # an earlier best.pt, whose score no longer 
 CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
 ERROR, REPORT, STEER = "error.txt", "report.html", "steer.yaml"
 PROVENANCE, EPISODES, RESULT = "provenance.json", "episodes.csv", "result.json"
+ENDED = ("finished", "stopped")  # the statuses of a run that has ended in order
+JOB = "job.json"  # what a grid knows a job by
 WITHOUT_BUFFER = f"To go on without the damaged frames, add resume_ignore=[{BUFFER}]."
 _ID = ".briskrl"  # marks the folder as ours, and holds the run's id
 _FILES = (
@@ -158,23 +160,29 @@ def read_provenance(folder: Path) -> State:
     return _read_json(folder / PROVENANCE)
 
 
+def read_job(folder: Path) -> State:
+    return _read_json(folder / JOB)
+
+
 def _read_json(path: Path) -> State:
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads(path.read_bytes()))
     return {}
 
 
-def read_rows(path: Path) -> list[Row]:
-    """Return the rows of a metrics file, without any that a kill cut short."""
+def read_rows(path: Path, having: str = "frames") -> list[Row]:
+    """Return the rows with this metric, without any that a kill cut short."""
     if not path.exists():
         return []
-    rows = []
+    rows, name = [], json.dumps(having).encode()
     for line in path.read_bytes().splitlines():
+        if name not in line:  # which is far quicker to see than to parse
+            continue
         try:
             row = json.loads(line)
         except ValueError:
             continue
-        if isinstance(row, dict) and "frames" in row:
+        if isinstance(row, dict) and "frames" in row and having in row:
             rows.append(row)
     return rows
 
@@ -250,7 +258,7 @@ class RunFolder:
     def check_can_start(self) -> None:
         """With no checkpoint to continue from: never start over in silence, nor over a result."""
         summary, best = read_summary(self.path), self.path / BEST
-        is_result = summary.get("status") == "finished" or (
+        is_result = summary.get("status") in ENDED or (
             summary.get("status") == "interrupted" and best.exists()
         )
         if is_result and summary.get("frames"):

@@ -1,6 +1,7 @@
 """Keep a second process out of a run's folder, for as long as the first one lives."""
 
 import errno
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
@@ -37,3 +38,16 @@ def _acquire(folder: Path) -> BaseFileLock:
         notify(f"waiting {LEASE_SECONDS:g} seconds, to see whether the lock's holder still lives.")
         lock.acquire(timeout=1.5 * LEASE_SECONDS)
     return lock
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a process holds the folder now."""
+    with suppress(OSError):
+        if (folder / ".lock").exists():
+            try:
+                FileLock(folder / ".lock", fallback_to_soft=False).acquire(
+                    blocking=False
+                ).lock.release()
+            except Timeout:
+                return True
+    return False

@@ -15,5 +15,3 @@ replay_buffer:
   size: 50_000
   updates_per_frame: 0.0625
 num_frames: 50_000
-eval_interval: 10_000
-log_interval: 2000

@@ -5,5 +5,3 @@ num_frames: 1_000_000
 num_workers: 0  # the environments only evaluate
 minibatch_size: 256
 learning_rate: 1e-3
-eval_interval: 200_000
-log_interval: 50_000

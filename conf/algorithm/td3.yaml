@@ -10,7 +10,5 @@ num_envs: 1
 activation: relu
 orthogonal_init: false
 normalize_reward: false
-eval_interval: 10_000
-log_interval: 2000
 actors:
   max_lag: 1e9  # with sampler=async, no step is too old for a replay buffer

@@ -1,17 +1,13 @@
 # @package _global_
-# Optuna searches for the best value of best_metric. Needs the optuna extra.
+# Search for the settings with the best value of best_metric. Needs the optuna extra.
+# briskrl/search/sweeper.py has the keys of hydra.sweeper.
 defaults:
-  - override /hydra/sweeper: optuna
+  - override /hydra/sweeper: briskrl
 hydra:
   mode: MULTIRUN
-  sweeper:
-    direction: maximize
-    n_trials: 20
-    n_jobs: 1
-    max_failure_rate: 1.0  # a trial that diverges ends no search
-    sampler:
-      seed: 0  # so that repeating an interrupted search meets the same trials again
-    params:
-      learning_rate: tag(log, interval(1e-5, 3e-3))
-      gae_lambda: interval(0.8, 1.0)
-      ppo_epoch: range(2, 11)
+  output_subdir: null
+  sweep:
+    subdir: .
+  hydra_logging:
+    root:
+      level: WARNING  # the search shows its own progress

@@ -14,8 +14,9 @@ from torch import nn
 
 from briskrl import Trainer, UserError, load_policy, train
 from briskrl.algorithms.sac import SAC
-from briskrl.reporting.comparison import find_results, group_results
 from briskrl.settings.presets import choices_of, read_preset
+from briskrl.studies.groups import group_results
+from briskrl.studies.results import find_results
 from examples.bit_flipping import BitFlipping
 from tests.algorithms.conftest import small
 from tests.algorithms.tasks import Endless

@@ -26,9 +26,10 @@ from briskrl import (
 )
 from briskrl.algorithms.sac import SACAlgorithm, SACSettings
 from briskrl.app.configuration import configure
-from briskrl.reporting.comparison import find_results, group_results
 from briskrl.settings.composition import from_keywords
 from briskrl.settings.yaml_files import read_yaml
+from briskrl.studies.groups import group_results
+from briskrl.studies.results import find_results
 from examples.pqn import PQN
 from tests.helpers import ROOT, Crash, CrashAt, Watch, checkpoint_of, have_same_weights
 

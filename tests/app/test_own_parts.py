@@ -12,7 +12,8 @@ from stable_baselines3.common.vec_env import VecFrameStack
 
 from briskrl import Agent, Callback, Trainer, UserError, load_policy
 from briskrl.networks.distributions import ActionDistribution
-from briskrl.reporting.comparison import find_results, group_results
+from briskrl.studies.groups import group_results
+from briskrl.studies.results import find_results
 from examples.reinforce import Reinforce, ReinforceTrainer
 from tests import tasks
 from tests.envs.quirks import Target

@@ -14,7 +14,8 @@ from torch import nn
 from briskrl import Agent, Trainer, UserError, load_policy, ppo_loss
 from briskrl.compare import compare
 from briskrl.networks import layers
-from briskrl.reporting.comparison import STATISTICS, find_results, group_results
+from briskrl.studies.groups import group_results
+from briskrl.studies.results import find_results
 from tests import tasks
 from tests.helpers import arguments, checkpoint_of, run_forked, summary_of
 
@@ -160,8 +161,8 @@ def test_curves_end_at_the_tables_figures(fit):
         slowed = [row | {"time/seconds": row["frames"] * (1e-3 + pause)} for row in lines]
         Path(folder, "metrics.jsonl").write_text("\n".join(map(json.dumps, slowed)))
     (group,) = group_results(find_results([Path("runs")]), "train/return")
-    seconds, value, *_ = group.band("time/seconds", STATISTICS["mean"])[:, -1]
-    assert (seconds, value) == pytest.approx((1.024, group.last()[1].mean()))
+    seconds, value, *_ = group.band("time/seconds")[:, -1]
+    assert (seconds, value) == pytest.approx((1.536, group.last()[1].mean()))
 
 
 class OwnAgent(Trainer):

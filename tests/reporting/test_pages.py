@@ -1,21 +1,14 @@
-"""report.html and the comparison of runs."""
+"""report.html, and the progress line."""
 
 import base64
-import csv
-import json
 import re
-import sys
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
-import numpy as np
 import pytest
-import yaml
-from scipy.stats import trim_mean
 
-from briskrl import Callback, UserError, compare
+from briskrl import Callback, UserError
 from briskrl.reporting import terminal
-from briskrl.reporting.comparison import STATISTICS, interval
 from briskrl.reporting.diagnostics import warnings_of
 from briskrl.spaces.actions import ActionLayout
 from tests import tasks
@@ -82,54 +75,6 @@ def test_a_failed_runs_report_gives_the_cause(fit, tmp_path):
     assert "the simulator is on fire" in Page(tmp_path / "run0/report.html").text
 
 
-def write_run(folder, value, status="finished", **settings):
-    folder.mkdir(parents=True)
-    (folder / "config.yaml").write_text(yaml.safe_dump(settings))
-    rows = [{"frames": n, "time/seconds": n / 50, "eval/return": value * n / 100} for n in (0, 100)]
-    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"fr')
-    (folder / "summary.json").write_text(json.dumps({"status": status}))
-
-
-def run_compare(monkeypatch, *words):
-    monkeypatch.setattr(sys, "argv", ["compare", *map(str, words)])
-    compare.main()
-
-
-def test_runs_are_grouped_and_summarised_and_the_odd_ones_named(tmp_path, monkeypatch, capsys):
-    for seed, value in enumerate([0, 10, 20, 90]):
-        write_run(tmp_path / f"sweep/a{seed}", value, seed=seed, gamma=0.9, **{"@kind": "plain"})
-    write_run(tmp_path / "sweep/_", 500, seed=0, gamma=0.9, **{"@kind": "plain"})
-    write_run(tmp_path / "sweep/a4", 1000, "failed", seed=4, gamma=0.9, **{"@kind": "plain"})
-    write_run(tmp_path / "sweep/b", 7, "interrupted", seed=0, gamma=0.9, **{"@kind": HOSTILE})
-    run_compare(monkeypatch, "sweep")
-    with open("sweep/compare.csv") as file:
-        first, second = csv.DictReader(file)
-    assert (first["settings"], first["runs"], first["counted"]) == ("'@kind=plain", "6", "4")
-    assert [float(first[key]) for key in ("mean", "IQM", "frames", "seconds")] == [30, 15, 100, 2]
-    assert 0 <= float(first["mean low"]) < 30 < float(first["mean high"]) <= 90
-    assert (second["mean"], second["mean low"], second["finished"]) == ("7.0", "", "0")
-    printed, page = capsys.readouterr().out, Page(tmp_path / "sweep/compare.html")
-    for text in (printed, page.text):
-        assert "_ is left out: a later run has its seed" in text
-        assert "a4 is failed" in text and "b is unfinished at 100 frames" in text
-        assert "<script>alert(1)</script> [bold]" in text and "\x1b" not in text
-    assert "script" not in page.tags
-    assert (tmp_path / "sweep/compare.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_the_interval_of_a_large_sample_is_the_normal_one():
-    values = np.random.default_rng(0).normal(size=400)
-    mean, low, high = interval(values, STATISTICS["mean"])
-    assert (mean - low, high - mean) == pytest.approx([1.96 * values.std() / 20] * 2, rel=0.1)
-
-
-def test_a_comparison_names_what_is_missing(fit, monkeypatch):
-    with pytest.raises(SystemExit, match="no training run in"):
-        run_compare(monkeypatch, ".")
-    with pytest.raises(SystemExit, match="Did you mean train/return"):
-        run_compare(monkeypatch, fit()["dir"], "--metric", "train/retrun")
-
-
 def test_the_progress_line_dates_an_old_evaluation(capsys, monkeypatch):
     monkeypatch.setattr(terminal, "_SECONDS_BETWEEN_LINES", -1)
     logger = terminal.TerminalLogger(0, None)
@@ -141,14 +86,6 @@ def test_the_progress_line_dates_an_old_evaluation(capsys, monkeypatch):
         "2,000 frames | return 50 | eval 9 (at 1,000 frames)",
         "interrupted at 2,000 frames, eval/return 9 (at 1,000 frames)",
     ]
-
-
-@pytest.mark.parametrize("count", range(1, 10))
-def test_the_interquartile_mean_is_scipys(count):
-    values = np.random.default_rng(count).normal(size=(3, count))
-    assert STATISTICS["IQM"](values) == pytest.approx(trim_mean(values, 0.25, axis=-1))
-    values[0, 0] = np.nan
-    assert np.isnan(STATISTICS["IQM"](values)).tolist() == [True, False, False]
 
 
 def test_a_control_character_in_a_metrics_name_leaves_the_picture_valid(fit):

@@ -1,4 +1,4 @@
-"""Hydra's launchers and its Optuna sweeper, for real."""
+"""Hydra's launchers, for real."""
 
 import os
 import signal
@@ -62,18 +62,6 @@ def test_a_job_that_submitit_requeues_continues_its_run(fit, tmp_path):
     first, *_, last = rows(metrics.parent)
     assert first["process"] != last["process"]
     assert have_same_weights(metrics.parent, fit(**settings)["dir"])
-
-
-@pytest.mark.slow
-def test_optuna_finds_the_job_with_the_best_metric_and_a_repeat_trains_nothing(tmp_path):
-    words = "sweep=optuna", "hydra.sweeper.n_trials=3", "best_metric=-train/return"
-    assert run_forked(*words, *arguments(log_dir="search")).returncode == 0
-    returns = [
-        summary_of(path.parent)["train/return"] for path in tmp_path.glob("*/*/summary.json")
-    ]
-    best = yaml.safe_load((tmp_path / "search/optimization_results.yaml").read_text())
-    assert len(returns) == 3 and best["best_value"] == -min(returns)
-    assert run_forked(*words, *arguments(log_dir="search")).stderr.count("finished at 512") == 3
 
 
 def test_the_slurm_preset_composes():

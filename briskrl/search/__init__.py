@@ -1,0 +1,1 @@
+"""`sweep=optuna`: a search for settings, whose winner is confirmed on new seeds."""

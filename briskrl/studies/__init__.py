@@ -1,0 +1,1 @@
+"""Read many runs, and compare them over seeds and tasks."""
