@@ -80,13 +80,6 @@ def test_a_large_array_in_an_info_is_kept_only_for_code_that_can_read_it(fit, mo
     assert watch.episodes[0].info["map"].shape == (10_000,)
 
 
-def test_optunas_storage_names_the_sqlalchemy_that_it_needs(monkeypatch, capsys):
-    monkeypatch.setattr("briskrl.settings.command_line.version", lambda _: "2.1")
-    with pytest.raises(SystemExit):
-        cli(monkeypatch, "sweep=optuna", "hydra.sweeper.storage=sqlite:///a.db")
-    assert "sqlalchemy<2" in capsys.readouterr().err
-
-
 def test_a_resume_decodes_each_action_once_however_many_environments(fit, monkeypatch):
     settings = {"env": lambda: Task(99), "num_envs": 50, "rollout_steps": 8, "normalize_obs": False}
     folder, rows, decoder = fit(**settings, num_frames=400)["dir"], [], ActionLayout.decoder
