@@ -1,5 +1,6 @@
 import os
-from types import SimpleNamespace
+import subprocess
+import sys
 
 import pytest
 import wandb
@@ -7,12 +8,13 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
-from briskrl import train
+from briskrl import UserError, train
+from briskrl.reporting.wandb_labels import check_wandb_labels
 from briskrl.workspace import build
 from tests import tasks
 from tests.algorithms.conftest import small
 from tests.helpers import ROOT, arguments, have_same_weights, rows, run_cli, run_forked
-from tests.reporting.wandb_files import values, wandb_runs
+from tests.reporting.wandb_files import rows_in, values, wandb_runs
 
 
 @pytest.mark.slow
@@ -20,8 +22,7 @@ def test_the_offline_run_holds_the_config_and_every_row(fit):
     settings = {"name": "mine", "group": "ours", "wandb": {"project": "a/b", "tags": ["x"]}}
     run = fit(use_wandb=True, log_interval=128, eval_interval=256, **settings)
     (logged,) = wandb_runs(run["dir"])
-    history = [{k: v for k, v in row.items() if k[0] != "_"} for row in logged["history"]]
-    assert history == rows(run["dir"])
+    assert rows_in(logged["history"]) == rows(run["dir"])
     record = logged["run"]
     assert (record.display_name, record.run_group, record.project) == ("mine", "ours", "a-b")
     assert list(record.tags) == ["x"]
@@ -61,6 +62,7 @@ def test_a_failure_of_wandb_never_stops_training(fit, monkeypatch, capsys):
     run = fit(use_wandb=True, log_interval=128)
     assert (run["status"], len(rows(run["dir"]))) == ("finished", 4)
     assert capsys.readouterr().err.count("wandb failed") == 1
+    assert wandb.run is None and wandb_runs(run["dir"])[0]["summary"]["status"] == "finished"
 
 
 @pytest.mark.slow
@@ -110,35 +112,31 @@ def test_tensorboard_reads_every_row(fit):
     assert [each.value for each in events] == pytest.approx([r["loss/value"] for r in rows(folder)])
 
 
-@pytest.fixture
-def starts(monkeypatch):
-    """Keep the arguments of each `wandb.init`. One that is online finds no network."""
-    calls, init = [], wandb.init
-
-    def recording(**arguments):
-        calls.append(arguments)
-        if arguments["mode"] == "online":
-            raise wandb.errors.CommError("timed out")
-        return init(**arguments)
-
-    monkeypatch.setattr(wandb, "init", recording)
-    return calls
+LABELS = {"use_wandb": True, "wandb_tags": ["x" * 64], "wandb_project": "p" * 128}
 
 
-def test_an_offline_run_is_marked_as_one_that_may_continue(fit, starts):
-    fit(use_wandb=True)
-    assert [(each["mode"], each["resume"]) for each in starts] == [("offline", "allow")]
+@pytest.mark.parametrize(
+    ("settings", "variables"),
+    [
+        ({"wandb_tags": ["x" * 65]}, {}),
+        ({"wandb_tags": [""]}, {}),
+        ({"wandb_project": "p" * 129}, {}),
+        ({}, {"WANDB_TAGS": "a," + "x" * 65}),
+        ({}, {"WANDB_TAGS": "a,"}),
+    ],
+)
+def test_labels_that_wandb_would_not_start_with_are_refused(settings, variables, monkeypatch):
+    check_wandb_labels(LABELS)
+    wandb.Settings(run_tags=LABELS["wandb_tags"], project=LABELS["wandb_project"])
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    check_wandb_labels(LABELS | settings | {"use_wandb": False})
+    with pytest.raises(UserError, match="characters"):
+        check_wandb_labels(LABELS | settings)
 
 
-def test_without_a_network_it_goes_offline_soon(fit, starts, monkeypatch, capsys):
-    monkeypatch.setattr(wandb, "login", lambda **_: True)
-    run = fit(use_wandb=True, wandb={"mode": "online"})
-    assert [each["mode"] for each in starts] == ["online", "offline"]
-    assert starts[0]["settings"].init_timeout < 30 and starts[0]["settings"].finish_timeout
-    assert "recorded offline" in capsys.readouterr().err and len(wandb_runs(run["dir"])) == 1
-
-
-def test_a_run_of_the_users_own_does_not_force_ours_offline(fit, starts, monkeypatch):
-    monkeypatch.setattr(wandb, "run", SimpleNamespace(settings=SimpleNamespace(mode="online")))
-    fit(use_wandb=True, wandb={"mode": "online"})
-    assert starts[0]["mode"] == "online"
+@pytest.mark.slow
+def test_wandb_is_imported_only_when_a_run_uses_it():
+    modules = "briskrl.reporting.wandb_labels, briskrl.reporting.wandb_logger"
+    code = f"import sys, {modules}; sys.exit('wandb' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False, timeout=90).returncode == 0

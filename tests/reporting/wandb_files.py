@@ -1,4 +1,4 @@
-"""Read an offline wandb run: a 7-byte header, then a LevelDB log of protobuf records."""
+"""Read a wandb run's file: a 7-byte header, then a LevelDB log of protobuf records."""
 
 import json
 import struct
@@ -27,10 +27,10 @@ def values(items):
     return {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items}
 
 
-def wandb_runs(folder):
+def wandb_runs(folder, kind="offline-run"):
     """Return each process's part of the folder's wandb run, oldest first."""
     runs = []
-    for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
+    for path in sorted(folder.glob(f"wandb/{kind}-*/*.wandb")):
         found = list(records(path))
         runs.append(
             {
@@ -41,7 +41,13 @@ def wandb_runs(folder):
                 "files": [file.path for each in found for file in each.files.files],
                 "artifacts": [each.artifact for each in found if each.HasField("artifact")],
                 "summary": values(item for each in found for item in each.summary.update),
+                "is_preempted": any(each.HasField("preempting") for each in found),
                 "metrics": [each.metric for each in found if each.HasField("metric")],
             }
         )
     return runs
+
+
+def rows_in(history):
+    """Return the rows without the keys that wandb adds."""
+    return [{key: x for key, x in row.items() if key[0] != "_"} for row in history]
