@@ -19,6 +19,7 @@ from briskrl.extras import require
 from briskrl.networks.encoders import check_encoder
 from briskrl.networks.layers import widths
 from briskrl.optimizers import check_optimizer
+from briskrl.reporting.wandb_labels import check_wandb_labels
 from briskrl.settings.options import AGENT, ENV, POLICY, SCORE, START, option
 from briskrl.settings.yaml_files import plain
 from briskrl.spaces.tree import is_text, leaves
@@ -215,8 +216,8 @@ class Saving:
     html_report: bool = option(True, "Write report.html during the run and at its end, with the curves, the settings and any warnings.", inert=True)
     tensorboard: bool = option(False, "Also log to TensorBoard, in the run folder.", inert=True)
     use_wandb: bool = option(True, "Also log to Weights & Biases (wandb).", inert=True)
-    name: str | None = option(None, "The run's name in wandb. null uses the run folder's name, or in a sweep the overrides.", inert=True)
-    group: str | None = option(None, "The run's group in wandb. null uses the sweep folder's name.", inert=True)
+    name: str | None = option(None, "The run's name in wandb. null uses WANDB_NAME, or else the run folder's name, or in a sweep the overrides.", inert=True)
+    group: str | None = option(None, "The run's group in wandb. null uses WANDB_RUN_GROUP, or else the sweep folder's name.", inert=True)
 
 
 @dataclass
@@ -303,6 +304,7 @@ def validate(config: dict[str, Any]) -> dict[str, Any]:
             raise UserError(f"{key}=true needs load_path.")
     if config["tensorboard"]:
         require("tensorboard", "tensorboard", "tensorboard=true")
+    check_wandb_labels(config)
     _check_sharing(config)
     if config["success_rule"] == "any" and config["success_return"] is not None:
         raise UserError("success_rule=any is for the infos, but success_return decides.")

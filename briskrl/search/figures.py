@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from briskrl.reporting.pages import printable
 from briskrl.search.space import Space
@@ -45,7 +45,7 @@ def draw_search(
             choices = list(dict.fromkeys([*ends.choices, *places.values()]))
             places = {number: choices.index(value) for number, value in places.items()}
             labels = [wrapped(printable(str(each)), 0.9) for each in choices]
-            is_crowded = sum(map(len, labels)) > 26
+            is_crowded = len(labels) * max(map(len, labels)) > 22
             axis.set_xticks(range(len(choices)), labels, rotation=45 * is_crowded)
             axis.set_xlim(-0.5, len(choices) - 0.5)
         else:
@@ -53,8 +53,12 @@ def draw_search(
             places = {n: x for n, x in numbers.items() if x > 0 or not ends.log}
             if ends.log:
                 axis.set_xscale("log")
-                if ends.high > 30 * ends.low:
-                    axis.xaxis.set_minor_formatter(NullFormatter())
+                steps = (1,) if ends.high > 30 * ends.low else (1, 2, 5)
+                axis.xaxis.set(
+                    major_locator=LogLocator(subs=steps),
+                    major_formatter="{x:g}",
+                    minor_formatter=NullFormatter(),
+                )
         _scatter(axis, trials, places, sign)
         share = f" ({importances[key]:.0%})" if key in importances else ""
         axis.set_xlabel(wrapped(printable(key) + share, 2))

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 
 import numpy as np
 import optuna
-from optuna.trial import FrozenTrial, TrialState, create_trial
+from optuna.distributions import BaseDistribution, IntDistribution
+from optuna.trial import TrialState, create_trial
 
 from briskrl.credentials import hide
 from briskrl.errors import UserError
@@ -34,11 +35,16 @@ def _silently() -> Iterator[None]:
         optuna.logging.set_verbosity(before)
 
 
-def _frozen(trial: Trial, space: Space, value: float | None, state: TrialState) -> FrozenTrial:
+def _inside(trial: Trial, space: Space) -> Params:
     """The starting settings may lie outside a range, and then go without that key."""
-    params = {key: x for key, x in trial.values(space).items() if space[key].holds(x)}
-    distributions = {key: space[key].distribution for key in params}
-    return create_trial(state=state, params=params, distributions=distributions, value=value)
+    return {key: x for key, x in trial.values(space).items() if space[key].holds(x)}
+
+
+def _sampled(space: Space) -> dict[str, BaseDistribution]:
+    return {
+        key: IntDistribution(0, len(each.ladder) - 1) if each.ladder else each.distribution
+        for key, each in space.items()
+    }
 
 
 def _study(trials: Sequence[Trial], space: Space, seed: int = 0) -> optuna.Study:
@@ -47,10 +53,12 @@ def _study(trials: Sequence[Trial], space: Space, seed: int = 0) -> optuna.Study
     study = optuna.create_study(direction="maximize", sampler=sampler)
     worst = min((each.score for each in trials if each.score is not None), default=0)
     for trial in trials:
-        value = math.nextafter(worst, -math.inf) if trial.score is None else trial.score
-        frozen = _frozen(trial, space, value, TrialState.COMPLETE)
-        if frozen.params.keys() == space.keys():
-            study.add_trial(frozen)
+        if (params := _inside(trial, space)).keys() == space.keys():
+            ranks = {k: space[k].ladder.index(x) for k, x in params.items() if space[k].ladder}
+            value = math.nextafter(worst, -math.inf) if trial.score is None else trial.score
+            study.add_trial(
+                create_trial(params=params | ranks, distributions=_sampled(space), value=value)
+            )
     return study
 
 
@@ -58,8 +66,14 @@ def propose(trials: Sequence[Trial], space: Space, seed: int, count: int) -> lis
     """Return settings to try next. They depend only on these trials, which have all ended."""
     with _silently():
         study = _study(trials, space, derive_seed(seed, "search", len(trials)) % 2**32)
-        asked = [study.ask({k: x.distribution for k, x in space.items()}) for _ in range(count)]
-    return [{key: space[key].rounded(each.params[key]) for key in space} for each in asked]
+        asked = [study.ask(_sampled(space)).params for _ in range(count)]
+    return [
+        {
+            key: x.ladder[params[key]] if x.ladder else x.rounded(params[key])
+            for key, x in space.items()
+        }
+        for params in asked
+    ]
 
 
 def pause_below(trials: Sequence[Trial]) -> float | None:
@@ -100,8 +114,14 @@ def copy_to_storage(trials: Sequence[Trial], space: Space, storage: str, name: s
             copied = {each.user_attrs.get("folder") for each in study.get_trials(deepcopy=False)}
             for trial in trials:
                 if trial.status in states and (folder := str(trial.runs[0].folder)) not in copied:
-                    frozen = _frozen(trial, space, trial.score, states[trial.status])
-                    frozen.set_user_attr("folder", folder)
+                    params = _inside(trial, space)
+                    frozen = create_trial(
+                        state=states[trial.status],
+                        value=trial.score,
+                        params=params,
+                        distributions={key: space[key].distribution for key in params},
+                        user_attrs={"folder": folder},
+                    )
                     study.add_trial(frozen)
         except Exception as error:  # of SQLAlchemy, or of any database's driver
             raise UserError(f"Cannot use hydra.sweeper.storage: {hide(str(error))}") from None

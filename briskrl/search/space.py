@@ -46,6 +46,12 @@ class Dimension:
         ends: Any = self.distribution
         return list(ends.choices[:3]) if hasattr(ends, "choices") else [ends.low, ends.high]
 
+    @property
+    def ladder(self) -> list[Any]:
+        """The choices in order, if all are numbers. A sampler learns more from their ranks."""
+        choices = getattr(self.distribution, "choices", ())
+        return sorted(choices) if all(type(each) in (int, float) for each in choices) else []
+
     def override(self, value: Value) -> str:
         return f"{self.prefix}={value}"
 

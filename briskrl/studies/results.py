@@ -93,10 +93,12 @@ class Result:
 
     @property
     def error(self) -> str:
-        """The last line of `error.txt`."""
+        """The line of `error.txt` that names the cause."""
         path = self.folder / ERROR
         text = path.read_text(errors="replace") if path.exists() else ""
-        return text.strip().rpartition("\n")[2]
+        _, is_traceback, rest = text.rpartition("Traceback (most recent call last):\n")
+        lines = (rest if is_traceback else text).splitlines()
+        return next((line for line in lines if line[:1].strip()), "")
 
     def describe(self) -> str:
         if self.status == "unreadable":

@@ -37,8 +37,8 @@ def run_compare(monkeypatch, capsys):
 def write_run(tmp_path):
     """Write a folder whose return rises in a line, from 0 to `value` at `frames`."""
 
-    def write_run(name, value, status="finished", frames=100, **settings):
-        (folder := tmp_path / "runs" / name).mkdir(parents=True)
+    def write_run(place, value, status="finished", frames=100, **settings):
+        (folder := tmp_path / "runs" / place).mkdir(parents=True)
         (folder / "config.yaml").write_text(yaml.safe_dump(settings))
         rows = [
             {"frames": n, "time/seconds": n / 50, "eval/return": value * n / frames}

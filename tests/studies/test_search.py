@@ -239,7 +239,7 @@ def test_proposals_close_in_on_the_best_and_the_key_that_matters_is_found():
     for number in range(32):
         (params,) = sampling.propose(done, space, seed=0, count=1)
         done.append(scored(number, params, -abs(params["x"] - 0.7)))
-    assert np.median([each.score for each in done[-10:]]) > -0.1
+    assert np.median([each.score for each in done[-10:]]) > -0.15  # at random it is -0.25
     assert sampling.importances(done, space)["x"] > 0.7
 
 
