@@ -54,7 +54,7 @@ def episodes_of(rank):
 def test_two_nodes_train_one_policy(fit):
     nodes = [["--nnodes=2", "--nproc-per-node=1"]] * 2
     own = {"log_dir": "a", "recording": True, "max_grad_norm": None, "target_kl": 1e-4}
-    torchrun(nodes, num_frames=1024, eval_interval=512, **own)
+    torchrun(nodes, num_frames=1024, eval_interval=512, log_interval=1024, **own)
     for frames in (256, 512, 768, 1024):
         assert Path(f"state0-{frames}").read_bytes() == Path(f"state1-{frames}").read_bytes()
     first, second = map(episodes_of, (0, 1))

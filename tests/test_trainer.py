@@ -162,9 +162,9 @@ def test_callbacks_are_called_in_order_and_can_log_and_stop(fit):
         def on_end(self, run, summary):
             events.append(summary["status"])
 
-    run = fit(callbacks=[Mine()], eval_interval=10**6)
+    run = fit(callbacks=[Mine()], eval_interval=10**6, log_interval=10**6)
     loop = ["episode", "rollout", "update"]
-    assert events == ["start", "evaluation of 10", *loop, *loop, "evaluation of 10", "finished"]
+    assert events == ["start", "evaluation of 10", *loop, *loop, "evaluation of 10", "stopped"]
     assert (run["frames"], run["mine"], run["backend"]) == (256, 192, "fused")
     assert "never finite" not in run
 

@@ -14,9 +14,11 @@ def with_intervals(router: Router) -> Router:
     rows, passes = config["log_interval"], config["eval_interval"]
     if rows == "auto":
         rows = algorithm.longest_log_interval
-        # In a row with fewer episodes, one lucky episode could reach `stop_at`.
-        if config["stop_at"] is None or config["best_metric"].lstrip("-").startswith("eval/"):
+        # In a row with few episodes, a lucky one could make `best.pt`, or reach `stop_at`.
+        if config["best_metric"].lstrip("-").startswith("eval/"):
             rows = _shortened(rows, config["num_frames"], ROWS)
+        elif config["stop_at"] is None:
+            rows = _shortened(rows, config["num_frames"], EVALUATIONS)
     if passes == "auto":
         passes = _shortened(algorithm.longest_eval_interval, config["num_frames"], EVALUATIONS)
     elif passes and hydra_job.is_trial():

@@ -88,3 +88,9 @@ def test_a_run_that_stops_at_its_goal_or_its_end_is_finished(fit):
     for _ in range(2):
         summary = fit(**AUTO, stop_at=1, log_dir="goal")
         assert (summary["status"], summary["frames"]) == ("finished", 0)
+
+
+@pytest.mark.parametrize(("stop_at", "count"), [(None, 10), (99, 1)])
+def test_a_training_metric_that_decides_something_is_of_many_episodes(fit, stop_at, count):
+    settings = AUTO | {"eval_interval": None, "best_metric": "train/return", "stop_at": stop_at}
+    assert len(rows(fit(**settings)["dir"])) == count

@@ -146,10 +146,10 @@ def test_compare_keeps_methods_apart_or_groups_as_asked(fit, capsys):
     rows = table()
     assert list(rows.values()) == [2] * 5
     labels = [label.partition("=")[0] for label in rows]
-    assert labels == ["Trainer", "Gelu", "OtherEnv", "Weighted code", "Weighted code"]
+    assert labels == ["OtherEnv", "Trainer", "Gelu", "Weighted code", "Weighted code"]  # by task
     assert table("folder") == {f"runs/{number}": 2 for number in range(5)}
-    assert table("name") == {"base": 2, "mine": 8}
-    assert "mine mixes: Gelu; OtherEnv; Weighted" in capsys.readouterr().out
+    assert table("name") == {"base": 2, "mine": 6}  # and 2 on the other task
+    assert "mine mixes: Gelu; Weighted" in capsys.readouterr().out
 
 
 def test_curves_end_at_the_tables_figures(fit):

@@ -35,7 +35,7 @@ def test_a_solved_replay_leaves_a_failed_one_stays_and_the_oldest_makes_room():
 def test_a_replay_is_that_very_episode_and_is_reported_apart(fit, num_workers):
     watch = Watch()
     settings = {"failure_buffer": {"size": 50}, "num_frames": 8192, "num_workers": num_workers}
-    run = fit(env=tasks.Lottery, callbacks=[watch], **settings)
+    run = fit(env=tasks.Lottery, callbacks=[watch], log_interval=8192, **settings)
     originals = {each.seed: each for each in watch.episodes if not each.replayed}
     replays = [each for each in watch.episodes if each.replayed]
     assert len(replays) > 300

@@ -10,7 +10,7 @@ from tests.helpers import QUICK, Watch, have_same_weights, rows, run_forked
 
 
 def test_evaluation_takes_each_day_once_where_a_seed_does_not_decide(fit, num_workers, capsys):
-    run = fit(env=quirks.Days, num_workers=num_workers, eval_interval=256)
+    run = fit(env=quirks.Days, num_workers=num_workers, eval_interval=256, log_interval=256)
     assert [row["eval/return"] for row in rows(run["dir"])] == [4.5] * 3
     said = capsys.readouterr().err
     assert "in turn on one copy" in said and "would lose: the episodes in progress" in said

@@ -32,7 +32,8 @@ def test_ppo_reads_the_mix_and_reports_the_environments_own_return(fit, backend,
 
     watch = Watch()
     own = {"reward_model_weight": 0.5, "env_reward_weight": 3, "num_workers": num_workers}
-    run = fit(env=Paid, reward_model=FORMULA, callbacks=[Checks(), watch], backend=backend, **own)
+    own |= {"backend": backend, "log_interval": 10_000}
+    run = fit(env=Paid, reward_model=FORMULA, callbacks=[Checks(), watch], **own)
     assert run["reward_model/reward"] == pytest.approx(torch.stack(paid).mean().item())
     assert all(each.return_ == each.length for each in watch.episodes)
     assert watch.run.reward_model.seen == [128] * 4

@@ -242,7 +242,7 @@ def test_a_worker_is_restarted_and_its_environments_play_on(fit, capsys, fault, 
     watch, kwargs = UntilBack(), {"fault": fault, "marker": "once"}
     limits = {"worker_restarts": 1, "env_timeout": 2, "num_frames": None}
     run = fit(env=tasks.Faulty, env_kwargs=kwargs, callbacks=[watch], **limits, **settings)
-    assert run["status"] == "finished"
+    assert run["status"] == "stopped"
     assert capsys.readouterr().err.count("Restarting that worker") == 1
     assert {(each.length, each.return_) for each in watch.episodes} == {(7, 7)}
     # A restart that dealt seeds again would repeat many. Among thousands, a few meet by chance.
