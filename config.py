@@ -92,8 +92,11 @@ class Workers:
     num_workers: int | Auto = option("auto", "The number of worker processes that step the environments. 0 steps them in the main process. auto adds workers when they are likely to be faster, and steps some environments in the main process too.", least=0, most=1024, per_call=True)
     vec_env: Literal["builtin", "dummy", "subproc"] = option("builtin", "How to vectorise: builtin is briskrl's own pool; dummy and subproc are SB3's DummyVecEnv and SubprocVecEnv.")
     pin_workers: bool = option(False, "Pin each worker to its own CPU core.", per_call=True)
-    env_timeout: float | None = option(None, "Treat a worker as hung if it does not answer for this many seconds. Needs workers.", above=0, inert=True)
-    worker_restarts: int = option(0, "How many times in total to restart a worker that fails during a step. Its unfinished episodes are excluded from the loss.", least=0, inert=True)
+    env_timeout: float | None = option(None, "Treat a worker as hung if a step or reset takes this many seconds. Needs workers.", above=0, inert=True)
+    worker_restarts: int = option(0, "How many times in total to restart an environment or a worker that fails. A deterministic environment's episode is replayed; any other's is excluded from the loss.", least=0, inert=True)
+    restart_wait: float = option(300.0, "After such a failure, keep trying to rebuild the environment for this many seconds.", least=0, inert=True)
+    env_threads: bool | int = option(0, "Step each process's environments on this many threads, or with true on one each. It is for thread-safe environments whose steps wait.", least=0, most=4096, per_call=True)
+    cluster: object = option(None, "Run the environments on a Dask cluster: its scheduler's address or file, a mapping with the _target_ of a cluster to start, or in Python a Client.", per_call=True)
 
 
 @dataclass
@@ -314,6 +317,14 @@ def validate(config: dict[str, Any]) -> dict[str, Any]:
         raise UserError("eval_seeds is empty. Give some seeds, or null.")
     if config["num_workers"] == 0 and (config["env_timeout"] or config["worker_restarts"]):
         raise UserError("env_timeout and worker_restarts need workers, but num_workers=0.")
+    if config["cluster"] is not None:
+        require("distributed", "cluster", "cluster")
+        if config["num_workers"] == 0 or config["vec_env"] != "builtin":
+            raise UserError(
+                "cluster needs briskrl's own workers. Leave out num_workers=0 and vec_env."
+            )
+    if config["env_threads"] and config["vec_env"] != "builtin":
+        raise UserError("env_threads needs vec_env=builtin.")
     follows_evaluation = config["best_metric"].lstrip("-").startswith("eval/")
     if config["stop_at"] is not None and follows_evaluation and config["eval_interval"] is None:
         raise UserError(f"stop_at follows {config['best_metric']}, but eval_interval=null.")

@@ -1,8 +1,8 @@
-"""How many cores this process may use."""
+"""How many cores, and how much memory, this process may use."""
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -61,3 +61,15 @@ def cgroup_quotas(root: Path = Path("/")) -> list[int]:
             if quota.isdigit():  # "max" and -1 mean no quota
                 quotas.append(int(quota) // int(period))
     return quotas
+
+
+def host_memory() -> float:
+    """Return the bytes that the machine has, or that a container allows."""
+    limits = [float("inf")]
+    with suppress(AttributeError, ValueError):  # Windows cannot say
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for folder in cgroup_folders():
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                limits.append(int((folder / name).read_text()))
+    return min(limits)

@@ -22,6 +22,8 @@ _REQUIREMENTS = {
     "onnx": "onnx onnxruntime onnxscript",
     "tensorboard": "tensorboard",
     "workspace": "wandb-workspaces",
+    "cluster": "distributed cryptography",
+    "dm_env_rpc": "dm-env-rpc",
     "joblib": "hydra-joblib-launcher",
     "submitit": "hydra-submitit-launcher",
     "optuna": "'optuna>=5'",

@@ -1,13 +1,10 @@
 """Refuse what cannot fit in memory, before it is allocated."""
 
-import os
-from contextlib import suppress
-
 import torch
 
 from briskrl import devices
 from briskrl.agents import Agent
-from briskrl.cores import cgroup_folders, sharers
+from briskrl.cores import host_memory, sharers
 from briskrl.distributed import ranks_on_this_machine
 from briskrl.errors import UserError
 from briskrl.rollouts import RolloutStorage
@@ -20,7 +17,7 @@ def require_memory(size: float, what: str, remedy: str, device: torch.device | N
     if device is not None and devices.has_own_memory(device):
         capacity: float = devices.free_and_total_memory(device)[1]
     else:
-        capacity = _host_memory()
+        capacity = host_memory()
     if size > capacity:
         raise UserError(
             f"{what} would need {size / 2**30:,.1f} GiB of memory, and there are"
@@ -59,14 +56,3 @@ def place_replay_buffer(size: int, host_size: int, device: torch.device) -> torc
     what = "The replay buffer" if ranks == 1 else f"The replay buffers of {ranks} ranks"
     require_memory(ranks * (size + host_size), what, "replay_buffer.size")
     return devices.CPU
-
-
-def _host_memory() -> float:
-    limits = [float("inf")]
-    with suppress(AttributeError, ValueError):  # Windows cannot say
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for folder in cgroup_folders():
-        for name in ("memory.max", "memory.limit_in_bytes"):
-            with suppress(OSError, ValueError):
-                limits.append(int((folder / name).read_text()))
-    return min(limits)

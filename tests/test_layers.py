@@ -32,6 +32,7 @@ LAYERS = """
     settings acting interfaces as_in_sb3 memory
     storage
     agents
+    cluster
     networks envs optimizers
     distributed
     rollouts

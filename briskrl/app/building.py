@@ -193,6 +193,8 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         buffer=_buffer_files(job, learner),
         user_state=user_state,
     )
+    if config["cluster"]:
+        config["cluster"].before_waiting = checkpointer.save_snapshot
     run = Run(
         job,
         policies=policies,

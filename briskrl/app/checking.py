@@ -27,6 +27,7 @@ from briskrl.envs.contract import Envs
 from briskrl.envs.given import GivenEnv
 from briskrl.envs.identity import about_normalizers
 from briskrl.envs.pool import Pool
+from briskrl.envs.probing import Behaviour, probe, trace
 from briskrl.envs.wrapping import layers
 from briskrl.errors import (
     UserError,
@@ -38,12 +39,11 @@ from briskrl.errors import (
 )
 from briskrl.games.lineup import Lineup
 from briskrl.games.parts import GamePolicies
-from briskrl.sampling.probing import Behaviour, probe, trace
 from briskrl.storage.folder import METRICS, Summary, read_rows
 
 _TRIAL_SECONDS = 0.5  # of stepping, in each rollout of the trial run
 _ONE_ENV = {"num_envs": 1, "num_workers": 0, "sampler": "lockstep", "vec_env": "builtin"}
-_ONE_ENV |= {"env_timeout": None, "worker_restarts": 0}
+_ONE_ENV |= {"env_timeout": None, "worker_restarts": 0, "cluster": None}
 # Warnings of Gymnasium's checker that do not apply here, or that have a finding of their own.
 _IGNORED_ADVICE = (
     "infinity|symmetric and normalized|deprecated|out of date|not within the observation"

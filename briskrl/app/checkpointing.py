@@ -29,7 +29,7 @@ from briskrl.app.user_state import UserState
 from briskrl.errors import UserError, notify
 from briskrl.migrations import migrate_checkpoint
 from briskrl.policies import Policies
-from briskrl.seeding import GlobalGenerators
+from briskrl.seeding import GlobalGenerators, is_beside_training
 from briskrl.state import State, Stateful
 from briskrl.storage.checkpoints import pack, unpack, write_checkpoint
 from briskrl.storage.chunks import BUFFER
@@ -147,6 +147,13 @@ class Checkpointer:
         else:
             self._write_newest(state)
         self._saved_at = time.monotonic()
+
+    def save_snapshot(self) -> None:
+        """Save the latest whole update from the middle of a rollout, and let the run go on."""
+        state, saved = self.snapshot, self._job.folder.saved_frames or 0
+        if state and state["frames"] > saved and not is_beside_training.get():
+            self._write_on_the_way_out(state)
+            notify(f"saved at {state['frames']:,} frames.")
 
     def _write_newest(self, state: State) -> None:
         job, buffer = self._job, self._buffer

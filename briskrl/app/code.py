@@ -43,7 +43,7 @@ def describe_code(router: Router) -> dict[str, str]:
         for key, value in router.config.items():
             names_code = key in options and options[key].names_code
             is_path = names_code or key.startswith("self_play_")
-            if key not in ("callbacks", "algorithm") and (
+            if key not in ("callbacks", "algorithm", "cluster") and (
                 found := list(_definitions(key, value, is_path))
             ):
                 code[key] = fingerprint(*found)

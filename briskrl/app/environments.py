@@ -17,6 +17,7 @@ from briskrl.envs.contract import BuildFailure, EnvFailure, Envs
 from briskrl.envs.games.env import GameOptions
 from briskrl.envs.given import GivenEnv
 from briskrl.envs.make import EnvFactory, EnvRecipe
+from briskrl.envs.pool import Pool
 from briskrl.envs.registry import is_registered, resolve_env
 from briskrl.envs.variants import Variant
 from briskrl.envs.vectorize import Vectorization, vectorize
@@ -224,6 +225,8 @@ def make_eval_envs(router: Router, closing: ExitStack, source: TaskSource, train
             raise
         notify(f"no environment can be built for evaluation ({last_line(failure)}).")
         return training
+    if isinstance(envs, Pool) and isinstance(training, Pool):
+        envs.restarts = training.restarts.take_over(envs.restarts)
     if envs.layout.signature() != training.layout.signature():
         raise UserError(
             f"Evaluation has {envs.layout.signature()}, but training has"

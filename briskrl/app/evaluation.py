@@ -12,13 +12,13 @@ from briskrl.curricula.source import TaskSource
 from briskrl.curricula.tasks import TaskTable
 from briskrl.envs.adapters.gymnasium_vector import VectorEnvs
 from briskrl.envs.contract import EnvFailure, Envs, OwnState
+from briskrl.envs.probing import Behaviour, probe
 from briskrl.episodes import Episode, SuccessCriterion
 from briskrl.errors import notify, warn
 from briskrl.policies import Evaluation, Policies
 from briskrl.reporting.aggregators import Aggregator, evaluation_metrics
 from briskrl.sampling.device_evaluation import SimulatorPasses
 from briskrl.sampling.evaluation import EvaluationSampler
-from briskrl.sampling.probing import Behaviour, probe
 from briskrl.seeding import evaluation_seed
 from briskrl.state import State
 

@@ -193,6 +193,11 @@ def open_job(router: Router) -> Iterator[Job]:
         latest = folder.resume.state["summary"] if folder.resume else {"backend": "torch"}
         reports = Reports(progress, latest | {"log_dir": str(folder.path)})
         has_work = not (progress.finished and group.gather(_is_complete(folder.path, config))[0])
+        if config["cluster"] is not None and has_work:
+            from briskrl.cluster.connection import connected  # Dask is an extra
+
+            cluster = stack.enter_context(connected(config["cluster"], config["env_timeout"]))
+            router = router.replace(cluster=cluster)
         job = Job(
             router=router,
             settings=settings,

@@ -66,7 +66,7 @@ class Router:
 
     def stored_settings(self) -> Config:
         """Return the config as a run's files hold it."""
-        never_stored = "log_dir", "config_file", "trust_code"
+        never_stored = "log_dir", "config_file", "trust_code", "cluster"
         return dict(stored({k: x for k, x in self.config.items() if k not in never_stored}))
 
     def arguments(self, hook: str) -> dict[str, Any]:

@@ -159,6 +159,12 @@ class EnvFailure(UserError):
             return f"Environment {self.envs[0]}{self.where}: {self.cause}"
         return f"Environments {self.envs[0]} to {self.envs[-1]}{self.where}: {self.cause}"
 
+    def in_one_line(self) -> str:
+        """Leave out the frames of a traceback."""
+        first, *rest = str(self).splitlines()
+        errors = [line for line in rest if line[:1].strip() and not line.startswith("Traceback")]
+        return f"{first.rstrip('.')} ({errors[-1]})." if errors else first
+
     @classmethod
     def caused_by(cls, error: BaseException, envs: Sequence[int], doing: str) -> "EnvFailure":
         """Describe an exception with the traceback of the user's own code."""
@@ -177,6 +183,14 @@ class BuildFailure(EnvFailure):
 
 class WorkerLost(EnvFailure):
     """A worker has died, or hung and been killed."""
+
+
+class HostLost(WorkerLost):
+    """A worker of a cluster has gone, or is silent."""
+
+
+class HostRefused(HostLost):
+    """A worker of a cluster has other code or versions."""
 
 
 class Envs(ABC):

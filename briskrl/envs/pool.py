@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from briskrl.cores import allowed_cores, usable_cores
+from briskrl.cores import usable_cores
 from briskrl.envs.channel import STEP
 from briskrl.envs.contract import (
     UNSEEDED,
@@ -22,19 +22,23 @@ from briskrl.envs.contract import (
     Ending,
     EnvFailure,
     Envs,
+    HostRefused,
     Indices,
     OwnState,
     WorkerLost,
 )
+from briskrl.envs.hosts import Cluster, ThisMachine
+from briskrl.envs.journal import Journal
 from briskrl.envs.make import EnvFactory
+from briskrl.envs.pace import Pace
+from briskrl.envs.restarts import Loss, Restarts, Supervision
 from briskrl.envs.services import Server
 from briskrl.envs.shard import Shard
 from briskrl.envs.shared_memory import Arrays, Shared, anonymous_file
 from briskrl.envs.worker import Worker
 from briskrl.envs.wrapping import GymEnv
 from briskrl.episodes import Score
-from briskrl.errors import UserError, counted, notify
-from briskrl.seeding import derive_seed
+from briskrl.errors import UserError, counted
 from briskrl.spaces.layout import Encoding
 from briskrl.state import is_storable
 
@@ -43,13 +47,19 @@ Arguments = tuple[object, ...]
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """How many processes step the environments, and how the workers are supervised."""
+    """How many processes step the environments, where, and how the workers are supervised."""
 
     workers: int = 0
     parent_steps: bool = True  # whether this process takes a share
-    timeout: float | None = None
-    restarts: int = 0
     pinned: bool = False
+    threads: int = 0  # in each process
+    may_act: bool = True  # whether a copy of the actor in each worker could be worth its memory
+    rules: Supervision = field(default_factory=Supervision)
+    cluster: Cluster | None = None
+
+
+class WorkerReplaced(Exception):
+    """A worker was lost in a command of its service. The new one has no service yet."""
 
 
 class Pool(Envs):
@@ -62,8 +72,8 @@ class Pool(Envs):
         shares: each shard's indices, in order.
         local, workers: what runs the shards. If this process has one, it is the first.
         lock: held for a command, as a callback may call while a pass plays in another thread.
-        recover: replaces a lost worker, or raises. The asynchronous sampler sets it, since its
-            workers step by themselves, and so any command may find one dead.
+        recover: replaces a lost worker in place of `replace_worker`. The asynchronous sampler sets
+            it, since its workers step by themselves, and leave no journal to go on from.
     """
 
     seeds_each = True
@@ -76,9 +86,17 @@ class Pool(Envs):
         encoding: Encoding,
         worker_config: WorkerConfig,
         first: object = None,
+        restarts: Restarts | None = None,
     ) -> None:
         self.num_envs, self._seed, self._worker_config = num_envs, seed, worker_config
-        self.restarts_left = worker_config.restarts
+        self.rules, cluster = worker_config.rules, worker_config.cluster
+        self.restarts = restarts or Restarts(self.rules.restarts)
+        self._hosts = (
+            cluster.hosts() if cluster else ThisMachine(worker_config.workers, worker_config.pinned)
+        )
+        self._is_built = False
+        self._shared_buffers: Shared[Buffers] | None = None
+        self._generations = 0  # how many workers have been replaced
         self._may_have_state, self._task_has_state = True, False
         self.lock = threading.RLock()
         self.local: Server | None = None
@@ -86,7 +104,7 @@ class Pool(Envs):
         self._variants: dict[int, EnvFactory] = {}  # for a worker that is restarted
         self._attributes: list[dict[str, object]] = [{} for _ in range(num_envs)]  # likewise
         self._last_states: list[OwnState | None] = []  # likewise
-        self.recover: Callable[[Worker, EnvFailure], None] | None = None
+        self.recover: Callable[[Worker, WorkerLost], None] | None = None
         self._memory = anonymous_file() if worker_config.workers else None
         try:
             self._start(factory, first)
@@ -104,8 +122,10 @@ class Pool(Envs):
         self.shares = [range(start, stop) for start, stop in pairwise(bounds)]
         places = ["this process"] if parent_steps else []
         if workers:
-            places.append(counted(workers, "worker"))
+            places.append(counted(workers, "worker") + " on the cluster" * self.rules.is_remote)
         self.description = " and ".join(places)
+        if (threads := min(self._worker_config.threads, max(map(len, self.shares)))) > 1:
+            self.description += f", on {threads} threads{' each' * (processes > 1)}"
         self.are_all_in_workers = not parent_steps
         self.can_alternate = self.are_all_in_workers and self.num_envs // 2 in bounds[1:-1]
         if workers:
@@ -117,23 +137,31 @@ class Pool(Envs):
                     " Give env=module:name, or set num_workers=0."
                 ) from error
         for position, share in enumerate(self.shares[1:] if parent_steps else self.shares):
-            self.workers.append(self._launch(position, share))
+            self.workers.append(self._launch(position, share, Journal.of(share)))
+            self._ask_to_build(self.workers[-1])
         if parent_steps:
             local = Server()
-            local.shard = Shard(factory, self.shares[0], self._seed, first)
+            local.shard = Shard(
+                factory, self.shares[0], self._seed, first, self._worker_config.threads
+            )
             self.local = local
-        for worker in self.workers:
-            worker.receive(timed=False)
+        for position in range(workers):
+            self._answer(position, self._ask_to_build, timed=False)
+            self._hosts.vet(self.workers[position])
+        self._is_built = True
 
-    def _launch(self, position: int, share: range) -> Worker:
+    def _launch(self, position: int, share: range, journal: Journal) -> Worker:
         assert self._memory is not None
-        worker_config, cores = self._worker_config, allowed_cores()
-        pinned = worker_config.pinned and hasattr(os, "sched_setaffinity")
-        core = cores[-1 - position % len(cores)] if pinned else None
-        parent_spins = worker_config.workers < usable_cores()
-        worker = Worker(share, self._memory, worker_config.timeout, parent_spins, core)
-        worker.ask("build", self._factory, share, self._seed)
-        return worker
+        process = self._hosts.start(position, self._memory)
+        parent_spins = self._worker_config.workers < usable_cores() and not self.rules.is_remote
+        return Worker(share, process, self.rules, journal, self._note_fault, parent_spins)
+
+    def _ask_to_build(self, worker: Worker) -> None:
+        settings = self._seed, self._worker_config.threads, self.rules, self._generations
+        worker.ask("build", self._factory, worker.indices, *settings)
+
+    def _note_fault(self, failure: EnvFailure) -> None:
+        self.restarts.use(failure)
 
     def _attach(self) -> None:
         allocate = partial(Buffers.allocate, self.layout, self.num_envs)
@@ -142,9 +170,15 @@ class Pool(Envs):
             self.local.attach(self.layout, self.buffers)
             vars(self)["step"] = self.local.shard.step  # skips our `step`: one call less per frame
             return
-        self._shared_buffers = self.share_arrays(allocate)
-        self.buffers = self._shared_buffers.arrays
-        self.call_shards("attach", lambda _: (self.layout, self._shared_buffers), timed=False)
+        shared = self.share_arrays(allocate)
+        self.buffers, self._shared_buffers = shared.arrays, shared
+        self.call_shards("attach", lambda _: (self.layout, shared), timed=False)
+        for worker in self.workers:
+            self._mirror(worker)
+
+    def _mirror(self, worker: Worker) -> None:
+        if self.rules.is_remote:
+            worker.buffers = self.buffers.rows(slice(worker.indices.start, worker.indices.stop))
 
     def share_arrays(self, build: Callable[[Allocator], Arrays]) -> Shared[Arrays]:
         assert self._memory is not None
@@ -159,10 +193,7 @@ class Pool(Envs):
 
     @property
     def allows_worker_side_inference(self) -> bool:
-        """Whether there are workers, and no timeout or restart needs us to follow each step."""
-        return bool(self.workers) and not (
-            self._worker_config.timeout or self._worker_config.restarts
-        )
+        return bool(self.workers) and self._worker_config.may_act
 
     @property
     def first_env(self) -> GymEnv | None:
@@ -178,86 +209,114 @@ class Pool(Envs):
 
     def receive(self, envs: slice) -> list[Ending]:
         endings: list[Ending] = []
-        for worker in list(self.workers):
-            if not envs.start <= worker.indices.start < envs.stop:
-                continue
-            try:
-                endings += worker.receive()
-            except EnvFailure as failure:
-                if not self.restarts_left:
-                    raise
-                endings += self._restart(worker, failure)
+        for position, worker in enumerate(self.workers):
+            if envs.start <= worker.indices.start < envs.stop:
+                endings += self._answer(position, _ask_to_step, timed=True)
         return endings
 
-    def _restart(self, worker: Worker, failure: EnvFailure) -> list[Ending]:
-        """Replace a worker. Its environments start afresh, and their episodes so far are void."""
-        new = self.replace_worker(worker, failure)
-        seeds = self.buffers.seeds[new.indices]
-        if (seeds == UNSEEDED).any():  # a new environment's generator has never been seeded
-            self.buffers.seeds[new.indices] = [
-                derive_seed(self._seed, "restart", self.restarts_left, i) for i in new.indices
-            ]
-        new.call("reset", list(new.indices))
-        self.buffers.rewards[new.indices] = 0
-        return [Ending(index, terminated=True, info={}, void=True) for index in new.indices]
-
-    def replace_worker(self, worker: Worker, failure: EnvFailure) -> Worker:
-        """Use up a restart, and return the new worker. Its environments have not been reset."""
-        self.restarts_left -= 1
-        notify(
-            f"{failure}\nRestarting that worker; {self.restarts_left} more restarts allowed.",
-            any_rank=True,
-        )
-        with self.lock:
-            position = self.workers.index(worker)
-            self.workers.pop(position).join()
-            new = self._launch(position, worker.indices)
-            self.workers.insert(position, new)
-            new.receive(timed=False)
-            new.call("attach", self.layout, self._shared_buffers)
-            for number, variant in self._variants.items():
-                new.call("define_task", number, variant)
-            if any(states := self._last_states[new.indices.start : new.indices.stop]):
-                new.call("restore_own_states", states)
-            for index in new.indices:
-                for name, value in self._attributes[index].items():
-                    new.call("set_attr", index, name, value)
-        return new
-
     def call_shards(
-        self,
-        name: str,
-        arguments: Callable[[range], Arguments | None],
-        timed: bool = True,
-        ask: Callable[..., None] = Worker.ask,
+        self, name: str, arguments: Callable[[range], Arguments | None], timed: bool = True
     ) -> list[Any]:
         """Run a command for each shard, side by side, and return the results in order of index.
 
         Args:
             arguments: takes a shard's indices, and returns its arguments, or None to skip it.
-            ask: how it is sent to a worker.
         """
+        return self._call_all(name, arguments, timed, Worker.ask, Worker.ask)
+
+    def call_services(self, name: str, arguments: Callable[[range], Arguments | None]) -> list[Any]:
+        """As `call_shards`. It raises `WorkerReplaced` if a service must be started again."""
+        return self._call_all(name, arguments, False, Worker.ask_service, _give_up)
+
+    def _call_all(
+        self,
+        name: str,
+        arguments: Callable[[range], Arguments | None],
+        timed: bool,
+        ask: Callable[..., None],
+        ask_again: Callable[..., None],
+    ) -> list[Any]:
         with self.lock:
             asked = {}
             for position, worker in enumerate(self.workers):
                 if (own := arguments(worker.indices)) is not None:
                     ask(worker, name, *own)
-                    asked[position] = own
+                    asked[position] = lambda new, own=own: ask_again(new, name, *own)
             results = []
             if self.local and (own := arguments(self.shares[0])) is not None:
                 results.append(self.local.method(name)(*own))
-            return results + [self._answer(each, name, asked[each], timed) for each in asked]
+            return results + [self._answer(each, asked[each], timed) for each in asked]
 
-    def _answer(self, position: int, name: str, arguments: Arguments, timed: bool) -> Any:
+    def _answer(self, position: int, ask: Callable[[Worker], None], timed: bool) -> Any:
         """Return a worker's answer to a command, or if it is lost, that of its replacement."""
+        loss = None
         while True:
             try:
                 return self.workers[position].receive(timed)
             except WorkerLost as failure:
-                if self.recover is None:
-                    raise
-                self.recover(self.workers[position], failure)
-                self.workers[position].ask(name, *arguments)
+                if self.recover:
+                    self.recover(self.workers[position], failure)
+                else:
+                    loss = loss or Loss(self.rules, self.restarts)
+                    self.replace_worker(
+                        position, failure, loss, step=0 if ask is _ask_to_step else None
+                    )
+                ask(self.workers[position])
+
+    def replace_worker(
+        self, position: int, failure: WorkerLost, loss: Loss, step: int | None = None
+    ) -> Worker:
+        """Start another in a lost worker's place, with its episodes as far as they can be replayed.
+
+        Args:
+            loss: the same object for all failures in one command.
+            step: of that command, at which the worker was lost, if that is known.
+        """
+        with self.lock:
+            while True:
+                if isinstance(failure, HostRefused) and not self._is_built:
+                    raise failure
+                loss.get_over(failure, step)
+                try:
+                    loss.is_replayed = self._restart(position)
+                    return self.workers[position]
+                except WorkerLost as again:
+                    failure, step, loss.is_replayed = again, None, False
+
+    def rebalance(self) -> None:
+        """Move a shard to a worker that has joined the cluster, if no episode is lost by that."""
+        if self.recover or (position := self._hosts.misplaced()) is None:
+            return
+        histories = self.workers[position].journal.histories.values()
+        if all(each.actions is not None for each in histories) and not any(self.own_states()):
+            with self.lock:
+                try:
+                    self._restart(position)
+                except WorkerLost as failure:
+                    self.replace_worker(position, failure, Loss(self.rules, self.restarts))
+
+    def _restart(self, position: int) -> bool:
+        """Take a new worker as far as the pool has come. Return whether it has replayed all."""
+        old, self._generations = self.workers[position], self._generations + 1
+        old.join()
+        new = self.workers[position] = self._launch(position, old.indices, old.journal)
+        if not self._is_built:
+            return False
+        self._ask_to_build(new)
+        new.receive(timed=False)
+        self._hosts.vet(new)
+        if self._shared_buffers is None:
+            return False
+        new.call("attach", self.layout, self._shared_buffers)
+        for number, variant in self._variants.items():
+            new.call("define_task", number, variant)
+        if any(states := self._last_states[new.indices.start : new.indices.stop]):
+            new.call("restore_own_states", states)
+        for index in new.indices:
+            for name, value in self._attributes[index].items():
+                new.call("set_attr", index, name, value)
+        self._mirror(new)
+        return bool(new.call("take_over", new.journal.histories))
 
     def _call(self, index: int, name: str, *arguments: object, timed: bool = True) -> Any:
         """Call a method of the shard that holds an environment."""
@@ -290,7 +349,7 @@ class Pool(Envs):
             return super().own_states()
         states = [state for part in self.call_shards("own_states", lambda _: ()) for state in part]
         self._may_have_state = any(states)
-        if self.restarts_left:
+        if self.rules.recovers:
             self._last_states = copy.deepcopy(states)
         return states
 
@@ -307,12 +366,19 @@ class Pool(Envs):
 
     def set_attr(self, name: str, value: object, indices: Indices = None) -> None:
         self._may_have_state = True
-        kept = copy.deepcopy(value) if self.restarts_left else None
+        kept = copy.deepcopy(value) if self.rules.recovers else None
         for index in self.selected(indices):
             self._call(index, "set_attr", index, name, value)
             self._attributes[index][name] = kept
         if not is_storable(value):
             self._note_change(f"the {type(value).__name__} that set_attr gave as {name}")
+
+    def pace(self) -> Pace:
+        """Time the steps of a pool of one environment."""
+        self.buffers.seeds[:] = UNSEEDED
+        self.reset()
+        pace: Pace = self._call(0, "pace", timed=False)
+        return pace
 
     def warnings_elsewhere(self) -> list[str]:
         return [] if self.local else list(self._call(0, "warnings_so_far"))
@@ -333,3 +399,11 @@ class Pool(Envs):
             self._memory = None
         if self.local:
             self.local.shard.close()
+
+
+def _ask_to_step(worker: Worker) -> None:
+    worker.send(STEP)
+
+
+def _give_up(*_: object) -> None:
+    raise WorkerReplaced

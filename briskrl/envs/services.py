@@ -4,7 +4,9 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
+from briskrl.envs.channel import Pulse
 from briskrl.envs.contract import Buffers
+from briskrl.envs.pace import Pace, measure_pace
 from briskrl.envs.shard import Shard
 from briskrl.envs.shared_memory import Shared
 from briskrl.errors import warnings_so_far
@@ -13,6 +15,8 @@ from briskrl.spaces.layout import Layout
 
 class Service:
     """What the command `start_service` builds. Its methods become commands too."""
+
+    plays_unasked = False  # then the shard's buffers are its own, and no command follows them
 
     def work_until_command(self) -> None:
         """In a worker, do whatever needs no command, and return once one is waiting."""
@@ -26,6 +30,7 @@ class Server:
     service = Service()
     # Only a worker has these.
     commands: Connection  # a service may only look whether one is waiting
+    pulse: Pulse
     unrolls: Connection  # the other ends of `Worker.unrolls` and `Worker.requests`
     requests: Connection
 
@@ -35,11 +40,15 @@ class Server:
         return found or getattr(self.shard, name)
 
     def attach(self, layout: Layout, buffers: Buffers | Shared[Buffers]) -> None:
+        self.layout = layout
         self.buffers = buffers.arrays if isinstance(buffers, Shared) else buffers
         self.actions = self.buffers.actions[self.shard.indices.start : self.shard.indices.stop]
         self.shard.attach(layout, self.buffers)
 
     def start_service(self, build: Callable[..., Service], *arguments: object) -> None:
         self.service = build(self, *arguments)
+
+    def pace(self) -> Pace:
+        return measure_pace(self.shard, self.layout, self.buffers)
 
     warnings_so_far = staticmethod(warnings_so_far)

@@ -1,11 +1,12 @@
 """Step a shard, which is one process's share of a pool's environments, one by one."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -26,6 +27,7 @@ from briskrl.envs.identity import identify, is_from
 from briskrl.envs.infos import merger, note_step_infos, plain_info, warn_of_late_mask
 from briskrl.envs.make import EnvFactory, seeding_is_costly
 from briskrl.envs.scores import score_in
+from briskrl.envs.threads import Threads
 from briskrl.envs.variants import EnvSlot, Variant, constructor_seed
 from briskrl.envs.wrapping import GymEnv, owner_of
 from briskrl.episodes import Info, Score
@@ -38,6 +40,7 @@ from briskrl.spaces.tree import Space, comparison_key, leaves, undeclared_keys
 from briskrl.spaces.values import as_flag, as_number
 from briskrl.state import State, is_storable
 
+Result = TypeVar("Result")
 _LONGEST_PLAY_OUT = 100_000  # steps
 
 
@@ -69,22 +72,21 @@ class Shard:
     Args:
         factory: builds the environments of task 0.
         first: environment 0, if it has been built already.
+        threads: how many may step at once.
     """
 
     def __init__(
-        self, factory: EnvFactory, indices: range, seed: int, first: object = None
+        self, factory: EnvFactory, indices: range, seed: int, first: object = None, threads: int = 0
     ) -> None:
         self.indices, self._seed = indices, seed
         self._variants = {0: factory if isinstance(factory, Variant) else Variant(factory)}
         self._keys = {self._variants[0].key}
         self._slots: list[EnvSlot] = []
+        count = min(threads, len(indices))
+        self._threads, self._lock = Threads(count) if count > 1 else None, threading.Lock()
         try:
             for index in indices:
-                built = (
-                    first if index == 0 and first is not None else build_env(factory, index, seed)
-                )
-                with blaming(index, "while being built"):
-                    self._slots.append(EnvSlot(index, seed, self._variants[0], built))
+                self._slots.append(self._build_slot(factory, index, None if index else first))
         except BaseException:
             self.close()
             raise
@@ -98,6 +100,14 @@ class Shard:
         self._builds = [0] * len(indices)  # of fresh instances that had no seed
         self._probed: tuple[object, Info] | None = None
         self.before_reset: Callable[[int], None] | None = None  # may yet set the seed and the task
+
+    def _build_slot(self, factory: EnvFactory, index: int, built: object) -> EnvSlot:
+        built = build_env(factory, index, self._seed) if built is None else built
+        with blaming(index, "while being built"):
+            return EnvSlot(index, self._seed, self._variants[0], built)
+
+    def _each(self, function: Callable[[int], Result], rows: Iterable[int]) -> list[Result]:
+        return self._threads.map(function, rows) if self._threads else list(map(function, rows))
 
     @property
     def envs(self) -> list[GymEnv]:
@@ -183,27 +193,32 @@ class Shard:
     def reset(self, indices: Sequence[int]) -> None:
         rows = [index - self.indices.start for index in indices]
         self._playing, self._has_begun = sorted({*self._playing, *rows}), True
-        for index, row in zip(indices, rows, strict=True):
-            with blaming(index, "in reset"):
-                self._start_game(row)
+        self._each(self._start_game, rows)
 
     def _start_game(self, row: int, state: list[State] | None = None) -> None:
         slot = self._slots[row]
-        slot.abandon_game()
-        self._reset(row, state)
+        with blaming(self.indices[row], "in reset"):
+            slot.abandon_game()
+            self._reset(row, state)
         if slot.scorekeeper:
             slot.scorekeeper.pop()
 
+    def _next_spec(self, row: int) -> tuple[int, int]:
+        """Return the seed and the task of the episode that is about to begin."""
+        if self.before_reset:
+            with self._lock:
+                self.before_reset(self.indices[row])
+        return self._buffers.seeds.item(row), self._buffers.tasks.item(row)
+
     def _reset(self, row: int, state: list[State] | None = None) -> None:
         self._infos[row] = {}
-        if self.before_reset:
-            self.before_reset(self.indices[row])
-        seed, slot = self._buffers.seeds.item(row), self._slots[row]
+        (seed, task), slot = self._next_spec(row), self._slots[row]
         if seed == IDLE:
-            self._playing = self._playing.copy()  # `step` may be going over it
-            self._playing.remove(row)
+            with self._lock:  # a new list, since `step` may be going over it
+                self._playing = self._playing.copy()
+                self._playing.remove(row)
             return
-        variant = self._variants[self._buffers.tasks.item(row)]
+        variant = self._variants[task]
         is_new = False
         if variant is not slot.variant or variant.is_fresh:
             is_new = slot.switch(variant)
@@ -268,15 +283,26 @@ class Shard:
         """Step each environment that is not idle."""
         if self._observes_actions:
             self._buffers.note_actions(actions, self._playing)
-        return self._step(self._decode(actions))
+        if not self._threads:
+            return self._step(self._decode(actions), self._playing)
+        decoded = self._decode(actions)
+        by_row = self._threads.map(lambda row: self._step(decoded, (row,)), self._playing)
+        return [ending for endings in by_row for ending in endings]
 
-    def _step(self, actions: Sequence[object] | Mapping[int, object] | np.ndarray) -> list[Ending]:
+    def _step_one(self, row: int, action: np.ndarray) -> list[Ending]:
+        if self._observes_actions:
+            self._buffers.rows(slice(row, row + 1)).note_actions(action[None], [0])
+        return self._step({row: self._decode(action[None])[0]}, (row,))
+
+    def _step(
+        self, actions: Sequence[object] | Mapping[int, object] | np.ndarray, rows: Sequence[int]
+    ) -> list[Ending]:
         """This loop's overhead is paid on every frame."""
         endings, slots = [], self._slots
         write, rewards, has_side_fields = self._write, self._buffers.rewards, self._has_side_fields
         row = 0
         try:
-            for row in self._playing:
+            for row in rows:
                 result = slots[row].env.step(actions[row])
                 try:
                     observation, reward, terminated, truncated, info = result
@@ -351,20 +377,17 @@ class Shard:
 
     def replay(self, actions: Sequence[np.ndarray | None]) -> list[bool]:
         """Reset and repeat each environment's actions. Tell which episodes are still going."""
-        going = [each is not None and self._replay(row, each) for row, each in enumerate(actions)]
         self._playing = list(range(len(actions)))  # also any that was idle, as after a probe
-        return going
+        return self._each(lambda row: self._replay(row, actions[row]), self._playing)
 
-    def _replay(self, row: int, history: np.ndarray) -> bool:
-        restored = self._restored.pop(row, None)
-        with blaming(self.indices[row], "in reset"):
-            self._start_game(row, restored["at_reset"] if restored else None)
-        self._playing, going = [row], True
-        for taken in history[:, None]:
-            if self._observes_actions:
-                self._buffers.rows(slice(row, row + 1)).note_actions(taken, [0])
+    def _replay(self, row: int, history: np.ndarray | None) -> bool:
+        if history is None:
+            return False
+        restored, going = self._restored.pop(row, None), True
+        self._start_game(row, restored["at_reset"] if restored else None)
+        for action in history:
             try:
-                going = not self._step({row: self._decode(taken)[0]})
+                going = not self._step_one(row, action)
             except EnvFailure:  # it has taken another course, on which an old action is illegal
                 going = False
             if not going:
@@ -430,6 +453,8 @@ class Shard:
             return method(*args, **kwargs)
 
     def close(self) -> None:
+        if self._threads:
+            self._threads.close()
         while self._slots:
             self._slots.pop().close()
 

@@ -8,6 +8,7 @@ import mmap
 import os
 import tempfile
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -17,6 +18,7 @@ from briskrl.envs.contract import Allocator
 
 Arrays = TypeVar("Arrays")
 _CACHE_LINE = 64
+workers_file: ContextVar[int] = ContextVar("workers_file")  # in a worker, its descriptor
 
 
 def anonymous_file() -> int:
@@ -30,8 +32,10 @@ def anonymous_file() -> int:
 class Shared(Generic[Arrays]):
     """Arrays in a new part of the file. Sent to a worker, it gives the same arrays there.
 
+    A worker on another machine has a file of its own, and so gets arrays of zeros.
+
     Args:
-        descriptor: the file's. Workers inherit it under the same number.
+        descriptor: the file's.
         build: makes the arrays, with the function that it is given in place of `np.zeros`.
         offset: where the part begins, if it exists already.
     """
@@ -48,14 +52,19 @@ class Shared(Generic[Arrays]):
         build(measure)  # a dry run, which only collects the sizes
         if offset is None:
             offset = round_up(os.fstat(descriptor).st_size, mmap.ALLOCATIONGRANULARITY)
+        if os.fstat(descriptor).st_size < offset + sum(sizes):
             os.ftruncate(descriptor, offset + sum(sizes))
         memory = mmap.mmap(descriptor, sum(sizes), offset=offset)
         starts = iter(np.cumsum([0, *sizes]).tolist())
         self.arrays = build(lambda shape, dtype: np.ndarray(shape, dtype, memory, next(starts)))
-        self._arguments = descriptor, build, offset
+        self._arguments = build, offset
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Shared, self._arguments
+        return _in_worker, self._arguments
+
+
+def _in_worker(build: Callable[[Allocator], Arrays], offset: int) -> Shared[Arrays]:
+    return Shared(workers_file.get(), build, offset)
 
 
 def round_up(size: int, multiple: int) -> int:

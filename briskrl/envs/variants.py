@@ -118,10 +118,19 @@ class EnvSlot:
 
     def _discard(self, key: str) -> None:
         env = self._built.pop(key)
-        if stateful := StatefulLayers.of(env):
-            self._waiting[key] = copy.deepcopy(stateful.state_dict())
         self._used.discard(key)
-        _close(env)
+        try:
+            if stateful := StatefulLayers.of(env):
+                self._waiting[key] = copy.deepcopy(stateful.state_dict())
+        finally:
+            _close(env)
+
+    def renew(self, default: Variant) -> None:
+        """Close environments that have failed, as far as they allow, and build the present one."""
+        for key in list(self._built):
+            with suppress(Exception, SystemExit):
+                self._discard(key)
+        self.switch(self.variant or default)
 
     def switch(self, variant: Variant) -> bool:
         """Prepare for a task, before a reset. Return whether a new environment was built."""

@@ -1,5 +1,6 @@
-"""The parent's handle on one worker process."""
+"""The parent's handle on one worker: a process here, or one that a cluster's worker has started."""
 
+import math
 import os
 import pickle
 import signal
@@ -7,66 +8,141 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Protocol
 
 import cloudpickle
 
-from briskrl.envs.channel import STEP, Channel
-from briskrl.envs.contract import WorkerLost
+from briskrl.envs.channel import BEAT, FAULT, INPUTS, REST, SLOW, STEP, Channel
+from briskrl.envs.contract import Buffers, EnvFailure, WorkerLost
+from briskrl.envs.journal import Journal
+from briskrl.envs.remote_buffers import Inputs
+from briskrl.envs.restarts import Supervision
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
-_SPIN_SECONDS = 0.001
-_GRACE_SECONDS = 2  # for the environments' close(), before the worker is killed
+SPIN_SECONDS = 0.001
+GRACE_SECONDS = 2  # for the environments' close(), before the worker is killed
+_NO_ENDINGS: tuple[Any, ...] = True, (), None, None
 
 
-class Worker:
+class Process(Protocol):
+    """Runs `worker_main`.
+
+    Attributes:
+        connections: for commands; and for the asynchronous sampler, for unrolls and requests to act.
+        in_touch_since: when the way to it was last blocked. Its silence counts only from then.
+    """
+
+    connections: list[Connection]
+
+    @property
+    def in_touch_since(self) -> float: ...
+
+    def has_ended(self) -> bool: ...
+
+    def failure(self, indices: range) -> WorkerLost:
+        """Say how it has ended."""
+
+    def kill(self) -> None: ...
+
+    def join(self, deadline: float) -> None:
+        """Wait for it to end, now that its connections are closed. Kill it if it is late."""
+
+
+class LocalProcess:
     """Starts from a module of its own, so it neither imports torch nor reruns the user's script.
 
     Args:
         memory: the descriptor of the file that holds the shared buffers.
-        timeout: the seconds that one answer may take.
-        parent_spins: whether the parent has a core of its own on which to poll for answers.
+        spins: whether it has a core of its own, on which to poll for commands.
         core: the core to pin it to.
+    """
+
+    in_touch_since = 0.0
+
+    def __init__(self, memory: int, spins: bool, core: int | None = None) -> None:
+        commands, *sides = (socket.socketpair() for _ in range(3))
+        lifeline, self._lifeline = os.pipe()  # the worker exits when our end closes
+        descriptors = (commands[1].fileno(), memory, lifeline, *(far.fileno() for _, far in sides))
+        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        arguments = map(str, ("briskrl.envs.worker_main", SPIN_SECONDS * spins, *descriptors))
+        self._child = subprocess.Popen(
+            [sys.executable, "-P", "-m", *arguments],
+            pass_fds=descriptors,
+            stdin=subprocess.DEVNULL,
+            env={**os.environ, **dict.fromkeys(_THREAD_LIMITS, "1"), "PYTHONPATH": path},
+        )
+        self.pid = self._child.pid
+        for _, far in (commands, *sides):
+            far.close()
+        self.connections = [Connection(near.detach()) for near, _ in (commands, *sides)]
+        os.close(lifeline)
+        if core is not None:
+            os.sched_setaffinity(self.pid, {core})
+
+    def has_ended(self) -> bool:
+        return self._child.poll() is not None
+
+    def failure(self, indices: range) -> WorkerLost:
+        status = self._child.wait()
+        how = (
+            f"was killed by {signal.Signals(-status).name}"
+            if status < 0
+            else f"exited with status {status}"
+        )
+        return WorkerLost(indices, f"the worker process {how}.")
+
+    def kill(self) -> None:
+        self._child.kill()
+
+    def join(self, deadline: float) -> None:
+        try:
+            self._child.wait(max(0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            self._child.kill()
+            self._child.wait()
+        os.close(self._lifeline)
+
+
+class Worker:
+    """Sends commands, reads their answers and the notes in between, and notices a hang.
+
+    Args:
+        journal: it is kept up with the worker's.
+        on_fault: takes each failure after which the worker restarts an environment. It may raise.
+        parent_spins: whether the parent has a core of its own on which to poll for answers.
+
+    Attributes:
+        buffers: its rows of the parent's, if it cannot share them.
     """
 
     def __init__(
         self,
         indices: range,
-        memory: int,
-        timeout: float | None,
+        process: Process,
+        rules: Supervision,
+        journal: Journal,
+        on_fault: Callable[[EnvFailure], None],
         parent_spins: bool,
-        core: int | None,
     ) -> None:
-        self.indices, self._timeout = indices, timeout
+        self.indices, self.process, self.journal = indices, process, journal
+        self._rules, self._on_fault = rules, on_fault
+        self._limits = {BEAT: rules.step_limit, SLOW: rules.slow_limit, REST: math.inf}
+        commands, self.unrolls, self.requests = process.connections
+        self.commands, self._channel = commands, Channel(commands, SPIN_SECONDS * parent_spins)
+        self.buffers: Buffers | None = None
+        self._is_joined = False
         self._owed = 0  # answers not read yet. An error or a signal may leave several
-        ours, theirs = socket.socketpair()
-        lifeline, self._lifeline = os.pipe()  # the worker exits when our end closes
-        # For the asynchronous sampler: one for unrolls, and one for requests to act.
-        sides = [socket.socketpair() for _ in range(2)]
-        descriptors = (theirs.fileno(), memory, lifeline, *(far.fileno() for _, far in sides))
-        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        module = "briskrl.envs.worker_main"
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, str(_SPIN_SECONDS), *map(str, descriptors)],
-            pass_fds=descriptors,
-            stdin=subprocess.DEVNULL,
-            env={**os.environ, **dict.fromkeys(_THREAD_LIMITS, "1"), "PYTHONPATH": path},
-        )
-        for far in (theirs, *(far for _, far in sides)):
-            far.close()
-        self.unrolls, self.requests = (Connection(near.detach()) for near, _ in sides)
-        os.close(lifeline)
-        if core is not None:
-            os.sched_setaffinity(self.process.pid, {core})
-        self._channel = Channel(ours.detach(), _SPIN_SECONDS if parent_spins else 0)
+        self._answer: tuple[Any, ...] = _NO_ENDINGS
+        self._heard_at, self._pace = 0.0, REST
 
     def ask(self, name: str, *arguments: object) -> None:
         self.send(cloudpickle.dumps((name, arguments)))
 
     def call(self, name: str, *arguments: object) -> Any:
-        """Ask, and wait for the answer with no time limit, as setting a worker up may be slow."""
+        """Ask, and wait long for the answer, as setting a worker up may be slow."""
         self.ask(name, *arguments)
         return self.receive(timed=False)
 
@@ -76,67 +152,81 @@ class Worker:
 
     def send(self, message: bytes) -> None:
         self._owed += 1
+        self._heard_at, self._pace = time.monotonic(), BEAT
+        if self.buffers:
+            message = INPUTS + pickle.dumps((Inputs.of(self.buffers), message))
         with suppress(ConnectionError):  # `receive` reports it
-            self._channel.connection.send_bytes(message)
+            self.commands.send_bytes(message)
 
     def has_answer(self, patience: float = 0) -> bool:
-        """Tell whether `receive` would return or raise at once."""
-        return self._channel.ready(patience) or self.process.poll() is not None
+        """Read what has come, and tell whether `receive` would return at once. Raise if it is lost."""
+        while self._channel.ready(patience):
+            if self._read():
+                return True
+            patience = 0
+        self._check(timed=True)
+        return False
 
     def receive(self, timed: bool = True) -> Any:
         """Return the answer to the last command, or raise what the worker raised."""
-        message = self._next_answer(timed)
-        while self._owed > 0:
-            message = self._next_answer(timed)
-        if message == STEP:
-            return []
-        succeeded, result = pickle.loads(message)
+        while self._owed:
+            if self._channel.ready(min(self._rules.beat_seconds, 1)):
+                self._read()
+            else:
+                self._check(timed)
+        succeeded, result, *_ = self._answer
         if not succeeded:
             raise result
         return result
 
-    def _next_answer(self, timed: bool) -> bytes:
-        self._wait(self._timeout if timed else None)
-        self._owed -= 1
+    def _read(self) -> bool:
+        """Take one message. Return whether it was the answer to the last command."""
         try:
-            return self._channel.connection.recv_bytes()
-        except (EOFError, ConnectionError):
+            message = self.commands.recv_bytes()
+        except (EOFError, OSError):
             raise self.died() from None
+        if message == STEP:
+            self._answer = _NO_ENDINGS
+        elif message in self._limits:
+            self._heard_at, self._pace = time.monotonic(), message
+            return False
+        elif message[:1] == FAULT:
+            self._on_fault(pickle.loads(message[1:]))
+            return False
+        else:
+            _, _, changes, outputs = self._answer = pickle.loads(message)
+            if changes:
+                self.journal.apply(changes)
+            if outputs and self.buffers:
+                outputs.write(self.buffers)
+        self._owed -= 1
+        return not self._owed
 
-    def _wait(self, timeout: float | None) -> None:
-        started = time.monotonic()
-        while not self._channel.ready(min(timeout or 1, 1)):
-            if self.process.poll() is not None:  # dead, though a child of its holds the socket
-                raise self.died()
-            if timeout is not None and time.monotonic() - started >= timeout:
-                raise self.hung()
+    def _check(self, timed: bool) -> None:
+        if self.process.has_ended():  # though a child of its may hold the socket
+            raise self.died()
+        limit = max(self._limits[self._pace], 0 if timed else self._rules.slow_limit)
+        if time.monotonic() > max(self._heard_at, self.process.in_touch_since) + limit:
+            self.process.kill()
+            cause = (
+                f"the worker hangs: no answer within env_timeout={self._rules.timeout:g} seconds."
+            )
+            raise WorkerLost(self.indices, cause)
 
-    def hung(self) -> WorkerLost:
-        self.process.kill()
-        cause = f"the worker hangs: no answer within env_timeout={self._timeout:g} seconds."
-        return WorkerLost(self.indices, cause)
+    def excuse_silence(self) -> None:
+        """Start its time anew, since the parent has kept it waiting."""
+        self._heard_at = time.monotonic()
 
     def died(self) -> WorkerLost:
-        status = self.process.wait()
-        how = (
-            f"was killed by {signal.Signals(-status).name}"
-            if status < 0
-            else f"exited with status {status}"
-        )
-        return WorkerLost(self.indices, f"the worker process {how}.")
+        return self.process.failure(self.indices)
 
     def dismiss(self) -> None:
         """Tell the worker to close its environments and end."""
-        for connection in (self._channel.connection, self.unrolls, self.requests):
+        for connection in self.process.connections:
             connection.close()
 
     def join(self, dismissed_at: float | None = None) -> None:
-        """Wait for the worker to end, and kill it if it is late."""
         self.dismiss()
-        deadline = (dismissed_at or time.monotonic()) + _GRACE_SECONDS
-        try:
-            self.process.wait(max(0, deadline - time.monotonic()))
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
-        os.close(self._lifeline)
+        if not self._is_joined:
+            self._is_joined = True
+            self.process.join((dismissed_at or time.monotonic()) + GRACE_SECONDS)

@@ -10,9 +10,16 @@ from multiprocessing.connection import Connection
 
 import cloudpickle
 
-from briskrl.envs.channel import STEP, Channel
+from briskrl.envs.channel import INPUTS, STEP, Channel, Pulse
+from briskrl.envs.contract import HostRefused
+from briskrl.envs.journal import Journal
+from briskrl.envs.loaded_code import loaded_code
+from briskrl.envs.remote_buffers import Outputs
+from briskrl.envs.restarts import Supervision
 from briskrl.envs.services import Server
 from briskrl.envs.shard import Shard
+from briskrl.envs.shared_memory import workers_file
+from briskrl.envs.supervised import SupervisedShard
 from briskrl.errors import ENDING_SIGNALS, UserError
 from briskrl.seeding import GlobalGenerators, derive_seed
 
@@ -23,24 +30,61 @@ class WorkerServer(Server):
     def __init__(self, channel: Channel, unrolls: int, requests: int) -> None:
         self.commands = channel.connection
         self.unrolls, self.requests = Connection(unrolls), Connection(requests)
+        self._journal: Journal | None = None
 
-    def build(self, factory: bytes, indices: range, seed: int) -> None:
-        unpickled = pickle.loads(factory)
-        GlobalGenerators().seed(derive_seed(seed, "worker", indices.start))
-        self.shard = Shard(unpickled, indices, seed)
+    def build(
+        self,
+        factory: bytes,
+        indices: range,
+        seed: int,
+        threads: int,
+        rules: Supervision,
+        generation: int,
+    ) -> None:
+        try:
+            unpickled = pickle.loads(factory)
+        except (ImportError, AttributeError) as error:
+            if not rules.is_remote:
+                raise
+            raise HostRefused(indices, f"it lacks the environment's code ({error}).") from None
+        GlobalGenerators().seed(derive_seed(seed, "worker", indices.start) + generation)
+        self.pulse = Pulse(self.commands, rules.beat_seconds)
+        if not (rules.recovers or rules.timeout):
+            self.shard = Shard(unpickled, indices, seed, threads=threads)
+            return
+        shard = SupervisedShard(unpickled, indices, seed, threads, rules, self.pulse, generation)
+        self.shard, self._journal = shard, shard.journal if rules.recovers else None
+
+    loaded_code = staticmethod(loaded_code)
 
     def answer(self, message: bytes) -> bytes:
+        """Return whether it succeeded, the result, the journal's changes, and any outputs."""
+        own, dumps = None, pickle.dumps
         try:
+            if message[:1] == INPUTS:
+                inputs, message = pickle.loads(message[1:])
+                if not self.service.plays_unasked:
+                    own = self.buffers.rows(
+                        slice(self.shard.indices.start, self.shard.indices.stop)
+                    )
+                    inputs.write(own)
             if message == STEP:
-                endings = self.shard.step(self.actions)
-                return pickle.dumps((True, endings)) if endings else STEP
-            name, arguments = pickle.loads(message)
-            dumps = pickle.dumps if hasattr(self.service, name) else cloudpickle.dumps
-            return bytes(dumps((True, self.method(name)(*arguments))))
+                result = endings = self.shard.step(self.actions)
+                if not (endings or self._journal):
+                    return STEP
+            else:
+                name, arguments = pickle.loads(message)
+                dumps = dumps if hasattr(self.service, name) else cloudpickle.dumps
+                result, endings = self.method(name)(*arguments), None
+            journal = None if self.service.plays_unasked else self._journal
+            changes = journal and journal.pop_changes()
+            outputs = own and Outputs.of(own, self.shard.indices, endings)
+            return bytes(dumps((True, result, changes, outputs)))
         except (UserError, AttributeError) as error:
-            return pickle.dumps((False, error))
+            return pickle.dumps((False, error, None, None))
         except Exception:
-            return pickle.dumps((False, RuntimeError(f"In a worker:\n{traceback.format_exc()}")))
+            unexpected = RuntimeError(f"In a worker:\n{traceback.format_exc()}")
+            return pickle.dumps((False, unexpected, None, None))
 
 
 def _end_with_parent(lifeline: int) -> None:
@@ -55,7 +99,8 @@ def main(spin_seconds: float, connection: int, memory: int, lifeline: int, *side
     for descriptor in (connection, memory, lifeline, *sides):
         os.set_inheritable(descriptor, False)  # a simulator's process must not hold them open
     threading.Thread(target=_end_with_parent, args=(lifeline,), daemon=True).start()
-    channel = Channel(connection, spin_seconds)
+    workers_file.set(memory)
+    channel = Channel(Connection(connection), spin_seconds)
     server = WorkerServer(channel, *sides)
     try:
         while True:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from statistics import fmean
 
 import numpy as np
@@ -15,6 +16,7 @@ from briskrl.games.players import NetworkPlayer, Player
 from briskrl.games.results import episodes_of
 from briskrl.games.table import OURS, Table
 from briskrl.reporting.aggregators import EpisodeAggregator, mean_interval
+from briskrl.sampling.evaluation import PassProgress
 from briskrl.seeding import derive_seed, separate_randomness
 from briskrl.spaces.noise import Noise
 
@@ -43,6 +45,8 @@ class GameEvaluation:
         with separate_randomness(derive_seed("evaluation", *seeds)):
             envs.buffers.tasks[:] = task
             opponents: Sequence[Player | None] = self.opponents or [None]
+            games_each = len(self.lineup.sides) if self.opponents else 1
+            progress = PassProgress(len(seeds) * games_each * len(opponents))
             for opponent in opponents:
                 players: dict[int, Player] = {OURS: ours, _THEIRS: opponent or ours}
                 sides = self.lineup.sides if opponent else [None]
@@ -50,7 +54,7 @@ class GameEvaluation:
                 for first in range(0, len(games), copies):
                     some = games[first : first + copies]
                     try:
-                        episodes += self._play_together(players, some)
+                        episodes += chain(*self._play_together(players, some, progress))
                     except EnvFailure as failure:
                         _, seed = some[min(failure.envs[0], len(some) - 1)]
                         failure.where = f" (evaluation, seed {seed})"
@@ -58,8 +62,12 @@ class GameEvaluation:
         return episodes
 
     def _play_together(
-        self, players: Mapping[int, Player], games: Sequence[tuple[np.ndarray | None, int]]
-    ) -> list[Episode]:
+        self,
+        players: Mapping[int, Player],
+        games: Sequence[tuple[np.ndarray | None, int]],
+        progress: PassProgress,
+    ) -> list[list[Episode]]:
+        """Return each game's episodes."""
         envs, record, buffers = self.envs, self.lineup.record, self.envs.buffers
         table = Table(envs, len(record.agents), max(each.memory_size for each in players.values()))
         buffers.seeds[:] = IDLE
@@ -76,21 +84,26 @@ class GameEvaluation:
 
         is_going = np.arange(envs.num_envs) < len(games)
         taken: list[np.ndarray] = []
+        lost: list[int] = []  # they have been restarted
         ended: dict[int, tuple[Info, int]] = {}  # the results, and the number of steps
         while is_going.any() and len(taken) < self.max_steps:
+            progress.show(len(ended), len(taken))
             rows = buffers.observations["vector"]
             require_finite(record, rows)
             taken.append(np.zeros_like(buffers.actions))
             table.play(players, (rows[:, record.acting] != 0) & is_going[:, None], draw, taken[-1])
             endings = envs.step(taken[-1])
+            lost += [ending.env for ending in endings if ending.void]
             rows = rows_after_step(envs, [ending.env for ending in endings])
             require_finite(record, rows)
             table.forget(rows[:, record.terminated] + rows[:, record.truncated] != 0)
             for ending in endings:
                 ended[ending.env], is_going[ending.env] = (ending.info, len(taken)), False
 
-        episodes = []
+        episodes = {}
         for game, (side, seed) in enumerate(games):
+            if game in lost:
+                continue
             results, steps = ended.get(game) or (envs.env_method("results", indices=game)[0], None)
             actions = np.array([each[game] for each in taken[:steps]])
             whole = Episode(
@@ -104,8 +117,14 @@ class GameEvaluation:
             )
             is_ours = (table.seating[game] == OURS).tolist()
             opponent = None if side is None else players[_THEIRS].name
-            episodes += episodes_of(whole, self.lineup, self.criterion, is_ours, opponent)
-        return episodes
+            episodes[game] = list(
+                episodes_of(whole, self.lineup, self.criterion, is_ours, opponent)
+            )
+        progress.add(len(episodes))
+        if lost:
+            again = self._play_together(players, [games[game] for game in lost], progress)
+            episodes |= zip(lost, again, strict=True)
+        return [episodes[game] for game in range(len(games))]
 
 
 def game_metrics(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Search every game of a pool: each in the process that holds it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from briskrl.backends.engine import BackendOptions
 from briskrl.backends.inference import Inference
 from briskrl.envs.games.search import Evaluation, SearchResult, SearchSettings
 from briskrl.envs.games.seats import Seats
-from briskrl.envs.pool import Arguments, Pool
+from briskrl.envs.pool import Arguments, Pool, WorkerReplaced
 from briskrl.envs.worker import Worker
 from briskrl.games.search_rollouts import evaluating
 from briskrl.games.search_service import ShardSearch
@@ -42,6 +43,7 @@ class Searchers:
         self._copy: PortableChunked | None = None  # it follows the agent's weights
         self._version: object = None
         self._served: list[Worker] | None = None  # the workers when the searches were set up
+        self._is_current = False  # whether they have the agent's weights
 
     def refresh(self) -> None:
         """Follow the agent, after an update."""
@@ -49,7 +51,7 @@ class Searchers:
         if self._network.version is not self._version:
             self._version, self._served = self._network.version, None
             self._copy = self._network.portable()
-        self._serve()
+        self._is_current = False
 
     def _serve(self) -> None:
         """Set up each process's search if need be, and send the workers the present weights."""
@@ -64,16 +66,22 @@ class Searchers:
             self._served = list(envs.workers)
         if copy:
             self._call("load_weights", lambda s: None if s == own else (copy.tape.weights(),))
+        self._is_current = True
 
     def _call(self, name: str, arguments: Callable[[range], Arguments | None]) -> list[Any]:
-        return self._envs.call_shards(name, arguments, timed=False, ask=Worker.ask_service)
+        return self._envs.call_services(name, arguments)
 
     def _evaluate(self, leaves: Fields) -> Evaluation:
         results = self._network(leaves)
         return results["priors"], results["values"]
 
     def search(self, noise: np.ndarray) -> SearchResult:
-        if self._served != self._envs.workers:  # one has been restarted
+        while True:
+            with suppress(WorkerReplaced):  # its games are back, so the search can be repeated
+                return self._search(noise)
+
+    def _search(self, noise: np.ndarray) -> SearchResult:
+        if self._served != self._envs.workers or not self._is_current:
             self._serve()
         if self._copy or not self._envs.workers:
             results = self._call("search", lambda s: (noise[s.start : s.stop],))

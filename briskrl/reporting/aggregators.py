@@ -126,7 +126,7 @@ def evaluation_metrics(
 
 
 class Timer:
-    """Seconds since the first step, in all and by phase. The pause before a resume is left out."""
+    """Seconds of training and evaluating, in all and by phase, without any pause for a resume."""
 
     def __init__(self) -> None:
         self._phases: dict[str, float] = {}
@@ -141,8 +141,11 @@ class Timer:
         self._started = clock.now()
 
     def add(self, phase: str, seconds: float) -> None:
-        if self._started is not None:
-            self._phases[phase] = self._phases.get(phase, 0) + seconds
+        if self._started is None:
+            if phase != "evaluate":
+                return
+            self._earlier += seconds
+        self._phases[phase] = self._phases.get(phase, 0) + seconds
 
     def phase(self, name: str) -> "_Phase":
         return _Phase(self, name)

@@ -1,6 +1,7 @@
 """Play a fixed list of episodes, on environments of their own."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -12,8 +13,11 @@ from briskrl.acting import Acting
 from briskrl.agents import Agent, noise_layout_of
 from briskrl.envs.contract import IDLE, Ending, EnvFailure, Envs
 from briskrl.episodes import Episode, Info, Score, SuccessCriterion
+from briskrl.errors import notify
 from briskrl.sampling.checks import few_numbers_in, require_finite
 from briskrl.seeding import derive_seed, separate_randomness
+
+FIRST_LINE_SECONDS, _LINE_SECONDS = 5.0, 20.0
 
 
 class Observer(Protocol):
@@ -22,6 +26,26 @@ class Observer(Protocol):
     def begin(self, seeds: Sequence[int]) -> None: ...
 
     def step(self, actions: np.ndarray, endings: Sequence[Ending]) -> None: ...
+
+
+class PassProgress:
+    """Shows that a long pass is getting on."""
+
+    def __init__(self, episodes: int) -> None:
+        self._episodes, self._ended = episodes, 0
+        self._due_at = time.monotonic() + FIRST_LINE_SECONDS
+
+    def add(self, ended: int) -> None:
+        self._ended += ended
+
+    def show(self, ended: int, steps: int) -> None:
+        """Take how many have ended of the episodes that play together, and their steps."""
+        if time.monotonic() > self._due_at:
+            self._due_at = time.monotonic() + _LINE_SECONDS
+            notify(
+                f"evaluating: {self._ended + ended} of {self._episodes} episodes have ended. Those"
+                f" in play are at step {steps:,}."
+            )
 
 
 @dataclass(frozen=True)
@@ -48,7 +72,7 @@ class EvaluationSampler:
         return [episode for turn in self.play_in_turns(seeds, task) for episode in turn]
 
     def play_in_turns(self, seeds: Sequence[int], task: int) -> Iterator[list[Episode]]:
-        copies = self.copies or self.envs.num_envs
+        copies, progress = self.copies or self.envs.num_envs, PassProgress(len(seeds))
         with separate_randomness(derive_seed("evaluation", *seeds)), torch.no_grad():
             self.agent.eval()
             self.envs.buffers.tasks[:] = task
@@ -57,13 +81,13 @@ class EvaluationSampler:
                 some = seeds[first : first + copies]
                 try:
                     played = self.shortcut(self, some) if self.shortcut else None
-                    yield played or self._play_together(some)
+                    yield played or self._play_together(some, progress)
                 except EnvFailure as failure:
                     seed = some[min(failure.envs[0], len(some) - 1)]
                     failure.where = f" (evaluation, seed {seed})"
                     raise
 
-    def _play_together(self, seeds: Sequence[int]) -> list[Episode]:
+    def _play_together(self, seeds: Sequence[int], progress: PassProgress) -> list[Episode]:
         envs, layout, act = self.envs, self.envs.layout, self.act or Acting(self.agent).act
         buffers, count = envs.buffers, envs.num_envs
         buffers.seeds[:] = IDLE
@@ -83,6 +107,7 @@ class EvaluationSampler:
             rows = scored_rows(len(seeds), count)
         scored = set(rows)
         taken: list[np.ndarray] = []
+        lost: list[int] = []  # they have been restarted
         numbers = few_numbers_in(list(buffers.observations.values()))
 
         def episode_of(env: int, info: Info, finished: bool, score: Score | None) -> Episode:
@@ -100,7 +125,8 @@ class EvaluationSampler:
                 actions=np.array([actions[env] for actions in taken]),
             )
 
-        while len(ended) < len(seeds) and len(taken) < self.max_steps:
+        while len(ended) + len(lost) < len(seeds) and len(taken) < self.max_steps:
+            progress.show(len(ended), len(taken))
             if not (numbers and math.isfinite(sum(map(sum, numbers)))):
                 require_finite(layout.observations, buffers.observations)
             if noise is not None:
@@ -117,11 +143,19 @@ class EvaluationSampler:
             for ending in endings:
                 env = ending.env
                 starts[env] = True
-                if env in scored and env not in ended and not (ending.void or ending.game_goes_on):
+                if env not in scored or env in ended or ending.game_goes_on:
+                    continue
+                if not ending.void:
                     ended[env] = episode_of(env, ending.info, True, ending.score)
-        return [
-            ended.get(env) or episode_of(env, {}, False, envs.score_so_far(env)) for env in rows
-        ]
+                elif envs.seeds_each:
+                    lost.append(env)
+        for env in scored - {*ended, *lost}:
+            ended[env] = episode_of(env, {}, False, envs.score_so_far(env))
+        progress.add(len(ended))
+        if lost:
+            again = self._play_together([seeds[env] for env in lost], progress)
+            ended |= zip(lost, again, strict=True)
+        return [ended[env] for env in rows]
 
 
 def action_generators(seeds: Sequence[int]) -> list[np.random.Generator]:

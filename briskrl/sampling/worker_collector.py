@@ -64,7 +64,7 @@ class ShardCollector(Service):
 
         In a worker, that is when a further command comes, or the parent hangs up.
         """
-        is_cancelled = is_cancelled or self._server.commands.poll
+        is_cancelled = is_cancelled or self._is_asked_again
         shard, buffers, unroll = self._server.shard, self._server.buffers, self._unroll
         self._actor.load(request.weights)
         values, states = self._arrays["values"], self._arrays["states"]
@@ -85,8 +85,7 @@ class ShardCollector(Service):
         error, next_poll = None, _POLL_SECONDS
         try:
             for _ in collector.play(self._act, request.cuts):
-                if is_ordered:
-                    steps_done.fill(collector.step)
+                steps_done.fill(collector.step)
                 if collector.env_seconds > next_poll:
                     next_poll = collector.env_seconds + _POLL_SECONDS
                     if is_cancelled():
@@ -96,3 +95,7 @@ class ShardCollector(Service):
         finally:
             shard.before_reset, steps_done[:] = None, unroll.steps
         return CollectResult(unroll, values, states, collector.step, error, collector.env_seconds)
+
+    def _is_asked_again(self) -> bool:
+        self._server.pulse.beat()  # it may be waiting for a worker that is being restarted
+        return self._server.commands.poll()

@@ -234,7 +234,7 @@ def test_a_damaged_file_is_named(theirs):
 
 
 def test_a_dataset_beyond_the_memory_is_refused_before_it_is_read(clone, monkeypatch):
-    monkeypatch.setattr(memory, "_host_memory", lambda: 2**34)
+    monkeypatch.setattr(memory, "host_memory", lambda: 2**34)
     with zipfile.ZipFile("huge.npz", "w") as archive, archive.open("observations.npy", "w") as file:
         header = {"descr": "<f4", "fortran_order": False, "shape": (2**30, 4)}
         np.lib.format.write_array_header_1_0(file, header)

@@ -218,7 +218,7 @@ def test_auto_shares_quick_environments_only_if_workers_can_act_for_long(
         def on_start(self, run):
             run.stop()
 
-    monkeypatch.setattr(vectorize, "_seconds_per_step", lambda *_: 15e-6)
+    monkeypatch.setattr(vectorize.Pool, "pace", lambda _: vectorize.Pace(15e-6, 15e-6))
     monkeypatch.setattr(vectorize, "usable_cores", lambda: 2)
     settings = {"num_frames": 10**7, "rollout_steps": 128, **settings}
     fit(num_workers="auto", callbacks=[Stop()], **settings)

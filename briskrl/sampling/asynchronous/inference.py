@@ -88,14 +88,17 @@ class InferenceServer:
                     deadline = time.monotonic() + self._timeout
                 try:
                     waiting[workers[descriptor]] = workers[descriptor].requests.recv()
-                except (EOFError, ConnectionError):  # the sampler names a worker that died
+                except (EOFError, OSError):  # the sampler names a worker that died
                     poll.unregister(descriptor)
 
     @torch.no_grad()
     def _act(self, requests: dict[Worker, ActRequest]) -> None:
         rows = [index for worker in requests for index in worker.indices]
         observations = {k: field[rows] for k, field in self._pool.buffers.observations.items()}
-        states, starts, noise = map(np.concatenate, zip(*requests.values(), strict=True))
+        *arrays, sent = zip(*requests.values(), strict=True)
+        states, starts, noise = map(np.concatenate, arrays)
+        if sent[0]:
+            observations = {name: np.concatenate([each[name] for each in sent]) for name in sent[0]}
         with self._lock:
             decision, version = (
                 self._acting.decide(observations, states, starts, noise),

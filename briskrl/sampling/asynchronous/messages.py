@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from briskrl.envs.contract import Allocator, EnvFailure
+from briskrl.envs.contract import Allocator
 from briskrl.envs.shared_memory import Shared
 from briskrl.interfaces import PortableActor
 from briskrl.sampling.collector import Cuts
@@ -12,19 +12,26 @@ from briskrl.sampling.scheduler import Assignment, EpisodeScheduler, Mixture, Re
 from briskrl.sampling.unroll import Unroll
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.noise import Noise
+from briskrl.spaces.observations import Fields
 
 
 class SharedWeights:
-    """The newest weights, and when each worker began the step that it is in.
+    """The newest weights.
 
     A worker that copies the weights while they change gets a mixture for one step. That is sound,
     since it records the probabilities that it really acted with.
     """
 
-    def __init__(self, num_workers: int, weight_bytes: int, zeros: Allocator) -> None:
+    def __init__(self, weight_bytes: int, zeros: Allocator) -> None:
         self.version = zeros((1,), np.int64)
-        self.step_began = zeros((num_workers,), np.float64)  # 0 between steps
         self.weights = zeros((weight_bytes,), np.uint8)
+
+
+class Weights(NamedTuple):
+    """A copy of `SharedWeights`, for a worker on another machine."""
+
+    version: int
+    weights: np.ndarray
 
 
 class AsyncConfig(NamedTuple):
@@ -41,6 +48,7 @@ class AsyncConfig(NamedTuple):
     states: np.ndarray
     shared: Shared[SharedWeights]
     actor: PortableActor | None  # None to ask the learner's process to act
+    weights: Weights | None  # if it is on another machine
 
 
 class LaggedUnroll(NamedTuple):
@@ -63,10 +71,6 @@ class LaggedUnroll(NamedTuple):
         )
 
 
-class ObservationNotFinite(EnvFailure):
-    """Unlike any other failure that a worker sends, it is no cause for a restart."""
-
-
 class Receipt(NamedTuple):
     """The answer to an unroll: room for another, and what to schedule."""
 
@@ -75,11 +79,12 @@ class Receipt(NamedTuple):
 
 
 class ActRequest(NamedTuple):
-    """For central inference, which reads the observations from the shared buffers."""
+    """For central inference. It reads the observations from the shared buffers, if it can."""
 
     states: np.ndarray
     starts: np.ndarray
     noise: np.ndarray
+    observations: Fields | None
 
 
 class ActReply(NamedTuple):

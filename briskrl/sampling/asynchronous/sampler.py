@@ -13,8 +13,10 @@ import numpy as np
 import torch
 
 from briskrl.agents import Agent, noise_layout_of
-from briskrl.envs.contract import EnvFailure
+from briskrl.envs.contract import EnvFailure, WorkerLost
+from briskrl.envs.journal import Journal
 from briskrl.envs.pool import Pool
+from briskrl.envs.restarts import Loss
 from briskrl.envs.worker import Worker
 from briskrl.episodes import Episode, SuccessCriterion
 from briskrl.errors import UserError, notify
@@ -24,9 +26,9 @@ from briskrl.sampling.asynchronous.inference import InferenceServer
 from briskrl.sampling.asynchronous.messages import (
     AsyncConfig,
     LaggedUnroll,
-    ObservationNotFinite,
     Receipt,
     SharedWeights,
+    Weights,
 )
 from briskrl.sampling.asynchronous.worker import AsyncWorker
 from briskrl.sampling.base import BaseSampler
@@ -48,7 +50,6 @@ class ActorSettings:
     actors_timeout: float
     actors_queue: int
     actors_max_lag: int
-    env_timeout: float | None
 
 
 class AsyncSampler(BaseSampler):
@@ -127,7 +128,7 @@ class AsyncSampler(BaseSampler):
         weights = {each.weights().tobytes() if each else None for each in copies}
         self._portable = copies[0] if len(weights) == 1 else None  # all must read one array
         size = len(self._portable.weights()) if self._portable else 0
-        self._shared = pool.share_arrays(partial(SharedWeights, len(pool.workers), size))
+        self._shared = pool.share_arrays(partial(SharedWeights, size))
         if self._portable is None:
             self._actor = None
             self._server = InferenceServer(
@@ -151,10 +152,10 @@ class AsyncSampler(BaseSampler):
         if not self._actor:
             self._announce()
         for worker in list(self.envs.workers):
-            worker.ask_service("use_actor", self._copy_for(worker), self._shared)
+            worker.ask_service("use_actor", self._copy_for(worker), self._shared, self._weights())
             try:
-                worker.receive()
-            except EnvFailure as failure:
+                worker.receive(timed=False)
+            except WorkerLost as failure:
                 self._restart(worker, failure)
 
     def _start_workers(self, workers: list[Worker]) -> None:
@@ -173,34 +174,43 @@ class AsyncSampler(BaseSampler):
                 states=self._states[envs],
                 shared=self._shared,
                 actor=self._copy_for(worker),
+                weights=self._weights(),
             )
             worker.ask("start_service", AsyncWorker, config)
         for worker in workers:
-            worker.receive(timed=False)
+            try:
+                worker.receive(timed=False)
+            except WorkerLost as failure:
+                self._restart(worker, failure)
 
-    def _restart(self, worker: Worker, failure: EnvFailure) -> None:
+    def _weights(self) -> Weights | None:
+        is_remote = self.envs.rules.is_remote
+        return Weights(self._version, self._shared.arrays.weights) if is_remote else None
+
+    def _restart(self, worker: Worker, failure: WorkerLost) -> None:
         """Replace a worker that has failed, or raise if no restart is left.
 
         The episodes in its waiting unrolls are reported, and those in progress are dropped.
         """
-        failure = self._locate(failure, 0)
-        if not self.envs.restarts_left:
-            raise failure from None
+        pool, position = self.envs, self.envs.workers.index(worker)
+        self._locate(failure, 0)
         for sender, waiting in list(self._queue):
             if sender is worker:
                 self._record(waiting)
         self._queue = deque(entry for entry in self._queue if entry[0] is not worker)
-        with self._server.paused() if self._server else nullcontext():
-            replacement = self.envs.replace_worker(worker, failure)
-        self._shared.arrays.step_began[self.envs.workers.index(replacement)] = 0
         for env in worker.indices:
             # Past any seed of the unrolls that were lost, of which one may be the cause.
             self.scheduler.drawn[env] += self.rollouts.steps * self._settings.actors_queue
-        self.envs.recover = None  # as in lockstep, a replacement that cannot reset ends the run
-        self._begin(worker.indices)
-        self.envs.recover = self._restart
+        worker.journal = Journal.of(worker.indices)
+        pool.recover = None  # until it is given its service, the new one is as any in lockstep
+        with self._server.paused() if self._server else nullcontext():
+            pool.replace_worker(position, failure, Loss(pool.rules, pool.restarts))
+            self._begin(worker.indices)
+        pool.recover = self._restart
         self._copy_observations(worker.indices)
-        self._start_workers([replacement])
+        self._start_workers([pool.workers[position]])
+        for each in pool.workers:
+            each.excuse_silence()
 
     def _publish(self) -> None:
         if self._server:
@@ -209,6 +219,12 @@ class AsyncSampler(BaseSampler):
             self._shared.arrays.weights[:] = self._portable.weights()
             self._shared.arrays.version[0] = self._version
 
+    def _send_weights(self) -> None:
+        if self._portable and (weights := self._weights()):
+            for worker in self.envs.workers:
+                with suppress(ConnectionError):  # `_receive` reports it
+                    worker.unrolls.send(weights)
+
     def _receive(self, patience: float) -> None:
         """Queue the unrolls that have come, and see to what has gone wrong on the other side."""
         started = time.perf_counter()
@@ -216,29 +232,24 @@ class AsyncSampler(BaseSampler):
         self.env_seconds += time.perf_counter() - started
         if self._server and self._server.error:
             raise self._server.error
-        for position, worker in enumerate(list(self.envs.workers)):
-            if worker.unrolls in ready:
-                self._read(worker)
-            elif began := self._shared.arrays.step_began[position]:
-                waited, timeout = time.monotonic() - began, self._settings.env_timeout
-                if waited > 1 and worker.process.poll() is not None:  # a child holds its socket
-                    self._restart(worker, worker.died())
-                elif timeout and waited > timeout:
-                    self._restart(worker, worker.hung())
+        for worker in list(self.envs.workers):
+            try:
+                worker.has_answer()  # it reads the worker's notes, and raises if that is lost
+                if worker.unrolls in ready:
+                    self._read(worker)
+            except WorkerLost as failure:
+                self._restart(worker, failure)
+            except EnvFailure as failure:
+                raise self._locate(failure, 0) from None
 
     def _read(self, worker: Worker) -> None:
         try:
             message: LaggedUnroll | UserError = worker.unrolls.recv()
         except (EOFError, OSError):
             message = worker.died()
-        if isinstance(message, LaggedUnroll):
-            self._queue.append((worker, message))
-        elif isinstance(message, ObservationNotFinite):
-            raise self._locate(message, 0)
-        elif isinstance(message, EnvFailure):
-            self._restart(worker, message)
-        else:
+        if not isinstance(message, LaggedUnroll):
             raise message
+        self._queue.append((worker, message))
 
     def _send_receipt(self, worker: Worker) -> None:
         source, replays = self.scheduler.replays, None
@@ -264,6 +275,7 @@ class AsyncSampler(BaseSampler):
         elif self._actor:
             self._follow_actor(self._actor)
         self._publish()
+        self._send_weights()
         self._tracker.forget_finished()
         self.env_seconds, self.ended_at = 0.0, {}
         self._receive(0)
@@ -330,7 +342,7 @@ class AsyncSampler(BaseSampler):
             rollouts.extras[key] = np.hstack([unroll.extras[key] for unroll in unrolls])
         states = np.concatenate([each.first_states for each in kept])
         rollouts.states[0].copy_(torch.from_numpy(states))
-        rollouts.void[:] = False
+        rollouts.void[:] = np.hstack([unroll.void for unroll in unrolls])
 
         arrays = {**rollouts.observations, "reward": rollouts.rewards}
         if fault := first_non_finite(rollouts.layout.observations, arrays):

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from briskrl.envs.contract import Ending, EnvFailure
+from briskrl.envs.contract import EnvFailure
 from briskrl.envs.services import Server, Service
 from briskrl.envs.shared_memory import Shared
 from briskrl.errors import UserError
@@ -20,9 +20,9 @@ from briskrl.sampling.asynchronous.messages import (
     ActRequest,
     AsyncConfig,
     LaggedUnroll,
-    ObservationNotFinite,
     Receipt,
     SharedWeights,
+    Weights,
 )
 from briskrl.sampling.collector import ActionsNotFinite, Collector, cuts_after
 from briskrl.sampling.unroll import Unroll
@@ -33,13 +33,16 @@ from briskrl.spaces.noise import NoiseProcess
 class AsyncWorker(Service):
     """Runs a collector for as long as there is room in the queue."""
 
+    plays_unasked = True
+
     def __init__(self, server: Server, config: AsyncConfig) -> None:
         self._server, self._config, self._scheduler = server, config, config.scheduler
         self._unroll = unroll = Unroll.allocate(config.layout, config.steps, server.shard.indices)
         unroll.starts[-1] = config.starts
         self._arrays = unroll.acting_arrays(config.states.shape[-1], config.noise)
         self._arrays["states"][-1] = config.states
-        self.use_actor(config.actor, config.shared)
+        self._newest = 0  # of the weights that have been sent
+        self.use_actor(config.actor, config.shared, config.weights)
         self._oldest_version = -1  # of the weights that have acted in this unroll
         self._room, self._paused = config.queue, 0.0
         self._has_failed = False
@@ -48,11 +51,21 @@ class AsyncWorker(Service):
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._send, daemon=True).start()
 
-    def use_actor(self, actor: PortableActor | None, shared: Shared[SharedWeights]) -> None:
+    def use_actor(
+        self, actor: PortableActor | None, shared: Shared[SharedWeights], weights: Weights | None
+    ) -> None:
         """Act with this from now on, or without one ask the learner's process."""
         self._actor, self._shared, self._version = actor, shared.arrays, -1
         if actor:
             self._act_here = actor.acting_on(self._arrays)
+        if weights:
+            self._take_weights(weights)
+
+    def _take_weights(self, sent: Weights) -> None:
+        """Those of an earlier actor may still be on their way."""
+        if sent.version >= self._newest:
+            self._shared.version[0] = self._newest = sent.version
+            self._shared.weights[:] = sent.weights
 
     def _send(self) -> None:
         with suppress(OSError):
@@ -67,13 +80,17 @@ class AsyncWorker(Service):
             if self._room and not self._has_failed:
                 ready = dict(poll.poll(0))
             else:
+                self._server.pulse.rest()
                 started = time.perf_counter()
                 ready = dict(poll.poll())
                 self._paused += time.perf_counter() - started
             if commands in ready:
                 return
             if ready:
-                self._take_receipt(self._server.unrolls.recv())
+                message = self._server.unrolls.recv()
+                (self._take_weights if isinstance(message, Weights) else self._take_receipt)(
+                    message
+                )
                 continue
             try:
                 next(self._steps)
@@ -96,7 +113,7 @@ class AsyncWorker(Service):
             self._scheduler,
             self._unroll,
         )
-        collector = Collector(server.shard, server.buffers, scheduler, unroll, step_envs=self._step)
+        collector = Collector(server.shard, server.buffers, scheduler, unroll)
         seed = derive_seed(scheduler.run_seed, "actions", config.position, *scheduler.drawn)
         process = NoiseProcess(config.noise, np.random.default_rng(seed), len(unroll.envs))
         cuts = config.cuts
@@ -133,19 +150,14 @@ class AsyncWorker(Service):
     def _ask_learner(self, step: int) -> np.ndarray | None:
         unroll, connection = self._unroll, self._server.requests
         noise, states = self._arrays["noise"], self._arrays["states"]
-        connection.send(ActRequest(states[step], unroll.starts[step], noise[step]))
+        seen = (
+            {k: x[step] for k, x in unroll.observations.items()} if self._config.weights else None
+        )
+        connection.send(ActRequest(states[step], unroll.starts[step], noise[step], seen))
         reply: ActReply = connection.recv()
         self._version, states[step + 1] = reply.version, reply.states
         unroll.actions[step], unroll.log_probs[step] = reply.actions, reply.log_probs
         return unroll.actions[step] if np.isfinite(reply.log_probs).all() else None
-
-    def _step(self, actions: np.ndarray) -> list[Ending]:
-        """Step the shard for the collector, where the learner can see for how long."""
-        self._shared.step_began[self._config.position] = time.monotonic()
-        try:
-            return self._server.shard.step(actions)
-        finally:
-            self._shared.step_began[self._config.position] = 0
 
     def _explain(self, error: UserError) -> UserError:
         if isinstance(error, EnvFailure):
@@ -155,5 +167,5 @@ class AsyncWorker(Service):
             for env in self._unroll.envs:
                 fields = self._server.buffers.observations.values()
                 if not all(np.isfinite(field[env]).all() for field in fields):
-                    return ObservationNotFinite([env], "the observation is not finite.")
+                    return EnvFailure([env], "the observation is not finite.")
         return error

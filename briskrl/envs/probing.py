@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from briskrl.seeding import derive_seed, separate_randomness
 _MOST_STEPS, _FEWEST_STEPS, _SECONDS = 2000, 4, 0.3
 _SHORT_TRACES = 32  # how many episodes `_forgets_its_past` begins
 _CHEAP_SECONDS = 0.01  # it is skipped if beginning one takes longer
+_MOST_ATTEMPTS = 20
 _SEED = derive_seed("probe")
 
 Trace = list[bytes]  # all that each step has shown
@@ -30,6 +32,17 @@ class Behaviour(NamedTuple):
 
 def probe(envs: Envs, neighbour: tuple[Envs, int] | None) -> Behaviour:
     """Play the first of these single environments again and again, at last beside a neighbour."""
+    for _ in range(_MOST_ATTEMPTS):
+        with suppress(_CutShort):
+            return _probe(envs, neighbour)
+    return Behaviour(repeats=False)
+
+
+class _CutShort(Exception):
+    """The environment has been restarted, which says nothing of how it behaves."""
+
+
+def _probe(envs: Envs, neighbour: tuple[Envs, int] | None) -> Behaviour:
     first = trace(envs, _MOST_STEPS, seconds=_SECONDS)
     again = partial(trace, envs, len(first) - 1)
     if again() != first or not _forgets_its_past(envs):
@@ -98,7 +111,10 @@ def trace(
                 meanwhile()
             mask = buffers.observations["mask"][:1] if envs.layout.masked else None
             actions[:1] = envs.layout.actions.draw_at_random(generator, 1, mask)
-            has_ended = bool(envs.step(actions))
+            endings = envs.step(actions)
+            if envs.seeds_each and any(ending.void for ending in endings):
+                raise _CutShort
+            has_ended = bool(endings)
             seen.append(observed() + buffers.rewards[0].tobytes() + bytes([has_ended]))
             if has_ended or (step >= _FEWEST_STEPS and time.monotonic() > deadline):
                 break
