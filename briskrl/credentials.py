@@ -44,7 +44,8 @@ def looks_secret(key: object, text: object) -> bool:
     if not (isinstance(key, str) and isinstance(text, str) and text):
         return False
     is_doubtful = _DOUBTFUL_KEY.search(key) and _RANDOM_TEXT.fullmatch(text)
-    return bool(text == NOT_STORED or is_doubtful or _SECRET_KEY.search(key))
+    is_pem_key = "PRIVATE KEY-----" in text
+    return bool(text == NOT_STORED or is_doubtful or is_pem_key or _SECRET_KEY.search(key))
 
 
 def from_variable(text: str) -> str:
