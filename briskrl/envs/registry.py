@@ -39,6 +39,9 @@ def resolve_env(env: str | Callable[..., object]) -> Callable[..., object]:
     """Return what builds `env`. The result needs no registration in the process that calls it."""
     if callable(env):
         return env
+    if env.startswith("dm_env_rpc:"):
+        require("dm_env_rpc", "dm_env_rpc", "env=dm_env_rpc://")
+        return _find_servers(env.removeprefix("dm_env_rpc://"))
     module, _, name = env.rpartition(":")
     if module == "envpool":
         require("envpool", "envpool", env)
@@ -69,6 +72,13 @@ def resolve_env(env: str | Callable[..., object]) -> Callable[..., object]:
     if name in old_registry and (module == "gym" or name not in gymnasium.registry):
         return partial(_make_old, old_registry[name])
     return partial(_make_registered, _find_spec(name, env))
+
+
+def _find_servers(addresses: str) -> Callable[..., object]:
+    from briskrl.envs.adapters.rpc_connection import read_addresses  # these need the extra
+    from briskrl.envs.adapters.rpc_env import RpcEnv
+
+    return partial(RpcEnv, read_addresses(addresses))
 
 
 def _find_pettingzoo(name: str) -> Callable[..., object]:

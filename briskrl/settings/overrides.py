@@ -18,6 +18,8 @@ from briskrl.settings.presets import choices_of
 # One item of a list or a sweep, and an item that Hydra may read as a number or a truth value.
 _ITEM = re.compile(r"""\s*(['"])(?:\\.|.)*?\1|(?:\\.|\$\{[^}]*\}|[^,\[\]()])+""")
 _NOT_TEXT = re.compile(r"[-+.\d][\w.+-]*|true|false|inf|nan", re.IGNORECASE)
+# The servers of one run. In a sweep, the next value begins with whatever is not a bare host:port.
+_SERVERS = re.compile(r"(?<![^,])dm_env_rpc://[^,]+(,[^,/]+:\d+(?![^,]))*")
 
 
 def rewrite_override(
@@ -44,6 +46,10 @@ def rewrite_override(
         value = quoted(value)  # or name=1.10 would become 1.1, and a comma a sweep
     elif is_sweep and is_path(kind) and value[:1] not in ("'", '"'):
         value = _keep_paths_whole(value)
+    elif not is_sweep and _SERVERS.match(value):
+        value = quoted(value)
+    elif value[:1] not in ("'", '"', "[", "{"):
+        value = _SERVERS.sub(lambda servers: quoted(servers[0]), value)
     try:
         OverridesParser.create().parse_override(f"key={value}")
     except HydraException:

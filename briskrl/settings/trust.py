@@ -29,6 +29,8 @@ _DEVICE_OR_DRIVE = re.compile(r"(cpu|cuda|mps|xpu):\d+|[A-Za-z]:[\\/].*")
 # `module:name`, `host:port` and `scheme://...`, an IPv4 address, and a Windows share.
 _IMPORT_OR_ADDRESS = re.compile(r"\A\S+:\S+\Z|://|\b\d{1,3}(\.\d{1,3}){3}\b|\A\\\\")
 _ADDRESS_KEY = re.compile(r"(^|_)(host|hostname|addr|address|url|uri|server|endpoint|entity)s?$")
+# These decide which server is believed, and in whose name it is reached.
+_TLS_KEYS = ("tls_ca_file", "tls_cert_file", "tls_key_file")
 
 
 class Risk(NamedTuple):
@@ -76,6 +78,8 @@ def _risks(
 
 def _is_risky_text(path: tuple[object, ...], text: str, names_code: bool, is_label: bool) -> bool:
     if any(interpolations(text)):
+        return True
+    if path[-1] in _TLS_KEYS:
         return True
     if is_label or holds_placeholder(text) or _is_safe_class(text):
         return False
