@@ -59,7 +59,7 @@ class Purpose:
 class Environment:
     """The environment."""
 
-    env: Factory = option("CartPole-v1", "A registered id, module:Id-v0, module:callable, pettingzoo:id or openspiel:name. A callable is passed rank, seed, evaluating and num_envs if it has such parameters. In Python, also an environment or VecEnv object.", shapes=ENV)
+    env: Factory = option("CartPole-v1", "A registered id, module:Id-v0, module:callable, pettingzoo:id, openspiel:name or dm_env_rpc://host:port. A callable is passed rank, seed, evaluating and num_envs if it has such parameters. In Python, also an environment or VecEnv object.", shapes=ENV)
     env_kwargs: dict[str, object] = option({}, "Keyword arguments for the environment. A mapping with a _target_ is instantiated.", shapes=ENV)
     eval_env_kwargs: dict[str, object] = option({}, "Overrides of env_kwargs for evaluation.", free=True, shapes=ENV | SCORE)
     wrappers: list[object] = option([], "Wrappers, innermost first: import paths, or mappings with a _target_ and arguments.", names_code=True, shapes=ENV)

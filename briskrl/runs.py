@@ -19,14 +19,15 @@ if TYPE_CHECKING:
 _COLUMNS = ("folder", "task", "method", "seed", "status", "frames", "metric", "score", "modified")
 
 
-def load_runs(*folders: str | Path) -> "pandas.DataFrame":
-    """Return a row for each training run under the folders, the oldest first.
+def load_runs(folder: str | Path | Iterable[str | Path] = ".") -> "pandas.DataFrame":
+    """Return a row for each training run under one or more folders, the oldest first.
 
     After the columns of `python -m briskrl.runs` come the run's settings and its summary.
     """
     import pandas  # slow to import
 
-    records = _records([Path(each).expanduser() for each in folders or ["."]])
+    folders = [folder] if isinstance(folder, str | Path) else folder
+    records = _records([Path(each).expanduser() for each in folders])
     return pandas.DataFrame(records, columns=None if records else _COLUMNS)
 
 

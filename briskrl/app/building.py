@@ -33,6 +33,7 @@ from briskrl.app.job import Job
 from briskrl.app.loading import list_differences
 from briskrl.app.metrics import Metrics
 from briskrl.app.outputs import open_outputs
+from briskrl.app.recovery import RESTARTS, Recovery
 from briskrl.app.rollout_fields import RolloutFields
 from briskrl.app.routing import Router
 from briskrl.app.run import Run
@@ -53,6 +54,7 @@ from briskrl.datasets.settings import DatasetSettings
 from briskrl.datasets.source import DatasetSource
 from briskrl.devices import move_module
 from briskrl.envs.contract import Envs
+from briskrl.envs.pool import Pool
 from briskrl.errors import UserError, notify
 from briskrl.games.learners import one_learner
 from briskrl.games.views import SavedPolicyEnvs
@@ -205,6 +207,8 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         checkpointer=checkpointer,
         reward_model=rewards.model if rewards else None,
     )
+    recovers = isinstance(envs, Pool) and envs.rules.recovers
+    recovery = Recovery(cast(Pool, envs), job.reports.latest.get(RESTARTS, 0)) if recovers else None
     evaluator_class = BackgroundEvaluator if config["sampler"] == "async" else Evaluator
 
     # Record what was built and which keys had an effect. Then load, and open the outputs.
@@ -245,7 +249,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         needs=needs,
         fields=[RolloutFields(each) for each in policies.rollouts.values()],
         snapshots=Snapshots(job, checkpointer),
-        stages=[each for each in (rewards, schedules, warmup, curriculum) if each],
+        stages=[each for each in (rewards, schedules, warmup, curriculum, recovery) if each],
     )
 
 

@@ -22,6 +22,7 @@ from briskrl.envs.contract import (
     Ending,
     EnvFailure,
     Envs,
+    HostLost,
     HostRefused,
     Indices,
     OwnState,
@@ -95,6 +96,7 @@ class Pool(Envs):
             cluster.hosts() if cluster else ThisMachine(worker_config.workers, worker_config.pinned)
         )
         self._is_built = False
+        self._reconnecting: set[int] = set()  # workers whose faults belong to a counted restart
         self._shared_buffers: Shared[Buffers] | None = None
         self._generations = 0  # how many workers have been replaced
         self._may_have_state, self._task_has_state = True, False
@@ -154,14 +156,17 @@ class Pool(Envs):
         assert self._memory is not None
         process = self._hosts.start(position, self._memory)
         parent_spins = self._worker_config.workers < usable_cores() and not self.rules.is_remote
-        return Worker(share, process, self.rules, journal, self._note_fault, parent_spins)
+        return Worker(
+            share, process, self.rules, journal, partial(self._note_fault, position), parent_spins
+        )
 
     def _ask_to_build(self, worker: Worker) -> None:
         settings = self._seed, self._worker_config.threads, self.rules, self._generations
         worker.ask("build", self._factory, worker.indices, *settings)
 
-    def _note_fault(self, failure: EnvFailure) -> None:
-        self.restarts.use(failure)
+    def _note_fault(self, position: int, failure: EnvFailure) -> None:
+        if position not in self._reconnecting:
+            self.restarts.use(failure)
 
     def _attach(self) -> None:
         allocate = partial(Buffers.allocate, self.layout, self.num_envs)
@@ -252,7 +257,7 @@ class Pool(Envs):
         loss = None
         while True:
             try:
-                return self.workers[position].receive(timed)
+                answer = self.workers[position].receive(timed)
             except WorkerLost as failure:
                 if self.recover:
                     self.recover(self.workers[position], failure)
@@ -261,7 +266,11 @@ class Pool(Envs):
                     self.replace_worker(
                         position, failure, loss, step=0 if ask is _ask_to_step else None
                     )
+                    self._reconnecting.add(position)
                 ask(self.workers[position])
+            else:
+                self._reconnecting.discard(position)
+                return answer
 
     def replace_worker(
         self, position: int, failure: WorkerLost, loss: Loss, step: int | None = None
@@ -278,10 +287,14 @@ class Pool(Envs):
                     raise failure
                 loss.get_over(failure, step)
                 try:
-                    loss.is_replayed = self._restart(position)
+                    if not isinstance(failure, HostLost):
+                        self._reconnecting.add(position)
+                    loss.replayed = self._restart(position)
                     return self.workers[position]
                 except WorkerLost as again:
-                    failure, step, loss.is_replayed = again, None, False
+                    failure, step, loss.replayed = again, None, None
+                finally:
+                    self._reconnecting.discard(position)
 
     def rebalance(self) -> None:
         """Move a shard to a worker that has joined the cluster, if no episode is lost by that."""
@@ -295,18 +308,18 @@ class Pool(Envs):
                 except WorkerLost as failure:
                     self.replace_worker(position, failure, Loss(self.rules, self.restarts))
 
-    def _restart(self, position: int) -> bool:
-        """Take a new worker as far as the pool has come. Return whether it has replayed all."""
+    def _restart(self, position: int) -> int | None:
+        """Take a new worker as far as the pool has come. Return what its `take_over` does."""
         old, self._generations = self.workers[position], self._generations + 1
         old.join()
         new = self.workers[position] = self._launch(position, old.indices, old.journal)
         if not self._is_built:
-            return False
+            return None
         self._ask_to_build(new)
         new.receive(timed=False)
         self._hosts.vet(new)
         if self._shared_buffers is None:
-            return False
+            return None
         new.call("attach", self.layout, self._shared_buffers)
         for number, variant in self._variants.items():
             new.call("define_task", number, variant)
@@ -316,7 +329,8 @@ class Pool(Envs):
             for name, value in self._attributes[index].items():
                 new.call("set_attr", index, name, value)
         self._mirror(new)
-        return bool(new.call("take_over", new.journal.histories))
+        replayed: int | None = new.call("take_over", new.journal.histories)
+        return replayed
 
     def _call(self, index: int, name: str, *arguments: object, timed: bool = True) -> Any:
         """Call a method of the shard that holds an environment."""

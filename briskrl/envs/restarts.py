@@ -94,14 +94,15 @@ class Loss:
     """The workers that are lost in one command, one after another.
 
     Attributes:
-        is_replayed: whether the latest has begun with episodes that it has all brought back.
+        replayed: how much the latest has replayed, if it has brought all its episodes back.
     """
 
     def __init__(self, rules: Supervision, restarts: Restarts) -> None:
         self._rules, self._restarts = rules, restarts
         self._outage: Outage | None = None
         self._marks: list[tuple[str, int | None]] = []  # of failures in a row
-        self._tried_since, self.is_replayed = 0.0, False
+        self._tried_since = 0.0
+        self.replayed: int | None = None
 
     def get_over(self, failure: WorkerLost, step: int | None) -> None:
         """Return when it is time for another worker. Raise if there is to be none."""
@@ -110,7 +111,9 @@ class Loss:
             return
         mark = failure.cause, step
         is_again = self._marks[-1:] == [mark]
-        self._marks = [*self._marks, mark] if is_again and self.is_replayed else [mark]
+        # Before any step has succeeded, nothing has shown that the simulator is back.
+        is_replayed = self.replayed is not None and bool(self.replayed or step)
+        self._marks = [*self._marks, mark] if is_again and is_replayed else [mark]
         if step is not None and len(self._marks) == TIMES_TO_BE_SURE:
             raise as_repeated(failure)
         if self._outage is None or (step is not None and not is_again):  # it had got on

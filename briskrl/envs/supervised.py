@@ -235,8 +235,8 @@ class SupervisedShard(Shard):
             numbers[row] = 0
         return [Ending(self.indices[row], terminated=True, info={}, void=True)]
 
-    def take_over(self, histories: Mapping[int, History]) -> bool:
-        """Go on from where a lost worker was. Return whether episodes were replayed, and all well."""
+    def take_over(self, histories: Mapping[int, History]) -> int | None:
+        """Go on from where a lost worker was. Return the bytes replayed, unless some were lost."""
         self._has_begun = any(each.seed != IDLE for each in histories.values()) or self._has_begun
         self._playing = [row for row, x in enumerate(self.indices) if histories[x].seed != IDLE]
         for index, history in histories.items():
@@ -251,7 +251,8 @@ class SupervisedShard(Shard):
         for array, kept in zip(arrays, before, strict=True):
             array[:] = kept
         now = self.journal.histories.values()
-        return any(each.actions for each in now) and not any(each.is_lost for each in now)
+        is_whole = not any(each.is_lost for each in now)
+        return sum(len(each.actions or b"") for each in now) if is_whole else None
 
     def _resume(self, row: int, histories: Mapping[int, History]) -> None:
         if not self._bring_back(row, histories[self.indices[row]]):

@@ -31,7 +31,7 @@ class Process(Protocol):
     """Runs `worker_main`.
 
     Attributes:
-        connections: for commands; and for the asynchronous sampler, for unrolls and requests to act.
+        connections: for commands, and for the asynchronous sampler's unrolls and requests to act.
         in_touch_since: when the way to it was last blocked. Its silence counts only from then.
     """
 
@@ -159,7 +159,7 @@ class Worker:
             self.commands.send_bytes(message)
 
     def has_answer(self, patience: float = 0) -> bool:
-        """Read what has come, and tell whether `receive` would return at once. Raise if it is lost."""
+        """Read what has come, and tell whether `receive` would return. Raise if it is lost."""
         while self._channel.ready(patience):
             if self._read():
                 return True

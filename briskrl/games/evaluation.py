@@ -37,7 +37,7 @@ class GameEvaluation:
     copies: int | None = None
 
     def play(self, seeds: Sequence[int], task: int = 0) -> list[Episode]:
-        envs, episodes, copies = self.envs, [], self.copies or self.envs.num_envs
+        envs, episodes, copies = self.envs, list[Episode](), self.copies or self.envs.num_envs
         ours = NetworkPlayer(
             "", self.lineup.policies, self.agents, envs.num_envs, deterministic=self.deterministic
         )

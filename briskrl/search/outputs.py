@@ -1,7 +1,7 @@
 """What a search prints, and the files that it leaves."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,7 +13,8 @@ from briskrl.search import figures, sampling
 from briskrl.search.confirmation import Confirmation, describe, interval, scores_of
 from briskrl.search.space import Space
 from briskrl.search.trials import Trial
-from briskrl.settings.layers import nest_by_name
+from briskrl.settings.layers import leaves, nest_by_name
+from briskrl.settings.resume_command import join, program
 from briskrl.settings.yaml_files import dump_yaml
 from briskrl.storage.files import write_atomically
 from briskrl.studies.tables import number, to_csv
@@ -105,19 +106,36 @@ class Outputs:
                 f"Trial {winner and winner.number} had the best score. It was not run on new seeds,"
                 " so that score is too high, and whether tuning helped is not known."
             )
+        verdict += "".join(self._about_other_tasks())
         files = [TABLE, PAGE]
         if winner and tuned:
             settings = tuned.stored_settings()
             keys = tuned.given | {name.replace(".", "_") for name in self._space}
             own = {key: value for key, value in settings.items() if key in keys - {"seed"}}
             text = dump_yaml(nest_by_name(own, tuned.schema.options))
-            heading = f"# {pages.printable(verdict)}\n# Give this file as config_file.\n"
+            lines = (
+                verdict,
+                f"Give this file as config_file to {tuned.owner.__name__}'s command line.",
+            )
+            heading = "".join(f"# {pages.printable(line)}\n" for line in lines)
             write_atomically(self._folder / BEST_SETTINGS, (heading + text).encode())
             files.insert(0, BEST_SETTINGS)
         write_atomically(self._folder / TABLE, to_csv(self._records(confirmation)))
         self._write_page(verdict, confirmation)
         _say(verdict)
         _say(f"Wrote {', '.join(files)} in {self._folder}")
+        if BEST_SETTINGS in files:
+            argument = join([f"config_file={self._folder / BEST_SETTINGS}"])
+            _say(f"To use the result: {program()} {argument}")
+
+    def _about_other_tasks(self) -> Iterator[str]:
+        fixed = leaves(self._start.config["eval_env_kwargs"], "env_kwargs.")
+        for key in self._space:
+            if key.startswith("env_kwargs.") and key not in fixed:
+                yield (
+                    f" Each was scored on its own {key}, which may make the task easier. To score"
+                    f" all on one task, set eval_{key}."
+                )
 
     def _records(self, confirmation: Confirmation | None) -> list[dict[str, Any]]:
         confirmed = {x.number: scores_of(x) for x in confirmation.trials} if confirmation else {}

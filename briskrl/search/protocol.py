@@ -100,6 +100,7 @@ class _Search:
         self, settings: SearchSettings, jobs: Jobs, start: Router, space: Space, folder: Path
     ) -> None:
         self._settings, self._jobs, self._space, self._folder = settings, jobs, space, folder
+        self._start = start
         self._seed: int = start.config["seed"]
         self._record = Record(folder, start, space, settings.seeds)
         self._trials = self._record.trials
@@ -116,7 +117,10 @@ class _Search:
             params: list[Params] = [] if first else [{}]
             params += sampling.propose(self._trials, self._space, self._seed, size - len(params))
             below = sampling.pause_below(self._trials) if self._settings.prune else None
-            batch = [Trial(n, x, self._seeds_of(n), below) for n, x in enumerate(params, first)]
+            batch = [
+                Trial(n, x, self._seeds_of(n), self._budget_of(x), below)
+                for n, x in enumerate(params, first)
+            ]
             self._record.add(batch)
             self._run_trials(batch)
         if all(each.score is None for each in self._trials):
@@ -125,7 +129,7 @@ class _Search:
         confirmation = self._confirm() if self._new_seeds else None
         best = max((x for x in self._trials if x.score is not None), key=lambda x: x.score or 0)
         winner = confirmation.winner if confirmation else best
-        tuned = self._jobs.configure(self._overrides(winner)) if winner else None
+        tuned = self._jobs.configure(self._overrides(winner.params)) if winner else None
         self._outputs.finish(confirmation, winner, tuned)
 
     def _seeds_of(self, number: int) -> list[int]:
@@ -142,8 +146,16 @@ class _Search:
             raise UserError(f"hydra.sweeper.confirm_seeds must be new, but trials have {used}.")
         return wanted
 
-    def _overrides(self, trial: Trial) -> list[str]:
-        return [self._space[key].override(value) for key, value in trial.params.items()]
+    def _overrides(self, params: Params) -> list[str]:
+        return [self._space[key].override(value) for key, value in params.items()]
+
+    def _budget_of(self, params: Params) -> int | None:
+        config = self._start.config
+        if {"num_frames", "algorithm", "experiment", "config_file"} & params.keys():
+            with suppress(UserError):  # the trial will fail, and say why
+                config = self._jobs.configure(self._overrides(params)).config
+        budget: int | None = config["num_frames"]
+        return budget
 
     def _run_trials(self, trials: Sequence[Trial]) -> None:
         """A trial stays paused only if all its seeds have paused."""
@@ -167,7 +179,7 @@ class _Search:
                 if is_left or (run in trial.paused and not may_pause):
                     own = [f"seed={run.seed}", f"log_dir={quoted(str(run.folder))}"]
                     own.append(f"hydra.sweeper.pause_below={below}")
-                    jobs[run.folder] = [*self._overrides(trial), *own]
+                    jobs[run.folder] = [*self._overrides(trial.params), *own]
                     ran.add(trial.number)
         self._jobs.run(jobs)
         for trial in (each for each in trials if each.number in ran):
@@ -176,7 +188,7 @@ class _Search:
 
     def _confirm(self) -> Confirmation:
         chosen = [self._trials[0], *leaders(self._trials, self._space)]
-        again = [Trial(each.number, each.params, self._new_seeds) for each in chosen]
+        again = [Trial(each.number, each.params, self._new_seeds, each.budget) for each in chosen]
         self._outputs.confirming(again)
         for trial in again:
             trial.read(self._folder / CONFIRM)

@@ -23,15 +23,14 @@ RECORD = "search.json"
 class TrialRun:
     """One seed of a trial. Its scores are negated if lower is better."""
 
-    def __init__(self, folder: Path, seed: int) -> None:
+    def __init__(self, folder: Path, seed: int, budget: int | None) -> None:
         self.folder, self.seed, self.result = folder, seed, Result.read(folder)
         self.metric = str(self.result.settings.get("best_metric", ""))
-        sign, budget = (
-            -1 if self.metric.startswith("-") else 1,
-            self.result.settings.get("num_frames"),
-        )
+        sign = -1 if self.metric.startswith("-") else 1
         frames, values = self.result.curve(self.metric.lstrip("-")).tolist()
         curve: Curve = [(x, sign * y) for x, y in zip(frames, values, strict=True)]
+        ends = (n + 1 for n, (frames, _) in enumerate(curve) if budget and frames >= budget)
+        curve = curve[: next(ends, None)]
         half = first_half(curve, budget) if budget else []
         self.halfway = score_of(half) if half else None
         self.score = final_score(curve, self.result.frames, budget) if curve else None
@@ -48,17 +47,21 @@ class Trial:
 
     Attributes:
         params: empty for the starting settings.
+        budget: its `num_frames`. If the user extends one of its runs, the rest does not count.
         pause_below: the score that it needs halfway.
     """
 
     number: int
     params: Params
     seeds: list[int]
+    budget: int | None
     pause_below: float | None = None
     runs: list[TrialRun] = field(default_factory=list)
 
     def read(self, parent: Path) -> None:
-        self.runs = [TrialRun(parent / f"trial-{self.number}-seed-{x}", x) for x in self.seeds]
+        self.runs = [
+            TrialRun(parent / f"trial-{self.number}-seed-{x}", x, self.budget) for x in self.seeds
+        ]
 
     @property
     def paused(self) -> list[TrialRun]:
@@ -128,7 +131,7 @@ class Record:
 
     def add(self, trials: list[Trial]) -> None:
         self.trials += trials
-        kept = ("number", "params", "seeds", "pause_below")
+        kept = ("number", "params", "seeds", "budget", "pause_below")
         listing = [{key: getattr(each, key) for key in kept} for each in self.trials]
         write_atomically(
             self._path, json.dumps(self._identity | {"trials": listing}, indent=1).encode()

@@ -4,6 +4,7 @@ import re
 import sys
 from pathlib import Path
 
+from briskrl.errors import UserError
 from briskrl.fingerprints import digest
 from briskrl.settings.typed_secrets import printable
 
@@ -21,6 +22,8 @@ def search_name(typed: list[str]) -> str:
 def as_searched(argument: str) -> str:
     """Let `hydra.sweeper.params` take ranges as they are typed. Hydra would sweep over itself."""
     found = re.fullmatch(r"(\+*|~)hydra\.sweeper\.params(?:\.([^=]+))?(?:=(.*))?", argument)
+    if argument.startswith(("n_trials=", "confirm_seeds=")):
+        raise UserError(f"Write hydra.sweeper.{argument}.")
     if not found:
         return argument
     prefix, key, value = found.groups("")

@@ -25,6 +25,7 @@ class ByTask:
 
     Attributes:
         scored: the groups in which some run counts.
+        comparable: those without the unfinished ones, unless all are.
         sign: -1 if the runs' `best_metric` says that lower is better.
     """
 
@@ -36,6 +37,7 @@ class ByTask:
         self.scored = [group for group in self.groups if group.counted]
         if not self.scored:
             raise UserError("\n  ".join(["No run can be read.", *map(Result.describe, results)]))
+        self.comparable = [group for group in self.scored if not group.is_partial] or self.scored
         self.tasks = list(dict.fromkeys(group.task for group in self.scored))
         self.records = list(map(_record_of, self.groups))
         self.title = f"The last {self.metric}, over seeds"
@@ -72,24 +74,45 @@ class ByTask:
             if len(mixed := dict.fromkeys(group.methods[each] for each in group.counted)) > 1:
                 yield f"{group.label} mixes: {'; '.join(mixed)}"
 
+        for task in self.tasks:
+            own = [group for group in self.scored if group.task == task]
+            budgets = {x.settings["num_frames"] for group in own for x in group.counted}
+            if len(budgets) > 1 and not any("num_frames=" in group.label for group in own):
+                listed = ", ".join(sorted(map(str, budgets)))
+                yield f"On {task}, runs have different num_frames: {listed}"
+        for folder in dict.fromkeys(each.folder.parent for each in self.results):
+            if (folder / "search.json").exists():
+                yield f"{folder} is a search, whose best trials score too high. See its confirm/"
+
     def latex(self) -> bytes:
         """Tasks go down and methods across, unless there are more methods than tasks."""
         cells: dict[tuple[str, str], str] = {}
-        scored = [record for record in self.records if record["counted"]]
         for task in self.tasks:
-            own = [record for record in scored if record["task"] == task]
-            best = max(self.sign * record["mean"] for record in own)
-            for record in own:
+            pairs = zip(self.groups, self.records, strict=True)
+            own = [
+                (group, record) for group, record in pairs if group.task == task and group.counted
+            ]
+            ended = [record for group, record in own if not group.is_partial] or [own[0][1]]
+            best = max(self.sign * record["mean"] for record in ended)
+            for group, record in own:
                 numbers = (number(record[f"mean{end}"], best) for end in ("", " low", " high"))
                 is_best = len(own) > 1 and self.sign * record["mean"] == best
-                cells[task, record["settings"]] = latex_estimate(numbers, is_best)
+                mark = (
+                    r"$^\ddagger$" if group.is_partial else r"$^\dagger$" * bool(record["failed"])
+                )
+                cells[task, record["settings"]] = latex_estimate(numbers, is_best) + mark
         methods = list(dict.fromkeys(method for _, method in cells))
         rows = [["", *(latex_text(short(method)) for method in methods)]]
         for task in self.tasks:
             rows.append([latex_text(task), *(cells.get((task, x), "--") for x in methods)])
         if len(methods) > max(3, len(self.tasks)):
             rows = [list(column) for column in zip(*rows, strict=True)]
-        return to_latex(f"{self.title}: the mean, and its 95% interval.", rows[0], rows[1:])
+        counts = " or ".join(map(str, sorted({len(group.counted) for group in self.scored})))
+        comments = [f"{self.title}: the mean of {counts}, and its 95% interval."]
+        comments.append(
+            "A dagger marks a mean with a failed run, and a double one unfinished runs."
+        )
+        return to_latex([*comments, *self.notes()], rows[0], rows[1:])
 
 
 def _record_of(group: Group) -> Record:
@@ -120,11 +143,13 @@ class AcrossTasks:
     def of(
         cls, table: ByTask, normalize: Path | None, baseline: str | None
     ) -> "AcrossTasks | None":
-        methods = {k: x for k, x in by_method(table.scored).items() if len(x) == len(table.tasks)}
+        methods = {
+            k: x for k, x in by_method(table.comparable).items() if len(x) == len(table.tasks)
+        }
         if not methods:
             return None
         if normalize:
-            ranges, scale = read_ranges(normalize, table.tasks), f"by {normalize}"
+            ranges, scale = read_ranges(normalize, table.tasks, table.sign), f"by {normalize}"
         else:
             ranges = ranges_of_runs(table.scored, table.sign)
             scale = "from the untrained score (or a worse last one) to the best run's"
@@ -169,10 +194,13 @@ class AcrossTasks:
             numbers = (self._numbers(record, name) for name in _ESTIMATES)
             cells = [latex_estimate(each) if each else "--" for each in numbers]
             rows.append([latex_text(short(record["method"])), *cells])
-        return to_latex(f"{self.title}.", ["", *_ESTIMATES.values()], rows)
+        return to_latex([f"{self.title}."], ["", *_ESTIMATES.values()], rows)
 
 
 def about_missing_tasks(table: ByTask) -> Iterator[str]:
-    for method, groups in by_method(table.scored).items():
+    for method, groups in by_method(table.comparable).items():
         if missing := sorted({*table.tasks} - {group.task for group in groups}):
-            yield f"{method} is not compared across tasks: it has no score on {', '.join(missing)}"
+            yield (
+                f"{method} is not compared across tasks: no run of it has ended on"
+                f" {', '.join(missing)}. If it is tuned for each task, group it --by name or folder"
+            )

@@ -26,14 +26,21 @@ def ranges_of_runs(groups: list[Group], sign: int) -> Ranges:
     return ranges
 
 
-def read_ranges(path: Path, tasks: list[str]) -> Ranges:
+def read_ranges(path: Path, tasks: list[str], sign: int = 1) -> Ranges:
     """A task is named by its label, or by the environment with which that begins."""
     listed = _read_table(path)
     found = {task: listed.get(task) or listed.get(task.partition(" ")[0]) for task in tasks}
     if missing := [task for task in tasks if not found[task]]:
         hint = did_you_mean(missing[0], listed.keys() - set(tasks))
         raise UserError(f"{path} has no line for {', '.join(missing)}.{hint}")
-    return {task: ends for task, ends in found.items() if ends}
+    ranges = {task: ends for task, ends in found.items() if ends}
+    for task, (low, high) in ranges.items():
+        if sign * high < sign * low:
+            raise UserError(
+                f"In {path}, {task}'s high is worse than its low. Swap them, or if lower is better,"
+                " put a minus before the metric's name."
+            )
+    return ranges
 
 
 def _read_table(path: Path) -> Ranges:

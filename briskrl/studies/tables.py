@@ -83,9 +83,11 @@ def latex_estimate(numbers: Iterable[str], is_best: bool = False) -> str:
     return rf"{middle} {{\footnotesize$[{', '.join(ends)}]$}}" if ends else middle
 
 
-def to_latex(comment: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> bytes:
+def to_latex(
+    comments: Iterable[str], header: Sequence[str], rows: Iterable[Sequence[str]]
+) -> bytes:
     """Return a `tabular` of cells that are LaTeX already."""
     first, *body = (" & ".join(row) + r" \\" for row in (header, *rows))
-    lines = [f"% {printable(comment)}", r"% It needs \usepackage{booktabs}."]
+    lines = [f"% {printable(each)}" for each in (*comments, r"It needs \usepackage{booktabs}.")]
     lines += [rf"\begin{{tabular}}{{{'l' * len(header)}}}", r"\toprule", first, r"\midrule"]
     return "\n".join([*lines, *body, r"\bottomrule", r"\end{tabular}", ""]).encode()

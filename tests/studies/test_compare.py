@@ -151,6 +151,7 @@ def test_ranges_are_read_as_spreadsheets_save_them(content):
     [
         ("task,low,high\nBig,0,1\nSmal,0,1", "no line for Small. Did you mean Smal"),
         ("Big,0,1\nSmall,0,1", "names the columns"),
+        ("task,low,high\nBig,1,0\nSmall,0,1", "Swap them"),
         ("task,low,high\nBig,1,1\nSmall,0,1", "must differ"),
         ("task,low,high\nBig,0,1,000\nSmall,0,1", "more cells"),
         ("task;low;high\nBig;0;1,000\nSmall;0;1", "with no comma"),
@@ -171,6 +172,19 @@ def test_a_comparison_names_what_is_missing(run_compare, write_run):
         run_compare("runs", "--metric", "eval/retrun")
     with pytest.raises(SystemExit, match="must name one method"):
         run_compare("runs", "--baseline", "sac")
+
+
+@pytest.mark.slow
+def test_the_papers_table_marks_failed_and_unfinished_runs_and_unequal_budgets(
+    write_run, run_compare
+):
+    write_run("a", 1, algorithm="ppo", num_frames=100)
+    write_run("b", 2, "failed", algorithm="dqn", num_frames=100)
+    write_run("c", 3, "interrupted", algorithm="bc", num_frames=900)
+    run_compare("runs", "--format", "tex")
+    text = Path("runs/compare.tex").read_text()
+    assert r"$1.000$ & $\mathbf{2.000}$$^\dagger$ & $3.000$$^\ddagger$" in text
+    assert "% On CartPole-v1, runs have different num_frames: 100, 900" in text
 
 
 def test_text_stays_text_in_latex():

@@ -87,9 +87,12 @@ def test_the_winner_is_confirmed_on_new_seeds_and_the_search_can_be_extended(cli
     assert have_same_weights(again["log_dir"], f"s/confirm/trial-{winner['trial']}-seed-1000000")
     assert all(word in Page(Path("s/search.html")).text for word in ("Tuning helped", "100%"))
 
+    assert "set eval_env_kwargs.x" in printed
+    Trainer.train(log_dir="s/confirm/trial-0-seed-1000000", num_frames=60, eval_episodes=2)
     before = checkpoints()
     cli(*sweeper(n_trials=6, confirm_seeds=3), SLOPE, **HILL, **{"env_kwargs.x": 0.1})
     assert checkpoints().items() > before.items() and len(trials()) == 6
+    assert trials()[0]["confirmed"] == first["confirmed"]
     assert "env_kwargs.x: 0.1 before, 0.2 now" in cli(
         *sweeper(), SLOPE, **HILL, **{"env_kwargs.x": 0.2}
     )
