@@ -94,7 +94,7 @@ class Workers:
     pin_workers: bool = option(False, "Pin each worker to its own CPU core.", per_call=True)
     env_timeout: float | None = option(None, "Treat a worker as hung if a step or reset takes this many seconds. Needs workers.", above=0, inert=True)
     worker_restarts: int = option(0, "How many times in total to restart an environment or a worker that fails. A deterministic environment's episode is replayed; any other's is excluded from the loss.", least=0, inert=True)
-    restart_wait: float = option(300.0, "After such a failure, keep trying to rebuild the environment for this many seconds.", least=0, inert=True)
+    restart_wait: float = option(60.0, "After such a failure, keep trying to rebuild the environment for this many seconds.", least=0, inert=True)
     env_threads: bool | int = option(0, "Step each process's environments on this many threads, or with true on one each. It is for thread-safe environments whose steps wait.", least=0, most=4096, per_call=True)
     cluster: object = option(None, "Run the environments on a Dask cluster: its scheduler's address or file, a mapping with the _target_ of a cluster to start, or in Python a Client.", per_call=True)
 

@@ -208,10 +208,10 @@ class Worker:
         limit = max(self._limits[self._pace], 0 if timed else self._rules.slow_limit)
         if time.monotonic() > max(self._heard_at, self.process.in_touch_since) + limit:
             self.process.kill()
-            cause = (
-                f"the worker hangs: no answer within env_timeout={self._rules.timeout:g} seconds."
-            )
-            raise WorkerLost(self.indices, cause)
+            key = f"env_timeout={self._rules.timeout:g}"
+            if limit > self._rules.step_limit:
+                key = f"restart_wait={self._rules.wait:g}"
+            raise WorkerLost(self.indices, f"the worker hangs: no answer within {key} seconds.")
 
     def excuse_silence(self) -> None:
         """Start its time anew, since the parent has kept it waiting."""

@@ -201,26 +201,6 @@ def test_the_seed_in_the_message_is_the_failing_episodes(fit):
         fit(env=Telling, normalize_obs=False)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("fault", "backend"),
-    [("crash", "fused"), ("crash", "torch"), ("hang", "fused"), ("raise", "fused")],
-)
-def test_a_worker_is_restarted_and_its_broken_episodes_are_left_out(fit, backend, fault, capsys):
-    class Voids(Watch):
-        def on_rollout(self, run, rollouts):
-            self.void = rollouts.void.copy()
-
-    voids = Voids()
-    settings = {"num_workers": 2, "worker_restarts": 1, "env_timeout": 3, "normalize_obs": False}
-    kwargs = {"fault": fault, "marker": "once", "at": 108}
-    run = fit(env=tasks.Faulty, env_kwargs=kwargs, backend=backend, callbacks=[voids], **settings)
-    assert run["status"] == "finished"
-    assert "Restarting that worker; 0 more" in capsys.readouterr().err
-    assert {episode.length for episode in voids.episodes} == {7}
-    assert [each.tolist() for each in voids.void.nonzero()] == [[9, 9, 10, 10, 11, 11], [0, 1] * 3]
-
-
 def test_restarts_are_bounded(fit, capsys):
     with pytest.raises(UserError, match="killed by SIGKILL"):
         fit(

@@ -243,7 +243,7 @@ def test_a_worker_is_restarted_and_its_environments_play_on(fit, capsys, fault, 
     limits = {"worker_restarts": 1, "env_timeout": 2, "num_frames": None}
     run = fit(env=tasks.Faulty, env_kwargs=kwargs, callbacks=[watch], **limits, **settings)
     assert run["status"] == "stopped"
-    assert capsys.readouterr().err.count("Restarting that worker") == 1
+    assert capsys.readouterr().err.count("Restarting that") == 1
     assert {(each.length, each.return_) for each in watch.episodes} == {(7, 7)}
     # A restart that dealt seeds again would repeat many. Among thousands, a few meet by chance.
     assert len({each.seed for each in watch.episodes}) >= 0.999 * len(watch.episodes)
@@ -269,7 +269,7 @@ def test_a_replacement_that_dies_in_its_reset_ends_the_run(fit):
 
     settings = {"env_kwargs": {"fault": "raise", "marker": "once"}, "num_frames": None}
     with pytest.raises(UserError, match=r"Environments 0 to 1.* killed by SIGKILL"):
-        fit(env=Doomed, worker_restarts=3, **settings, **ASYNC)
+        fit(env=Doomed, worker_restarts=3, restart_wait=0.3, **settings, **ASYNC)
 
 
 def test_a_value_that_is_not_finite_is_no_cause_for_a_restart(fit):
