@@ -11,8 +11,7 @@ from distributed import Client
 
 from briskrl.cluster.remote_process import RemoteProcess
 from briskrl.envs.contract import HostLost, HostRefused, WorkerLost
-from briskrl.envs.loaded_code import differences
-from briskrl.envs.worker import Worker
+from briskrl.envs.loaded_code import Code, differences
 from briskrl.errors import UserError, notify
 
 _LONGEST_SILENCE, _LOOK_SECONDS, _PING_SECONDS = 30.0, 1.0, 2.0
@@ -107,10 +106,10 @@ class Placement:
         self._processes[position] = self._cluster.start_on(host)
         return self._processes[position]
 
-    def vet(self, worker: Worker) -> None:
-        if found := differences(worker.call("loaded_code")):
-            next(x for x in self._processes.values() if x is worker.process).refuse(found)
-            raise worker.died()
+    def vet(self, position: int, indices: range, code: Code) -> None:
+        if found := differences(code):
+            self._processes[position].refuse(found)
+            raise self._processes[position].failure(indices)
 
     def misplaced(self) -> int | None:
         threads, loads = self._cluster.usable(), self._loads()

@@ -4,7 +4,8 @@ import os
 from typing import Protocol
 
 from briskrl.cores import allowed_cores, usable_cores
-from briskrl.envs.worker import LocalProcess, Process, Worker
+from briskrl.envs.loaded_code import Code
+from briskrl.envs.worker import LocalProcess, Process
 
 
 class Hosts(Protocol):
@@ -13,8 +14,8 @@ class Hosts(Protocol):
     def start(self, position: int, memory: int) -> Process:
         """`position` is among the pool's workers. `memory` is the file of its shared buffers."""
 
-    def vet(self, worker: Worker) -> None:
-        """Raise `HostRefused` if it has built its environments with other code."""
+    def vet(self, position: int, indices: range, code: Code) -> None:
+        """Raise `HostRefused` if a worker has built its environments with other code."""
 
     def misplaced(self) -> int | None:
         """Return the position of a worker that would have more room if it were started anew."""
@@ -37,7 +38,7 @@ class ThisMachine:
         core = cores[-1 - position % len(cores)] if self._is_pinned else None
         return LocalProcess(memory, self._spins, core)
 
-    def vet(self, worker: Worker) -> None:
+    def vet(self, position: int, indices: range, code: Code) -> None:
         pass
 
     def misplaced(self) -> int | None:

@@ -15,7 +15,7 @@ from briskrl.definitions import is_installed
 
 Code = dict[str, str]  # by name, a version or a digest
 _PACKAGES = ("numpy", "gymnasium", "cloudpickle", "llvmlite")
-_NOT_THE_USERS = ("briskrl", "__main__", "sitecustomize", "usercustomize")
+_NOT_THE_USERS = ("briskrl", "__main__", "__mp_main__", "sitecustomize", "usercustomize")
 
 
 def _digest(*files: Path) -> str:

@@ -148,8 +148,8 @@ class Pool(Envs):
             )
             self.local = local
         for position in range(workers):
-            self._answer(position, self._ask_to_build, timed=False)
-            self._hosts.vet(self.workers[position])
+            code = self._answer(position, self._ask_to_build, timed=False)
+            self._hosts.vet(position, self.workers[position].indices, code)
         self._is_built = True
 
     def _launch(self, position: int, share: range, journal: Journal) -> Worker:
@@ -316,8 +316,7 @@ class Pool(Envs):
         if not self._is_built:
             return None
         self._ask_to_build(new)
-        new.receive(timed=False)
-        self._hosts.vet(new)
+        self._hosts.vet(position, new.indices, new.receive(timed=False))
         if self._shared_buffers is None:
             return None
         new.call("attach", self.layout, self._shared_buffers)

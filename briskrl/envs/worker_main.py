@@ -13,7 +13,7 @@ import cloudpickle
 from briskrl.envs.channel import INPUTS, STEP, Channel, Pulse
 from briskrl.envs.contract import HostRefused
 from briskrl.envs.journal import Journal
-from briskrl.envs.loaded_code import loaded_code
+from briskrl.envs.loaded_code import Code, loaded_code
 from briskrl.envs.remote_buffers import Outputs
 from briskrl.envs.restarts import Supervision
 from briskrl.envs.services import Server
@@ -40,7 +40,8 @@ class WorkerServer(Server):
         threads: int,
         rules: Supervision,
         generation: int,
-    ) -> None:
+    ) -> Code:
+        """On another machine, return the code that it has taken."""
         try:
             unpickled = pickle.loads(factory)
         except (ImportError, AttributeError) as error:
@@ -51,11 +52,10 @@ class WorkerServer(Server):
         self.pulse = Pulse(self.commands, rules.beat_seconds)
         if not (rules.recovers or rules.timeout):
             self.shard = Shard(unpickled, indices, seed, threads=threads)
-            return
+            return {}
         shard = SupervisedShard(unpickled, indices, seed, threads, rules, self.pulse, generation)
         self.shard, self._journal = shard, shard.journal if rules.recovers else None
-
-    loaded_code = staticmethod(loaded_code)
+        return loaded_code() if rules.is_remote else {}
 
     def answer(self, message: bytes) -> bytes:
         """Return whether it succeeded, the result, the journal's changes, and any outputs."""
