@@ -144,7 +144,7 @@ def test_workers_may_be_killed_frozen_and_added_and_no_bit_changes(fit, own_clus
                 threading.Thread(target=add_once_saved).start()
             elif run.frames == 384:
                 cluster.workers[1].send_signal(signal.SIGCONT)
-                wait_for(lambda: len(run.envs._hosts._cluster.usable()) == 2)
+                wait_for(lambda: len(run.envs.crew._hosts._cluster.usable()) == 2)
 
     settings = {"env": Waiting, "normalize_obs": False}
     own = {"cluster": cluster.address, "num_workers": "auto", "env_timeout": 3, "log_dir": "a"}
@@ -177,7 +177,7 @@ def test_a_cluster_that_we_start_has_tls_and_no_torch_and_leaves_no_key(fit):
             ((parent, has_torch),) = run.envs.env_method("whereabouts", indices=0)
             libraries = [each.path for each in psutil.Process(parent).memory_maps()]
             assert not has_torch and not any("libtorch" in each for each in libraries)
-            address = run.envs._hosts._cluster.client.scheduler.address
+            address = run.envs.crew._hosts._cluster.client.scheduler.address
             assert address.startswith("tls://127.0.0.1:")
             with pytest.raises(OSError):
                 Client(address, security=Security.temporary(), timeout=1)

@@ -226,7 +226,7 @@ def make_eval_envs(router: Router, closing: ExitStack, source: TaskSource, train
         notify(f"no environment can be built for evaluation ({last_line(failure)}).")
         return training
     if isinstance(envs, Pool) and isinstance(training, Pool):
-        envs.restarts = training.restarts.take_over(envs.restarts)
+        envs.crew.restarts = training.crew.restarts.take_over(envs.crew.restarts)
     if envs.layout.signature() != training.layout.signature():
         raise UserError(
             f"Evaluation has {envs.layout.signature()}, but training has"

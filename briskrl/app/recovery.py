@@ -20,8 +20,9 @@ class Recovery(Stage):
         self._pool, self._earlier = pool, int(earlier)
 
     def before_round(self, frames: int) -> dict[str, float]:
-        self._pool.rebalance()
+        if not self._pool.identity.offers_state:  # a new worker would get an older state
+            self._pool.crew.rebalance()
         return {}
 
     def after_round(self, episodes: list[Episode], losses: Mapping[str, float]) -> dict[str, float]:
-        return {RESTARTS: self._earlier + self._pool.restarts.count}
+        return {RESTARTS: self._earlier + self._pool.crew.restarts.count}

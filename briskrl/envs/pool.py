@@ -1,62 +1,38 @@
 """Single environments, stepped together in this process, in workers, or in both."""
 
 import copy
-import os
-import threading
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
-from briskrl.cores import usable_cores
 from briskrl.envs.channel import STEP
 from briskrl.envs.contract import (
     UNSEEDED,
     Allocator,
     Buffers,
     Ending,
-    EnvFailure,
     Envs,
-    HostLost,
-    HostRefused,
     Indices,
     OwnState,
-    WorkerLost,
 )
-from briskrl.envs.hosts import Cluster, ThisMachine
-from briskrl.envs.journal import Journal
+from briskrl.envs.crew import Crew, WorkerConfig
 from briskrl.envs.make import EnvFactory
 from briskrl.envs.pace import Pace
-from briskrl.envs.restarts import Loss, Restarts, Supervision
+from briskrl.envs.restarts import Restarts
 from briskrl.envs.services import Server
 from briskrl.envs.shard import Shard
-from briskrl.envs.shared_memory import Arrays, Shared, anonymous_file
+from briskrl.envs.shared_memory import Arrays, Shared
 from briskrl.envs.worker import Worker
 from briskrl.envs.wrapping import GymEnv
 from briskrl.episodes import Score
-from briskrl.errors import UserError, counted
+from briskrl.errors import counted
 from briskrl.spaces.layout import Encoding
 from briskrl.state import is_storable
 
 Arguments = tuple[object, ...]
-
-
-@dataclass(frozen=True)
-class WorkerConfig:
-    """How many processes step the environments, where, and how the workers are supervised."""
-
-    workers: int = 0
-    parent_steps: bool = True  # whether this process takes a share
-    pinned: bool = False
-    threads: int = 0  # in each process
-    may_act: bool = True  # whether a copy of the actor in each worker could be worth its memory
-    rules: Supervision = field(default_factory=Supervision)
-    cluster: Cluster | None = None
 
 
 class WorkerReplaced(Exception):
@@ -72,9 +48,6 @@ class Pool(Envs):
     Attributes:
         shares: each shard's indices, in order.
         local, workers: what runs the shards. If this process has one, it is the first.
-        lock: held for a command, as a callback may call while a pass plays in another thread.
-        recover: replaces a lost worker in place of `replace_worker`. The asynchronous sampler sets
-            it, since its workers step by themselves, and leave no journal to go on from.
     """
 
     seeds_each = True
@@ -90,24 +63,13 @@ class Pool(Envs):
         restarts: Restarts | None = None,
     ) -> None:
         self.num_envs, self._seed, self._worker_config = num_envs, seed, worker_config
-        self.rules, cluster = worker_config.rules, worker_config.cluster
-        self.restarts = restarts or Restarts(self.rules.restarts)
-        self._hosts = (
-            cluster.hosts() if cluster else ThisMachine(worker_config.workers, worker_config.pinned)
-        )
-        self._is_built = False
-        self._reconnecting: set[int] = set()  # workers whose faults belong to a counted restart
-        self._shared_buffers: Shared[Buffers] | None = None
-        self._generations = 0  # how many workers have been replaced
-        self._may_have_state, self._task_has_state = True, False
-        self.lock = threading.RLock()
+        self.rules, self.crew = worker_config.rules, Crew(worker_config, seed, restarts)
+        self.workers, self.lock = self.crew.workers, self.crew.lock
         self.local: Server | None = None
-        self.workers: list[Worker] = []
+        self._may_have_state, self._task_has_state = True, False
         self._variants: dict[int, EnvFactory] = {}  # for a worker that is restarted
         self._attributes: list[dict[str, object]] = [{} for _ in range(num_envs)]  # likewise
         self._last_states: list[OwnState | None] = []  # likewise
-        self.recover: Callable[[Worker, WorkerLost], None] | None = None
-        self._memory = anonymous_file() if worker_config.workers else None
         try:
             self._start(factory, first)
             traits = self._call(0, "traits", encoding, timed=False)
@@ -130,43 +92,14 @@ class Pool(Envs):
             self.description += f", on {threads} threads{' each' * (processes > 1)}"
         self.are_all_in_workers = not parent_steps
         self.can_alternate = self.are_all_in_workers and self.num_envs // 2 in bounds[1:-1]
-        if workers:
-            try:
-                self._factory = cloudpickle.dumps(factory)
-            except Exception as error:
-                raise UserError(
-                    f"The environment's factory cannot be sent to a worker ({error})."
-                    " Give env=module:name, or set num_workers=0."
-                ) from error
-        for position, share in enumerate(self.shares[1:] if parent_steps else self.shares):
-            self.workers.append(self._launch(position, share, Journal.of(share)))
-            self._ask_to_build(self.workers[-1])
+        self.crew.start(factory, self.shares[1:] if parent_steps else self.shares)
         if parent_steps:
             local = Server()
             local.shard = Shard(
                 factory, self.shares[0], self._seed, first, self._worker_config.threads
             )
             self.local = local
-        for position in range(workers):
-            code = self._answer(position, self._ask_to_build, timed=False)
-            self._hosts.vet(position, self.workers[position].indices, code)
-        self._is_built = True
-
-    def _launch(self, position: int, share: range, journal: Journal) -> Worker:
-        assert self._memory is not None
-        process = self._hosts.start(position, self._memory)
-        parent_spins = self._worker_config.workers < usable_cores() and not self.rules.is_remote
-        return Worker(
-            share, process, self.rules, journal, partial(self._note_fault, position), parent_spins
-        )
-
-    def _ask_to_build(self, worker: Worker) -> None:
-        settings = self._seed, self._worker_config.threads, self.rules, self._generations
-        worker.ask("build", self._factory, worker.indices, *settings)
-
-    def _note_fault(self, position: int, failure: EnvFailure) -> None:
-        if position not in self._reconnecting:
-            self.restarts.use(failure)
+        self.crew.wait_until_built()
 
     def _attach(self) -> None:
         allocate = partial(Buffers.allocate, self.layout, self.num_envs)
@@ -176,18 +109,30 @@ class Pool(Envs):
             vars(self)["step"] = self.local.shard.step  # skips our `step`: one call less per frame
             return
         shared = self.share_arrays(allocate)
-        self.buffers, self._shared_buffers = shared.arrays, shared
+        self.buffers = shared.arrays
         self.call_shards("attach", lambda _: (self.layout, shared), timed=False)
         for worker in self.workers:
             self._mirror(worker)
+        self.crew.set_up = partial(self._set_up, shared)
+
+    def _set_up(self, shared: Shared[Buffers], new: Worker) -> None:
+        new.call("attach", self.layout, shared)
+        for number, variant in self._variants.items():
+            new.call("define_task", number, variant)
+        if any(states := self._last_states[new.indices.start : new.indices.stop]):
+            new.call("restore_own_states", states)
+        for index in new.indices:
+            for name, value in self._attributes[index].items():
+                new.call("set_attr", index, name, value)
+        self._mirror(new)
 
     def _mirror(self, worker: Worker) -> None:
         if self.rules.is_remote:
             worker.buffers = self.buffers.rows(slice(worker.indices.start, worker.indices.stop))
 
     def share_arrays(self, build: Callable[[Allocator], Arrays]) -> Shared[Arrays]:
-        assert self._memory is not None
-        return Shared(self._memory, build)
+        assert self.crew.memory is not None
+        return Shared(self.crew.memory, build)
 
     def step(self, actions: np.ndarray) -> list[Ending]:
         local, everyone = self.local, slice(0, self.num_envs)
@@ -216,7 +161,7 @@ class Pool(Envs):
         endings: list[Ending] = []
         for position, worker in enumerate(self.workers):
             if envs.start <= worker.indices.start < envs.stop:
-                endings += self._answer(position, _ask_to_step, timed=True)
+                endings += self.crew.answer(position, _ask_to_step, timed=True, step=0)
         return endings
 
     def call_shards(
@@ -250,86 +195,7 @@ class Pool(Envs):
             results = []
             if self.local and (own := arguments(self.shares[0])) is not None:
                 results.append(self.local.method(name)(*own))
-            return results + [self._answer(each, asked[each], timed) for each in asked]
-
-    def _answer(self, position: int, ask: Callable[[Worker], None], timed: bool) -> Any:
-        """Return a worker's answer to a command, or if it is lost, that of its replacement."""
-        loss = None
-        while True:
-            try:
-                answer = self.workers[position].receive(timed)
-            except WorkerLost as failure:
-                if self.recover:
-                    self.recover(self.workers[position], failure)
-                else:
-                    loss = loss or Loss(self.rules, self.restarts)
-                    self.replace_worker(
-                        position, failure, loss, step=0 if ask is _ask_to_step else None
-                    )
-                    self._reconnecting.add(position)
-                ask(self.workers[position])
-            else:
-                self._reconnecting.discard(position)
-                return answer
-
-    def replace_worker(
-        self, position: int, failure: WorkerLost, loss: Loss, step: int | None = None
-    ) -> Worker:
-        """Start another in a lost worker's place, with its episodes as far as they can be replayed.
-
-        Args:
-            loss: the same object for all failures in one command.
-            step: of that command, at which the worker was lost, if that is known.
-        """
-        with self.lock:
-            while True:
-                if isinstance(failure, HostRefused) and not self._is_built:
-                    raise failure
-                loss.get_over(failure, step)
-                try:
-                    if not isinstance(failure, HostLost):
-                        self._reconnecting.add(position)
-                    loss.replayed = self._restart(position)
-                    return self.workers[position]
-                except WorkerLost as again:
-                    failure, step, loss.replayed = again, None, None
-                finally:
-                    self._reconnecting.discard(position)
-
-    def rebalance(self) -> None:
-        """Move a shard to a worker that has joined the cluster, if no episode is lost by that."""
-        if self.recover or (position := self._hosts.misplaced()) is None:
-            return
-        histories = self.workers[position].journal.histories.values()
-        if all(each.actions is not None for each in histories) and not any(self.own_states()):
-            with self.lock:
-                try:
-                    self._restart(position)
-                except WorkerLost as failure:
-                    self.replace_worker(position, failure, Loss(self.rules, self.restarts))
-
-    def _restart(self, position: int) -> int | None:
-        """Take a new worker as far as the pool has come. Return what its `take_over` does."""
-        old, self._generations = self.workers[position], self._generations + 1
-        old.join()
-        new = self.workers[position] = self._launch(position, old.indices, old.journal)
-        if not self._is_built:
-            return None
-        self._ask_to_build(new)
-        self._hosts.vet(position, new.indices, new.receive(timed=False))
-        if self._shared_buffers is None:
-            return None
-        new.call("attach", self.layout, self._shared_buffers)
-        for number, variant in self._variants.items():
-            new.call("define_task", number, variant)
-        if any(states := self._last_states[new.indices.start : new.indices.stop]):
-            new.call("restore_own_states", states)
-        for index in new.indices:
-            for name, value in self._attributes[index].items():
-                new.call("set_attr", index, name, value)
-        self._mirror(new)
-        replayed: int | None = new.call("take_over", new.journal.histories)
-        return replayed
+            return results + [self.crew.answer(each, asked[each], timed) for each in asked]
 
     def _call(self, index: int, name: str, *arguments: object, timed: bool = True) -> Any:
         """Call a method of the shard that holds an environment."""
@@ -402,14 +268,7 @@ class Pool(Envs):
         return [self._call(index, "env_method", index, name, args, kwargs) for index in indices]
 
     def close(self) -> None:
-        for worker in self.workers:
-            worker.dismiss()
-        dismissed = time.monotonic()
-        while self.workers:
-            self.workers.pop().join(dismissed)
-        if self._memory is not None:
-            os.close(self._memory)
-            self._memory = None
+        self.crew.close()
         if self.local:
             self.local.shard.close()
 

@@ -14,10 +14,11 @@ import cloudpickle
 from briskrl.cores import host_memory, sharers, usable_cores
 from briskrl.envs.adapters import adapt
 from briskrl.envs.contract import BuildFailure, Envs
+from briskrl.envs.crew import WorkerConfig
 from briskrl.envs.hosts import Cluster
 from briskrl.envs.make import EnvFactory, is_batched
 from briskrl.envs.pace import Pace
-from briskrl.envs.pool import Pool, WorkerConfig
+from briskrl.envs.pool import Pool
 from briskrl.envs.probing import probe
 from briskrl.envs.restarts import Restarts, Supervision
 from briskrl.envs.shard import build_env

@@ -106,8 +106,7 @@ class WorkerSideSampler(LockstepSampler):
             )
 
         def collect_again(position: int, failure: WorkerLost) -> None:
-            loss = losses.setdefault(position, Loss(pool.rules, pool.restarts))
-            self._replace(position, failure, loss)
+            losses[position] = self._replace(position, failure, losses.get(position))
             self._start_collectors(actor)
             new = pool.workers[position]
             new.ask_service("collect", request_for(new.indices, new))
@@ -152,13 +151,13 @@ class WorkerSideSampler(LockstepSampler):
                 raise
         return any(result.error for result in results.values())
 
-    def _replace(self, position: int, failure: WorkerLost, loss: Loss) -> None:
+    def _replace(self, position: int, failure: WorkerLost, loss: Loss | None) -> Loss:
         """Bring a lost worker's environments back to the start of the rollout."""
         pool, indices = self.envs, self.envs.workers[position].indices
         for env in indices:
             pool.buffers.set_next(env, *self.scheduler.upcoming[env][:2])
         step = None if pool.rules.is_remote else self._board.arrays.steps_done.item(indices.start)
-        pool.replace_worker(position, failure, loss, step)
+        return pool.crew.replace(position, failure, loss, step)
 
     def _join(self, results: Results) -> None:
         """Store the shares, in the order that lockstep gives. If one has an error, raise it."""

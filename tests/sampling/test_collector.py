@@ -5,7 +5,8 @@ import pickle
 import numpy as np
 import pytest
 
-from briskrl.envs.pool import Pool, WorkerConfig
+from briskrl.envs.crew import WorkerConfig
+from briskrl.envs.pool import Pool
 from briskrl.episodes import EpisodeSpec, SuccessCriterion
 from briskrl.sampling.collector import ActionsNotFinite, Collector, cuts_after
 from briskrl.sampling.episodes import EpisodeTracker

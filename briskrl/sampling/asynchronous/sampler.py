@@ -16,7 +16,6 @@ from briskrl.agents import Agent, noise_layout_of
 from briskrl.envs.contract import EnvFailure, WorkerLost
 from briskrl.envs.journal import Journal
 from briskrl.envs.pool import Pool
-from briskrl.envs.restarts import Loss
 from briskrl.envs.worker import Worker
 from briskrl.episodes import Episode, SuccessCriterion
 from briskrl.errors import UserError, notify
@@ -110,7 +109,7 @@ class AsyncSampler(BaseSampler):
         self._place_actor()
         self._announce()
         self._start_workers(list(self.envs.workers))
-        self.envs.recover, self._is_launched = self._restart, True
+        self.envs.crew.recover, self._is_launched = self._restart, True
 
     def _announce(self) -> None:
         notify(f"the policy acts in {'the workers' if self._actor else 'dynamic batches, here'}.")
@@ -202,11 +201,11 @@ class AsyncSampler(BaseSampler):
             # Past any seed of the unrolls that were lost, of which one may be the cause.
             self.scheduler.drawn[env] += self.rollouts.steps * self._settings.actors_queue
         worker.journal = Journal.of(worker.indices)
-        pool.recover = None  # until it is given its service, the new one is as any in lockstep
+        pool.crew.recover = None  # until it has its service, the new one is as in lockstep
         with self._server.paused() if self._server else nullcontext():
-            pool.replace_worker(position, failure, Loss(pool.rules, pool.restarts))
+            pool.crew.replace(position, failure)
             self._begin(worker.indices)
-        pool.recover = self._restart
+        pool.crew.recover = self._restart
         self._copy_observations(worker.indices)
         self._start_workers([pool.workers[position]])
         for each in pool.workers:
@@ -263,7 +262,7 @@ class AsyncSampler(BaseSampler):
         """Each worker does this itself, when the receipt for its next unroll brings the change."""
 
     def close(self) -> None:
-        self.envs.recover = None
+        self.envs.crew.recover = None
         if self._server:
             self._server.close()
 
