@@ -33,7 +33,7 @@ from briskrl.app.job import Job
 from briskrl.app.loading import list_differences
 from briskrl.app.metrics import Metrics
 from briskrl.app.outputs import open_outputs
-from briskrl.app.recovery import RESTARTS, Recovery
+from briskrl.app.recovery import Recovery
 from briskrl.app.rollout_fields import RolloutFields
 from briskrl.app.routing import Router
 from briskrl.app.run import Run
@@ -208,7 +208,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         reward_model=rewards.model if rewards else None,
     )
     recovers = isinstance(envs, Pool) and envs.rules.recovers
-    recovery = Recovery(cast(Pool, envs), job.reports.latest.get(RESTARTS, 0)) if recovers else None
+    recovery = Recovery(cast(Pool, envs), job.reports) if recovers else None
     evaluator_class = BackgroundEvaluator if config["sampler"] == "async" else Evaluator
 
     # Record what was built and which keys had an effect. Then load, and open the outputs.

@@ -1,7 +1,7 @@
 """What a run gathers between two reports, and where the reports go."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import cast
 
@@ -101,6 +101,10 @@ class Reports:
         self._progress, self.latest = progress, dict(latest)
         self.loggers: list[Logger] = []
         self.verdict: Verdict | None = None
+        self.counters: dict[str, Callable[[], int]] = {}  # every row has them, as they are then
+
+    def _counts(self) -> dict[str, int]:
+        return {name: count() for name, count in self.counters.items()}
 
     def add_to_summary(self, metrics: Mapping[str, float]) -> None:
         if "eval/episodes" in metrics:  # an info that this pass lacks is not its last one's
@@ -108,7 +112,7 @@ class Reports:
         self.latest |= _finite_numbers(metrics)
 
     def write(self, frames: int, metrics: Mapping[str, float]) -> None:
-        row = {"frames": frames, **_finite_numbers(metrics)}
+        row = {"frames": frames, **_finite_numbers(metrics), **self._counts()}
         self.latest |= row
         for logger in self.loggers:
             logger.write(row)
@@ -125,7 +129,7 @@ class Reports:
             summary["best"] = self._progress.best
         if self.verdict:
             summary |= self.verdict.as_summary()
-        return summary | {"frames": self._progress.frames, "status": status}
+        return summary | self._counts() | {"frames": self._progress.frames, "status": status}
 
 
 def mean_over_ranks(shares: Sequence[dict[str, float]]) -> dict[str, float]:

@@ -231,7 +231,7 @@ class Shard:
         try:
             first = slot.reset(None if seed < 0 else seed)
         except Exception as error:
-            if not (slot.is_in_episode and self._play_out(row)):
+            if isinstance(error, OSError) or not (slot.is_in_episode and self._play_out(row)):
                 raise
             first = slot.reset(None if seed < 0 else seed)
             notify_once(

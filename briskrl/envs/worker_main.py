@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
 import cloudpickle
@@ -102,14 +103,13 @@ def main(spin_seconds: float, connection: int, memory: int, lifeline: int, *side
     workers_file.set(memory)
     channel = Channel(Connection(connection), spin_seconds)
     server = WorkerServer(channel, *sides)
-    try:
+    with suppress(EOFError, ConnectionError):
         while True:
             server.service.work_until_command()
             channel.ready(None)
             channel.connection.send_bytes(server.answer(channel.connection.recv_bytes()))
-    except (EOFError, ConnectionError):
-        if hasattr(server, "shard"):
-            server.shard.close()
+    if hasattr(server, "shard"):
+        server.shard.close()
 
 
 if __name__ == "__main__":
