@@ -228,19 +228,10 @@ class TapeActor:
             copy, arrays = self.portable(count), self._invent(count)
             if copy is None:
                 return False
-            weights = copy.weights()
+            weights = copy.shaken_weights()
             act = copy.acting_on(arrays)
-            copy.load(_shaken(weights))
+            copy.load(weights)
             if act(0) is None:
                 return False
             found.append([arrays[name][0, -num_envs:].tobytes() for name in self.tape.results])
         return found[0] == found[1]
-
-
-def _shaken(weights: np.ndarray) -> np.ndarray:
-    """Give small values to the words that are 0, if all of them are floats."""
-    if len(weights) % 4:
-        return weights
-    floats, generator = weights.view(np.float32), np.random.default_rng(0)
-    small = generator.random(len(floats), np.float32) / 8
-    return np.where(floats == 0, small, floats).view(np.uint8)

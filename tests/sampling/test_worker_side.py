@@ -76,6 +76,8 @@ STAGES = {"kind": "staged", "tasks": [1, 2, 3], "window": 4}
             4,
         ),
         ({"hidden_size": 200}, 4),
+        # The whole batch and a share of it list their weights in different orders.
+        ({"env": "CartPole-v1", "hidden_size": 64, "num_envs": 20, "num_frames": 2560}, 4),
         ({"recurrent": "lstm", "max_episode_steps": 9, "rollout_steps": 8, "num_frames": 160}, 4),
         ({"env": "CartPole-v1", "encoder": Attending}, 4),
         ({"env": "CartPole-v1", "encoder": Centring}, 0),

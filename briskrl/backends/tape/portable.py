@@ -20,6 +20,10 @@ class PortableTape:
     def weights(self) -> np.ndarray:
         return np.concatenate([np.zeros(0, np.uint8), *self._weights])
 
+    def shaken_weights(self) -> np.ndarray:
+        """Each array is shaken by itself, since their order depends on the batch's size."""
+        return np.concatenate([np.zeros(0, np.uint8), *map(_shaken, self._weights)])
+
     def load(self, weights: np.ndarray) -> None:
         start = 0
         for array in self._weights:
@@ -44,3 +48,12 @@ class PortableTape:
             regions.append(region)
         self._player = Player(self._program._replace(regions=regions))
         return self._player.play
+
+
+def _shaken(weights: np.ndarray) -> np.ndarray:
+    """Give small values to the words that are 0, if all of them are floats."""
+    if len(weights) % 4:
+        return weights
+    floats, generator = weights.view(np.float32), np.random.default_rng(0)
+    small = generator.random(len(floats), np.float32) / 8
+    return np.where(floats == 0, small, floats).view(np.uint8)
