@@ -14,6 +14,7 @@ from distributed import Client, LocalCluster, Security
 from briskrl import Callback, UserError, train
 from briskrl.cluster import connection
 from briskrl.envs import loaded_code
+from briskrl.settings import resume_command
 from tests.envs.flaky import Flaky, Waiting, Wide, arm
 from tests.forks import PYTHONPATH
 from tests.helpers import checkpoint_of, have_same_weights, summary_of, timeless_rows, wait_for
@@ -95,6 +96,13 @@ def test_a_run_has_the_bits_of_one_machine(fit, address, settings):
     there, here = fit(**settings, cluster=address, num_workers="auto"), fit(**settings)
     assert have_same_weights(there["dir"], here["dir"])
     assert without_restarts(there["dir"]) == timeless_rows(here["dir"])
+
+
+def test_the_command_that_continues_a_run_names_its_cluster(tmp_path):
+    resume_command.mark_saved(error := ValueError(), tmp_path)
+    with pytest.raises(ValueError), resume_command.continuable(["cluster=tls://a:1", "seed=3"]):
+        raise error
+    assert error.__notes__[0].endswith(f"log_dir={tmp_path} cluster=tls://a:1")
 
 
 def test_an_off_policy_checkpoint_moves_between_the_two(address):

@@ -27,6 +27,7 @@ def connected(setting: object, timeout: float | None) -> Iterator[DaskCluster]:
             client = setting
             _require_tls(client.scheduler.address)
         else:
+            logging.getLogger("distributed").setLevel(logging.WARNING)  # Hydra prints INFO
             place = stack.enter_context(_started(setting)) if isinstance(setting, Mapping) else None
             address = place.scheduler_address if place else _address_of(setting)
             _require_tls(address, is_ours=place is not None)

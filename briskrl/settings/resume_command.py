@@ -74,6 +74,11 @@ def launched_job(main: Callable[[DictConfig], object], cfg: DictConfig, launcher
         _is_launched.reset(token)
 
 
+def _is_never_stored(word: str) -> bool:
+    key = word.lstrip("+").partition("=")[0]
+    return key.partition(".")[0] == "cluster" or printable(word).endswith(TO_FILL_IN)
+
+
 @contextmanager
 def continuable(typed: list[str]) -> Iterator[None]:
     try:
@@ -83,9 +88,8 @@ def continuable(typed: list[str]) -> Iterator[None]:
         if is_sweep_command(typed) and (folder or isinstance(error, Interrupted)):
             say_how_to_continue(error, "sweep", typed)
         elif folder:
-            secrets = [each for each in typed if printable(each).endswith(TO_FILL_IN)]
             own = [f"config_file={folder / 'config.yaml'}", f"log_dir={folder}"]
-            say_how_to_continue(error, "run", own + secrets)
+            say_how_to_continue(error, "run", [*own, *filter(_is_never_stored, typed)])
         raise
 
 
