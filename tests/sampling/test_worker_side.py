@@ -177,9 +177,9 @@ def test_a_fault_is_named_as_in_lockstep(fit, one_worker, worker_side_rollouts, 
     assert len(messages) == 1 and len(worker_side_rollouts) == 4
 
 
-def test_a_workers_death_names_its_rollout(fit):
+def test_a_workers_death_names_its_frame(fit):
     settings = {"env": tasks.Faulty, "env_kwargs": {"fault": "crash"}, "normalize_obs": False}
-    with pytest.raises(UserError, match=r"0 to 3 \(in frames 384 to 511; .* killed by SIGKILL"):
+    with pytest.raises(UserError, match=r"0 to 3 \(frame 396\): .* killed by SIGKILL"):
         fit(num_workers=1, log_dir="a", save_interval=128, **settings)
     assert checkpoint_of("a")["frames"] == 384
 
