@@ -20,7 +20,7 @@ from tests.forks import PYTHONPATH
 from tests.helpers import checkpoint_of, have_same_weights, summary_of, timeless_rows, wait_for
 
 pytestmark = pytest.mark.slow
-LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None}
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 
 class Cluster:
@@ -185,6 +185,7 @@ def test_a_cluster_that_we_start_has_tls_and_no_torch_and_leaves_no_key(fit):
             ((parent, has_torch),) = run.envs.env_method("whereabouts", indices=0)
             libraries = [each.path for each in psutil.Process(parent).memory_maps()]
             assert not has_torch and not any("libtorch" in each for each in libraries)
+            assert os.getpgid(parent) != os.getpgid(0)  # or Ctrl-C would end the worker
             address = run.envs.crew._hosts._cluster.client.scheduler.address
             assert address.startswith("tls://127.0.0.1:")
             with pytest.raises(OSError):

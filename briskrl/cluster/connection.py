@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import logging
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -39,6 +40,8 @@ def connected(setting: object, timeout: float | None) -> Iterator[DaskCluster]:
                 raise UserError(
                     f"Cannot connect to the scheduler at {address} ({cause}).{hint}"
                 ) from None
+            if isinstance(place, LocalCluster):
+                client.run(os.setsid)  # so that Ctrl-C reaches the trainer alone
         yield stack.enter_context(closing(DaskCluster(client, timeout)))
 
 
