@@ -62,6 +62,8 @@ class Restarts:
             what = "worker" if isinstance(failure, WorkerLost) else "environment"
             remedy = f"Restarting that {what}; {self._allowed - self._used} more restarts allowed."
         else:
+            if self._allowed:
+                failure.cause += f"\nworker_restarts={self._allowed} is used up. Give more."
             raise failure
         self.count += 1
         notify(f"{failure.in_one_line()} {remedy}", any_rank=True)

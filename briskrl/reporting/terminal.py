@@ -105,6 +105,7 @@ class TerminalLogger:
         results = "".join(
             f", {key} {summary[key]:.6g}{self._age(key, summary['frames'])}" for key in shown
         )
-        if self._is_training and (summary["status"] in ENDED or "best" in summary):
+        has_result = summary["status"] in ENDED or ("best" in summary and summary["frames"])
+        if self._is_training and has_result:
             results += f". {describe_result(summary, self._best_metric)}"
         print(describe_outcome(summary, self._is_training) + results, flush=True)

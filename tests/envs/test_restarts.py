@@ -3,6 +3,8 @@
 import pytest
 
 from briskrl import UserError
+from briskrl.envs.contract import EnvFailure
+from briskrl.envs.restarts import Restarts
 from briskrl.sampling import evaluation, worker_side
 from tests.envs.flaky import Buggy, Flaky, arm
 from tests.helpers import Watch, have_same_weights, rows, timeless_rows
@@ -126,6 +128,13 @@ def test_it_gives_up_after_restart_wait_and_the_run_is_saved(fit, flaky, tmp_pat
         fit(**flaky, **RESTARTING | {"restart_wait": 0.3}, log_dir="a")
     (tmp_path / "down").unlink()
     assert have_same_weights(fit(**flaky, log_dir="a")["dir"], fit(**flaky)["dir"])
+
+
+def test_it_says_when_the_restarts_are_used_up():
+    restarts = Restarts(allowed=1)
+    restarts.use(EnvFailure([0], "it raised."))
+    with pytest.raises(UserError, match=r"(?s)Environment 1.*worker_restarts=1 is used up"):
+        restarts.use(EnvFailure([1], "it raised."))
 
 
 def test_a_mistake_in_the_arguments_is_not_waited_out(fit):
