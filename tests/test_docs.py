@@ -32,7 +32,7 @@ def test_the_configuration_page_lists_the_schema():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if "python trainer.py" in page.read_text()],
+    [page for page in PAGES if "\n    python trainer.py" in page.read_text()],
     ids=lambda page: page.name,
 )
 def test_the_commands_run(page, monkeypatch, tmp_path):

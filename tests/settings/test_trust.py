@@ -68,7 +68,23 @@ def become_someone_else(monkeypatch):
 
 def test_every_key_that_can_name_code_is_covered():
     is_open = re.compile("Callable|object|Any").search
-    assert {k for k, each in OPTIONS.items() if is_open(str(each.annotation))} == {*PLANTED}
+    found = {key for key, each in OPTIONS.items() if is_open(str(each.annotation))}
+    assert found == {*PLANTED, "cluster"}
+
+
+@pytest.mark.parametrize("has_checkpoint", [True, False])
+def test_a_stored_cluster_is_never_started(fit, has_checkpoint):
+    folder = fit()["dir"]
+    rewrite(folder, lambda state: state["settings"].update(cluster=CALL))
+    settings = yaml.safe_load((folder / "config.yaml").read_text()) | {"cluster": CALL}
+    (folder / "config.yaml").write_text(yaml.safe_dump(settings))
+    if has_checkpoint:
+        train(mode="eval", load_path=folder)
+    else:
+        for name in ("checkpoint.pt", "summary.json"):
+            (folder / name).unlink()
+    assert train(log_dir=folder, num_frames=1024)["frames"] == 1024
+    assert not Path("MARK").exists()
 
 
 @pytest.mark.slow
