@@ -1,5 +1,6 @@
 """Keep secrets, such as a simulator's API key, out of all that a run stores."""
 
+import ipaddress
 import os
 import re
 from typing import Any
@@ -86,3 +87,11 @@ def escape(value: object) -> Any:
     if isinstance(value, list):
         return [escape(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def is_loopback(host: str) -> bool:
+    """Decided by the text alone, since looking a name up would contact another machine."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,6 +1,5 @@
 """From the key `cluster` to a Dask client. Whoever reaches a port without TLS can run code."""
 
-import ipaddress
 import json
 import logging
 import os
@@ -15,6 +14,7 @@ from distributed import Client, LocalCluster
 from distributed.comm import get_address_host, parse_address
 
 from briskrl.cluster.placement import DaskCluster
+from briskrl.credentials import is_loopback
 from briskrl.errors import UserError
 from briskrl.imports import instantiate, locate
 
@@ -77,8 +77,7 @@ def _require_tls(address: str, is_ours: bool = False) -> None:
 
 def _is_loopback(address: str) -> bool:
     try:
-        host = get_address_host(address)
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+        return is_loopback(get_address_host(address))
     except ValueError:
         return False
 

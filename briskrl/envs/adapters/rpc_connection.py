@@ -1,6 +1,5 @@
 """A connection to a dm_env_rpc server that is private, and that never waits for ever."""
 
-import ipaddress
 import re
 import threading
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ import grpc
 from dm_env_rpc.v1.connection import Connection
 from dm_env_rpc.v1.error import DmEnvRpcError
 
+from briskrl.credentials import is_loopback
 from briskrl.errors import UserError
 
 _ADDRESS = re.compile(r"([\w.-]+|\[[\da-f:.]+\]):(\d{1,5})", re.ASCII | re.IGNORECASE)
@@ -31,11 +31,7 @@ class Address(NamedTuple):
 
     @property
     def is_loopback(self) -> bool:
-        """Decided by the text alone, since looking a name up would contact another machine."""
-        try:
-            return ipaddress.ip_address(self.host.strip("[]")).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+        return is_loopback(self.host.strip("[]"))
 
 
 def read_addresses(text: str) -> tuple[Address, ...]:
