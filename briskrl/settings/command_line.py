@@ -31,6 +31,7 @@ from briskrl.settings.resume_command import (
     continuable,
     is_sweep_command,
     launched_job,
+    with_folder,
 )
 from briskrl.settings.search_arguments import SEARCH, as_searched, search_name
 from briskrl.settings.typed_secrets import unseen
@@ -78,8 +79,7 @@ def launch(
     whole = list(typed)
     if is_sweep_command(typed) and not is_placed:  # the folder is named here, to name it again
         name = search_name(typed) if is_search else f"{datetime.now():%Y-%m-%d/%H-%M-%S-%f}"
-        first_flag = next((n for n, x in enumerate(whole) if x.startswith("-")), len(whole))
-        whole.insert(first_flag, f"hydra.sweep.dir=multirun/{name}")
+        whole = with_folder(whole, "hydra.sweep.dir", f"multirun/{name}")
     try:
         if "--help" in typed or "-h" in typed:
             print(help_text([each for each in typed if not each.startswith("-")]))
