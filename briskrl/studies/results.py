@@ -118,9 +118,8 @@ class Result:
         rows = self._rows[metric]
         return np.array([[row[x] for row in rows], [row[metric] for row in rows]], dtype=float)
 
-    def last(self, metric: str, x: str | None = None) -> float | None:
-        """Return the metric's last value, or with `x`, where that was reported."""
-        values = self.curve(metric, x or "frames")[0 if x else 1]
+    def last(self, metric: str) -> float | None:
+        values = self.curve(metric)[1]
         return float(values[-1]) if values.size else None
 
     def uses(self, key: str) -> bool:
