@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from briskrl.reporting.result import sign_of
+
 
 @dataclass
 class Pending:
@@ -39,7 +41,7 @@ class Progress:
     @property
     def sign(self) -> int:
         """What `best_metric` is multiplied by, so that higher is better."""
-        return -1 if self.best_metric.startswith("-") else 1
+        return sign_of(self.best_metric)
 
     @property
     def finished(self) -> bool:

@@ -7,9 +7,14 @@ from briskrl.storage.folder import BEST, CHECKPOINT, Summary
 _TOLERANCE = 0.1  # of the best value's size
 
 
+def sign_of(best_metric: str) -> int:
+    """Return -1 if lower is better."""
+    return -1 if best_metric.startswith("-") else 1
+
+
 def has_fallen(summary: Summary, best_metric: str) -> bool:
     """Whether the last value of `best_metric` is over 10% worse than the best."""
-    name, sign = best_metric.lstrip("-"), -1 if best_metric.startswith("-") else 1
+    name, sign = best_metric.lstrip("-"), sign_of(best_metric)
     last, best = summary.get(name, math.nan), summary.get("best", math.nan)
     return bool(sign * (best - last) > _TOLERANCE * abs(best))
 

@@ -9,6 +9,7 @@ from typing import Any
 from briskrl.app.routing import Router
 from briskrl.errors import counted
 from briskrl.reporting import pages
+from briskrl.reporting.result import sign_of
 from briskrl.search import figures, sampling
 from briskrl.search.confirmation import Confirmation, describe, interval, scores_of
 from briskrl.search.space import Space
@@ -52,7 +53,7 @@ class Outputs:
 
     @property
     def _sign(self) -> int:
-        return -1 if self._metric.startswith("-") else 1
+        return sign_of(self._metric)
 
     def _signed(self, score: float | None) -> float | None:
         return None if score is None else self._sign * score

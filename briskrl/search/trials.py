@@ -10,6 +10,7 @@ from briskrl.app.provenance import describe_trainer
 from briskrl.app.routing import Router
 from briskrl.app.trial import Curve, final_score, first_half, score_of
 from briskrl.errors import UserError
+from briskrl.reporting.result import sign_of
 from briskrl.search.space import Params, Space
 from briskrl.settings.inherit import changes_between
 from briskrl.settings.layers import nest_by_name
@@ -26,7 +27,7 @@ class TrialRun:
     def __init__(self, folder: Path, seed: int, budget: int | None) -> None:
         self.folder, self.seed, self.result = folder, seed, Result.read(folder)
         self.metric = str(self.result.settings.get("best_metric", ""))
-        sign = -1 if self.metric.startswith("-") else 1
+        sign = sign_of(self.metric)
         frames, values = self.result.curve(self.metric.lstrip("-")).tolist()
         curve: Curve = [(x, sign * y) for x, y in zip(frames, values, strict=True)]
         ends = (n + 1 for n, (frames, _) in enumerate(curve) if budget and frames >= budget)
