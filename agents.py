@@ -11,10 +11,16 @@ from briskrl.errors import UserError
 from briskrl.networks.bounded import ActionScale, Beta, Bounds, SquashedGaussian
 from briskrl.networks.distributions import ActionDistribution, Distribution, gsde
 from briskrl.networks.encoders import Encoder, EncoderSetting, Observations, build_encoder
+from briskrl.networks.entities import Chooser, EntitySizes
 from briskrl.networks.heads import PolicyKind
 from briskrl.networks.layers import hidden_layers, initialize_as_pytorch, mlp
 from briskrl.networks.memory import Memory
-from briskrl.networks.normalizers import ObservationNormalizer, RewardNormalizer
+from briskrl.networks.normalizers import (
+    ObservationNormalizer,
+    RewardNormalizer,
+    normalizers_of,
+    set_normalizers,
+)
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.noise import Noise
 
@@ -31,8 +37,9 @@ class Output(NamedTuple):
 class Agent(nn.Module):
     """An actor and a critic on the features of one encoder.
 
-    The arguments that are not listed are the config's keys. The last four have other defaults here
-    than in the config, so that a hook's own `Agent(layout)` behaves the same in every release.
+    The arguments that are not listed are the config's keys. From `scale_actions` to
+    `normalize_epsilon` they have other defaults here than in the config, so that a hook's own
+    `Agent(layout)` behaves the same in every release.
 
     Args:
         layout: the environment's spaces and how they are stored: `envs.layout`.
@@ -41,6 +48,7 @@ class Agent(nn.Module):
         recurrent: "gru" or "lstm" gives each network a core of `recurrent_size` before its layers.
 
     Attributes:
+        chooser: with `choose_from`, it scores each element, and the actor gives it a context.
         noise_layout: the random numbers that its distribution's `sample` is given.
         received_options: by which a run tells that a subclass has not handed one on.
     """
@@ -70,6 +78,8 @@ class Agent(nn.Module):
         obs_clip: float | None = 10.0,
         reward_clip: float | None = 10.0,
         normalize_epsilon: float = 1e-8,
+        entity_size: int = 64,
+        graph_layers: int = 3,
     ) -> None:
         super().__init__()
         self.layout = layout
@@ -93,13 +103,16 @@ class Agent(nn.Module):
             if normalize_obs and vector_size
             else None
         )
+        if normalize_obs and layout.observations.sets:
+            self.set_normalizers = set_normalizers(layout.observations, obs_clip, normalize_epsilon)
         self.reward_normalizer = (
             RewardNormalizer(clip=reward_clip, epsilon=normalize_epsilon)
             if normalize_reward
             else None
         )
 
-        self.encoder = build_encoder(layout.observations, encoder)
+        sizes = EntitySizes(entity_size, graph_layers)
+        self.encoder = build_encoder(layout.observations, encoder, sizes)
         actor_inputs, critic_inputs = self.encoder.actor_size, self.encoder.critic_size
         self.actor_memory = Memory(recurrent, actor_inputs, recurrent_size) if recurrent else None
         self.critic_memory = Memory(recurrent, critic_inputs, recurrent_size) if recurrent else None
@@ -116,13 +129,14 @@ class Agent(nn.Module):
             actor_inputs = critic_inputs = shared[-1]
 
         # A small last layer starts the policy near uniform, or at the middle of the bounds.
-        outputs = kind.outputs(actions)
+        outputs = entity_size if layout.choosing else kind.outputs(actions)
         self.actor = mlp(actor_inputs, actor_widths, outputs, activation, 0.01, layer_norm)
         self.critic = mlp(critic_inputs, critic_widths, 1, activation, 1.0, layer_norm)
+        self.chooser = Chooser(layout.choosing.structure, sizes) if layout.choosing else None
         if not orthogonal_init:
             initialize_as_pytorch(self.encoder if isinstance(self.encoder, Encoder) else None)
             initialize_as_pytorch(self.actor_memory, self.critic_memory)
-            initialize_as_pytorch(self.trunk, self.actor, self.critic)
+            initialize_as_pytorch(self.trunk, self.actor, self.critic, self.chooser)
         self.spans_bounds = action_distribution != "gaussian" or actions.is_scaled(scale_actions)
         self.action_scale: ActionScale | None = None
         if action_distribution != "gaussian":
@@ -150,10 +164,33 @@ class Agent(nn.Module):
             starts: (batch,), true on the first observation of an episode.
             with_values: if false the critic's layers are skipped, and the values are empty.
         """
-        if self.obs_normalizer:
-            observations = {**observations, "vector": self.obs_normalizer(observations["vector"])}
-        actor_features, critic_features = self.encoder(observations)
+        observations = self.normalize(observations)
+        actor_features, critic_features, state = self.features(observations, state, starts)
 
+        if self.trunk:
+            is_same = critic_features is actor_features
+            actor_features = self.trunk(actor_features)
+            critic_features = actor_features if is_same else self.trunk(critic_features)
+
+        mask = observations.get("mask")
+        if self.chooser:
+            logits = self.chooser(observations, self.actor(actor_features))
+            policy: Distribution = ActionDistribution(logits, (logits.shape[1],), None, mask)
+        else:
+            policy = self.build_distribution(actor_features, mask)
+        values = self.critic(critic_features).float().squeeze(1) if with_values else _NO_VALUES
+        return Output(policy, values, state)
+
+    def normalize(self, observations: Observations) -> Observations:
+        """Return the observations as the encoder takes them."""
+        normalized = {name: each(observations[name]) for name, each in normalizers_of(self).items()}
+        return {**observations, **normalized}
+
+    def features(
+        self, normalized: Observations, state: Tensor, starts: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return what the encoder and any memory give the actor and the critic; and the state."""
+        actor_features, critic_features = self.encoder(normalized)
         if self.actor_memory and self.critic_memory:
             actor_state, critic_state = state.chunk(2, dim=1)
             actor_features, actor_state = self.actor_memory(actor_features, actor_state, starts)
@@ -161,15 +198,7 @@ class Agent(nn.Module):
                 critic_features, critic_state, starts
             )
             state = torch.cat([actor_state, critic_state], dim=1)
-
-        if self.trunk:
-            is_same = critic_features is actor_features
-            actor_features = self.trunk(actor_features)
-            critic_features = actor_features if is_same else self.trunk(critic_features)
-
-        policy = self.build_distribution(actor_features, observations.get("mask"))
-        values = self.critic(critic_features).float().squeeze(1) if with_values else _NO_VALUES
-        return Output(policy, values, state)
+        return actor_features, critic_features, state
 
     def build_distribution(self, features: Tensor, mask: Tensor | None) -> Distribution:
         """Return the policy, from the actor's inputs and the mask of legal choices, if any."""

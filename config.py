@@ -22,6 +22,7 @@ from briskrl.optimizers import check_optimizer
 from briskrl.reporting.wandb_labels import check_wandb_labels
 from briskrl.settings.options import AGENT, ENV, POLICY, SCORE, START, option
 from briskrl.settings.yaml_files import plain
+from briskrl.spaces.sets import MOST_ELEMENTS
 from briskrl.spaces.tree import is_text, leaves
 
 MOST_LAYERS = 1024
@@ -36,7 +37,15 @@ def _has_std(run: Any) -> bool:
 
 
 def _normalizes_obs(run: Any) -> bool:
-    return bool(run.normalize_obs and run.layout.observations.vector_size)
+    return bool(run.normalize_obs and run.layout.observations.vectors)
+
+
+def _has_sets(run: Any) -> bool:
+    return bool(run.layout.observations.sets)
+
+
+def _has_graph(run: Any) -> bool:
+    return any(each.is_edges for each in run.layout.observations.sets)
 
 
 def _has_text(run: Any) -> bool:
@@ -72,7 +81,10 @@ class Environment:
     use_action_masks: bool = option(True, "Mask invalid actions, if the environment gives masks by info['action_mask'], an action_mask observation key or an action_masks() method.", shapes=ENV)
     critic_only_keys: list[str] = option([], "Keys of a Dict observation that only the critic sees (asymmetric actor-critic).", shapes=ENV)
     critic_groups: list[str] = option(["critic", "privileged_state"], "Observation groups of a batched simulator that only the critic sees. Ignored if critic_only_keys is set.", shapes=ENV, needs=lambda run: getattr(run.envs, "hides_groups", False))
-    ignore_keys: list[str] | Literal["unsupported"] = option([], "Keys of a Dict observation to leave out. A part that cannot be encoded is refused unless it is named here. unsupported leaves out every such part.", shapes=ENV)
+    ignore_keys: list[str] | Literal["unsupported"] = option([], "Keys of a Dict observation to leave out. A part that cannot be encoded is refused unless it is named here. unsupported leaves out every such part, and every Sequence and Graph.", shapes=ENV)
+    max_entities: int | Auto | dict[str, int] = option("auto", "The most elements that a Sequence may have, or nodes that a Graph may; or a mapping from the names of sets. auto finds it from the first observations, and makes more room when that is needed.", least=1, most=MOST_ELEMENTS, inert=True, needs=_has_sets)
+    choose_from: str | None = option(None, "The key of a Sequence or Graph, or observation for the whole: the Discrete action is the position of one of its elements or nodes.", shapes=ENV)
+    reward_weights: list[float] | dict[str, float] | None = option(None, "For a reward that is a vector or a dict: train on the sum with these weights. Each objective's return is logged, as in train/sum/reward_0.", shapes=ENV)
     step_infos: list[str] = option([], "Keys of each step's info to keep, as rollouts.extras[key]. Their sums over an episode are logged as train/sum/<key> and eval/sum/<key>.", free=True, shapes=ENV)
     env_conventions: bool = option(True, "Follow what the environment's library means by a success, a bound or a seed, and find out by play whether a game's agents are opposed. false takes its flags and spaces as they stand.", shapes=ENV)
     text_length: int = option(32, "How many tokens (words and punctuation marks) of a text observation the agent sees. 0 ignores text.", least=0, most=65_536, shapes=ENV, needs=_has_text)
@@ -113,6 +125,8 @@ class Network:
     orthogonal_init: bool = option(True, "Initialise weights orthogonally, with a small gain in the actor's last layer. false uses PyTorch's default initialisation.", shapes=AGENT)
     recurrent: bool | Literal["gru", "lstm"] = option(False, "false, gru (or true) or lstm. The actor and the critic each get a recurrent layer before their hidden layers.", shapes=POLICY)
     recurrent_size: int = option(64, "The hidden size of each recurrent layer.", least=1, shapes=POLICY)
+    entity_size: int = option(64, "The width of the layers that each element of a Sequence, or node of a Graph, goes through.", least=2, shapes=POLICY, needs=_has_sets)
+    graph_layers: int = option(3, "Rounds of message passing: how many edges away a Graph's node can see.", least=1, most=MOST_LAYERS, shapes=POLICY, needs=_has_graph)
     normalize_obs: bool = option(True, "Normalise Box observations, except images, by their running mean and standard deviation.", shapes=POLICY)
     normalize_reward: bool = option(True, "Divide rewards by the running standard deviation of the discounted return. Logged returns are not normalised.", shapes=POLICY, needs=lambda run: run.scales_rewards)
     obs_clip: float | None = option(None, "Clip normalised observations to plus or minus this value. null compresses values beyond 10 logarithmically instead.", above=0, shapes=POLICY, needs=_normalizes_obs)

@@ -10,6 +10,7 @@ a hook's signature is no key, and no override gets it.
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -25,6 +26,7 @@ from briskrl.app.callbacks import Callbacks
 from briskrl.app.checking import check
 from briskrl.app.hooks import HOOKS, settings_of
 from briskrl.app.job import open_job
+from briskrl.app.room import making_room
 from briskrl.app.routing import Router, hook
 from briskrl.app.run import Run
 from briskrl.app.training import Training
@@ -79,8 +81,10 @@ class Trainer:
         """Train, check, evaluate, record or export, and return the summary."""
         if mode == "export":
             return modes.export_saved(router)
-        if mode == "check":
-            return check(router)
+        return making_room(router, check if mode == "check" else partial(cls._run_job, mode))
+
+    @classmethod
+    def _run_job(cls, mode: str, router: Router) -> Summary:
         with separate_randomness(derive_seed(router.config["seed"], "callbacks")):
             of_method = router.call("build_callbacks") if mode == "train" else []
             callbacks = Callbacks([*of_method, *router.config["callbacks"]])
@@ -231,6 +235,8 @@ class Trainer:
         obs_clip: float | None,
         reward_clip: float | None,
         normalize_epsilon: float,
+        entity_size: int,
+        graph_layers: int,
         *,
         method: Algorithm,
         agent_class: Callable[..., Agent] | None = None,
@@ -260,6 +266,8 @@ class Trainer:
             obs_clip=obs_clip,
             reward_clip=reward_clip,
             normalize_epsilon=normalize_epsilon,
+            entity_size=entity_size,
+            graph_layers=graph_layers,
         )
         agent = method.using(agent_class=agent_class).agent(envs.layout, network)
         return _as_asked(agent, agent_class)

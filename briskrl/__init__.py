@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         Distribution as Distribution,
         EpsilonGreedy as EpsilonGreedy,
     )
+    from briskrl.networks.entities import Elements as Elements, Graph as Graph
     from briskrl.policies import Parts as Parts
     from briskrl.ppo import ppo_loss as ppo_loss
     from briskrl.reporting.aggregators import Aggregator as Aggregator
@@ -47,6 +48,7 @@ _NAMES_IN = {
     "learner": ("Learner", "MinibatchLearner"),
     "policies": ("Parts",),
     "networks.distributions": ("Distribution", "EpsilonGreedy"),
+    "networks.entities": ("Elements", "Graph"),
     "ppo": ("ppo_loss",),
     "reporting.aggregators": ("Aggregator",),
     "rewards.model": ("Experience", "RewardModel"),

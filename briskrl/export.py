@@ -24,7 +24,8 @@ from briskrl.networks.memory import Memory
 from briskrl.policy import Policy
 from briskrl.spaces import tree
 from briskrl.spaces.layout import Layout
-from briskrl.spaces.observations import PREVIOUS_ACTION, Part
+from briskrl.spaces.observations import PREVIOUS_ACTION
+from briskrl.spaces.parts import Part
 from briskrl.spaces.text import tokenize
 from briskrl.storage.files import write_atomically, writing
 from briskrl.storage.weights import cpu_copy

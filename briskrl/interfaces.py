@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar, runtime_checkable
 import numpy as np
 
 from briskrl.episodes import Episode
-from briskrl.spaces.observations import Fields
+from briskrl.spaces.parts import Fields
 from briskrl.state import Stateful
 
 if TYPE_CHECKING:

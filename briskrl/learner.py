@@ -18,6 +18,7 @@ from briskrl.backends.torch_actor import TorchActor
 from briskrl.distributed import ProcessGroup
 from briskrl.errors import UserError, require_finite_statistics
 from briskrl.interfaces import Actor
+from briskrl.networks.normalizers import merge_observations
 from briskrl.policies import Parts
 from briskrl.rollouts import Batch, RolloutStorage
 from briskrl.state import State
@@ -201,5 +202,4 @@ def scaled_rewards(
 
 def update_normalizer(agent: Agent, rollouts: RolloutStorage, group: ProcessGroup) -> None:
     """Call it after the update, so that a rollout is learnt from with the inputs that played it."""
-    if normalizer := agent.obs_normalizer:
-        normalizer.merge(rollouts.real(rollouts.observations["vector"]), group)
+    merge_observations(agent, lambda name: rollouts.real(rollouts.observations[name]), group)

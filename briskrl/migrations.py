@@ -176,7 +176,8 @@ def _checkpoint_from_1(state: State) -> State:
 
 
 def _layout_from_1(layout: State) -> State:
-    later = {"ignored": "unsupported", "bounds_only_clip": False}
+    later: State = {"ignored": "unsupported", "bounds_only_clip": False}
+    later |= {"capacities": {}, "choose_from": None}
     return {"text_length": 0, "previous_action": False} | layout | later
 
 

@@ -92,9 +92,7 @@ class Policies:
 
     def warm_up(self, scheduler: EpisodeScheduler) -> None:
         """Give each observation normaliser its first statistics."""
-        agent = self.agents[""]
-        if (normalizer := agent.obs_normalizer) and not normalizer.count.any():
-            warm_up(normalizer, self.envs, scheduler, getattr(agent, "spans_bounds", False))
+        warm_up(self.agents[""], self.envs, scheduler)
 
     def sampler(
         self, parts: Parts, scheduler: EpisodeScheduler, config: Mapping[str, Any]

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -20,7 +20,9 @@ from briskrl.backends.inference import Forward, fields_in, greedy, policy_of, sa
 from briskrl.backends.stock_tape import Arrays, StockTape
 from briskrl.errors import UserError, notify
 from briskrl.sampling.checks import few_numbers_in
+from briskrl.spaces.layout import Layout
 from briskrl.spaces.observations import MASK_KEY, PREVIOUS_ACTION
+from briskrl.spaces.sets import MOST_ELEMENTS, count_elements, is_one_value
 from briskrl.spaces.tree import pick
 from briskrl.spaces.values import as_array
 
@@ -31,11 +33,17 @@ def _values(acting: Acting, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {"values": values * agent.reward_normalizer.unit if agent.reward_normalizer else values}
 
 
+def _by_row(observations: Sequence[Any], masks: Any) -> list[tuple[Any, Any]]:
+    if masks is not None and len(masks) != len(observations):
+        raise UserError(f"There are {len(masks)} action masks, for a batch of {len(observations)}.")
+    return [(each, None if masks is None else masks[row]) for row, each in enumerate(observations)]
+
+
 class _Call:
     """The arrays of one kind of call. Those for one observation are used again, with their tape."""
 
-    def __init__(self, agent: Agent, count: int, has_mask: bool) -> None:
-        self.count, layout = count, agent.layout
+    def __init__(self, agent: Agent, layout: Layout, count: int, has_mask: bool) -> None:
+        self.count, self.layout = count, layout
         self.fields = fields = layout.observations.allocate(count)
         fields.pop("mask", None)
         if has_mask:
@@ -47,6 +55,7 @@ class _Call:
         }
         self.write_one = layout.observations.writer(fields) if count == 1 else None
         self.numbers = few_numbers_in([each for each in self.inputs.values() if each.size])
+        self.decode = layout.actions.decoder() if count == 1 else layout.actions.decode
         self.tape: StockTape | None = None
 
     def require_finite(self) -> None:
@@ -63,6 +72,8 @@ class Policy:
 
     `state` is what the last `predict` returned: None at first, and always None with neither memory
     nor `observe_previous_action`. Where `episode_start` is true the state is cleared.
+
+    Where the space has a Sequence or a Graph, those may be of any size, and a batch is a list.
 
     Args:
         front: for a model of SB3's.
@@ -82,12 +93,12 @@ class Policy:
     @agent.setter
     def agent(self, agent: Agent) -> None:
         self._acting, self._lock = Acting(agent), threading.Lock()
-        self._calls: dict[tuple[Forward, bool], _Call] = {}
-        self._decode = agent.layout.actions.decoder()
+        self._calls: dict[tuple[Forward, bool, Layout], _Call] = {}
+        self._larger: dict[tuple[int, ...], Layout] = {}  # by their capacities
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy makes its own tapes, which hold addresses."""
-        own = ("_acting", "_lock", "_calls", "_decode")
+        own = ("_acting", "_lock", "_calls", "_larger")
         return {key: x for key, x in vars(self).items() if key not in own} | {"agent": self.agent}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -112,7 +123,7 @@ class Policy:
                 )
             results = self._compute(forward, call)
             rows = results["actions"]
-            actions = self._layout.actions.decode_batch(rows) if is_batch else self._decode(rows)[0]
+            actions = call.layout.actions.decode_batch(rows) if is_batch else call.decode(rows)[0]
             pieces = [results["next_states"]] if call.inputs["states"].size else []
             if PREVIOUS_ACTION in call.fields:
                 pieces += [rows, np.ones((len(rows), 1), np.float32)]
@@ -178,32 +189,39 @@ class Policy:
         masks: ArrayLike | None,
     ) -> tuple[_Call, bool]:
         """Return the filled arrays, new ones without a `forward`, and whether it is a batch."""
-        layout = self._layout
         acting = forward is not _values or getattr(self.agent, "values_follow_masks", False)
         if self.front:
             with suppress(LookupError, TypeError, ValueError):  # writing it names what is wrong
                 observation = self.front.with_channels_first(observation)
-        batch = self.batch_shape(observation)
-        count = batch[0] if batch else 1
-        has_mask = masks is not None or (acting and layout.mask_in_observation)
+        layout, batch = self._layout, self.batch_shape(observation)
+        count, has_sets = batch[0] if batch else 1, bool(layout.observations.structures)
+        if has_sets:
+            layout = self._with_room_for(observation if batch else [observation], acting)
+        is_given = masks is not None or (acting and layout.mask_in_observation)
+        has_mask = is_given or layout.choosing is not None
         if forward is None or count != 1:
-            call = _Call(self.agent, count, has_mask)
-        elif (found := self._calls.get((forward, has_mask))) is not None:
+            call = _Call(self.agent, layout, count, has_mask)
+        elif (found := self._calls.get((forward, has_mask, layout))) is not None:
             call = found
         else:
-            call = self._calls[forward, has_mask] = _Call(self.agent, 1, has_mask)
+            call = self._calls[forward, has_mask, layout] = _Call(self.agent, layout, 1, has_mask)
 
         fields = call.fields
-        if call.write_one and not (batch or layout.observations.parts[0].path):
-            call.write_one(0, observation)
+        if has_sets:
+            rows = _by_row(observation, masks) if batch else [(observation, masks)]
+            for row, (each, mask) in enumerate(rows):
+                layout.observations.write(fields, row, each, acting)
+                mask = each[MASK_KEY] if is_given and mask is None else mask
+                if layout.choosing:
+                    fields["mask"][row] = layout.choosing.mask_for(fields, row, mask)
+                elif is_given:
+                    fields["mask"][row] = layout.read_mask(mask)
         else:
-            layout.observations.write(fields, slice(None) if batch else 0, observation, acting)
-        if self.front and "vector" in fields:
-            fields["vector"][:] = self.front(torch.from_numpy(fields["vector"])).numpy()
-        if has_mask:
-            mask = observation[MASK_KEY] if masks is None else masks
-            fields["mask"][:] = layout.read_mask(mask, *batch)
-        elif acting and layout.masked and not self._has_warned:
+            self._write_arrays(call, observation, batch, acting)
+            if is_given:
+                mask = observation[MASK_KEY] if masks is None else masks
+                fields["mask"][:] = layout.read_mask(mask, *batch)
+        if acting and layout.masked and not (is_given or self._has_warned):
             self._has_warned = True
             notify(
                 "this policy was trained with masks, and may act illegally without action_masks=."
@@ -213,6 +231,32 @@ class Policy:
             self._write_state(call, state)
         call.require_finite()
         return call, bool(batch)
+
+    def _write_arrays(
+        self, call: _Call, observation: Any, batch: tuple[int, ...], acting: bool
+    ) -> None:
+        layout, fields = call.layout.observations, call.fields
+        if call.write_one and not (batch or layout.parts[0].path):
+            call.write_one(0, observation)
+        else:
+            layout.write(fields, slice(None) if batch else 0, observation, acting)
+        if self.front and "vector" in fields:
+            fields["vector"][:] = self.front(torch.from_numpy(fields["vector"])).numpy()
+
+    def _with_room_for(self, observations: Sequence[object], acting: bool) -> Layout:
+        """Return the agent's layout, or one whose capacities have been doubled until these fit."""
+        own = self._layout.capacities
+        read = [x for x in self._layout.observations.structures if not (acting and x.critic_only)]
+        capacities = dict(own)
+        for each in observations:
+            for name, count in count_elements(read, each).items():
+                while capacities[name] < min(count, MOST_ELEMENTS):
+                    capacities[name] *= 2
+        if capacities == own:
+            return self._layout
+        if (key := tuple(capacities.values())) not in self._larger:
+            self._larger[key] = self._layout.with_capacities(capacities)
+        return self._larger[key]
 
     def _write_state(self, call: _Call, state: np.ndarray | None) -> None:
         shape, memory = (call.count, self.state_size), self.agent.state_size
@@ -225,6 +269,12 @@ class Policy:
             call.fields[PREVIOUS_ACTION][:] = state[:, memory:]
 
     def batch_shape(self, observation: Any) -> tuple[int, ...]:
+        if self._layout.observations.structures:
+            is_list = isinstance(observation, list | tuple | np.ndarray) and len(observation)
+            space = self.observation_space
+            if is_list and not is_one_value(space, observation):
+                return (len(observation),) if is_one_value(space, observation[0]) else ()
+            return ()
         part = self._layout.observations.parts[0]
         if type(observation) is np.ndarray and observation.shape == self.observation_space.shape:
             return ()

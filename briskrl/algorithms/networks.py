@@ -24,8 +24,9 @@ from briskrl.networks.encoders import (
     UserEncoder,
     build_encoder,
 )
+from briskrl.networks.entities import EntitySizes
 from briskrl.networks.layers import initialize_as_pytorch, mlp
-from briskrl.networks.normalizers import ObservationNormalizer, RewardNormalizer
+from briskrl.networks.normalizers import ObservationNormalizer, RewardNormalizer, set_normalizers
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.noise import Noise
 
@@ -52,6 +53,8 @@ class NetworkOptions:
     obs_clip: float | None = None
     reward_clip: float | None = None
     normalize_epsilon: float = 0.0
+    entity_size: int = 64
+    graph_layers: int = 3
 
     @classmethod
     def of(cls, network: Mapping[str, Any]) -> "NetworkOptions":
@@ -62,7 +65,8 @@ class NetworkOptions:
         setting = self.encoder
         if is_second and isinstance(setting, nn.Module):
             setting = copy.deepcopy(setting)
-        encoder = build_encoder(layout.observations, setting)
+        sizes = EntitySizes(self.entity_size, self.graph_layers)
+        encoder = build_encoder(layout.observations, setting, sizes)
         if not self.orthogonal_init and isinstance(encoder, Encoder):
             initialize_as_pytorch(encoder)
         return encoder
@@ -95,14 +99,10 @@ class OffPolicyAgent(Agent):
         self.obs_normalizer = self.reward_normalizer = None
         if options.normalize_obs and size:
             self.obs_normalizer = ObservationNormalizer(size, options.obs_clip, epsilon)
+        if options.normalize_obs and layout.observations.sets:
+            self.set_normalizers = set_normalizers(layout.observations, options.obs_clip, epsilon)
         if options.normalize_reward:
             self.reward_normalizer = RewardNormalizer(clip=options.reward_clip, epsilon=epsilon)
-
-    def normalize(self, observations: Observations) -> Observations:
-        """Return the observations as the networks and the target networks take them."""
-        if self.obs_normalizer is None:
-            return observations
-        return {**observations, "vector": self.obs_normalizer(observations["vector"])}
 
 
 @contextmanager

@@ -16,6 +16,11 @@ def check_agent(agent: Agent) -> None:
     """Raise if an output has the wrong shape, and name options that its distribution ignores."""
     if type(agent) is Agent:
         return
+    if agent.layout.choosing and not _picks_elements(agent):
+        raise UserError(
+            "choose_from needs an agent that scores each element, as PPO's does through its"
+            f" chooser. {type(agent).__name__} has an output for each position."
+        )
     name, kind = type(agent).__name__, getattr(agent, "policy_kind", None)
     chosen = kind.chosen() if kind else []
     try:
@@ -39,6 +44,22 @@ def check_agent(agent: Agent) -> None:
     is_scaled = kind and (kind.action_distribution == "squashed" or agent.action_scale is not None)
     if is_scaled and _has_own_distribution(copied):
         notify(f"{name} builds its own distribution, which is neither squashed nor scaled for it.")
+
+
+def _picks_elements(agent: Agent) -> bool:
+    """Whether it acts on a set with more room than it was built for."""
+    larger = agent.layout.with_capacities({k: x + 1 for k, x in agent.layout.capacities.items()})
+    if isinstance(agent, Agent) and type(agent).build_distribution is not Agent.build_distribution:
+        return False
+    fields = {name: torch.from_numpy(field[None]) for name, field in larger.example().items()}
+    try:
+        with torch.no_grad(), separate_randomness(0):
+            state, starts = torch.zeros(1, agent.state_size), torch.ones(1, dtype=torch.bool)
+            policy = cpu_copy(agent)(fields, state, starts)[0]
+            policy.log_prob(torch.tensor([[larger.actions.logits - 1.0]]))
+    except (RuntimeError, IndexError, AttributeError):
+        return False
+    return True
 
 
 def _has_own_distribution(copied: Agent) -> bool:

@@ -60,6 +60,7 @@ from briskrl.games.learners import one_learner
 from briskrl.games.views import SavedPolicyEnvs
 from briskrl.interfaces import Sampler
 from briskrl.learner import Learner
+from briskrl.networks.normalizers import normalizers_of
 from briskrl.policies import Parts, Policies
 from briskrl.ppo import PPOLearner
 from briskrl.replay.buffer import ReplayBuffer
@@ -379,8 +380,8 @@ def build_agent(
             " your own, return super().build_agent(encoder=module), or subclass"
             " briskrl.agents.Agent."
         )
-    if router.config["freeze_normalizer"] and agent.obs_normalizer is not None:
-        agent.obs_normalizer.is_frozen = True
+    for normalizer in normalizers_of(agent).values() if router.config["freeze_normalizer"] else ():
+        normalizer.is_frozen = True
     move_module(agent, device)
     return agent
 

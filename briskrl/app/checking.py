@@ -39,6 +39,7 @@ from briskrl.errors import (
 )
 from briskrl.games.lineup import Lineup
 from briskrl.games.parts import GamePolicies
+from briskrl.spaces.sets import TooManyElements
 from briskrl.storage.folder import METRICS, Summary, read_rows
 
 _TRIAL_SECONDS = 0.5  # of stepping, in each rollout of the trial run
@@ -58,6 +59,8 @@ def check(router: Router) -> Summary:
         with quietly(), redirect_stdout(io.StringIO()):
             found += _examine(router)  # what it has yielded stays, if it raises
     except UserError as error:
+        if isinstance(error, TooManyElements) and error.wanted:
+            raise  # the check begins again, with more room
         found.append(Finding("error", "training", str(error)))
     for level, topic, text in found:
         lines = [line for each in text.splitlines() for line in textwrap.wrap(each, 76)]

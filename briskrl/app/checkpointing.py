@@ -36,7 +36,7 @@ from briskrl.storage.chunks import BUFFER
 from briskrl.storage.folder import CHECKPOINT
 from briskrl.storage.probes import make_probes
 
-_SAME_ON_ALL_RANKS = {"agent", "optimizer", "layout", "ranks", "provenance", "older"}
+_SAME_ON_ALL_RANKS = {"agent", "optimizer", "ranks", "provenance", "older"}
 _SAME_ON_ALL_RANKS |= {"game", "policies", "opponents"}
 
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from briskrl.app.code import describe_environment
 from briskrl.app.hooks import is_overridden, parameters, signatures
+from briskrl.app.room import room_for
 from briskrl.app.routing import Config, HookCall, Router
 from briskrl.curricula.builtin import adaptive, staged
 from briskrl.curricula.saving import saved_tasks
@@ -41,12 +42,13 @@ _HOOKS_THAT_SEE_EPISODES = (
 )
 
 
-def encoding(router: Router) -> Encoding:
+def encoding(router: Router, evaluating: bool = False) -> Encoding:
     # Only the user's own code can read an array in an info.
     is_read = any(is_overridden(router.owner, hook) for hook in _HOOKS_THAT_SEE_EPISODES)
     config = router.config
     return router.build(
         Encoding,
+        room=room_for(router, evaluating),
         keeps_goal_infos=config["replay_buffer_hindsight"] and config["replay_buffer_check_goals"],
         images=images_for(router.arguments("build_agent")["encoder"]),
         keeps_large_infos=is_read
@@ -69,7 +71,7 @@ def vectorized(
     if evaluating:
         how = router.build(how.for_evaluation)
     factory = task_variant(router, task, evaluating, num_envs=how.num_envs)
-    return vectorize(factory, derive_seed(seed, evaluating), encoding(router), how)
+    return vectorize(factory, derive_seed(seed, evaluating), encoding(router, evaluating), how)
 
 
 def _guess_worker_side_steps(config: Config) -> int:
@@ -176,7 +178,7 @@ def _make(router: Router, task: object, evaluating: bool) -> Envs:
         built = router.call(
             "make_vec_envs", evaluating=evaluating, task=task, curriculum_setting=setting
         )
-        return adapt(built, encoding(router), seed)
+        return adapt(built, encoding(router, evaluating), seed)
 
 
 def user_code_receives(router: Router, name: str) -> bool:

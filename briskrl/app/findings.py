@@ -13,7 +13,7 @@ from briskrl.app.routing import Config
 from briskrl.envs.contract import UNSEEDED, Envs
 from briskrl.sampling.checks import require_finite
 from briskrl.spaces.layout import Layout
-from briskrl.spaces.observations import Fields
+from briskrl.spaces.parts import Fields
 from briskrl.spaces.tree import dotted
 
 _SECONDS, _MOST_STEPS, _FEWEST_STEPS = 2.0, 5000, 8

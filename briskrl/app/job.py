@@ -14,6 +14,7 @@ from briskrl.app.progress import Progress
 from briskrl.app.provenance import describe_trainer
 from briskrl.app.ranks import open_folder
 from briskrl.app.resuming import progress_so_far, refuse_another_run
+from briskrl.app.room import with_room
 from briskrl.app.routing import Config, Router
 from briskrl.app.signals import Signals
 from briskrl.backends.checks import Checks
@@ -27,6 +28,7 @@ from briskrl.settings import hydra_job
 from briskrl.settings.layers import nest_by_name
 from briskrl.settings.resume_command import mark_saved
 from briskrl.settings.yaml_files import dump_yaml
+from briskrl.spaces.sets import Room, TooManyElements
 from briskrl.state import State
 from briskrl.storage.files import write_atomically
 from briskrl.storage.folder import (
@@ -104,10 +106,12 @@ class Job:
                     self.folder.write_summary(self.folder.resume.state["summary"])
                     raise
                 cause = self._cause_of(error)
-                status = "interrupted" if isinstance(cause, Interrupted) else "failed"
+                goes_on = self._will_make_room(cause)
+                status = "interrupted" if goes_on or isinstance(cause, Interrupted) else "failed"
                 if save:
                     self._save_on_the_way_out(save, cause)
-            if self.folder.saved_frames is not None and self.process.group.rank == 0:
+            is_saved = self.folder.saved_frames is not None and self.process.group.rank == 0
+            if is_saved and not goes_on:
                 mark_saved(cause, self.folder.path)
                 notify(
                     f"{status}, and saved at {self.folder.saved_frames:,} frames. To resume, run it"
@@ -124,6 +128,15 @@ class Job:
             if cause is error:
                 raise
             raise cause from error
+
+    def _will_make_room(self, cause: BaseException) -> bool:
+        """See room.py. One rank cannot make the others start again."""
+        if not isinstance(cause, TooManyElements):
+            return False
+        cause.log_dir = self.folder.path
+        if self.process.group.size > 1:
+            cause.wanted = None
+        return cause.wanted is not None
 
     def _record(self, error: BaseException) -> None:
         text = f"{error}\n" if isinstance(error, UserError) else traceback.format_exc()
@@ -183,6 +196,8 @@ def open_job(router: Router) -> Iterator[Job]:
         router = router.replace(log_dir=_folder_for(config["log_dir"], config["mode"]))
         shared_folder = router.config["log_dir"]
         router, folder = stack.enter_context(open_folder(router, group, settings))
+        if folder.resume:
+            router = with_room(router, Room(folder.resume.state["layout"]["capacities"]))
         trainers = hydra_job.jobs_on_this_machine() * ranks_on_this_machine()
         stack.enter_context(shared_among(trainers))
         process = Process(group, stack.enter_context(Signals()), resources=stack)

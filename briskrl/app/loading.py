@@ -12,7 +12,7 @@ from briskrl.app.own_settings import stored_run
 from briskrl.app.routing import Router
 from briskrl.envs.contract import Identity
 from briskrl.errors import Mismatch, notify
-from briskrl.networks.normalizers import CLIP
+from briskrl.networks.normalizers import CLIP, normalizers_of
 from briskrl.settings.options import AGENT, START
 from briskrl.settings.yaml_files import stored
 from briskrl.spaces.layout import Layout
@@ -100,8 +100,8 @@ def start_agent_from(agent: Agent, state: State, router: Router, env: Identity |
         notify(
             "the bounds of the actions have changed, and the policy is stretched to the new ones."
         )
-    if "obs_clip" in router.given and agent.obs_normalizer is not None:
-        agent.obs_normalizer.clip.fill_(config["obs_clip"] or CLIP)  # it is among the weights
+    for normalizer in normalizers_of(agent).values() if "obs_clip" in router.given else ():
+        normalizer.clip.fill_(config["obs_clip"] or CLIP)  # it is among the weights
 
     is_new = config["log_std_init"] != state["settings"].get("log_std_init", 0)
     if log_std is not None and (config["reset_std"] or is_new):

@@ -21,6 +21,7 @@ from briskrl.spaces.layout import Layout
 # More threads, and a GPU, are faster from this many multiply-adds in a minibatch's largest layer.
 _WORK_FOR_THREADS = 256 * 256 * 256
 _WORK_FOR_CUDA = 512 * 512 * 512
+_BYTES_PER_FEATURE = 64  # of an element: its values and gradients, in all layers
 _BYTES_PER_PARAMETER = 16  # the weight, its gradient and Adam's two moments
 
 
@@ -45,8 +46,12 @@ def claim_device(
     if config["recurrent"]:
         layers += [4 * config["recurrent_size"] * (inputs + config["recurrent_size"])] * 2
     is_large = observations.images or config["encoder"] not in ("auto", "mlp")
-    work = float("inf") if is_large else batch_size * max(layers, default=0)
+    of_sets = sum(each.capacity for each in observations.sets) * config["entity_size"]
+    largest = max(*layers, of_sets * config["entity_size"], 0)
+    work = float("inf") if is_large else batch_size * largest
     device = choose_device(config["device"], work, simulators)
+    needed = batch_size * of_sets * _BYTES_PER_FEATURE
+    require_memory(needed, "A minibatch of these sets", "minibatch_size or entity_size", device)
     require_memory(sum(layers) * _BYTES_PER_PARAMETER, "The network", "its sizes", device)
     job.process.resources.enter_context(job.router.build(_thread_settings, work=work))
     job.process.resources.enter_context(separate_randomness(derive_seed(config["seed"], "run")))

@@ -36,6 +36,7 @@ class Router:
             of the hooks whose built-in version has run.
         called: the hooks of which any version has run.
         passed: the keys for which an override has given the built-in version a value of its own.
+        room: the capacities that sets have needed so far, in training (False) and in evaluation.
     """
 
     schema: Schema
@@ -47,6 +48,7 @@ class Router:
     taken: set[str] = field(default_factory=set)
     called: set[str] = field(default_factory=set)
     passed: dict[str, object] = field(default_factory=dict)
+    room: Mapping[bool, Mapping[str, int]] = field(default_factory=dict)
 
     @property
     def owner(self) -> type:

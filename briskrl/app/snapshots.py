@@ -15,6 +15,7 @@ from briskrl.backends.checks import StaleSteps
 from briskrl.envs.contract import WorkerLost
 from briskrl.errors import Interrupted
 from briskrl.rollouts import Array, numpy_if_cpu
+from briskrl.spaces.sets import TooManyElements
 from briskrl.state import State
 from briskrl.storage.folder import CHECKPOINT
 
@@ -116,10 +117,10 @@ class Snapshots:
             if isinstance(cause, StaleSteps)
             else self._latest(was_sudden)
         )
-        if state is None or not (state["frames"] or was_sudden):
-            return (
-                None  # a run that fails at once has nothing to keep, and may be given new settings
-            )
+        goes_on = was_sudden or (isinstance(cause, TooManyElements) and cause.wanted)
+        # A run that fails at once has nothing to keep, and may be given new settings.
+        if state is None or not (state["frames"] or goes_on):
+            return None
         self._checkpointer.roll_back(state)
         path = run.log_dir / CHECKPOINT
         if state["frames"] != job.folder.saved_frames:

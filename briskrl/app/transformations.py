@@ -6,6 +6,7 @@ import numpy as np
 
 from briskrl.agents import Agent
 from briskrl.envs.contract import Identity
+from briskrl.networks.normalizers import normalizers_of
 from briskrl.spaces.tree import dotted
 
 
@@ -15,9 +16,13 @@ def transformations(agent: Agent, env: Identity) -> Iterator[str]:
         yield f"it is under {', '.join(env.wrappers)}"
     if observations.ignored:
         yield f"left out of the observation: {', '.join(map(dotted, observations.ignored))}"
-    if hidden := [dotted(part.path) for part in observations.parts if part.critic_only]:
+    if hidden := [dotted(part.path) for part in observations.every_part if part.critic_only]:
         yield f"only the critic sees {', '.join(hidden)}"
-    if agent.obs_normalizer is not None:
+    for each in observations.sets:
+        yield f"{each.name} is padded to {each.capacity:,} elements"
+    if choosing := agent.layout.choosing:
+        yield f"the action picks one of {choosing.elements.name}"
+    if normalizers_of(agent):
         yield "observations are normalised"
     if any(part.space.dtype == np.uint8 for part in observations.images):
         yield "images are scaled"

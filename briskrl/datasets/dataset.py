@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from briskrl.spaces.layout import Layout
-from briskrl.spaces.observations import Fields
+from briskrl.spaces.parts import Fields
 
 _MOST_HELD_OUT = 5000  # steps, since their loss is computed in every round
 

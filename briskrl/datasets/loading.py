@@ -16,7 +16,8 @@ from briskrl.datasets.dataset import Dataset
 from briskrl.datasets.minari_files import MinariReader
 from briskrl.errors import UserError, notify_once
 from briskrl.spaces.layout import Layout
-from briskrl.spaces.observations import MASK_KEY, PREVIOUS_ACTION, Fields, Part
+from briskrl.spaces.observations import MASK_KEY, PREVIOUS_ACTION
+from briskrl.spaces.parts import Fields, Part
 from briskrl.spaces.tree import Space, choices, dotted, is_text, leaves, pick
 from briskrl.spaces.values import check_bytes
 
@@ -47,6 +48,8 @@ def load_dataset(
         require_room: it gets the bytes that will be needed, before any are allocated.
         expected: None, to check nothing about its episodes.
     """
+    if parts is None:
+        layout.refuse_sets("A dataset")
     try:
         file = open_arrays(Path(name).expanduser(), require_room)
         reader: Reader = (

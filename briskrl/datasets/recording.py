@@ -8,7 +8,8 @@ from gymnasium import spaces
 from briskrl.datasets.contract import Episodes, Nested
 from briskrl.envs.contract import Ending, Envs
 from briskrl.spaces.layout import Layout
-from briskrl.spaces.observations import MASK_KEY, Fields, Part
+from briskrl.spaces.observations import MASK_KEY
+from briskrl.spaces.parts import Fields, Part
 from briskrl.spaces.tree import Path, Space, assemble, leaves
 
 Texts = Mapping[tuple[int, ...], str]  # by their tokens
@@ -17,6 +18,7 @@ _NOTHING = spaces.Discrete(1)
 
 def recorded_space(layout: Layout) -> Space:
     """Return the observation space, in which a part that no agent can read is always 0."""
+    layout.refuse_sets("mode=record")
     kept = {part.path for part in layout.observations.parts}
     if layout.mask_in_observation:
         kept.add((MASK_KEY,))

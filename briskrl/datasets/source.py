@@ -13,7 +13,7 @@ from briskrl.distributed import ranks_on_this_machine
 from briskrl.envs.contract import Envs
 from briskrl.errors import Mismatch, UserError, counted, notify
 from briskrl.memory import require_memory
-from briskrl.spaces.observations import Part
+from briskrl.spaces.parts import Part
 from briskrl.state import State
 
 

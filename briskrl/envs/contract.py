@@ -17,7 +17,9 @@ from numpy.typing import DTypeLike
 from briskrl.episodes import Info, Score
 from briskrl.errors import UserError
 from briskrl.spaces.layout import Layout
-from briskrl.spaces.observations import PREVIOUS_ACTION, Fields
+from briskrl.spaces.observations import PREVIOUS_ACTION
+from briskrl.spaces.parts import Fields
+from briskrl.spaces.sets import TooManyElements
 from briskrl.spaces.tree import Space
 from briskrl.state import State
 
@@ -124,8 +126,8 @@ class Buffers:
         """Store a final observation. If a terminal one is invalid, the one before replaces it."""
         try:
             write(row, observation)
-        except UserError:
-            if not terminated:
+        except UserError as error:
+            if not terminated or isinstance(error, TooManyElements):
                 raise
             self.keep_as_final(row)
 
@@ -168,6 +170,8 @@ class EnvFailure(UserError):
     @classmethod
     def caused_by(cls, error: BaseException, envs: Sequence[int], doing: str) -> "EnvFailure":
         """Describe an exception with the traceback of the user's own code."""
+        if isinstance(error, TooManyElements):  # which is not the environment's failure
+            raise error
         if isinstance(error, UserError):
             return cls(envs, error.cause if isinstance(error, EnvFailure) else str(error))
         report = traceback.TracebackException.from_exception(error)

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from briskrl.envs.wrapping import GymEnv
 from briskrl.errors import UserError
+from briskrl.spaces.sets import is_set
 from briskrl.spaces.tree import Path, Space, assemble, dotted, leaves
 
 Padding = str | Sequence[float] | Mapping[str, Any]  # the config's `frame_padding`
@@ -23,6 +24,8 @@ def numbers_by_key(padding: Padding) -> Mapping[str, Any]:
 
 
 def stack_frames(env: GymEnv, count: int, padding: Padding) -> GymEnv:
+    if any(is_set(leaf) for _, leaf in leaves(env.observation_space)):
+        raise UserError("frame_stack cannot stack a Sequence or a Graph. Give recurrent=true.")
     size = sum(math.prod(leaf.shape or ()) for _, leaf in leaves(env.observation_space))
     if size * count > _LARGEST_STACK:
         raise UserError(

@@ -8,7 +8,8 @@ import numpy as np
 from briskrl.episodes import SUCCESS_KEYS, SUM, Info, is_success
 from briskrl.errors import warn
 from briskrl.spaces.layout import Layout
-from briskrl.spaces.observations import MASK_KEY, Fields
+from briskrl.spaces.observations import MASK_KEY
+from briskrl.spaces.parts import Fields
 from briskrl.spaces.values import as_array, as_number, is_tensor
 
 _LARGE_BYTES = 2**14

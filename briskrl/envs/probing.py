@@ -109,7 +109,7 @@ def trace(
         for step in range(steps):
             if meanwhile and step < 2:
                 meanwhile()
-            mask = buffers.observations["mask"][:1] if envs.layout.masked else None
+            mask = buffers.observations["mask"][:1] if envs.layout.has_mask else None
             actions[:1] = envs.layout.actions.draw_at_random(generator, 1, mask)
             endings = envs.step(actions)
             if envs.seeds_each and any(ending.void for ending in endings):

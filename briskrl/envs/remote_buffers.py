@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from briskrl.envs.contract import Buffers, Ending
-from briskrl.spaces.observations import Fields
+from briskrl.spaces.parts import Fields
 
 
 class Inputs(NamedTuple):

@@ -27,14 +27,17 @@ from briskrl.envs.identity import identify, is_from
 from briskrl.envs.infos import merger, note_step_infos, plain_info, warn_of_late_mask
 from briskrl.envs.make import EnvFactory, seeding_is_costly
 from briskrl.envs.scores import score_in
+from briskrl.envs.sizing import with_room
 from briskrl.envs.threads import Threads
 from briskrl.envs.variants import EnvSlot, Variant, constructor_seed
 from briskrl.envs.wrapping import GymEnv, owner_of
 from briskrl.episodes import Info, Score
 from briskrl.errors import UserError, notify_once
 from briskrl.seeding import derive_seed
+from briskrl.spaces.choosing import of_any_size
 from briskrl.spaces.layout import Encoding, KeptInfo, Layout
 from briskrl.spaces.observations import INFO, MASK_KEY, UNSUPPORTED
+from briskrl.spaces.parts import Fields
 from briskrl.spaces.resolution import watching
 from briskrl.spaces.tree import Space, comparison_key, leaves, undeclared_keys
 from briskrl.spaces.values import as_flag, as_number
@@ -135,6 +138,10 @@ class Shard:
                 observe_previous_action=False,
             )
         layout = Layout(*_spaces(slot.env), encoding, offers_masks)
+        if layout.observations.sets:
+            with blaming(self.indices[0], "in step or reset"):
+                layout, latest = with_room(layout, slot, derive_seed(self._seed, "sizes"))
+            self._probed = latest or self._probed
         return Traits(layout, identity, seeding_is_costly(slot.env))
 
     def _goal_infos(self, slot: EnvSlot) -> tuple[KeptInfo, ...]:
@@ -153,13 +160,13 @@ class Shard:
         self._write_final = layout.observations.writer(self._buffers.final)
         self._merge_info = merger(layout.encoding.success_rule)
         self._kept_infos = layout.encoding.kept_infos
-        self._has_side_fields = bool(layout.masked or self._kept_infos or buffers.extras)
+        self._has_side_fields = bool(layout.has_mask or self._kept_infos or buffers.extras)
         self._bootstraps = _bootstraps(self.envs[0], layout.encoding)
         self._checks_keys = layout.encoding.ignore_keys != UNSUPPORTED
         is_game = isinstance(self.envs[0], GameAsEnv)
         if 0 in self.indices and layout.observations.vector_size and not is_game:
             self._write = watching(self._write, layout.observations, self._write_plainly)
-        if layout.masked:
+        if layout.has_mask:
             self._buffers.final["mask"][:] = True
         for index, slot in zip(self.indices, self._slots, strict=True):
             with blaming(index, "while being built"):
@@ -171,6 +178,8 @@ class Shard:
     def _check_spaces(self, env: GymEnv) -> None:
         ours = self._layout.observation_space, self._layout.action_space
         for theirs, expected, is_action in zip(_spaces(env), ours, (False, True), strict=True):
+            if self._layout.choosing:  # a task may have more elements, and so more choices
+                theirs, expected = (of_any_size(each, is_action) for each in (theirs, expected))
             if comparison_key(theirs, is_action) != comparison_key(expected, is_action):
                 raise UserError(f"its space {theirs} differs from the first one's, {expected}.")
 
@@ -258,16 +267,17 @@ class Shard:
             self._probed = None
         if self._observes_actions:
             self._buffers.forget_actions(row)
-        if self._layout.masked:
+        if self._layout.has_mask:
             self._write_mask(row, observation, info)
 
     def _play_out(self, row: int) -> bool:
         """Play the episode in progress at random. Tell whether it has come to an end."""
         slot, layout, generator = self._slots[row], self._layout, np.random.default_rng(0)
-        if row == 0 and self._probed and layout.masked:
+        if row == 0 and self._probed and layout.has_mask:
+            self._write(row, self._probed[0])
             self._write_mask(row, *self._probed)
         for _ in range(_LONGEST_PLAY_OUT):
-            mask = self._buffers.observations["mask"][row, None] if layout.masked else None
+            mask = self._buffers.observations["mask"][row, None] if layout.has_mask else None
             (action,) = self._decode(layout.actions.draw_at_random(generator, 1, mask))
             try:
                 observation, _, terminated, truncated, info = five_values(slot.env.step(action))
@@ -275,7 +285,8 @@ class Shard:
                 return False  # the caller has the first cause
             if as_flag(terminated, "terminated") or as_flag(truncated, "truncated"):
                 return True
-            if layout.masked:
+            if layout.has_mask:
+                self._write(row, observation)
                 self._write_mask(row, observation, info)
         return False
 
@@ -335,8 +346,9 @@ class Shard:
         self._buffers.write_final(self._write_final, row, observation, terminated)
         if self._kept_infos:
             write_info(self._kept_infos, info or {}, self._buffers.final[INFO][row])
-        if self._layout.masked and not terminated:  # a Q-function bootstraps from the legal choices
-            self._buffers.write_final_mask(row, partial(self._mask, row, observation, info or {}))
+        if self._layout.has_mask and not terminated:  # a Q-function bootstraps from legal choices
+            read = partial(self._mask, self._buffers.final, row, observation, info or {})
+            self._buffers.write_final_mask(row, read)
         warn_of_late_mask(self._layout, seen)
         slot.is_in_episode, keeper = False, slot.scorekeeper
         if keeper is None:
@@ -356,7 +368,7 @@ class Shard:
         return Ending(index, terminated, seen, score=score, game_goes_on=score is None)
 
     def _write_side_fields(self, row: int, observation: Any, info: Info) -> None:
-        if self._layout.masked:
+        if self._layout.has_mask:
             self._write_mask(row, observation, info)
         if self._kept_infos:
             write_info(self._kept_infos, info, self._buffers.observations[INFO][row])
@@ -364,16 +376,16 @@ class Shard:
             note_step_infos(self._buffers.extras, row, self._infos[row], info)
 
     def _write_mask(self, row: int, observation: Any, info: Info) -> None:
-        self._buffers.observations["mask"][row] = self._mask(row, observation, info)
+        fields = self._buffers.observations
+        fields["mask"][row] = self._mask(fields, row, observation, info)
 
-    def _mask(self, row: int, observation: Any, info: Info) -> np.ndarray:
-        if self._layout.mask_in_observation:
-            mask = observation[MASK_KEY]
-        elif (masker := self._slots[row].masker) is not None:
-            mask = masker.action_masks()
-        elif (mask := info.get(MASK_KEY)) is None:
-            raise UserError(f"its info has no {MASK_KEY!r}, though it had at the first reset.")
-        return self._layout.read_mask(mask)
+    def _mask(self, fields: Fields, row: int, observation: Any, info: Info) -> np.ndarray:
+        """`fields` has the observation already."""
+        layout, slot = self._layout, self._slots[row]
+        mask = slot.mask(layout, observation, info) if layout.masked else None
+        if layout.choosing:
+            return layout.choosing.mask_for(fields, row, mask, slot.choices)
+        return layout.read_mask(mask)
 
     def replay(self, actions: Sequence[np.ndarray | None]) -> list[bool]:
         """Reset and repeat each environment's actions. Tell which episodes are still going."""

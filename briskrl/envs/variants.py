@@ -17,6 +17,8 @@ from briskrl.envs.wrapping import GymEnv, layers, owner_of
 from briskrl.episodes import Info
 from briskrl.errors import UserError
 from briskrl.seeding import derive_seed
+from briskrl.spaces.layout import Layout
+from briskrl.spaces.observations import MASK_KEY
 from briskrl.state import State, Stateful
 
 _KEPT = 8  # built environments per slot. A curriculum may go back to any of its tasks
@@ -165,6 +167,21 @@ class EnvSlot:
         self._used.add(self._key)
         self.is_in_episode = True
         return with_info(result, self.env.observation_space)
+
+    def mask(self, layout: Layout, observation: Any, info: Info) -> object:
+        """Return the action mask as the environment gives it."""
+        if layout.mask_in_observation:
+            return observation[MASK_KEY]
+        if self.masker is not None:
+            return self.masker.action_masks()
+        if (mask := info.get(MASK_KEY)) is None:
+            raise UserError(f"its info has no {MASK_KEY!r}, though it had at the first reset.")
+        return mask
+
+    @property
+    def choices(self) -> int:
+        """How many its Discrete action space has now."""
+        return int(getattr(self.env.action_space, "n", 0))
 
     def abandon_game(self) -> None:
         """Make the next reset a real one, though the game has lives left."""

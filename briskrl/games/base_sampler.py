@@ -14,7 +14,7 @@ from briskrl.sampling.base import BaseSampler
 from briskrl.sampling.collector import Collector, StepEnvs
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.unroll import EpisodeEnd, Unroll
-from briskrl.spaces.observations import Fields
+from briskrl.spaces.parts import Fields
 
 
 def require_finite(record: GameRecord, rows: np.ndarray) -> None:

@@ -113,7 +113,9 @@ class GamePolicies(Policies):
         record, frames = self.lineup.record, FRAMES
         if not record.is_turn_based:
             frames = min(FRAMES, _MOST_WARM_UP_MOVES // len(record.agents))
-        rows = random_steps(self.envs, scheduler, True, lambda x: require_finite(record, x), frames)
+        rows = random_steps(
+            self.envs, scheduler, True, lambda x: require_finite(record, x["vector"]), frames
+        )["vector"]
         for name, normalizer in waiting.items():
             seats = self.lineup.policies[name]
             vectors = seats.read_some(rows, *np.nonzero(rows[:, record.acting][:, seats.members]))

@@ -20,7 +20,7 @@ from briskrl.envs.games.seats import OBSERVATION, SEAT, STATE, Seats, seat_codes
 from briskrl.errors import UserError, did_you_mean
 from briskrl.games.search_rollouts import evaluating
 from briskrl.policy import Policy
-from briskrl.spaces.observations import Fields
+from briskrl.spaces.parts import Fields
 from briskrl.spaces.tree import leaves, pick
 from briskrl.spaces.values import as_array
 from briskrl.state import State

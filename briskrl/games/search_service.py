@@ -9,7 +9,7 @@ from briskrl.envs.games.search import Evaluate, Evaluation, Search, SearchResult
 from briskrl.envs.games.seats import Seats
 from briskrl.envs.services import Server, Service
 from briskrl.envs.shard import blaming
-from briskrl.spaces.observations import Fields
+from briskrl.spaces.parts import Fields
 
 if TYPE_CHECKING:
     from briskrl.backends.tape.chunked import PortableChunked

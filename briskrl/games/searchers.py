@@ -15,7 +15,7 @@ from briskrl.envs.pool import Arguments, Pool, WorkerReplaced
 from briskrl.envs.worker import Worker
 from briskrl.games.search_rollouts import evaluating
 from briskrl.games.search_service import ShardSearch
-from briskrl.spaces.observations import Fields
+from briskrl.spaces.parts import Fields
 
 if TYPE_CHECKING:
     from briskrl.backends.tape.chunked import PortableChunked

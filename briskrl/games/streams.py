@@ -13,7 +13,8 @@ from torch import Tensor
 from briskrl.interfaces import Actor
 from briskrl.rollouts import RolloutStorage, numpy_if_cpu
 from briskrl.sampling.collector import ActionsNotFinite
-from briskrl.spaces.observations import PREVIOUS_ACTION, Fields
+from briskrl.spaces.observations import PREVIOUS_ACTION
+from briskrl.spaces.parts import Fields
 from briskrl.state import State
 
 _OF_ACTOR = ("actions", "log_probs", "values")

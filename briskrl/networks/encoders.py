@@ -1,8 +1,8 @@
 """Encoders turn an observation's fields into the actor's features and the critic's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,10 +11,13 @@ from torch import Tensor, nn
 from briskrl.devices import to_device
 from briskrl.errors import UserError, did_you_mean
 from briskrl.imports import instantiate, locate, named_by
+from briskrl.networks.entities import Elements, EntitySizes, Graph, SetEncoder, read_sets
 from briskrl.networks.images import IMAGE_ENCODERS, FlatImage, ImageEncoder, channels_first
+from briskrl.networks.layers import one_hot
 from briskrl.networks.side_inputs import side_inputs
-from briskrl.spaces.observations import Images, ObservationLayout, Part
-from briskrl.spaces.tree import dotted
+from briskrl.spaces.observations import Images, ObservationLayout
+from briskrl.spaces.parts import Part
+from briskrl.spaces.tree import Path, dotted
 
 BUILT_IN = ("auto", "mlp", *IMAGE_ENCODERS)
 Observations = dict[str, Tensor]
@@ -40,27 +43,27 @@ def check_encoder(encoder: EncoderSetting) -> EncoderSetting:
     return encoder.lower()
 
 
-def build_encoder(layout: ObservationLayout, encoder: EncoderSetting) -> "Encoder | UserEncoder":
+def build_encoder(
+    layout: ObservationLayout, encoder: EncoderSetting, sizes: EntitySizes = EntitySizes()
+) -> "Encoder | UserEncoder":
     if isinstance(encoder, str) and encoder in BUILT_IN:
         if encoder in IMAGE_ENCODERS and not layout.images:
             raise UserError(
                 f"encoder={encoder} needs an image, and no part of {layout.space} is stored as one."
                 " The config's own `encoder` decides which are, and not what a hook passes on."
             )
-        return Encoder(layout, encoder)
+        return Encoder(layout, encoder, sizes)
     if isinstance(encoder, dict):
         target = encoder.get("_target_", "")
         factory = locate(target) if isinstance(target, str) else target
         offered = named_by(factory, {"observation_space": layout.space})
-        return UserEncoder(layout, instantiate({**offered, **encoder}))
+        return UserEncoder(layout, instantiate({**offered, **encoder}), sizes)
     factory = locate(encoder) if isinstance(encoder, str) else encoder
     if isinstance(factory, nn.Module):
-        return UserEncoder(layout, factory)
-    return UserEncoder(layout, factory(**named_by(factory, {"observation_space": layout.space})))
-
-
-def one_hot(index: Tensor, size: int) -> Tensor:
-    return torch.zeros(index.shape[0], size, device=index.device).scatter_(1, index.long(), 1.0)
+        return UserEncoder(layout, factory, sizes)
+    return UserEncoder(
+        layout, factory(**named_by(factory, {"observation_space": layout.space})), sizes
+    )
 
 
 def _brightest(part: Part) -> float | None:
@@ -68,9 +71,9 @@ def _brightest(part: Part) -> float | None:
 
 
 class Encoder(nn.Module):
-    """Joins the vector, the one-hot row, each image's features and any side inputs."""
+    """Joins the vector, the one-hot row, each image's features, any side inputs and each set's."""
 
-    def __init__(self, layout: ObservationLayout, kind: str) -> None:
+    def __init__(self, layout: ObservationLayout, kind: str, sizes: EntitySizes) -> None:
         super().__init__()
         self.layout = layout
         self.images = nn.ModuleDict()
@@ -91,25 +94,45 @@ class Encoder(nn.Module):
         if self.side:
             self.actor_size += self.side.actor_size
             self.critic_size += self.side.critic_size
+        self.sets = nn.ModuleList(
+            SetEncoder(each, self.critic_size if each.critic_only else self.actor_size, sizes)
+            for each in layout.structures
+        )
+        for each in cast(Iterable[SetEncoder], self.sets):
+            self.critic_size += each.size
+            self.actor_size += 0 if each.critic_only else each.size
 
     def forward(self, observations: Observations) -> tuple[Tensor, Tensor]:
         images = {name: image(observations[name]) for name, image in self.images.items()}
         actor_side, critic_side = self.side(observations) if self.side else ([], [])
-        critic = _join(observations, self.layout.critic_sizes, [*images.values(), *critic_side])
-        if self.actor_size == self.critic_size:
-            return critic, critic
-        public = [images[part.field] for part in self.layout.images if not part.critic_only]
-        return _join(observations, self.layout.actor_sizes, public + actor_side), critic
+        critic = [*_pieces(observations, self.layout.critic_sizes), *images.values(), *critic_side]
+        actor = critic
+        if self.actor_size != self.critic_size:
+            public = [images[part.field] for part in self.layout.images if not part.critic_only]
+            actor = _pieces(observations, self.layout.actor_sizes) + public + actor_side
+        pooled = [
+            each(observations, _context(critic if each.critic_only else actor))
+            for each in self.sets
+        ]
+        for_critic = _concatenate(critic + pooled)
+        if actor is critic:
+            return for_critic, for_critic
+        shown = [x for x, each in zip(pooled, self.sets, strict=True) if not each.critic_only]
+        return _concatenate(actor + shown), for_critic
 
 
-def _join(observations: Observations, sizes: tuple[int, int, int], others: list[Tensor]) -> Tensor:
+def _pieces(observations: Observations, sizes: tuple[int, int, int]) -> list[Tensor]:
     vector_size, index_size, one_hot_size = sizes
     pieces = []
     if vector_size:
         pieces.append(observations["vector"][:, :vector_size])
     if index_size:
         pieces.append(one_hot(observations["index"][:, :index_size], one_hot_size))
-    return _concatenate(pieces + others)
+    return pieces
+
+
+def _context(pieces: list[Tensor]) -> Tensor | None:
+    return _concatenate(pieces) if pieces else None
 
 
 def _concatenate(pieces: list[Tensor]) -> Tensor:
@@ -120,15 +143,18 @@ class UserEncoder(nn.Module):
     """Feeds a user's module float tensors shaped as the space is, and takes (batch, features).
 
     Text is embedded beside the module, unless that has `reads_text = True` and so takes tokens.
+    A Sequence comes as `Elements`, and a Graph as a `Graph`. One that only the critic sees is
+    encoded beside it.
     """
 
-    def __init__(self, layout: ObservationLayout, module: object) -> None:
+    def __init__(self, layout: ObservationLayout, module: object, sizes: EntitySizes) -> None:
         super().__init__()
         if not isinstance(module, nn.Module):
             raise UserError(f"encoder must build a torch.nn.Module, not {module!r}.")
         self.layout, self.module = layout, module
         has_only_text = all(part.field == "text" or part.critic_only for part in layout.parts)
-        reads_text = has_only_text or getattr(module, "reads_text", False)
+        self._sets = [each for each in layout.structures if not each.critic_only]
+        reads_text = (has_only_text and not self._sets) or getattr(module, "reads_text", False)
         beside = [part for part in layout.texts if part.critic_only or not reads_text]
         self._parts = [part for part in layout.parts if part not in beside]
         self.side = side_inputs(layout, beside)
@@ -136,13 +162,18 @@ class UserEncoder(nn.Module):
         device = next(chain(module.parameters(), module.buffers()), torch.zeros(0)).device
         if self.side:
             self.side.to(device)
+        hidden = (SetEncoder(each, 0, sizes) for each in layout.structures if each.critic_only)
+        self.sets = nn.ModuleList(hidden).to(device)
         example = {name: to_device(array, device) for name, array in layout.allocate(2).items()}
+        for each in layout.sets:
+            example[each.mask][:] = True
         was_training = module.training
         try:
             with torch.no_grad():
                 actor, critic = self.eval()(example)
         except KeyError as error:
             given = [dotted(part.path) for part in self._parts if not part.critic_only]
+            given += [dotted(each.path) for each in self._sets]
             raise UserError(
                 f"The encoder asks for {error}, and is given {', '.join(given)}. It gets neither"
                 " the action mask nor what only the critic sees."
@@ -153,7 +184,10 @@ class UserEncoder(nn.Module):
     def forward(self, observations: Observations) -> tuple[Tensor, Tensor]:
         parts = {part.path: self._read(part, observations) for part in self._parts}
         hidden = [parts.pop(part.path).flatten(1) for part in self._parts if part.critic_only]
-        inputs = parts[()] if () in parts else {dotted(path): x for path, x in parts.items()}
+        hidden += [each(observations, None) for each in self.sets]
+        given: dict[Path, Tensor | Elements | Graph] = {**parts}
+        given |= {each.path: read_sets(each, observations) for each in self._sets}
+        inputs = given[()] if () in given else {dotted(path): x for path, x in given.items()}
         features = self.module(inputs)
         if not isinstance(features, Tensor) or features.ndim != 2:
             got = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {
     "tanh": nn.Tanh,
@@ -59,3 +60,8 @@ def mlp(
     """Build hidden layers of these widths and a linear head, whose weights start at `gain`."""
     layers = hidden_layers(inputs, widths, activation, layer_norm)
     return layers.append(orthogonal(nn.Linear([inputs, *widths][-1], outputs), gain))
+
+
+def one_hot(index: Tensor, size: int) -> Tensor:
+    """Return rows of this size, with a 1 at each position that the last axis of `index` lists."""
+    return torch.zeros(*index.shape[:-1], size, device=index.device).scatter_(-1, index.long(), 1.0)

@@ -1,9 +1,15 @@
 """Running statistics for observations and rewards. They are buffers, saved with the agent."""
 
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from briskrl.distributed import ProcessGroup
+from briskrl.spaces.layout import Layout
+from briskrl.spaces.observations import ObservationLayout
 
 CLIP = 10.0
 _EPSILON = 1e-8
@@ -128,3 +134,37 @@ class RewardNormalizer(RunningMoments):
     def forward(self, rewards: Tensor) -> Tensor:
         scaled = rewards / self.unit
         return scaled if self._clip is None else scaled.clamp(-self._clip, self._clip)
+
+
+class Normalizing(Protocol):
+    """An agent. It may also have `set_normalizers`."""
+
+    layout: Layout
+    obs_normalizer: ObservationNormalizer | None
+
+
+def set_normalizers(layout: ObservationLayout, clip: float | None, epsilon: float) -> nn.ModuleList:
+    """Return one for each set whose elements have a Box."""
+    sizes = (each.vector_size for each in layout.sets if each.vector_size)
+    return nn.ModuleList(ObservationNormalizer(size, clip, epsilon) for size in sizes)
+
+
+def normalizers_of(agent: Normalizing) -> dict[str, ObservationNormalizer]:
+    """Return an agent's observation normalisers, by the field that each is for."""
+    found = {"vector": agent.obs_normalizer} if agent.obs_normalizer else {}
+    if of_sets := getattr(agent, "set_normalizers", None):
+        padded = (name for name, mask in agent.layout.observations.vectors.items() if mask)
+        found |= zip(padded, of_sets, strict=True)
+    return found
+
+
+def merge_observations(
+    agent: Normalizing,
+    read: Callable[[str], Tensor | np.ndarray],
+    group: ProcessGroup | None = None,
+) -> None:
+    """Add a batch to an agent's normalisers, without any padding. `read` gives a field by name."""
+    for name, normalizer in normalizers_of(agent).items():
+        samples, mask = torch.as_tensor(read(name)), agent.layout.observations.vectors.get(name)
+        samples = samples[torch.as_tensor(read(mask))] if mask else samples
+        normalizer.merge(samples.to(normalizer.mean.device), group)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from briskrl.spaces.actions import ActionLayout
-from briskrl.spaces.observations import PREVIOUS_ACTION, ObservationLayout, Part
+from briskrl.spaces.observations import PREVIOUS_ACTION, ObservationLayout
+from briskrl.spaces.parts import Part
 
 TEXT_FEATURES = 32
 

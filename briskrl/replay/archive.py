@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from briskrl.replay.ring import EXTRA, Ring
+from briskrl.spaces.sets import padded
 from briskrl.state import State
 from briskrl.storage.chunks import Chunk, Contents
 
@@ -92,7 +93,7 @@ class Archive:
             # A chunk from before an extra was given lacks it, or has an earlier one of its name.
             lacking = [EXTRA + name for name, since in extras_from.items() if (ends <= since).all()]
             for name in set(ring.columns).difference(lacking):
-                ring.put(name, ring.rows(positions[kept], envs[kept]), arrays[name][kept])
+                self._put(name, ring.rows(positions[kept], envs[kept]), arrays[name][kept])
             # An old chunk that is kept for one environment may lie before a gap in another's slots.
             # A larger ring has room for both sides, but only what follows the gap is whole.
             held_from = np.where(firsts > reached, np.maximum(firsts, oldest), held_from)
@@ -100,13 +101,17 @@ class Archive:
             reached = ends
             self._close(_Stretch(chunk, firsts, ends))
         for name, values in state["newest"].items():
-            ring.put(name, ring.rows(ring.heads, np.arange(len(ring.heads))), values)
+            self._put(name, ring.rows(ring.heads, np.arange(len(ring.heads))), values)
         if has_gaps:
             for firsts, ends in (*gaps, (np.maximum(reached, oldest), ring.heads)):
                 self._bridge(firsts, ends, state["newest"])
             held_from = oldest
             self._closed, self._ends = [], oldest  # slots have changed, so all is written anew
         ring.mark_drawable(held_from, held_from)
+
+    def _put(self, name: str, rows: np.ndarray, values: np.ndarray) -> None:
+        """A set may have had less room when it was saved."""
+        self._ring.put(name, rows, padded(values, self._ring.get(name, rows[:0]).shape[1:]))
 
     def _bridge(
         self, firsts: np.ndarray, ends: np.ndarray, filler: Mapping[str, np.ndarray]
@@ -116,7 +121,7 @@ class Archive:
         ends = np.where(firsts < ends, ends, -1 - history)  # for these, every range below is empty
         positions, envs = ring.between(firsts, ends)
         for name, values in filler.items():
-            ring.put(name, ring.rows(positions, envs), values[envs])
+            self._put(name, ring.rows(positions, envs), values[envs])
         # The slot before has lost its result, and those after have lost their earlier frames.
         resumed = np.minimum(ends + history, ring.heads)
         cut = ring.rows(*ring.between(np.maximum(firsts - 1, ring.oldest), resumed))

@@ -8,7 +8,8 @@ from briskrl.replay.goal_rules import GoalRules, Goals
 from briskrl.replay.ring import Ring
 from briskrl.replay.selection import Arrays
 from briskrl.spaces.layout import Layout
-from briskrl.spaces.observations import INFO, Part
+from briskrl.spaces.observations import INFO
+from briskrl.spaces.parts import Part
 from briskrl.state import State
 
 _STEPS_PER_CHECK, _MOST_AT_ONCE = 256, 16_384

@@ -5,6 +5,7 @@ import torch
 
 from briskrl.agents import Agent
 from briskrl.distributed import ProcessGroup
+from briskrl.networks.normalizers import merge_observations, normalizers_of
 from briskrl.replay.buffer import ReplayBuffer
 from briskrl.state import State
 
@@ -19,16 +20,19 @@ class NormalizerFeed:
 
     def merge_into(self, agent: Agent) -> None:
         ring, hindsight = self._buffer.ring, self._buffer.hindsight
-        if agent.obs_normalizer or agent.reward_normalizer:
+        if normalizers_of(agent) or agent.reward_normalizer:
             positions, envs = ring.between(np.maximum(self._seen, ring.oldest), ring.heads)
             rows = ring.rows(positions, envs)
             is_step = ring.get("is_step", rows)
             rows, envs = rows[is_step], envs[is_step]
-        if normalizer := agent.obs_normalizer:
-            vectors = ring.get("vector", rows)
-            if hindsight:
-                vectors = np.concatenate([vectors, hindsight.as_goals(vectors)])
-            normalizer.merge(torch.from_numpy(vectors).to(normalizer.mean.device), self._group)
+
+        def read(name: str) -> np.ndarray:
+            field = ring.get(name, rows)
+            if hindsight and name == "vector":
+                return np.concatenate([field, hindsight.as_goals(field)])
+            return field
+
+        merge_observations(agent, read, self._group)
         if scale := agent.reward_normalizer:
             scale.merge(self._discounted(rows, envs).to(scale.mean), self._group)
         self._seen[:] = ring.heads

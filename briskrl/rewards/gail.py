@@ -27,7 +27,7 @@ from briskrl.optimizers import make_optimizer
 from briskrl.rewards.model import Experience, RewardModel, Tensors
 from briskrl.rewards.networks import Inputs, Network
 from briskrl.rewards.settings import GAILSettings
-from briskrl.spaces.observations import Part
+from briskrl.spaces.parts import Part
 
 _LONGEST_HORIZON = 1000  # steps in the absorbing state, where gamma is near 1
 _LIMIT = 10.0  # on a standardised input

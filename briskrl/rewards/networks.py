@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from briskrl.networks.encoders import one_hot
+from briskrl.errors import UserError
 from briskrl.networks.images import ImageEncoder
-from briskrl.networks.layers import mlp
-from briskrl.spaces.observations import ObservationLayout, Part, match_keys
+from briskrl.networks.layers import mlp, one_hot
+from briskrl.spaces.observations import ObservationLayout, match_keys
+from briskrl.spaces.parts import Part, name_of
 
 _WORD_BINS = 256
 _LARGEST_FLAT_IMAGE = 2048  # entries. A larger one goes through convolutions
@@ -18,7 +19,15 @@ _LARGEST_FLAT_IMAGE = 2048  # entries. A larger one goes through convolutions
 
 def chosen_parts(layout: ObservationLayout, keys: Sequence[str], setting: str) -> list[Part]:
     """Return the parts under these dotted keys; with none, all."""
-    chosen = match_keys(keys, [part.path for part in layout.parts], setting)
+    paths = [part.path for part in layout.every_part]
+    chosen = match_keys(keys, paths, setting)
+    for each in layout.structures:
+        if each.path in chosen or not keys:
+            raise UserError(
+                f"This reward model needs observations of a fixed size, and the"
+                f" {name_of(each.path)} is a {type(each.space).__name__}. Name the other parts in"
+                f" {setting}."
+            )
     return [part for part in layout.parts if part.path in chosen or not keys]
 
 

@@ -19,7 +19,8 @@ from briskrl.optimizers import make_optimizer
 from briskrl.rewards.model import Experience, RewardModel, Tensors
 from briskrl.rewards.networks import Inputs, Network
 from briskrl.rewards.settings import RNDSettings
-from briskrl.spaces.observations import ObservationLayout, Part
+from briskrl.spaces.observations import ObservationLayout
+from briskrl.spaces.parts import Part
 
 _LIMIT = 5.0  # on a whitened input
 _MEMORY = 4096  # about how many frames the errors' mean and root mean square are taken over

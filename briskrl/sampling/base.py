@@ -18,7 +18,8 @@ from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.unroll import EpisodeEnd, Unroll
 from briskrl.seeding import derive_seed
 from briskrl.spaces.noise import Noise, NoiseProcess
-from briskrl.spaces.observations import Fields
+from briskrl.spaces.parts import Fields
+from briskrl.spaces.sets import padded
 from briskrl.state import State
 
 
@@ -110,8 +111,10 @@ class BaseSampler(ABC):
         for env, spec in enumerate(self.scheduler.upcoming):
             envs.buffers.set_next(env, spec.seed, spec.task)
 
+        now = self._observed()
+        then = {name: padded(state["observations"][name], x.shape[1:]) for name, x in now.items()}
+
         def is_back(env: int) -> bool:
-            now, then = self._observed(), state["observations"]
             return is_going[env] and all(np.array_equal(now[k][env], then[k][env]) for k in now)
 
         lost = [env for env in everyone if not is_back(env)]

@@ -9,7 +9,7 @@ import torch
 
 from briskrl.envs.contract import EnvFailure
 from briskrl.spaces.observations import ObservationLayout
-from briskrl.spaces.tree import dotted
+from briskrl.spaces.parts import name_of
 
 _FEW_NUMBERS = 256
 
@@ -58,6 +58,8 @@ def _entry_name(layout: ObservationLayout, field: str, entry: list[int]) -> str:
     for part in layout.parts:
         if part.field == field and (field != "vector" or entry[0] < part.columns.stop):
             position = entry[0] - part.columns.start if field == "vector" else entry
-            key = f"[{dotted(part.path)}]" if part.path else ""
-            return f"entry {position} of the observation{key}"
+            return f"entry {position} of the {part.name}"
+    for each in layout.sets:
+        if field == each.vector:
+            return f"entry {entry[1]} of element {entry[0]} of the {name_of(each.path)}"
     return "the observation"

@@ -8,7 +8,7 @@ from briskrl.envs.shared_memory import round_up
 from briskrl.rollouts import RolloutStorage, numpy_if_cpu
 from briskrl.sampling.collector import Observe
 from briskrl.sampling.unroll import Unroll
-from briskrl.spaces.observations import Fields
+from briskrl.spaces.parts import Fields
 
 
 class Staging:

@@ -9,7 +9,7 @@ from briskrl.episodes import EpisodeSpec, Info, Score
 from briskrl.interfaces import acting_arrays
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.noise import Noise
-from briskrl.spaces.observations import Fields
+from briskrl.spaces.parts import Fields
 
 ARRAYS = ("starts", "actions", "log_probs", "rewards", "terminated", "truncated", "void")
 

@@ -1,8 +1,8 @@
 """Everything that a network must know of an environment: its two spaces and their encodings."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,10 @@ from gymnasium import spaces
 
 from briskrl.errors import UserError
 from briskrl.spaces.actions import ActionLayout
-from briskrl.spaces.observations import MASK_KEY, UNSUPPORTED, Fields, Images, ObservationLayout
+from briskrl.spaces.choosing import Choosing
+from briskrl.spaces.observations import MASK_KEY, UNSUPPORTED, Images, ObservationLayout
+from briskrl.spaces.parts import Fields, name_of
+from briskrl.spaces.sets import MaxEntities, Room
 from briskrl.spaces.tree import Space, describe, dotted, rebuild
 from briskrl.spaces.values import as_array
 from briskrl.state import State
@@ -42,7 +45,10 @@ class Encoding:
     round_actions: bool = True
     multi_agent_one_hot_seats: int | None = None
     keeps_goal_infos: bool = False
-    # The source of the environments fills in these two.
+    choose_from: str | None = None
+    max_entities: MaxEntities = "auto"
+    # The source of the environments fills in these three.
+    room: Room = Room()
     kept_infos: Sequence[KeptInfo] = ()
     bounds_only_clip: bool = False
 
@@ -52,6 +58,10 @@ class Layout:
 
     Args:
         offers_masks: whether the environment gives masks in its info or by a method.
+
+    Attributes:
+        masked: whether the environment's masks are read.
+        choosing: with `choose_from`. There is then a choice for each row of that set, and a mask.
     """
 
     def __init__(
@@ -74,8 +84,18 @@ class Layout:
         wanted = encoding.use_action_masks and self.actions.logits > 0
         self.masked = wanted and (offers_masks or in_observation)
         self.mask_in_observation = self.masked and in_observation
-        self.observations = ObservationLayout(
-            observation_space,
+        self.observations = self._lay_out_observations()
+        self.choosing: Choosing | None = None
+        if encoding.choose_from is not None:
+            self.choosing = Choosing(self.observations, action_space, encoding.choose_from)
+            self.actions = ActionLayout(self.choosing.action_space)
+            self.observations.fields["mask"] = (self.actions.logits,), np.dtype(bool)
+        self._head_starts = np.cumsum((0, *self.actions.categories[:-1]))
+
+    def _lay_out_observations(self) -> ObservationLayout:
+        encoding = self.encoding
+        return ObservationLayout(
+            self.observation_space,
             encoding.images,
             encoding.critic_only_keys,
             mask_size=self.actions.logits if self.masked else 0,
@@ -83,8 +103,33 @@ class Layout:
             previous_action=self.actions if encoding.observe_previous_action else None,
             ignore_keys=encoding.ignore_keys,
             info_size=sum(1 + math.prod(each.shape) for each in encoding.kept_infos),
+            room=encoding.room,
         )
-        self._head_starts = np.cumsum((0, *self.actions.categories[:-1]))
+
+    @property
+    def has_mask(self) -> bool:
+        """Whether observations have the field `mask`."""
+        return self.masked or self.choosing is not None
+
+    @property
+    def capacities(self) -> dict[str, int]:
+        return {each.name: each.capacity for each in self.observations.sets}
+
+    def with_capacities(self, capacities: Mapping[str, int]) -> "Layout":
+        room = self.encoding.room._replace(capacities=self.capacities | dict(capacities))
+        encoding = replace(self.encoding, room=room)
+        return Layout(self.observation_space, self.action_space, encoding, self.masked)
+
+    def refuse_sets(self, what: str) -> None:
+        """For a feature that takes only observations of a fixed size."""
+        for each in self.observations.structures:
+            remedy = (
+                f" To leave it out, set ignore_keys=[{dotted(each.path)}]." if each.path else ""
+            )
+            raise UserError(
+                f"{what} needs observations of a fixed size, and the {name_of(each.path)} is a"
+                f" {type(each.space).__name__}.{remedy}"
+            )
 
     @property
     def layout(self) -> "Layout":
@@ -98,8 +143,8 @@ class Layout:
         for part in layout.parts:
             if part.field == "index":
                 fields["index"][part.columns] = layout.draw_index(part, generator, ())
-        if "mask" in fields:
-            fields["mask"][:] = True
+        for name in fields.keys() & {"mask", *(each.mask for each in layout.sets)}:
+            fields[name][:] = True
         return fields
 
     def read_mask(self, mask: Any, *batch: int) -> np.ndarray:
@@ -134,6 +179,8 @@ class Layout:
     def signature(self) -> str:
         """Describe what a network reads and writes. Equal signatures can share weights."""
         actions = f"choices {list(self.actions.categories)}, values {self.actions.continuous}"
+        if self.choosing:
+            actions = f"one of {self.choosing.elements.name}"
         return f"observations ({', '.join(self.observations.signature())}), actions ({actions})"
 
     def state_dict(self) -> State:
@@ -147,6 +194,8 @@ class Layout:
             "previous_action": self.encoding.observe_previous_action,
             "ignored": [dotted(path) for path in self.observations.ignored],
             "bounds_only_clip": self.encoding.bounds_only_clip,
+            "capacities": self.capacities,
+            "choose_from": self.encoding.choose_from,
         }
 
     @classmethod
@@ -159,6 +208,8 @@ class Layout:
             observe_previous_action=state["previous_action"],
             ignore_keys=state["ignored"],
             bounds_only_clip=state["bounds_only_clip"],
+            room=Room(state["capacities"]),
+            choose_from=state["choose_from"],
         )
         observation_space, action_space = state["observation_space"], state["action_space"]
         return cls(rebuild(observation_space), rebuild(action_space), encoding, state["masked"])

@@ -11,11 +11,10 @@
 | `mask` | which choices of the categorical heads are legal | bool |
 
 A field that would be empty is absent. Parts that only the critic sees come last in each field.
+A Sequence or a Graph has fields of its own: see sets.py.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -23,88 +22,27 @@ from gymnasium import spaces
 
 from briskrl.errors import UserError, did_you_mean
 from briskrl.spaces.actions import ActionLayout
+from briskrl.spaces.parts import (
+    LARGEST_ONE_HOT,
+    Columns,
+    FieldForms,
+    Fields,
+    Part,
+    is_numeric,
+    name_of,
+)
+from briskrl.spaces.sets import Room, SetLayout, Sets, is_set, lay_out_sets
 from briskrl.spaces.text import tokenize
-from briskrl.spaces.tree import Path, Space, choices, dotted, is_text, leaves, pick
-from briskrl.spaces.values import as_array, check_bytes, check_whole
+from briskrl.spaces.tree import Path, Space, dotted, is_text, leaves
 
-Fields = dict[str, np.ndarray]
 Images = Literal["none", "uint8", "all"]
 
 MASK_KEY = "action_mask"
 PREVIOUS_ACTION, INFO = "previous_action", "info"
 UNSUPPORTED = "unsupported"  # as `ignore_keys`: whatever cannot be encoded
-# A one-hot row of a million choices would need a first layer of 256 MB, and Adam three more. A
-# larger Discrete is written as digits, each of them one-hot, so every value keeps its own code.
-LARGEST_ONE_HOT = 4096
-DIGIT_BASE = 1024
 
 
-@dataclass(frozen=True)
-class Part:
-    """One leaf of the space, and the columns that it fills in its field."""
-
-    path: Path
-    space: Space
-    field: str
-    columns: slice
-    critic_only: bool
-
-    @cached_property
-    def name(self) -> str:
-        return f"observation[{dotted(self.path)}]" if self.path else "observation"
-
-    def read(self, observation: Any, batch: tuple[int, ...]) -> np.ndarray:
-        name = self.name
-        try:
-            value = pick(observation, self.path)
-            if type(value) is not np.ndarray or value.dtype.kind == "O":
-                value = np.asarray(value) if type(value) in (int, str) else as_array(value)
-        except (KeyError, IndexError, TypeError, ValueError):
-            raise UserError(f"{name} is missing or ragged; its space is {self.space}.") from None
-        shape = (*batch, *(self.space.shape or ()))
-        if self.field == "text":
-            if not all(isinstance(each, str) for each in value.flat):
-                raise UserError(f"{name} is not a string. To leave text out, set text_length=0.")
-        elif value.dtype.kind not in "biuf":
-            raise UserError(f"{name} is not made of numbers; its space is {self.space}.")
-        if value.shape != shape and value.squeeze().shape != tuple(n for n in shape if n != 1):
-            raise UserError(f"{name} has shape {value.shape}, but its space says {shape}.")
-        if self.field == "index":
-            check_whole(value, name)
-        elif value.dtype != self.space.dtype == np.uint8 and self.field != "vector":
-            check_bytes(value, name)
-        return np.asarray(value.reshape(shape))
-
-
-class _Digits:
-    """Maps the entries of one discrete part to positions in the one-hot row."""
-
-    def __init__(self, space: Space, first_position: int) -> None:
-        found = choices(space)
-        assert found is not None
-        self.counts, self.lowest = found
-        table = []  # per digit: its entry, its place value, its number of values
-        for entry, count in enumerate(self.counts.tolist()):
-            place, base = 1, max(count, 2) if count <= LARGEST_ONE_HOT else DIGIT_BASE
-            while place == 1 or place < count:
-                table.append((entry, place, min(base, -(-count // place))))
-                place *= base
-        self.entries, self.places, self.sizes = np.array(table).T
-        self.positions = first_position + np.cumsum(self.sizes) - self.sizes
-
-    def __call__(self, values: np.ndarray, part: Part) -> np.ndarray:
-        numbers = values - self.lowest
-        if not ((numbers >= 0) & (numbers < self.counts)).all():
-            raise UserError(f"{part.name} is {values.squeeze()}, outside {part.space}.")
-        return self.positions + numbers[..., self.entries] // self.places % self.sizes
-
-    def values(self, positions: np.ndarray) -> np.ndarray:
-        """Invert the call, for a batch."""
-        owns = self.entries[:, None] == np.arange(len(self.counts))
-        return np.asarray(self.lowest + (positions - self.positions) * self.places @ owns)
-
-
-class ObservationLayout:
+class ObservationLayout(Columns):
     """Where each part of an observation is stored.
 
     Args:
@@ -116,6 +54,8 @@ class ObservationLayout:
         ignore_keys: dotted keys to leave out.
 
     Attributes:
+        parts: the leaves of a fixed size.
+        structures: the others, which are Sequences and Graphs.
         ignored: the paths of the leaves that are left out.
     """
 
@@ -129,14 +69,14 @@ class ObservationLayout:
         previous_action: ActionLayout | None = None,
         ignore_keys: Sequence[str] = UNSUPPORTED,
         info_size: int = 0,
+        room: Room = Room(),
     ) -> None:
-        self.space = space
+        super().__init__()
+        self.space, self._room = space, room
         self.mask_size, self.text_length = mask_size, text_length
         self.previous_action = previous_action
-        self.parts: list[Part] = []
-        self.fields: dict[str, tuple[tuple[int, ...], np.dtype[Any]]] = {}
-        self.vector_size = self.index_size = self.one_hot_size = 0
-        self.digits: dict[Path, _Digits] = {}
+        self.structures: list[Sets] = []
+        self.fields: FieldForms = {}
 
         found = [leaf for leaf in leaves(space) if not (mask_size and leaf[0] == (MASK_KEY,))]
         hidden = match_keys(critic_only_keys, [path for path, _ in found], "critic_only_keys")
@@ -145,7 +85,7 @@ class ObservationLayout:
         for path, leaf in found:
             if path not in hidden:
                 self._add(path, leaf, images, critic_only=False)
-        if not self.parts:
+        if not (self.parts or self.structures):
             raise UserError(f"The observation space {space} has nothing that the actor can read.")
         self.actor_sizes = (self.vector_size, self.index_size, self.one_hot_size)
         for path, leaf in found:
@@ -163,25 +103,34 @@ class ObservationLayout:
         ):
             if size:
                 self.fields[name] = ((size,), np.dtype(dtype))
+        for each in self.sets:
+            self.fields |= each.fields
 
     def _add(self, path: Path, leaf: Space, images: Images, critic_only: bool) -> None:
-        shape = leaf.shape or ()
-        if _is_image(leaf, images):
-            field, columns = f"image{len(self.fields)}", slice(None)
-            self.fields[field] = (shape, np.dtype("uint8" if leaf.dtype == np.uint8 else "float32"))
-        elif isinstance(leaf, spaces.Box | spaces.MultiBinary):
-            field = "vector"
-            columns = slice(self.vector_size, self.vector_size + int(np.prod(shape)))
-            self.vector_size = columns.stop
-        elif choices(leaf):
-            digits = self.digits[path] = _Digits(leaf, self.one_hot_size)
-            field, columns = "index", slice(self.index_size, self.index_size + len(digits.sizes))
-            self.index_size = columns.stop
-            self.one_hot_size += int(digits.sizes.sum())
+        if is_set(leaf):
+            self.structures.append(lay_out_sets(path, leaf, critic_only, self._room))
+        elif _is_image(leaf, images):
+            field, kind = (
+                f"image{len(self.fields)}",
+                "uint8" if leaf.dtype == np.uint8 else "float32",
+            )
+            self.fields[field] = (leaf.shape or (), np.dtype(kind))
+            self.parts.append(Part(path, leaf, field, slice(None), critic_only))
+        elif is_numeric(leaf):
+            self.add_numbers(path, leaf, critic_only)
         else:
             first = len(self.texts) * self.text_length
-            field, columns = "text", slice(first, first + self.text_length)
-        self.parts.append(Part(path, leaf, field, columns, critic_only))
+            columns = slice(first, first + self.text_length)
+            self.parts.append(Part(path, leaf, "text", columns, critic_only))
+
+    @property
+    def every_part(self) -> list[Part | Sets]:
+        return [*self.parts, *self.structures]
+
+    @property
+    def sets(self) -> list[SetLayout]:
+        """Each Sequence's elements, and each Graph's nodes and edges."""
+        return [each for structure in self.structures for each in structure.sets]
 
     @property
     def images(self) -> list[Part]:
@@ -191,28 +140,18 @@ class ObservationLayout:
     def texts(self) -> list[Part]:
         return [part for part in self.parts if part.field == "text"]
 
-    def one_hot_columns(self, part: Part) -> slice:
-        digits = self.digits[part.path]
-        return slice(int(digits.positions[0]), int(digits.positions[-1] + digits.sizes[-1]))
-
-    def draw_index(
-        self, part: Part, generator: np.random.Generator, batch: tuple[int, ...]
-    ) -> np.ndarray:
-        """Draw valid contents for a discrete part's columns."""
-        digits = self.digits[part.path]
-        drawn = generator.integers(digits.sizes, size=(*batch, len(digits.sizes)))
-        return np.asarray(digits.positions + drawn)
-
     def signature(self) -> list[str]:
         """Describe the encoding. One network can read two layouts with the same signature."""
-        described = []
-        for part in self.parts:
-            digits = self.digits.get(part.path)
-            shape = list(part.space.shape or ()) if digits is None else digits.counts.tolist()
-            described.append(f"{dotted(part.path)} {part.field}{shape}".strip())
+        described = [*self.describe_parts(), *(each.signature() for each in self.sets)]
         if self.texts:
             described.append(f"{self.text_length} tokens")
         return [*described, "the previous action"] if self.previous_action else described
+
+    @property
+    def vectors(self) -> dict[str, str | None]:
+        """The fields that are normalised, each with that of its mask if it is padded."""
+        padded = {each.vector: each.mask for each in self.sets if each.vector_size}
+        return {"vector": None, **padded} if self.vector_size else {**padded}
 
     def allocate(self, *batch: int) -> Fields:
         return {name: np.zeros(batch + shape, kind) for name, (shape, kind) in self.fields.items()}
@@ -232,15 +171,17 @@ class ObservationLayout:
         for part in self.parts:
             if not (actor_only and part.critic_only):
                 self.write_part(fields, row, part, observation)
+        for structure in self.structures:
+            if not (actor_only and structure.critic_only):
+                assert not isinstance(row, slice), "sets are written one observation at a time"
+                structure.write(fields, row, observation)
 
     def write_part(self, fields: Fields, row: int | slice, part: Part, observation: Any) -> None:
         target = fields[part.field][row]
         batch = target.shape[:1] if isinstance(row, slice) else ()
         value = part.read(observation, batch)
-        if part.field == "vector":
-            target[..., part.columns] = value.reshape(*batch, -1)
-        elif part.field == "index":
-            target[..., part.columns] = self.digits[part.path](value.reshape(*batch, -1), part)
+        if part.field in ("vector", "index"):
+            self.write_numbers(target, part, value, batch)
         elif part.field == "text":
             tokens = [tokenize(str(text), self.text_length) for text in value.flat]
             target[..., part.columns] = tokens if batch else tokens[0]
@@ -249,10 +190,10 @@ class ObservationLayout:
 
     def writer(self, fields: Fields) -> Callable[[int, Any], None]:
         """Return the quickest function of (row, observation) that equals `write`."""
-        part, shape = self.parts[0], self.space.shape
+        shape = self.space.shape
         if isinstance(self.space, spaces.Discrete) and self.space.n <= LARGEST_ONE_HOT:
             return self._discrete_writer(fields, int(self.space.start), int(self.space.n))
-        if part.path or part.field in ("index", "text"):
+        if self.structures or (part := self.parts[0]).path or part.field in ("index", "text"):
             return lambda row, observation: self.write(fields, row, observation)
         rows = [array.reshape(shape or ()) for array in fields[part.field]]
 
@@ -288,13 +229,14 @@ def _ignored(found: list[tuple[Path, Space]], keys: Sequence[str], reads_text: b
     is_lenient = keys == UNSUPPORTED
     named = match_keys(() if is_lenient else keys, [path for path, _ in found], "ignore_keys")
     for path, leaf in found:
-        is_numeric = isinstance(leaf, spaces.Box | spaces.MultiBinary) or choices(leaf)
-        if path in named or is_numeric or (is_text(leaf) and reads_text):
+        if path in named or is_numeric(leaf) or (is_text(leaf) and reads_text):
+            continue
+        if is_set(leaf) and not (is_lenient and path):
             continue
         if path and not (is_lenient or is_text(leaf)):
             raise UserError(
-                f"observation[{dotted(path)}] is a {type(leaf).__name__}, which cannot be encoded."
-                " Give it as a Box of a fixed size; or if the policy can do without it, set"
+                f"{name_of(path)} is a {type(leaf).__name__}, which cannot be encoded. Give it as a"
+                " Box of a fixed size; or if the policy can do without it, set"
                 f" ignore_keys=[{dotted(path)}]."
             )
         named.add(path)

@@ -11,7 +11,8 @@ from torch import Tensor
 from briskrl.devices import to_device
 from briskrl.errors import UserError
 from briskrl.spaces.layout import Layout
-from briskrl.spaces.observations import MASK_KEY, Part
+from briskrl.spaces.observations import MASK_KEY
+from briskrl.spaces.parts import Part
 from briskrl.spaces.tree import Space, assemble, choices, pick
 
 Tensors = dict[str, Tensor]

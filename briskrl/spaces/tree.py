@@ -78,6 +78,11 @@ def describe(space: Space) -> dict[str, Any]:
         return {"type": "Dict", "spaces": children}
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "spaces": [describe(child) for child in space.spaces]}
+    if isinstance(space, spaces.Sequence):
+        return {"type": "Sequence", "space": describe(space.feature_space), "stack": space.stack}
+    if isinstance(space, spaces.Graph):
+        edges = None if space.edge_space is None else describe(space.edge_space)
+        return {"type": "Graph", "nodes": describe(space.node_space), "edges": edges}
     dtype = str(space.dtype)
     if isinstance(space, spaces.Box):
         return {"type": "Box", "low": space.low, "high": space.high, "dtype": dtype}
@@ -98,6 +103,11 @@ def rebuild(description: dict[str, Any]) -> Space:
         return spaces.Dict([(key, rebuild(child)) for key, child in arguments["spaces"].items()])
     if kind == "Tuple":
         return spaces.Tuple([rebuild(child) for child in arguments["spaces"]])
+    if kind == "Sequence":
+        return spaces.Sequence(rebuild(arguments["space"]), stack=arguments["stack"])
+    if kind == "Graph":
+        nodes, edges = arguments["nodes"], arguments["edges"]
+        return spaces.Graph(rebuild(nodes), edges and rebuild(edges))
     if kind == "Discrete" and "dtype" not in inspect.signature(spaces.Discrete).parameters:
         del arguments["dtype"]  # before Gymnasium 1.2.1 it is always int64
     types: dict[str, type[Space]] = {
@@ -113,6 +123,8 @@ def comparison_key(space: Space, is_action: bool) -> list[object]:
     """Return the properties that two environments' spaces must share. Text spaces may differ."""
     found: list[object] = []
     for path, leaf in leaves(space):
+        inner = (getattr(leaf, x, None) for x in ("feature_space", "node_space", "edge_space"))
+        found += [(path, comparison_key(each, is_action)) for each in inner if each is not None]
         bounds = [getattr(leaf, name, None) for name in ("low", "high") if is_action]
         arrays: list[Any] = [*(choices(leaf) or ()), *bounds]
         if leaf.shape is not None:

@@ -34,7 +34,7 @@ def load_what_fits(agent: Agent, state: State, frame_stack: int = 1) -> None:
     old_layout = Layout.from_state_dict(state["layout"])
     if agent.obs_normalizer is not None:
         agent.obs_normalizer.count = torch.zeros_like(agent.obs_normalizer.mean)
-    theirs = _with_our_images(state["agent"], old_layout, agent.layout)
+    theirs = _with_our_numbers(state["agent"], old_layout, agent.layout)
     if "obs_normalizer.count" in theirs:
         size = len(theirs["obs_normalizer.mean"])
         theirs["obs_normalizer.count"] = theirs["obs_normalizer.count"].expand(size)
@@ -68,14 +68,24 @@ def load_what_fits(agent: Agent, state: State, frame_stack: int = 1) -> None:
             notify(f"{words}: {', '.join(names)}.")
 
 
-def _with_our_images(weights: Weights, old: Layout, new: Layout) -> dict[str, Tensor]:
-    """Images' encoders are numbered, and the numbers move when one is added."""
-    fields = {part.path: part.field for part in new.observations.images}
-    renamed = {}
+def _numbered(layout: Layout) -> dict[object, str]:
+    """Return how the names of the modules that are numbered begin, by what each is for."""
+    observations = layout.observations
+    normalized = (each for each in observations.sets if each.vector_size)
+    return {
+        **{part.path: f"encoder.images.{part.field}." for part in observations.images},
+        **{x.path: f"encoder.sets.{n}." for n, x in enumerate(observations.structures)},
+        **{each.name: f"set_normalizers.{n}." for n, each in enumerate(normalized)},
+    }
+
+
+def _with_our_numbers(weights: Weights, old: Layout, new: Layout) -> dict[str, Tensor]:
+    """The numbers move when an image or a set is added."""
+    theirs, ours, renamed = _numbered(old), _numbered(new), {}
     for name, tensor in weights.items():
-        for part in old.observations.images:
-            if (prefix := f"encoder.images.{part.field}.") in name:
-                name = name.replace(prefix, f"encoder.images.{fields.get(part.path, part.path)}.")
+        for part, prefix in theirs.items():
+            if prefix in name:
+                name = name.replace(prefix, ours.get(part, f"{prefix[:-1]} of {part}."))
                 break
         renamed[name] = tensor
     return renamed
@@ -199,7 +209,13 @@ def _inputs(layout: Layout, weights: Weights, is_critic: bool, frame_stack: int)
             groups[kind] += [f"{kind} {part.path} {entry}" for entry in entries]
     logits, values = layout.actions.labels() if observations.previous_action else ([], [])
     previous = [f"action {label}" for label in logits + values]
-    return [label for group in (*groups.values(), previous) for label in group]
+    pooled = []
+    for number, each in enumerate(observations.structures):
+        suffix = f"encoder.sets.{number}.elements.first.bias"
+        width = next((len(x) for name, x in weights.items() if name.endswith(suffix)), 0)
+        if is_critic or not each.critic_only:
+            pooled += [f"set {each.path} {entry} of {width}" for entry in range(2 * width + 1)]
+    return [label for group in (*groups.values(), previous, pooled) for label in group]
 
 
 def _entries(shape: tuple[int, ...], frame_stack: int) -> Labels:

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from briskrl.agents import Agent, noise_layout_of
+from briskrl.networks.normalizers import normalizers_of
 from briskrl.seeding import separate_randomness
 from briskrl.spaces.observations import PREVIOUS_ACTION
 from briskrl.state import State
@@ -52,12 +53,13 @@ def find_difference(agent: Agent, probes: State) -> str | None:
 def _random_inputs(agent: Agent) -> State:
     layout, generator = agent.layout.observations, np.random.default_rng(0)
     fields = layout.allocate(_ROWS)
-    if "vector" in fields:
-        fields["vector"][:] = generator.standard_normal(fields["vector"].shape)
-        if (normalizer := getattr(agent, "obs_normalizer", None)) is not None:
-            fields["vector"] = (
-                fields["vector"] / normalizer.scale.numpy() + normalizer.shift.numpy()
-            )
+    normalizers = normalizers_of(agent)
+    for name in layout.vectors:
+        fields[name][:] = generator.standard_normal(fields[name].shape)
+        if normalizer := normalizers.get(name):
+            fields[name] = fields[name] / normalizer.scale.numpy() + normalizer.shift.numpy()
+    for structure in layout.structures:
+        structure.draw(fields, generator)
     for part in layout.parts:
         columns = fields[part.field][:, part.columns]
         if part.field == "index":

@@ -15,7 +15,7 @@ from gymnasium import spaces
 from briskrl.errors import Mismatch
 from briskrl.networks.images import channels_first
 from briskrl.spaces.layout import Layout
-from briskrl.spaces.observations import Part
+from briskrl.spaces.parts import Part
 from briskrl.spaces.tree import Path, Space, leaves
 from briskrl.state import State
 

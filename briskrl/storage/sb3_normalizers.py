@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from briskrl.errors import UserError, notify_once
 from briskrl.spaces.layout import Layout
-from briskrl.spaces.observations import Part
+from briskrl.spaces.parts import Part
 from briskrl.spaces.tree import pick
 from briskrl.storage.sb3_inputs import Weights
 from briskrl.storage.sb3_pickles import read_entry, unpickle

@@ -41,6 +41,7 @@ class BatchedEnvs(Envs):
         with self.blaming("in reset"):
             offers_masks = self._probe(derive_seed(seed, "probe"))
         self.layout = self._lay_out(encoding, offers_masks)
+        self.layout.refuse_sets(f"Unlike single environments, a {self.description}")
         self.buffers = Buffers.allocate(self.layout, self.num_envs)
         if self.layout.masked:
             self.buffers.final["mask"][:] = True

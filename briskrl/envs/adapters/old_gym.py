@@ -1,7 +1,7 @@
 """Adapt environments written for `gym`, of any age, to Gymnasium."""
 
 import inspect
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 from gymnasium import spaces
@@ -30,6 +30,11 @@ def convert_space(space: Any) -> Space:
         return spaces.Tuple([convert_space(child) for child in space.spaces])
     if "Dict" in kinds:
         return spaces.Dict([(key, convert_space(child)) for key, child in space.spaces.items()])
+    if "Sequence" in kinds:
+        return spaces.Sequence(convert_space(space.feature_space))
+    if "Graph" in kinds:
+        edges: Any = None if space.edge_space is None else convert_space(space.edge_space)
+        return spaces.Graph(cast(Any, convert_space(space.node_space)), edges)
     return spaces.Space()
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from briskrl.envs.games.contract import OVER, Rules
 from briskrl.envs.games.seats import Seats
-from briskrl.spaces.observations import Fields
+from briskrl.spaces.parts import Fields
 
 Evaluation = tuple[np.ndarray, np.ndarray]  # the priors, and the values for whoever is to move
 Evaluate = Callable[[Fields], Evaluation]

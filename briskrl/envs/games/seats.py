@@ -9,7 +9,8 @@ from gymnasium import spaces
 from briskrl.envs.games.record import ONE, ZERO, GameRecord
 from briskrl.errors import UserError
 from briskrl.spaces.layout import Encoding, Layout
-from briskrl.spaces.observations import UNSUPPORTED, Fields, Part, match_keys
+from briskrl.spaces.observations import UNSUPPORTED, match_keys
+from briskrl.spaces.parts import Fields, Part
 from briskrl.spaces.tree import Path, Space, dotted, leaves
 
 SEAT, STATE, OBSERVATION = "seat", "global_state", "observation"  # keys that a policy's input gets

@@ -12,7 +12,7 @@ from briskrl.sampling.scheduler import Assignment, EpisodeScheduler, Mixture, Re
 from briskrl.sampling.unroll import Unroll
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.noise import Noise
-from briskrl.spaces.observations import Fields
+from briskrl.spaces.parts import Fields
 
 
 class SharedWeights:

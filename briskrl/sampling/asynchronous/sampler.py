@@ -34,7 +34,7 @@ from briskrl.sampling.base import BaseSampler
 from briskrl.sampling.checks import first_non_finite
 from briskrl.sampling.scheduler import EpisodeScheduler, Replays
 from briskrl.seeding import derive_seed
-from briskrl.spaces.observations import Fields
+from briskrl.spaces.parts import Fields
 
 _MOST_CHANGES = 20  # of the actor's code, before acting moves here. Each needs a trace and memory
 _MOST_WEIGHTS_IN_WORKERS = 500_000  # of both networks

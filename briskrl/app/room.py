@@ -1,0 +1,38 @@
+"""When a Sequence or a Graph outgrows its padding, the run is saved, and resumes with more."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from briskrl.app.routing import Router
+from briskrl.errors import notify
+from briskrl.spaces.sets import Room, TooManyElements
+from briskrl.storage.folder import Summary
+
+
+def making_room(router: Router, run: Callable[[Router], Summary]) -> Summary:
+    while True:
+        try:
+            return run(router)
+        except TooManyElements as error:
+            if error.wanted is None:
+                raise
+            router = with_room(router, error.wanted)
+            if error.log_dir:
+                router = router.replace(log_dir=error.log_dir)
+            ((name, capacity),) = error.wanted.capacities.items()
+            where = " in evaluation" * error.wanted.evaluating
+            notify(f"{name} has outgrown its room{where}. Going on with room for {capacity:,}.")
+
+
+def with_room(router: Router, more: Room) -> Router:
+    capacities = _larger(router.room.get(more.evaluating, {}), more.capacities)
+    return dataclasses.replace(router, room={**router.room, more.evaluating: capacities})
+
+
+def room_for(router: Router, evaluating: bool) -> Room:
+    """Evaluation has at least the room that training has come to need."""
+    return Room(_larger(router.room.get(False, {}), router.room.get(evaluating, {})), evaluating)
+
+
+def _larger(first: Mapping[str, int], second: Mapping[str, int]) -> dict[str, int]:
+    return {name: max(first.get(name, 0), second.get(name, 0)) for name in {**first, **second}}
