@@ -1,6 +1,6 @@
 """Train the travelling salesman on 5 to 20 cities, and compare its tours with nearest neighbour's.
 
-    python -m benchmarks.tours 1 2 3
+python -m benchmarks.tours 1 2 3
 """
 
 import sys

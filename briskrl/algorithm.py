@@ -108,6 +108,10 @@ class Algorithm(ABC):
         """Return those that are a part of the method. They come before the user's."""
         return []
 
+    def limits(self) -> dict[str, float]:
+        """Return the most that metrics may be for a policy to count, as in {"sum/cost": 25}."""
+        return {}
+
     def agent(self, layout: Layout, network: Mapping[str, Any]) -> Agent:
         """`network` has the keyword arguments of `Agent`."""
         return self.agent_class(layout, **network)

@@ -185,6 +185,7 @@ def _rank_from_1(state: State) -> State:
     """Migrate the entries that each rank has of its own."""
     # Its settings were resolved text, and today's may hold interpolations.
     state = state | {"settings": escape(state["settings"]), "attributes": {}, "pending": None}
+    state["best_excess"] = 0.0
     state["has_reached_goal"] = state["stopped"]  # any stop finished a run
     if "schedules" in state:
         later = {"ramp": None, "updates": 0, "rate_is_constant": False}

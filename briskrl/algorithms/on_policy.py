@@ -8,6 +8,7 @@ from torch import Tensor
 from briskrl.agents import Agent, initial_log_std
 from briskrl.algorithm import DISCOUNTS, Algorithm
 from briskrl.algorithms.anchored_ppo import AnchoredPPOLearner
+from briskrl.algorithms.constrained import ConstrainedPPOLearner, Constraining
 from briskrl.backends.contract import LossSettings
 from briskrl.errors import UserError
 from briskrl.games.settings import SelfPlaySettings
@@ -25,7 +26,7 @@ _UPDATE_KEYS |= {"value_loss_coef", "normalize_advantage", "advantage_noise", "g
 _UPDATE_KEYS |= {"target_kl", "vtrace_rho", "vtrace_c", "critic_warmup_frames"}
 _UPDATE_KEYS |= {"critic_learning_rate", "schedule.entropy_coef", "schedule.clip_param"}
 _UPDATE_KEYS |= {"schedule.kl_target", "schedule.actor_ramp", "multi_agent.central_critic"}
-_UPDATE_KEYS |= {"self_play.kl_coef", "self_play.kl_interval"}
+_UPDATE_KEYS |= {"self_play.kl_coef", "self_play.kl_interval", "constraints"}
 
 
 class PPOAlgorithm(Algorithm):
@@ -44,6 +45,12 @@ class PPOAlgorithm(Algorithm):
     ) -> tuple[Tensor, dict[str, Tensor]]:
         return ppo_loss(agent, batch, settings)
 
+    def callbacks(self) -> list[object]:
+        return [Constraining()] if self.config.constraints else []
+
+    def limits(self) -> dict[str, float]:
+        return {f"sum/{key}": limit for key, limit in self.config.constraints.items()}
+
     def log_std_init(self, layout: Layout) -> float:
         return initial_log_std(layout.actions.continuous)
 
@@ -54,10 +61,14 @@ class PPOAlgorithm(Algorithm):
             if ppo.loss_function:
                 raise UserError(f"{type(self).__name__} and build_ppo both give a loss. Keep one.")
             ppo.loss_function = self.loss
-        if not self_play.kl_coef:
+        limits = self.config.constraints
+        if not (self_play.kl_coef or limits):
             return self.learner_class(parts, ppo)
         if self.learner_class is not PPOLearner:
-            raise UserError("self_play.kl_coef has a learner of its own, in place of yours.")
+            key = "constraints" if limits else "self_play.kl_coef"
+            raise UserError(f"{key} has a learner of its own, in place of yours.")
+        if limits:
+            return ConstrainedPPOLearner(parts, ppo, self.config)
         return AnchoredPPOLearner(parts, ppo, self_play)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from briskrl.app.code import edited_code
 from briskrl.app.routing import Config
@@ -16,9 +17,14 @@ from briskrl.storage.folder import BEST, SET_ASIDE
 _OF_THE_SCORE = {key for key, each in OPTIONS.items() if SCORE in each.shapes}
 
 
+class Best(NamedTuple):
+    score: float | None = None
+    excess: float = 0.0  # over the method's limits
+
+
 def _measured_by(settings: Config) -> Config:
     """Return the settings that give `best_metric` its meaning."""
-    measure = {"best_metric": settings["best_metric"]}
+    measure = {key: settings[key] for key in ("best_metric", "constraints")}
     section, _, name = settings["best_metric"].lstrip("-").partition("/")
     if section == "eval":
         measure |= {key: value for key, value in settings.items() if key in _OF_THE_SCORE}
@@ -27,9 +33,7 @@ def _measured_by(settings: Config) -> Config:
     return measure
 
 
-def best_so_far(
-    folder: Path, settings: Config, record: State | None, goes_on: bool
-) -> float | None:
+def best_so_far(folder: Path, settings: Config, record: State | None, goes_on: bool) -> Best:
     """Return the score of `best.pt`, which may be newer than the newest checkpoint.
 
     If the score would now be another, there is none, and a run that goes on keeps a copy.
@@ -41,17 +45,16 @@ def best_so_far(
     try:
         state = read_checkpoint(path)
     except UserError:
-        return None
+        return Best()
     then, now = _measured_by({**settings, **state["settings"]}), _measured_by(settings)
     changed = [key for key in now if then.get(key) != now[key]]
     if record is not None:
         changed += [f"the code of {name}" for name in edited_code(state["provenance"], record)]
     if not changed:
-        best: float | None = state["best"]
-        return best
+        return Best(state["best"], state["best_excess"])
     if goes_on:
         set_best_aside(folder, state["frames"], f"{changed[0]} has changed")
-    return None
+    return Best()
 
 
 def set_best_aside(folder: Path, frames: int, reason: str) -> None:
@@ -77,15 +80,15 @@ def has_same_settings(state: State, settings: Config) -> bool:
     )
 
 
-def best_of_lost_attempt(folder: Path, settings: Config, record: State) -> float | None:
+def best_of_lost_attempt(folder: Path, settings: Config, record: State) -> Best:
     """Return the score that an attempt without a checkpoint reached, if this one repeats it."""
     try:
         state = read_checkpoint(folder / BEST)
     except UserError:
-        return None
+        return Best()
     if not state["frames"]:
-        return None
+        return Best()
     if has_same_settings(state, settings):
         return best_so_far(folder, settings, record, goes_on=True)
     set_best_aside(folder, state["frames"], "the settings have changed")
-    return None
+    return Best()

@@ -355,6 +355,7 @@ def _build_envs(job: Job, source: TaskSource) -> tuple[Envs, Envs | None]:
     has_workers = config["num_workers"] not in (0, "auto")
     is_built_in = not any(is_overridden(owner, h) for h in ("make_vec_envs", "build_learner"))
     is_game = str(config["env"]).startswith(("pettingzoo:", "openspiel:"))  # it has more samples
+    is_game |= config["multi_agent_from_spaces"]
     if has_workers and is_built_in and not is_game and job.router.schema.applies("ppo_epoch"):
         check_minibatches(config["num_envs"], config)
     router, closing = job.router, job.process.resources

@@ -85,6 +85,7 @@ class Checkpointer:
             "stopped": progress.stopped,
             "has_reached_goal": progress.has_reached_goal,
             "best": progress.best,
+            "best_excess": progress.best_excess,
             "pending": progress.pending and dataclasses.asdict(progress.pending),
             "summary": job.reports.summary(progress.ending if is_over else "interrupted"),
             "ranks": [],

@@ -1,5 +1,6 @@
 """The three ways in: the command line, a config that Hydra has composed, and keyword arguments."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -41,6 +42,8 @@ def run_config(owner: type, cfg: DictConfig | Mapping[str, object]) -> float | N
     if name.lstrip("-") not in summary:
         hydra_job.refuse_if_searching(name)
         return None
+    if "broken_limits" in summary:  # or a sweeper would favour the runs that break them
+        return -math.inf
     return -summary[name[1:]] if name.startswith("-") else summary[name]
 
 

@@ -18,6 +18,7 @@ from briskrl.envs.contract import BuildFailure, EnvFailure, Envs
 from briskrl.envs.games.env import GameOptions
 from briskrl.envs.given import GivenEnv
 from briskrl.envs.make import EnvFactory, EnvRecipe
+from briskrl.envs.objectives import objective_names
 from briskrl.envs.pool import Pool
 from briskrl.envs.registry import is_registered, resolve_env
 from briskrl.envs.variants import Variant
@@ -42,6 +43,12 @@ _HOOKS_THAT_SEE_EPISODES = (
 )
 
 
+def step_infos(config: Config) -> list[str]:
+    """Return the keys that the user has listed, and those that other settings need."""
+    objectives = objective_names(config["reward_weights"] or ())
+    return list(dict.fromkeys([*config["step_infos"], *config["constraints"], *objectives]))
+
+
 def encoding(router: Router, evaluating: bool = False) -> Encoding:
     # Only the user's own code can read an array in an info.
     is_read = any(is_overridden(router.owner, hook) for hook in _HOOKS_THAT_SEE_EPISODES)
@@ -49,6 +56,7 @@ def encoding(router: Router, evaluating: bool = False) -> Encoding:
     return router.build(
         Encoding,
         room=room_for(router, evaluating),
+        step_infos=step_infos(config),
         keeps_goal_infos=config["replay_buffer_hindsight"] and config["replay_buffer_check_goals"],
         images=images_for(router.arguments("build_agent")["encoder"]),
         keeps_large_infos=is_read
@@ -130,11 +138,15 @@ def task_variant(
     is_fresh = router.config["fresh_instances"]
     game_options = router.build(
         GameOptions,
+        from_spaces=router.config["multi_agent_from_spaces"],
         shows_state=router.config["multi_agent_central_critic"],
         max_episode_steps=arguments["max_episode_steps"],
         is_borrowed=isinstance(context["env"], GivenEnv),
     )
-    return Variant(build, key, task.options, task.setting, takes_setting, is_fresh, game_options)
+    weights = router.config["reward_weights"]
+    return Variant(
+        build, key, task.options, task.setting, takes_setting, is_fresh, game_options, weights
+    )
 
 
 def task_definer(router: Router, envs: Envs, evaluating: bool) -> Callable[[int, Task], None]:
@@ -178,7 +190,14 @@ def _make(router: Router, task: object, evaluating: bool) -> Envs:
         built = router.call(
             "make_vec_envs", evaluating=evaluating, task=task, curriculum_setting=setting
         )
-        return adapt(built, encoding(router, evaluating), seed)
+        envs = adapt(built, encoding(router, evaluating), seed)
+    for key in ("reward_weights", "multi_agent_from_spaces"):
+        if router.config[key] and not isinstance(envs, Pool):
+            raise UserError(
+                f"{router.schema.name_of(key)} needs single environments and vec_env=builtin, and"
+                f" this is a {envs.description}."
+            )
+    return envs
 
 
 def user_code_receives(router: Router, name: str) -> bool:

@@ -98,7 +98,8 @@ class BackgroundEvaluator(Evaluator):
         self._cadence.record(run)
         self._callbacks.fire("on_evaluation", run, metrics)
         if job.progress.track_best(metrics):
-            frozen.state_dict()["best"] = job.progress.best  # this edits the frozen state itself
+            state = frozen.state_dict()  # the frozen state itself
+            state["best"], state["best_excess"] = job.progress.best, job.progress.best_excess
             job.router.call("save_checkpoint", run=frozen, path=run.log_dir / BEST)
         job.reports.add_to_summary(metrics)
         metrics |= run.timer.metrics(run.frames)

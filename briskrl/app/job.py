@@ -9,6 +9,7 @@ from pathlib import Path
 
 from briskrl.app.code import checks_for
 from briskrl.app.intervals import with_intervals
+from briskrl.app.limits import Limits
 from briskrl.app.metrics import Reports
 from briskrl.app.progress import Progress
 from briskrl.app.provenance import describe_trainer
@@ -204,7 +205,7 @@ def open_job(router: Router) -> Iterator[Job]:
 
         provenance = describe_trainer(router)
         refuse_another_run(folder, settings, router)
-        progress = progress_so_far(folder, settings, provenance)
+        progress = progress_so_far(folder, settings, provenance, Limits(router.method.limits()))
         latest = folder.resume.state["summary"] if folder.resume else {"backend": "torch"}
         reports = Reports(progress, latest | {"log_dir": str(folder.path)})
         has_work = not (progress.finished and group.gather(_is_complete(folder.path, config))[0])

@@ -5,14 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import cast
 
+from briskrl.app.limits import section_of
 from briskrl.app.progress import Progress
 from briskrl.episodes import SUM, Episode
 from briskrl.errors import UserError, did_you_mean
 from briskrl.reporting.aggregators import Aggregator, EpisodeAggregator, Means, Timer
 from briskrl.reporting.loggers import JsonLinesLogger, Logger
 from briskrl.state import State, Stateful
-from briskrl.storage.folder import Summary
+from briskrl.storage.folder import ENDED, Summary
 from briskrl.storage.verdict import Verdict
+
+_OF_THE_ENDING = ("best", "status", "meets_limits", "broken_limits")
 
 
 class UnseenInfos:
@@ -34,8 +37,8 @@ class UnseenInfos:
         if self._left <= 0 and (missing := self._missing()):
             hint = did_you_mean(missing[0], self._seen - {missing[0]})
             raise UserError(
-                f"step_infos names {missing[0]!r}, but no info of {self._EPISODES} episodes has had"
-                f" it.{hint or ' If it is rare, give it as 0 in the other steps.'}"
+                f"The settings name the info {missing[0]!r}, but none of {self._EPISODES} episodes"
+                f" has had it.{hint or ' If it is rare, give it as 0 in the other steps.'}"
             )
 
     def state_dict(self) -> State:
@@ -124,11 +127,15 @@ class Reports:
                 logger.flush()
 
     def summary(self, status: str) -> Summary:
-        summary = {key: x for key, x in self.latest.items() if key not in ("best", "status")}
+        summary = {key: x for key, x in self.latest.items() if key not in _OF_THE_ENDING}
         if self._progress.best is not None:
             summary["best"] = self._progress.best
         if self.verdict:
             summary |= self.verdict.as_summary()
+        if (limits := self._progress.limits).most and status in ENDED:
+            broken = limits.broken(self.latest, section_of(self.latest))
+            broken = self.verdict.broken if self.verdict else broken
+            summary |= {"meets_limits": not broken} | ({"broken_limits": broken} if broken else {})
         return summary | self._counts() | {"frames": self._progress.frames, "status": status}
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from briskrl.app.limits import Limits, section_of
 from briskrl.reporting.result import sign_of
 
 
@@ -34,7 +35,9 @@ class Progress:
     previous_frames: int = 0  # before the last round
     stopped: bool = False  # by `stop_at`, or by a call of `run.stop`
     has_reached_goal: bool = False  # that is, `stop_at`
-    best: float | None = None  # of `best_metric`
+    limits: Limits = field(default_factory=Limits)
+    best: float | None = None  # of `best_metric`, among the policies with the least excess
+    best_excess: float = 0.0  # over the limits
     pending: Pending | None = None
     is_between_updates: bool = False  # so that the parts' state is one that a run can go on from
 
@@ -68,10 +71,13 @@ class Progress:
         value = metrics.get(self.best_metric.lstrip("-"))
         if value is None or not math.isfinite(value):
             return False
-        sign = self.sign
-        if self.stop_at is not None and sign * value >= sign * self.stop_at:
+        sign, excess = self.sign, self.limits.excess(metrics, section_of(metrics))
+        if self.stop_at is not None and sign * value >= sign * self.stop_at and not excess:
             self.stopped = self.has_reached_goal = True
-        if self.best is not None and sign * value < sign * self.best:
+        if self.best is not None and (-excess, sign * value) < (
+            -self.best_excess,
+            sign * self.best,
+        ):
             return False
-        self.best = float(value)
+        self.best, self.best_excess = float(value), excess
         return True

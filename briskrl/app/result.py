@@ -26,6 +26,7 @@ from briskrl.storage.folder import BEST, CHECKPOINT
 from briskrl.storage.probes import find_difference
 from briskrl.storage.verdict import Verdict
 
+Metrics = Mapping[str, float]
 _FEWEST_PASSES, _MOST_PASSES = 3, 12
 _MOST_SET_ASIDE = 3
 # The passes stop once it is this sure that choosing the leader loses under this share of its score.
@@ -40,14 +41,19 @@ def judge(job: Job, run: Run) -> Verdict | None:
     if run.suites is None or progress.best is None or last is None or is_training_metric:
         return None
     files = set_aside(run.log_dir)[:_MOST_SET_ASIDE]
-    if last != progress.best:
+    excess = progress.limits.excess(job.reports.latest, "eval")
+    if not (is_best := (last, excess) == (progress.best, progress.best_excess)):
         files.insert(0, run.log_dir / BEST)
-    if not files or not run.policies.are_ranked_by(progress.best_metric):
+    if not run.policies.are_ranked_by(progress.best_metric):
         return Verdict(CHECKPOINT, run.frames, last)
     rivals = {file.name: state for file in files if (state := _as_rival(file, job, run))}
-    if not rivals:
-        return Verdict(CHECKPOINT, run.frames, last) if last == progress.best else None
-    notify(f"{' and '.join(rivals)} may be better than the last policy, so all play new episodes.")
+    if rivals:
+        named = " and ".join(rivals)
+        notify(f"{named} may be better than the last policy, so all play new episodes.")
+    elif not is_best:
+        return None
+    elif not progress.limits.most:  # which one pass may have met by luck
+        return Verdict(CHECKPOINT, run.frames, last)
     return _play_off(job, run, rivals)
 
 
@@ -72,8 +78,19 @@ def _as_rival(file: Path, job: Job, run: Run) -> State | None:
 def _play_off(job: Job, run: Run, rivals: Mapping[str, State]) -> Verdict | None:
     name, sign = job.progress.best_metric.lstrip("-"), job.progress.sign
     players: dict[str, State] = {CHECKPOINT: {"frames": run.frames, "weights": {}}, **rivals}
-    scores: dict[str, list[float]] = {file: [] for file in players}
-    episodes = 0
+    passes: dict[str, list[Metrics]] = {file: [] for file in players}
+    limits, episodes = job.progress.limits, 0
+
+    def scores(file: str) -> list[float]:
+        return [each[name] for each in passes[file]]
+
+    def means(file: str) -> Metrics:
+        keys = limits.read({}, "eval")
+        return {key: fmean(each.get(key, 0.0) for each in passes[file]) for key in keys}
+
+    def rank(file: str) -> tuple[float, float]:
+        return limits.excess(means(file), "eval"), -sign * fmean(scores(file))
+
     for number in range(_MOST_PASSES):
         seed = derive_seed(job.config["seed"], "verdict", number)
         router = job.router.replace(seed=seed, eval_seeds=None)
@@ -82,14 +99,25 @@ def _play_off(job: Job, run: Run, rivals: Mapping[str, State]) -> Verdict | None
                 metrics = router.call("evaluate", run=run.as_of(player["frames"]))
             if not math.isfinite(score := float(metrics.get(name, math.nan))):
                 return None
-            scores[file].append(score)
+            passes[file].append({**metrics, name: score})
         episodes += int(metrics.get("eval/episodes", job.config["eval_episodes"]))
-        leader, *others = sorted(scores, key=lambda file: -sign * fmean(scores[file]))
-        if all(_is_decided(scores[leader], scores[other]) for other in others):
+        leader, *others = sorted(players, key=rank)
+        pairs = [(scores(leader), scores(other)) for other in others]
+        for key, (_, limit) in limits.read({}, "eval").items():
+            for played in passes.values():
+                pairs.append(([each.get(key, 0.0) for each in played], [limit] * len(played)))
+        fewest = _FEWEST_PASSES * (2 if limits.most else 1)  # a cost is meant to be near its limit
+        if number + 1 >= fewest and all(_is_decided(*pair) for pair in pairs):
             break
-    other = others[0] if leader == CHECKPOINT else CHECKPOINT
-    frames = players[leader]["frames"]
-    return Verdict(leader, frames, fmean(scores[leader]), fmean(scores[other]), episodes)
+    other = next(iter(others), None) if leader == CHECKPOINT else CHECKPOINT
+    return Verdict(
+        leader,
+        players[leader]["frames"],
+        fmean(scores(leader)),
+        fmean(scores(other)) if other else None,
+        episodes,
+        limits.broken(means(leader), "eval"),
+    )
 
 
 def _fits(agent: Agent, weights: State) -> bool:
@@ -99,8 +127,7 @@ def _fits(agent: Agent, weights: State) -> bool:
 
 
 def _is_decided(first: list[float], second: list[float]) -> bool:
-    if (count := len(first)) < _FEWEST_PASSES:
-        return False
+    count = len(first)
     gaps = [one - other for one, other in zip(first, second, strict=True)]
     margin = stdtrit(count - 1, _CONFIDENCE) * stdev(gaps) / math.sqrt(count)
     scale = max(abs(fmean(first)), abs(fmean(second)))

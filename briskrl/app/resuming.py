@@ -2,6 +2,7 @@
 
 from briskrl.app.best import best_of_lost_attempt, best_so_far
 from briskrl.app.code import changed_code, edited_code, listed
+from briskrl.app.limits import Limits
 from briskrl.app.own_settings import continued_checkpoint, refuse_other_settings, stored_run
 from briskrl.app.progress import Pending, Progress
 from briskrl.app.routing import Config, Router
@@ -23,11 +24,17 @@ def refuse_another_run(folder: RunFolder, settings: Config, router: Router) -> N
             refuse_other_settings(stored_run(schema, earlier), settings, schema)
 
 
-def progress_so_far(folder: RunFolder, settings: Config, provenance: State) -> Progress:
-    progress = Progress(settings["num_frames"], settings["best_metric"], settings["stop_at"])
+def progress_so_far(
+    folder: RunFolder, settings: Config, provenance: State, limits: Limits
+) -> Progress:
+    progress = Progress(
+        settings["num_frames"], settings["best_metric"], settings["stop_at"], limits=limits
+    )
     if not folder.resume:
         if settings["mode"] == "train":
-            progress.best = best_of_lost_attempt(folder.path, settings, provenance)
+            progress.best, progress.best_excess = best_of_lost_attempt(
+                folder.path, settings, provenance
+            )
         return progress
     state = folder.resume.state
     progress.frames = progress.previous_frames = state["frames"]
@@ -40,7 +47,7 @@ def progress_so_far(folder: RunFolder, settings: Config, provenance: State) -> P
     record = None if "code" in settings["resume_ignore"] else provenance
     if record:
         _check_code(folder, state, record, goes_on)
-    progress.best = best_so_far(folder.path, settings, record, goes_on)
+    progress.best, progress.best_excess = best_so_far(folder.path, settings, record, goes_on)
     return progress
 
 

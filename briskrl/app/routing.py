@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from briskrl.algorithm import Algorithm
 from briskrl.app.hooks import HOOKS, NAMED, is_overridden, private_names, signatures, versions
 from briskrl.app.schema import Schema
+from briskrl.definitions import is_built_in
 from briskrl.errors import UserError
 from briskrl.imports import named_by
 from briskrl.migrations import OWN
@@ -61,7 +62,7 @@ class Router:
     @property
     def has_callbacks(self) -> bool:
         """Whether there may be any, of the user's or of the method's."""
-        is_own = self.schema.algorithm.callbacks is not Algorithm.callbacks
+        is_own = not is_built_in(self.schema.algorithm.callbacks)
         return bool(
             self.config["callbacks"] or is_own or is_overridden(self.owner, "build_callbacks")
         )

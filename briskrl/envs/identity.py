@@ -11,6 +11,7 @@ from briskrl.spaces.values import is_tensor
 # Wrappers that change neither observations nor actions.
 _NEUTRAL = {"PassiveEnvChecker", "OrderEnforcing", "TimeLimit", "RecordEpisodeStatistics"}
 _NEUTRAL |= {"Monitor", "VecMonitor", "LegacyEnv", "Borrowed", "Scorekeeper", "RawRewards"}
+_NEUTRAL |= {"WeightedRewards", "AgentsInSpaces"}
 _NEUTRAL |= {"GameAsEnv", "OrderEnforcingWrapper", "AssertOutOfBoundsWrapper"}
 _NEUTRAL |= {"TerminateIllegalWrapper", "ClipOutOfBoundsWrapper", "aec_to_parallel_wrapper"}
 _STOCK = ("gymnasium.", "ale_py.", "minigrid.", "stable_baselines3.", "briskrl.")

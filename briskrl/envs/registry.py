@@ -30,6 +30,8 @@ _OTHERS = (
     (r"(Point|Ant)Maze_.*|(Fetch|Hand|Adroit|Franka).*", "gymnasium_robotics"),
     (r"[a-z-]+-v\d+", "highway_env"),
     (r"[A-Z]\w+-v[04]", "ale_py"),
+    (r"rware-.*", "rware"),
+    (r"[a-z0-9-]+-v\d+", "mo_gymnasium"),
 )
 # Gymnasium's own environments that need a further package: part of the entry point, the module.
 _SIMULATORS = {".mujoco.": "mujoco", ".box2d.": "Box2D"}

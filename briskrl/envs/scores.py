@@ -1,5 +1,6 @@
 """The score that is reported, where wrappers change the rewards or end episodes within a game."""
 
+from itertools import takewhile
 from typing import Any
 
 import gymnasium
@@ -62,7 +63,11 @@ class Scorekeeper(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 def keep_score(env: object) -> Scorekeeper | None:
     """Put a scorekeeper beneath the innermost wrapper of `_ABOVE_THE_GAME`, if there is one."""
-    for layer in reversed(layers(env)):
+    # Beneath these two a reward is not one number.
+    above = takewhile(
+        lambda x: not kinds_of(x) & {"WeightedRewards", "AgentsInSpaces"}, layers(env)
+    )
+    for layer in reversed(list(above)):
         if isinstance(layer, Scorekeeper):
             return layer
         if kinds_of(layer) & _ABOVE_THE_GAME and isinstance(layer, gymnasium.Wrapper):

@@ -10,7 +10,9 @@ from weakref import WeakValueDictionary
 from briskrl.envs.adapters.old_gym import as_gymnasium, with_info
 from briskrl.envs.games.contract import is_game
 from briskrl.envs.games.env import GameAsEnv, GameOptions
+from briskrl.envs.games.from_spaces import AgentsInSpaces
 from briskrl.envs.make import is_batched
+from briskrl.envs.objectives import RewardWeights, WeightedRewards
 from briskrl.envs.scores import keep_score
 from briskrl.envs.statistics import statistics_of
 from briskrl.envs.wrapping import GymEnv, layers, owner_of
@@ -42,10 +44,21 @@ class Variant:
     built_with_setting: bool = False
     is_fresh: bool = False
     game_options: GameOptions = field(default_factory=GameOptions)
+    reward_weights: RewardWeights | None = None
 
     def __call__(self, rank: int, seed: int) -> object:
         built = self.build(rank=rank, seed=seed)
-        return GameAsEnv(built, self.game_options) if is_game(built) else built
+        if is_batched(built):
+            return built
+        if self.game_options.from_spaces and not is_game(built):
+            built = AgentsInSpaces(as_gymnasium(built))
+        if is_game(built):
+            if self.reward_weights:
+                raise UserError("reward_weights is for one agent, and this is a game.")
+            return GameAsEnv(built, self.game_options)
+        if self.reward_weights:
+            return WeightedRewards(as_gymnasium(built), self.reward_weights)
+        return built
 
 
 def constructor_seed(seed: int, index: int) -> int:

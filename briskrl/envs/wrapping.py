@@ -6,7 +6,7 @@ import gymnasium
 
 GymEnv = gymnasium.Env[Any, Any]
 # The kinds of wrapper, and where each holds what it wraps. The last four are PettingZoo's.
-_INNER = dict.fromkeys(("Wrapper", "LegacyEnv", "GameAsEnv"), "env")
+_INNER = dict.fromkeys(("Wrapper", "LegacyEnv", "GameAsEnv", "AgentsInSpaces"), "env")
 _INNER |= dict.fromkeys(("BaseWrapper", "BaseParallelWrapper", "parallel_to_aec_wrapper"), "env")
 _INNER |= {"aec_to_parallel_wrapper": "aec_env"}
 

@@ -16,6 +16,7 @@ class MultiAgentSettings:
     section = "multi_agent"
     needs = staticmethod(lambda run: run.envs.identity.is_game)
     policies: Literal["auto", "separate"] | dict[str, object] = option("auto", "Which agents share a policy: auto shares among agents with equal spaces; separate gives each agent its own; or give a mapping from policy names to agents, with * as a wildcard.", shapes=ENV)
+    from_spaces: bool = option(False, "Read a Gymnasium environment whose observations and actions are tuples or dicts, with an entry for each agent, as a game.", shapes=ENV)
     one_hot_seats: int | None = option(64, "A policy that plays up to this many agents is told which one it is by a one-hot input, and beyond that by a binary number. null always uses the one-hot input.", least=1, shapes=ENV)
     central_critic: bool = option(False, "Give the critic the game's global state() too, as in MAPPO.", shapes=ENV)
 

@@ -44,6 +44,12 @@ def _about_ending_at_once(rows: Rows) -> str | None:
 
 
 def warnings_of(rows: Rows, summary: Summary, actions: ActionLayout) -> Iterator[str]:
+    if broken := summary.get("broken_limits"):
+        yield (
+            f"The policy does not meet its limits: {broken}. Train for longer. If training's"
+            " episodes do meet them, the policy may need its random actions:"
+            " set eval_deterministic=false, and sample when you use it."
+        )
     entropy = _recent(rows, "loss/entropy")
     if entropy is not None and entropy < _collapse_threshold(actions):
         yield (

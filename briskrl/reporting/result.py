@@ -20,6 +20,13 @@ def has_fallen(summary: Summary, best_metric: str) -> bool:
 
 
 def describe_result(summary: Summary, best_metric: str) -> str:
+    text = _describe_policy(summary, best_metric)
+    if "broken_limits" in summary:
+        return f"{text} It does not meet its limits: {summary['broken_limits']}."
+    return f"{text} It meets its limits." if summary.get("meets_limits") else text
+
+
+def _describe_policy(summary: Summary, best_metric: str) -> str:
     name = best_metric.lstrip("-")
     if "policy" not in summary:
         text = "The folder stands for its latest checkpoint"
@@ -29,8 +36,9 @@ def describe_result(summary: Summary, best_metric: str) -> str:
     is_last, file = summary["policy"] == CHECKPOINT, summary["policy"]
     which = "its last policy" if is_last else f"{file}, from {summary['policy/frames']:,} frames"
     text = f"The folder stands for {which}: {name} {summary['policy/score']:.6g}"
+    if summary["policy/episodes"]:
+        text += f" on {summary['policy/episodes']} fresh episodes"
     if "policy/other_score" in summary:
         other = "the best earlier one" if is_last else "the last policy"
-        text += f" on {summary['policy/episodes']} fresh episodes, against"
-        text += f" {summary['policy/other_score']:.6g} for {other}"
+        text += f", against {summary['policy/other_score']:.6g} for {other}"
     return f"{text}."

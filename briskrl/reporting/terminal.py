@@ -100,6 +100,7 @@ class TerminalLogger:
         shown = [
             key for key in summary if re.fullmatch(r"(train|eval|eval/[^/]+)/(return|success)", key)
         ]
+        shown += [key for key in summary if key.startswith(("train/sum/", "eval/sum/"))]
         shown += [key for key in ("eval/win", "eval/loss") if key in summary]
         shown += [key for key in summary if key.endswith("/unfinished") and summary[key]]
         results = "".join(

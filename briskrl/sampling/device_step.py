@@ -16,7 +16,7 @@ from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.device_record import Facts, split_info
 from briskrl.spaces.observations import MASK_KEY, PREVIOUS_ACTION
 from briskrl.spaces.tensors import TensorLayout, Tensors
-from briskrl.spaces.values import ONE_REWARD
+from briskrl.spaces.values import ONE_REWARD_EACH
 
 Target = Callable[[str], Tensor]  # from the name of what is stored to this step's row of it
 _NEXT, _FINAL, _EXTRA = "next/", "final/", "extra/"
@@ -123,7 +123,9 @@ class _Row(NamedTuple):
     def _one_each(self, value: object) -> Tensor:
         tensor, count = self.layout.on_device(value), self.envs.num_envs
         if tensor.numel() > count:
-            raise UserError(f"its rewards or flags have the shape {(*tensor.shape,)}. {ONE_REWARD}")
+            raise UserError(
+                f"its rewards or flags have the shape {(*tensor.shape,)}. {ONE_REWARD_EACH}"
+            )
         return tensor.reshape(count) if tensor.ndim else tensor.expand(count)
 
     def _observations(self, prefix: str) -> Tensors:

@@ -26,6 +26,7 @@ from briskrl.storage.folder import is_run_folder
 
 Value = bool | int | float | str  # text is in Hydra's syntax
 Params = dict[str, Value]
+_CHANGE_THE_TASK = ("constraints", "reward_weights")
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,8 @@ def space_of(sweeps: Iterable[Override], start: Router) -> Space:
     for each in sweeps:
         name = each.key_or_group
         option = start.schema.options.get(name.partition(".")[0])
-        if name in ("env", "best_metric", "log_dir") or (option and SCORE in option.shapes):
+        is_measure = option and (SCORE in option.shapes or option.key in _CHANGE_THE_TASK)
+        if name in ("env", "best_metric", "log_dir") or is_measure:
             raise UserError(
                 f"A search cannot vary {name}: the scores of its trials could not be compared. Run"
                 " one search for each value."

@@ -35,6 +35,11 @@ class TrialRun:
         half = first_half(curve, budget) if budget else []
         self.halfway = score_of(half) if half else None
         self.score = final_score(curve, self.result.frames, budget) if curve else None
+        # A higher return is what breaking a limit buys. A paused run may yet meet it.
+        is_over = self.result.status == "finished"
+        self.broken_limits = str(self.result.summary.get("broken_limits", "")) if is_over else ""
+        if self.broken_limits:
+            self.score = None
         self._is_stopped_halfway = len(half) == len(curve) and self.result.status == "stopped"
 
     def is_paused(self, below: float | None) -> bool:
@@ -83,7 +88,7 @@ class Trial:
 
     @property
     def error(self) -> str:
-        return next(filter(None, (run.result.error for run in self.runs)), "")
+        return next(filter(None, (run.result.error or run.broken_limits for run in self.runs)), "")
 
     def values(self, space: Space) -> Params:
         return self.params or {key: x.own for key, x in space.items() if x.own is not None}

@@ -1,6 +1,7 @@
 """Read the values that environments give, whichever library made them, and lose nothing."""
 
 import math
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
@@ -8,7 +9,11 @@ import numpy as np
 
 from briskrl.errors import UserError, notify_once
 
-ONE_REWARD = "Combine its parts in a wrapper, as TransformReward(env, sum) does."
+ONE_REWARD = (
+    "If its parts are objectives, give their reward_weights, as in reward_weights=[0.5,0.5]. If"
+    " each is one agent's, set multi_agent.from_spaces=true."
+)
+ONE_REWARD_EACH = f"{ONE_REWARD} Both need single environments; otherwise sum it in a wrapper."
 
 
 def is_tensor(value: object) -> bool:
@@ -36,7 +41,8 @@ def as_number(value: object, what: str) -> float:
     except ValueError:  # ragged
         array = np.zeros(0)
     if array.size != 1 or array.dtype.kind not in "biuf":
-        remedy = f" {ONE_REWARD}" if what == "the reward" and array.size > 1 else ""
+        has_parts = array.size > 1 or isinstance(value, Mapping)
+        remedy = f" {ONE_REWARD}" if what == "the reward" and has_parts else ""
         raise UserError(f"{what} is {value!r}, not one number.{remedy}")
     return float(array.item())
 

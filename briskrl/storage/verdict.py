@@ -23,9 +23,11 @@ class Verdict(NamedTuple):
     score: float
     other_score: float | None = None
     episodes: int = 0  # fresh ones, that each policy played
+    broken: str = ""  # the method's limits that even this policy does not meet
 
     def as_summary(self) -> Summary:
         facts = {f"policy/{key}": x for key, x in self._asdict().items() if x is not None}
+        del facts["policy/broken"]
         return {"policy": facts.pop("policy/file"), **facts}
 
 

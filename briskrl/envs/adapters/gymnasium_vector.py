@@ -22,7 +22,7 @@ from briskrl.errors import UserError, notify_once
 from briskrl.spaces.layout import Encoding, Layout
 from briskrl.spaces.observations import MASK_KEY
 from briskrl.spaces.tree import Space
-from briskrl.spaces.values import ONE_REWARD, as_array, is_tensor
+from briskrl.spaces.values import ONE_REWARD_EACH, as_array, is_tensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -179,7 +179,9 @@ class VectorEnvs(BatchedEnvs):
 
     def _one_each(self, value: Any) -> np.ndarray:
         if np.size(value) > self.num_envs:
-            raise UserError(f"its rewards or flags have the shape {np.shape(value)}. {ONE_REWARD}")
+            raise UserError(
+                f"its rewards or flags have the shape {np.shape(value)}. {ONE_REWARD_EACH}"
+            )
         return np.reshape(value, self.num_envs) if np.ndim(value) else np.full(self.num_envs, value)
 
     def step_info(

@@ -36,6 +36,7 @@ class GameOptions(NamedTuple):
     is_borrowed: bool = False
     step_infos: Sequence[str] = ()
     env_conventions: bool = True
+    from_spaces: bool = False
 
 
 class GameAsEnv(gymnasium.Env[np.ndarray, Any]):
