@@ -57,7 +57,8 @@ def _has_text(run: Any) -> bool:
 class Purpose:
     """What to do."""
 
-    mode: Literal["train", "check", "eval", "record", "export"] = option("train", "train; check tests the environment; eval evaluates the policy at load_path; record saves that policy's episodes as a dataset; export saves it as policy.onnx.", per_call=True)
+    mode: Literal["train", "check", "eval", "record", "export"] = option("train", "train; check tests the environment; eval evaluates the policy at load_path; record saves that policy's episodes as a dataset; export saves it for use without PyTorch.", per_call=True)
+    export_format: Literal["onnx", "c"] = option("onnx", "With mode=export: onnx writes policy.onnx; c writes policy.c, policy.h and policy_test.c.", per_call=True)
     config_file: Path | None = option(None, "A YAML file of settings. It overrides the defaults, and the command line overrides it.", per_call=True)
     algorithm: Factory = option("ppo", "On-policy: ppo, a2c or impala. Off-policy: dqn, r2d1, sac, td3 or ddpg. Board games: alphazero. Behavioural cloning: bc. Or your own Algorithm or Trainer subclass, as module:Class. Each changes the defaults of other keys.", names_code=True)
     seed: int = option(0, "The random seed. All other seeds are derived from it.", least=0)
@@ -317,6 +318,8 @@ def validate(config: dict[str, Any]) -> dict[str, Any]:
         config["recurrent"] = "gru"
     if config["mode"] in ("eval", "record", "export") and not config["load_path"]:
         raise UserError(f"mode={config['mode']} needs load_path: a run's folder or a checkpoint.")
+    if config["export_format"] != "onnx" and config["mode"] != "export":
+        raise UserError(f"export_format={config['export_format']} needs mode=export.")
     for key in ("load_partial", "reset_std"):
         if config[key] and not config["load_path"]:
             raise UserError(f"{key}=true needs load_path.")

@@ -24,6 +24,7 @@ from briskrl.app import entry, environments, modes
 from briskrl.app.building import build_training
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.checking import check
+from briskrl.app.exporting import export_saved
 from briskrl.app.hooks import HOOKS, settings_of
 from briskrl.app.job import open_job
 from briskrl.app.room import making_room
@@ -80,7 +81,7 @@ class Trainer:
     def run(cls, mode: str, *, router: Router) -> Summary:
         """Train, check, evaluate, record or export, and return the summary."""
         if mode == "export":
-            return modes.export_saved(router)
+            return export_saved(router)
         return making_room(router, check if mode == "check" else partial(cls._run_job, mode))
 
     @classmethod

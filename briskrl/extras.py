@@ -20,6 +20,7 @@ _REQUIREMENTS = {
     "datasets": "h5py pyarrow",
     "minari": "'minari[hdf5]'",
     "onnx": "onnx onnxruntime onnxscript",
+    "c": "onnx onnxruntime onnxscript 'emx-onnx-cgen>=1.4,<1.5'",
     "tensorboard": "tensorboard",
     "workspace": "wandb-workspaces",
     "cluster": "distributed cryptography",

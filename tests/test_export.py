@@ -44,7 +44,7 @@ def test_an_episode_with_masks_and_memory_plays_the_same(fit, recurrent):
         action, state = policy.predict(observation, state, step == 0)
         inputs = {"observation.x": observation["x"], "action_mask": observation["action_mask"] > 0}
         inputs = {name: each[None] for name, each in inputs.items()}
-        found, ours = session.run(None, inputs | {"state": ours, "episode_start": [step == 0]})
+        found, ours, _ = session.run(None, inputs | {"state": ours, "episode_start": [step == 0]})
         assert found == [action]
         actors, critics = np.hsplit(ours, 2)
         np.testing.assert_allclose(actors, np.hsplit(state, 2)[0], atol=1e-5)
@@ -112,5 +112,5 @@ def test_the_batch_size_may_be_read_from_a_shape(fit):
     session, policy = exported(fit(encoder=f"{__name__}:ByShape")["dir"])
     policy.observation_space.seed(0)
     observations = np.array([policy.observation_space.sample() for _ in range(5)])
-    (actions,) = session.run(None, {"observation": observations})
+    (actions,) = session.run(["action"], {"observation": observations})
     np.testing.assert_array_equal(actions, policy.predict(observations)[0])

@@ -1,11 +1,10 @@
-"""What is done with a saved policy: `mode=eval`, `record` and `export`, and `load_policy`."""
+"""What is done with a saved policy: `mode=eval` and `record`, and `load_policy`."""
 
 import csv
 import io
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from urllib.parse import quote
 
 from briskrl.app import recording, resources
 from briskrl.app.building import build_agent
@@ -24,7 +23,6 @@ from briskrl.app.run import Run
 from briskrl.as_in_sb3 import AsInSb3
 from briskrl.envs.identity import about_normalizers
 from briskrl.errors import notify, warn
-from briskrl.export import export_onnx
 from briskrl.games.policy import GamePolicy
 from briskrl.games.views import SavedPolicyEnvs
 from briskrl.policies import saved_policies
@@ -34,7 +32,7 @@ from briskrl.seeding import separate_randomness
 from briskrl.spaces.layout import Layout
 from briskrl.state import State
 from briskrl.storage.files import write_atomically
-from briskrl.storage.folder import EPISODES, Summary
+from briskrl.storage.folder import EPISODES
 
 AnyPolicy = Policy | GamePolicy
 
@@ -109,29 +107,6 @@ def _list_episodes(run: Run) -> None:
             writer.writerow([*(each[x] for x in columns), suite, *(each[x] for x in further)])
     write_atomically(run.log_dir / EPISODES, table.getvalue().encode())
     notify(f"each episode is listed in {run.log_dir / EPISODES}")
-
-
-def export_saved(router: Router) -> Summary:
-    """Write the policy at `load_path` as ONNX: in `log_dir`, or without one beside its file."""
-    file, state = router.checkpoints.find_source(router.config)
-    path = (router.config["log_dir"] or file.parent) / "policy.onnx"
-    notify(f"exporting {file}, from {state['frames']:,} frames.")
-    policy = rebuild_policy(router, state)
-    policies = policy.policies if isinstance(policy, GamePolicy) else {"": policy}
-    for name, each in reversed(policies.items()):
-        if len(policies) > 1:
-            path = path.with_name(f"policy_{quote(name, safe='')}.onnx")
-        export_onnx(each, path, _wrappers_of(state))
-    return {"status": "finished", "path": str(path), "log_dir": str(path.parent)}
-
-
-def _wrappers_of(state: State) -> list[str]:
-    """Name the wrappers that the policy was trained under."""
-    built, frames = state["provenance"]["wrappers"], state["settings"].get("frame_stack", 1)
-    padding = state["settings"].get("frame_padding", "first")
-    padded = "" if padding == "first" else f", frame_padding={padding}"
-    stack = f"FrameStackObservation (frame_stack={frames}{padded})"
-    return [stack if name == "FrameStackObservation" and frames > 1 else name for name in built]
 
 
 def load_policy(owner: type, path: str | Path, settings: Mapping[str, object]) -> AnyPolicy:

@@ -123,7 +123,9 @@ class SetLayout(Columns):
         return TooManyElements(problem, Room({self.name: wanted}, self._room.evaluating))
 
     def count(self, stacked: Any) -> int:
-        if stacked is None or (isinstance(stacked, tuple | list) and not stacked):
+        if (stacked is None and self.is_edges) or (
+            isinstance(stacked, tuple | list) and not stacked
+        ):
             return 0
         return len(pick(stacked, self.parts[0].path))
 
@@ -266,8 +268,8 @@ def is_one_value(space: Space, value: Any) -> bool:
             return as_array(value).shape == space.shape
         if isinstance(value, Mapping) or not len(value):
             return True
-        if space.stack and isinstance(space.feature_space, spaces.Tuple):
-            return is_one_value(space.feature_space[0], value[0][0])
-        return is_one_value(space.feature_space, value[0])
+        path, leaf = next(leaves(space.feature_space))
+        is_stacked = space.stack and isinstance(space.feature_space, spaces.Tuple)
+        return is_one_value(leaf, pick(value, path)[0] if is_stacked else pick(value[0], path))
     except _MALFORMED:
         return False

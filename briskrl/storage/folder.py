@@ -151,6 +151,11 @@ def has_trained(folder: Path) -> bool:
     return any(row["frames"] for row in read_rows(folder / METRICS))
 
 
+def read_run_id(folder: Path) -> str:
+    """Return "" if the folder is no run's."""
+    return (folder / _ID).read_text() if (folder / _ID).is_file() else ""
+
+
 def read_summary(folder: Path) -> Summary:
     return _read_json(folder / SUMMARY)
 

@@ -180,7 +180,7 @@ def test_export(learn):
     session = onnxruntime.InferenceSession(train(mode="export", load_path=folder)["path"])
     observations = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
     memory = {"state": np.zeros((5, 16), np.float32), "episode_start": np.ones(5, bool)}
-    actions, state = session.run(None, {"observation": observations, **memory})
+    actions, state = session.run(["action", "next_state"], {"observation": observations, **memory})
     expected = load_policy(folder).predict(observations)
     assert (actions == expected[0]).all() and np.allclose(state, expected[1], atol=1e-5)
 

@@ -74,7 +74,7 @@ def test_it_solves_cartpole_fused_and_is_loaded_and_exported(mine):
     onnxruntime = pytest.importorskip("onnxruntime")
     session = onnxruntime.InferenceSession(train(mode="export", load_path="a")["path"])
     observations = np.random.default_rng(0).normal(size=(20, 4)).astype(np.float32)
-    (actions,) = session.run(None, {"observation": observations})
+    (actions,) = session.run(["action"], {"observation": observations})
     assert (actions == load_policy("a").predict(observations)[0]).all()
 
 

@@ -69,7 +69,7 @@ def test_an_episodes_start_clears_a_state_that_is_not_finite(fit):
     policy, seen = load_policy(run["dir"]), np.ones((1, 3), np.float32)
     spoilt = np.full((1, policy.state_size), np.nan, np.float32)
     given = {"observation": seen, "state": spoilt, "episode_start": np.array([True])}
-    exported, _ = onnxruntime.InferenceSession(path).run(None, given)
+    exported, _, _ = onnxruntime.InferenceSession(path).run(None, given)
     for found in (exported, policy.predict(seen, spoilt, [True])[0]):
         np.testing.assert_allclose(found, policy.predict(seen)[0], atol=1e-5)
 

@@ -144,7 +144,9 @@ def test_it_acts_as_it_did(seed):
             else {"observation": each}
             for each in inputs
         )
-        assert_same([session.run(None, {k: x.astype("f4") for k, x in y.items()}) for y in named])
+        assert_same(
+            [session.run(["action"], {k: x.astype("f4") for k, x in y.items()}) for y in named]
+        )
 
 
 def pendulum(algorithm, frames=None):

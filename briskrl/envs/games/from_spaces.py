@@ -79,10 +79,9 @@ class AgentsInSpaces:
         )
         self._observations = self._each(observations, "observation")
         terminated, truncated = (self._flags(each) for each in flags)
-        playing = self.agents
-        self.agents = [x for x in playing if not (terminated[x] or truncated[x])]
-        shown = {agent: each for agent, each in self._observations.items() if agent in playing}
         rewards = self._each(rewards, "reward", may_be_shared=True)
+        shown = {agent: each for agent, each in self._observations.items() if agent in self.agents}
+        self.agents = [x for x in self.agents if not (terminated[x] or truncated[x])]
         return shown, rewards, terminated, truncated, self._infos(info)
 
     def _each(self, value: Any, what: str, may_be_shared: bool = False) -> ByAgent:

@@ -1,0 +1,1 @@
+"""Write a policy as ONNX, or as C that is generated from that."""
