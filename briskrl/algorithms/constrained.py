@@ -112,7 +112,7 @@ class ConstrainedPPOLearner(PPOLearner):
     corrects_lag = False
 
     def __init__(self, parts: Parts, ppo: PPO, config: Config) -> None:
-        agent, rollouts, limits = parts.agent, parts.rollouts, config.constraints
+        agent, rollouts, limits = parts.agent, parts.rollouts, config.constraints or {}
         if rollouts.num_games or not isinstance(agent, Agent):
             raise UserError("constraints need one agent, of the class Agent, and no game.")
         super().__init__(parts, ppo)

@@ -49,7 +49,7 @@ class PPOAlgorithm(Algorithm):
         return [Constraining()] if self.config.constraints else []
 
     def limits(self) -> dict[str, float]:
-        return {f"sum/{key}": limit for key, limit in self.config.constraints.items()}
+        return {f"sum/{key}": limit for key, limit in (self.config.constraints or {}).items()}
 
     def log_std_init(self, layout: Layout) -> float:
         return initial_log_std(layout.actions.continuous)

@@ -48,6 +48,7 @@ _ONE_ENV |= {"env_timeout": None, "worker_restarts": 0, "cluster": None}
 # Warnings of Gymnasium's checker that do not apply here, or that have a finding of their own.
 _IGNORED_ADVICE = (
     "infinity|symmetric and normalized|deprecated|out of date|not within the observation"
+    "|The reward returned by"
 )
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
 
+from gymnasium.wrappers import PassiveEnvChecker
+
 from briskrl.envs.adapters.old_gym import as_gymnasium, with_info
 from briskrl.envs.games.contract import is_game
 from briskrl.envs.games.env import GameAsEnv, GameOptions
@@ -50,6 +52,10 @@ class Variant:
         built = self.build(rank=rank, seed=seed)
         if is_batched(built):
             return built
+        if self.game_options.from_spaces or self.reward_weights:
+            for layer in layers(built):
+                if isinstance(layer, PassiveEnvChecker):  # it would warn that this is no number
+                    layer.checked_step = True
         if self.game_options.from_spaces and not is_game(built):
             built = AgentsInSpaces(as_gymnasium(built))
         if is_game(built):

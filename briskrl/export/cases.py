@@ -83,8 +83,8 @@ class _Drawing:
         observation = tree.assemble(space, (drawn.get(path) for path, _ in tree.leaves(space)))
         if ACTION_MASK in inputs:
             self._draw_mask()
-        memory = self._draw_memory() if STATE in inputs else (None, None)
-        action, state = policy.predict(observation, *memory, True, inputs.get(ACTION_MASK))
+        before, starts = self._draw_memory() if STATE in inputs else (None, None)
+        action, state = policy.predict(observation, before, starts, True, inputs.get(ACTION_MASK))
         paths = (path for path, _ in tree.leaves(policy.action_space))
         outputs = {
             port.name: np.asarray(tree.pick(action, path), port.dtype)

@@ -97,6 +97,7 @@ def test_an_unconstrained_policy_can_be_fine_tuned_and_hands_its_limits_on(fit, 
     fit("free", env=Offers)
     assert "multiplier/cost" in fit("bound", load_path=tmp_path / "free", constraints={"cost": 5})
     assert "multiplier/cost" in fit("again", load_path=tmp_path / "bound")
+    assert "multiplier/cost" not in fit("freed", load_path=tmp_path / "bound", constraints=None)
     assert load_policy(tmp_path / "again").predict([0.5])[0] in (0, 1)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from briskrl.envs.adapters.old_gym import convert_space, with_info
+from briskrl.envs.adapters.old_gym import convert_space, five_values, with_info
 from briskrl.envs.wrapping import GymEnv, layers, owner_of
 from briskrl.episodes import Info
 from briskrl.errors import UserError
@@ -74,9 +74,8 @@ class AgentsInSpaces:
             for agent, key in self._keys.items()
             if agent in self._observations or not self._is_dict
         }
-        observations, rewards, *flags, info = self.env.step(
-            joint if self._is_dict else tuple(joint.values())
-        )
+        result = self.env.step(joint if self._is_dict else tuple(joint.values()))
+        observations, rewards, *flags, info = five_values(result)
         self._observations = self._each(observations, "observation")
         terminated, truncated = (self._flags(each) for each in flags)
         rewards = self._each(rewards, "reward", may_be_shared=True)
