@@ -13,6 +13,7 @@ from briskrl.rollouts import Batch
 from tests.helpers import (
     ROOT,
     arguments,
+    checkpoint_of,
     have_same_weights,
     rows,
     start_forked,
@@ -97,3 +98,16 @@ def test_after_a_rank_is_killed_the_restart_continues_to_the_same_result():
         "whole"
     )
     assert {each[2] for each in episodes_of(1)} == {"1", "2", "3"}
+
+
+@pytest.mark.slow
+def test_ranks_share_their_multipliers_and_their_cost_critics():
+    settings = {"env": "tests.algorithms.costly:Offers", "constraints": "{cost:5}"}
+    torchrun([["--nproc-per-node=2"]], log_dir="a", num_frames=1024, **settings)
+    assert Path("state0-1024").read_bytes() == Path("state1-1024").read_bytes()
+    first = checkpoint_of("a")
+    ours, theirs = first["ppo"], first["ranks"][0]["ppo"]
+    assert (
+        ours["constraints"] == theirs["constraints"] and ours["constraints"]["cost"]["multiplier"]
+    )
+    torch.testing.assert_close(ours["critics"], theirs["critics"], rtol=0, atol=0)

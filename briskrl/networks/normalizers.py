@@ -165,6 +165,7 @@ def merge_observations(
 ) -> None:
     """Add a batch to an agent's normalisers, without any padding. `read` gives a field by name."""
     for name, normalizer in normalizers_of(agent).items():
-        samples, mask = torch.as_tensor(read(name)), agent.layout.observations.vectors.get(name)
-        samples = samples[torch.as_tensor(read(mask))] if mask else samples
+        samples = torch.as_tensor(read(name))
+        if name != "vector" and (mask := agent.layout.observations.vectors[name]):
+            samples = samples[torch.as_tensor(read(mask))]
         normalizer.merge(samples.to(normalizer.mean.device), group)

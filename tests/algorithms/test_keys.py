@@ -99,7 +99,7 @@ OTHER = {
 ELSEWHERE = ("curriculum_", "failure_buffer_", "sampler", "actors_", "vtrace_", "reward_model")
 ELSEWHERE += ("env_reward_weight", "gail_", "rnd_", "multi_agent_", "self_play_", "dataset_replay")
 ELSEWHERE += ("use_action_masks", "critic_only_keys", "reset_std", "search_resign")
-ELSEWHERE += ("replay_buffer_hindsight", "replay_buffer_check_goals")
+ELSEWHERE += ("replay_buffer_hindsight", "replay_buffer_check_goals", "constraints")
 # Cloning stores these for the run that goes on from it, which is the first to explore or be paid.
 NOT_IN_CLONING = {"noise_beta", "gsde_interval", "reward_clip", "exploration", "stagger_steps"}
 

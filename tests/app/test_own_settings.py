@@ -46,6 +46,7 @@ def test_log_dir_alone_continues_the_run_as_it_was(fit):
 def test_only_the_keys_of_a_call_and_of_a_machine_are_not_inherited():
     assert {key for key, each in OPTIONS.items() if each.per_call} == {
         *("mode", "config_file", "log_dir", "resume_ignore", "trust_code", "render"),
+        "export_format",
         *("device", "num_workers", "pin_workers", "env_threads", "cluster", "num_threads"),
     }
 

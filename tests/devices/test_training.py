@@ -11,9 +11,11 @@ from briskrl import Callback, UserError, devices, load_policy, train
 from briskrl.app.resources import choose_device
 from briskrl.distributed import TorchrunGroup, gpu_of_rank
 from tests import tasks
+from tests.algorithms.costly import Offers
 from tests.devices import simulated
 from tests.games.tasks import ParallelLedger, TurnLedger
 from tests.helpers import Crash, KillAt, Watch, checkpoint_of, have_same_weights
+from tests.sets.tasks import Queue
 
 EVERYTHING = spaces.Dict(
     a=spaces.Box(0, 255, (5, 5, 3), np.uint8), b=spaces.Box(-1, 1, (3,)), c=spaces.Discrete(4)
@@ -55,6 +57,8 @@ ON_POLICY = {
     "lstm": {"env": tasks.Errand, "recurrent": "lstm", "recurrent_size": 4},
     "a2c": {"algorithm": "a2c", "env": tasks.Aim, "exploration": "gsde"},
     "squashed": {"env": tasks.Aim, "action_distribution": "squashed", "target_kl": 1},
+    "sets": {"env": Queue, "choose_from": "jobs", "entity_size": 4, "graph_layers": 1},
+    "constraints": {"env": Offers, "constraints": {"cost": 1}, "max_episode_steps": 5},
     "beta": {"env": tasks.Aim, "action_distribution": "beta"},
     "level replay": {"env": tasks.Three, "failure_buffer": {"size": 4, "priority": "plr"}},
     "alternating": {"sampler": "alternating", "num_workers": 2, "stagger_steps": 6},

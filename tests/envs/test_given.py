@@ -19,9 +19,9 @@ BOX, QUIET = spaces.Box(-1, 1, (2,)), {"use_wandb": False}
 
 
 def test_a_part_that_cannot_be_encoded_must_be_named(fit, capsys):
-    space = spaces.Dict(arm=BOX, camera=BOX, others=spaces.Sequence(BOX))
+    space = spaces.Dict(arm=BOX, camera=BOX, others=spaces.OneOf([BOX, BOX]))
     settings = {"env": lambda: tasks.Strict(space, BOX), "num_frames": 1, "backend": "torch"}
-    with pytest.raises(UserError, match=r"Sequence.*ignore_keys=\[others\]"):
+    with pytest.raises(UserError, match=r"OneOf.*ignore_keys=\[others\]"):
         fit(**settings)
     with pytest.raises(UserError, match="Did you mean camera"):
         fit(**settings, ignore_keys=["others", "camra"])
@@ -111,7 +111,10 @@ def test_a_simulator_with_one_client_for_each_rank_passes_its_check():
     ("settings", "message"),
     [
         ({"env": "openspiel:crossword"}, "no tensors for crossword.*Wrap it"),
-        ({"env": lambda: gym.wrappers.TransformReward(tasks.Three(), lambda x: [x, x])}, "Combine"),
+        (
+            {"env": lambda: gym.wrappers.TransformReward(tasks.Three(), lambda x: [x, x])},
+            "reward_weights",
+        ),
         (
             {"env": lambda: envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2)},
             "Leave batch_size out",
