@@ -177,7 +177,7 @@ class Clipping:
     advantage_noise: float | Auto = option("auto", "Normalised advantages are shrunk towards 0 if their standard deviation was below about this, so that the critic's noise cannot undo a solved task. auto is 0.05 with normalize_reward, and otherwise 0, as in SB3.", least=0, needs=lambda run: run.normalize_advantage)
     gae_lambda: float = option(0.95, "Lambda of generalised advantage estimation (GAE): 0 has the most bias, and 1 the most variance.", least=0, most=1)
     target_kl: float | None = option(None, "Stop an update early when a minibatch's KL divergence exceeds 1.5 times this.", above=0)
-    constraints: dict[str, float] | None = option(None, "Limits on costs, as in {cost: 25}: keep the mean of an episode's sum of that info under each.", shapes=ENV)
+    constraints: dict[str, float] | None = option(None, "Limits on costs, as in {cost: 25}: keep the mean of an episode's sum of that info under each. With a minus before the key, the cost is the info's negative.", shapes=ENV)
     vtrace_rho: float = option(1.0, "With sampler=async: the clipping threshold of V-trace's importance weights (rho).", above=0)
     vtrace_c: float = option(1.0, "With sampler=async: the clipping threshold of V-trace's trace coefficients (c).", above=0)
 

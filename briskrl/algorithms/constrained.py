@@ -62,7 +62,8 @@ def _bounded(control: float) -> float:
 class Constraint:
     """One limit: its controller, and the sizes of what concerns it."""
 
-    def __init__(self, limit: float) -> None:
+    def __init__(self, key: str, limit: float) -> None:
+        self.info, self.sign = key.removeprefix("-"), -1 if key.startswith("-") else 1
         self.limit, self.multiplier = limit, 0.0
         self.costs: list[float] = []  # of the episodes that have ended since the last update
         self.error = self.integral = 0.0
@@ -99,8 +100,8 @@ class Constraining:
 
     def on_episode(self, run: Any, episode: Episode) -> None:
         if not episode.replayed:
-            for key, constraint in run.learner.constraints.items():
-                constraint.costs.append(episode.info.get(f"sum/{key}", 0.0))
+            for each in run.learner.constraints.values():
+                each.costs.append(each.sign * episode.info.get(f"sum/{each.info}", 0.0))
 
 
 class ConstrainedPPOLearner(PPOLearner):
@@ -116,7 +117,7 @@ class ConstrainedPPOLearner(PPOLearner):
         if rollouts.num_games or not isinstance(agent, Agent):
             raise UserError("constraints need one agent, of the class Agent, and no game.")
         super().__init__(parts, ppo)
-        self.constraints = {key: Constraint(limit) for key, limit in limits.items()}
+        self.constraints = {key: Constraint(key, limit) for key, limit in limits.items()}
         self._keys, self._reward_size = tuple(limits), RunningSize()
         first = {name: field[:1] for name, field in rollouts.observations.items()}
         inputs = self._features(first, rollouts.states[0], rollouts.starts[:1])[0].shape[-1]
@@ -162,8 +163,12 @@ class ConstrainedPPOLearner(PPOLearner):
         reward_size = self._reward_size.add(self._mean_square(rollouts.advantages, rollouts))
         reward_size = max(reward_size, 2 * self.ppo.settings.advantage_noise)
         for (key, constraint), critic in zip(self.constraints.items(), self.critics, strict=True):
+            sizes, costs = constraint.sizes, constraint.sign * rollouts.extras[constraint.info]
+            for step, env in (~costs.isfinite()).nonzero()[:1].tolist():
+                value = rollouts.extras[constraint.info][step, env]
+                raise UserError(f"Environment {env}: info[{constraint.info!r}] is {value}.")
             constraint.control([x for own in self.group.gather(constraint.costs) for x in own])
-            constraint.costs, sizes, costs = [], constraint.sizes, rollouts.extras[key]
+            constraint.costs = []
             sums = gae(costs, zeros, zeros[1:], *endings, gamma, 1.0)
             costs = costs / sizes["returns"].add(self._mean_square(sums, rollouts))
 

@@ -1,5 +1,6 @@
 """PPO as an `Algorithm`. A2C and IMPALA are presets of its keys. The update is in ppo.py."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import ClassVar
 
@@ -10,6 +11,7 @@ from briskrl.algorithm import DISCOUNTS, Algorithm
 from briskrl.algorithms.anchored_ppo import AnchoredPPOLearner
 from briskrl.algorithms.constrained import ConstrainedPPOLearner, Constraining
 from briskrl.backends.contract import LossSettings
+from briskrl.config import Config
 from briskrl.errors import UserError
 from briskrl.games.settings import SelfPlaySettings
 from briskrl.learner import Learner
@@ -45,11 +47,16 @@ class PPOAlgorithm(Algorithm):
     ) -> tuple[Tensor, dict[str, Tensor]]:
         return ppo_loss(agent, batch, settings)
 
+    def check(self, config: Config) -> None:
+        if config.constraints and config.sampler == "async":
+            raise UserError("constraints need sampler=lockstep or alternating, and this is async.")
+
     def callbacks(self) -> list[object]:
         return [Constraining()] if self.config.constraints else []
 
     def limits(self) -> dict[str, float]:
-        return {f"sum/{key}": limit for key, limit in (self.config.constraints or {}).items()}
+        named = (self.config.constraints or {}).items()
+        return {re.sub("^-?", r"\g<0>sum/", key): limit for key, limit in named}
 
     def log_std_init(self, layout: Layout) -> float:
         return initial_log_std(layout.actions.continuous)

@@ -324,6 +324,11 @@ def _use_dataset(
     is_wanted = choice is True or (choice == "auto" and is_spare)
     if is_wanted and isinstance(buffer, ReplayBuffer) and not learner.rollouts.num_games:
         if not job.folder.resume:
+            if job.config["reward_weights"] and source.settings.check:
+                raise UserError(
+                    "A dataset has one reward a step, and its weights are not known. If it was"
+                    " recorded with these reward_weights, add dataset.check=false."
+                )
             dataset = source.read_with_actions("The replay buffer")
             if dataset.rewards is None and (rewards is None or rewards.weights.env):
                 raise UserError(f"The replay buffer needs rewards, and {dataset.name} has none.")

@@ -46,7 +46,8 @@ _HOOKS_THAT_SEE_EPISODES = (
 def step_infos(config: Config) -> list[str]:
     """Return the keys that the user has listed, and those that other settings need."""
     objectives = objective_names(config["reward_weights"] or ())
-    return list(dict.fromkeys([*config["step_infos"], *(config["constraints"] or ()), *objectives]))
+    costs = (key.removeprefix("-") for key in config["constraints"] or ())
+    return list(dict.fromkeys([*config["step_infos"], *costs, *objectives]))
 
 
 def encoding(router: Router, evaluating: bool = False) -> Encoding:

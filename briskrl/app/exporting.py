@@ -15,7 +15,7 @@ from briskrl.spaces.layout import Layout
 from briskrl.spaces.sets import MaxEntities, given_limits
 from briskrl.state import State
 from briskrl.storage.checkpoints import digest_of
-from briskrl.storage.folder import Summary, read_run_id
+from briskrl.storage.folder import CHECKPOINT, Summary, read_run_id, read_summary
 
 
 def export_saved(router: Router) -> Summary:
@@ -32,6 +32,9 @@ def export_saved(router: Router) -> Summary:
         layout = _with_limits(each.agent.layout, config["max_entities"])
         stem = folder / (stems[name] if len(policies) > 1 else "policy")
         path = (export_c if is_c else export_onnx)(each, layout, stem, origin)
+    ended = read_summary(file.parent)
+    if ended.get("policy", CHECKPOINT) == file.name and "broken_limits" in ended:
+        notify(f"this policy does not meet its limits: {ended['broken_limits']}.")
     if origin.wrappers:
         notify(
             f"the policy was trained under {', '.join(origin.wrappers)}, and these are not inside"

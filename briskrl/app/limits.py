@@ -2,33 +2,62 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from briskrl.reporting.result import sign_of
+from briskrl.storage.folder import Summary
+
+Metrics = Mapping[str, float]
+UNFINISHED = "eval/unfinished"
+
+
+class Limit(NamedTuple):
+    """`sign` times the metric may be at most `most`."""
+
+    metric: str
+    sign: int
+    most: float
+
+    def value_in(self, metrics: Metrics) -> float:
+        return self.sign * metrics.get(self.metric, 0.0)  # a cost may be given only when not 0
 
 
 @dataclass(frozen=True)
 class Limits:
-    """The most that each metric may be, by its name without `eval/` or `train/`."""
+    """By a metric's name without `eval/` or `train/`, and with a minus to limit its negative."""
 
     most: Mapping[str, float] = field(default_factory=dict)
 
-    def read(self, metrics: Mapping[str, float], section: str) -> dict[str, tuple[float, float]]:
-        """Return each metric and its limit. A cost that no episode has had is 0."""
-        named = {f"{section}/{name}": limit for name, limit in self.most.items()}
-        return {name: (metrics.get(name, 0.0), limit) for name, limit in named.items()}
+    def of(self, metrics: Metrics) -> list[Limit]:
+        """Return them for evaluation's episodes, if these metrics have any; else for training's."""
+        section = "eval" if "eval/return" in metrics else "train"
+        named = self.most.items()
+        return [Limit(f"{section}/{x.removeprefix('-')}", sign_of(x), most) for x, most in named]
 
-    def excess(self, metrics: Mapping[str, float], section: str) -> float:
+    def excess(self, metrics: Metrics) -> float:
         """Return 0 if all are met, and else more, the further they are from that."""
-        pairs = self.read(metrics, section).values()
-        return sum(max(0.0, value - limit) / (abs(limit) or 1) for value, limit in pairs)
+        limits = self.of(metrics)
+        over = sum(max(0.0, x.value_in(metrics) - x.most) / (abs(x.most) or 1) for x in limits)
+        is_unknown = bool(limits and metrics.get(UNFINISHED))
+        return over + is_unknown
 
-    def broken(self, metrics: Mapping[str, float], section: str) -> str:
-        """Say which are not met, if any."""
-        return "; ".join(
-            f"{name} is {value:.4g}, over its limit of {limit:g}"
-            for name, (value, limit) in self.read(metrics, section).items()
-            if value > limit
+    def summary(self, latest: Metrics, of_policy: Metrics) -> Summary:
+        """Say whether the folder's policy meets them.
+
+        Args:
+            latest: each metric's last value in the run.
+            of_policy: the metrics of that policy.
+        """
+        broken = []
+        for each in self.of(of_policy):
+            name, value = each.metric.partition("/")[2], each.value_in(of_policy)
+            if value > each.most:
+                metric = f"minus {each.metric}" if each.sign < 0 else each.metric
+                broken.append(f"{metric} is {value:.4g}, over its limit of {each.most:g}")
+            elif not (value or f"train/{name}" in latest or f"eval/{name}" in latest):
+                broken.append(f"no episode has ended with a {name}, so it is not known")
+        if of_policy.get(UNFINISHED):
+            broken.append("some episodes were cut at eval_steps, so their whole cost is not known")
+        return {"meets_limits": not broken} | (
+            {"broken_limits": "; ".join(broken)} if broken else {}
         )
-
-
-def section_of(metrics: Mapping[str, object]) -> str:
-    """Return whose episodes to judge by: evaluation's, if these metrics have any."""
-    return "eval" if "eval/return" in metrics else "train"

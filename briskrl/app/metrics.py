@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import cast
 
-from briskrl.app.limits import section_of
 from briskrl.app.progress import Progress
 from briskrl.episodes import SUM, Episode
 from briskrl.errors import UserError, did_you_mean
@@ -112,6 +111,7 @@ class Reports:
     def add_to_summary(self, metrics: Mapping[str, float]) -> None:
         if "eval/episodes" in metrics:  # an info that this pass lacks is not its last one's
             self.latest = {k: v for k, v in self.latest.items() if not k.startswith("eval/info/")}
+            self.latest |= {k: 0.0 for k in self.latest if k.startswith(f"eval/{SUM}")}
         self.latest |= _finite_numbers(metrics)
 
     def write(self, frames: int, metrics: Mapping[str, float]) -> None:
@@ -133,9 +133,8 @@ class Reports:
         if self.verdict:
             summary |= self.verdict.as_summary()
         if (limits := self._progress.limits).most and status in ENDED:
-            broken = limits.broken(self.latest, section_of(self.latest))
-            broken = self.verdict.broken if self.verdict else broken
-            summary |= {"meets_limits": not broken} | ({"broken_limits": broken} if broken else {})
+            fresh = self.verdict.metrics if self.verdict else None
+            summary |= limits.summary(self.latest, fresh or self.latest)
         return summary | self._counts() | {"frames": self._progress.frames, "status": status}
 
 

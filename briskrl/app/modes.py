@@ -22,6 +22,7 @@ from briskrl.app.routing import Router
 from briskrl.app.run import Run
 from briskrl.as_in_sb3 import AsInSb3
 from briskrl.envs.identity import about_normalizers
+from briskrl.episodes import SUM
 from briskrl.errors import notify, warn
 from briskrl.games.policy import GamePolicy
 from briskrl.games.views import SavedPolicyEnvs
@@ -101,10 +102,12 @@ def _list_episodes(run: Run) -> None:
     further = run.policies.episode_columns
     table = io.StringIO()
     writer = csv.writer(table)
-    writer.writerow([*columns, "suite", *further])
+    sums = [SUM + key for key in run.envs.layout.encoding.step_infos]
+    writer.writerow([*columns, "suite", *further, *sums])
     for suite, episodes in run.eval_episodes.items():
         for each in episodes:
-            writer.writerow([*(each[x] for x in columns), suite, *(each[x] for x in further)])
+            row = [*(each[x] for x in columns), suite, *(each[x] for x in further)]
+            writer.writerow(row + [each.info.get(key, 0) for key in sums])
     write_atomically(run.log_dir / EPISODES, table.getvalue().encode())
     notify(f"each episode is listed in {run.log_dir / EPISODES}")
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from briskrl.app.limits import Limits, section_of
+from briskrl.app.limits import Limits
 from briskrl.reporting.result import sign_of
 
 
@@ -71,7 +71,7 @@ class Progress:
         value = metrics.get(self.best_metric.lstrip("-"))
         if value is None or not math.isfinite(value):
             return False
-        sign, excess = self.sign, self.limits.excess(metrics, section_of(metrics))
+        sign, excess = self.sign, self.limits.excess(metrics)
         if self.stop_at is not None and sign * value >= sign * self.stop_at and not excess:
             self.stopped = self.has_reached_goal = True
         if self.best is not None and (-excess, sign * value) < (

@@ -8,6 +8,7 @@ import copy
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -16,6 +17,7 @@ from scipy.special import stdtrit
 from briskrl.agents import Agent
 from briskrl.app.best import has_same_settings, set_aside
 from briskrl.app.job import Job
+from briskrl.app.limits import UNFINISHED, Metrics
 from briskrl.app.run import Run
 from briskrl.errors import UserError, notify
 from briskrl.policies import saved_policies
@@ -26,7 +28,6 @@ from briskrl.storage.folder import BEST, CHECKPOINT
 from briskrl.storage.probes import find_difference
 from briskrl.storage.verdict import Verdict
 
-Metrics = Mapping[str, float]
 _FEWEST_PASSES, _MOST_PASSES = 3, 12
 _MOST_SET_ASIDE = 3
 # The passes stop once it is this sure that choosing the leader loses under this share of its score.
@@ -41,7 +42,7 @@ def judge(job: Job, run: Run) -> Verdict | None:
     if run.suites is None or progress.best is None or last is None or is_training_metric:
         return None
     files = set_aside(run.log_dir)[:_MOST_SET_ASIDE]
-    excess = progress.limits.excess(job.reports.latest, "eval")
+    excess = progress.limits.excess(job.reports.latest)
     if not (is_best := (last, excess) == (progress.best, progress.best_excess)):
         files.insert(0, run.log_dir / BEST)
     if not run.policies.are_ranked_by(progress.best_metric):
@@ -79,17 +80,17 @@ def _play_off(job: Job, run: Run, rivals: Mapping[str, State]) -> Verdict | None
     name, sign = job.progress.best_metric.lstrip("-"), job.progress.sign
     players: dict[str, State] = {CHECKPOINT: {"frames": run.frames, "weights": {}}, **rivals}
     passes: dict[str, list[Metrics]] = {file: [] for file in players}
-    limits, episodes = job.progress.limits, 0
+    limits, episodes = job.progress.limits.of(job.reports.latest), 0
 
     def scores(file: str) -> list[float]:
         return [each[name] for each in passes[file]]
 
-    def means(file: str) -> Metrics:
-        keys = limits.read({}, "eval")
+    def means(file: str) -> dict[str, float]:
+        keys = "eval/return", UNFINISHED, *(each.metric for each in limits)
         return {key: fmean(each.get(key, 0.0) for each in passes[file]) for key in keys}
 
     def rank(file: str) -> tuple[float, float]:
-        return limits.excess(means(file), "eval"), -sign * fmean(scores(file))
+        return job.progress.limits.excess(means(file)), -sign * fmean(scores(file))
 
     for number in range(_MOST_PASSES):
         seed = derive_seed(job.config["seed"], "verdict", number)
@@ -103,10 +104,9 @@ def _play_off(job: Job, run: Run, rivals: Mapping[str, State]) -> Verdict | None
         episodes += int(metrics.get("eval/episodes", job.config["eval_episodes"]))
         leader, *others = sorted(players, key=rank)
         pairs = [(scores(leader), scores(other)) for other in others]
-        for key, (_, limit) in limits.read({}, "eval").items():
-            for played in passes.values():
-                pairs.append(([each.get(key, 0.0) for each in played], [limit] * len(played)))
-        fewest = _FEWEST_PASSES * (2 if limits.most else 1)  # a cost is meant to be near its limit
+        for limit, played in product(limits, passes.values()):
+            pairs.append((list(map(limit.value_in, played)), [limit.most] * len(played)))
+        fewest = _FEWEST_PASSES * (2 if limits else 1)  # a cost is meant to be near its limit
         if number + 1 >= fewest and all(_is_decided(*pair) for pair in pairs):
             break
     other = next(iter(others), None) if leader == CHECKPOINT else CHECKPOINT
@@ -116,7 +116,7 @@ def _play_off(job: Job, run: Run, rivals: Mapping[str, State]) -> Verdict | None
         fmean(scores(leader)),
         fmean(scores(other)) if other else None,
         episodes,
-        limits.broken(means(leader), "eval"),
+        means(leader) if limits else None,
     )
 
 

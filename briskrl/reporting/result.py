@@ -20,10 +20,22 @@ def has_fallen(summary: Summary, best_metric: str) -> bool:
 
 
 def describe_result(summary: Summary, best_metric: str) -> str:
-    text = _describe_policy(summary, best_metric)
+    return f"{_describe_policy(summary, best_metric)} {describe_limits(summary)}".rstrip()
+
+
+def describe_limits(summary: Summary) -> str:
     if "broken_limits" in summary:
-        return f"{text} It does not meet its limits: {summary['broken_limits']}."
-    return f"{text} It meets its limits." if summary.get("meets_limits") else text
+        return f"It does not meet its limits: {summary['broken_limits']}."
+    if not summary.get("meets_limits"):
+        return ""
+    costs = [
+        f"{k.split('/', 2)[2]} {x:.4g}" for k, x in summary.items() if k.startswith("policy/sum/")
+    ]
+    text = f"It meets its limits{', with ' if costs else ''}{', '.join(costs)}."
+    if summary.get("policy/frames") == 0:
+        text += " No trained policy did better within them. If one would have to mix its actions,"
+        text += " set eval_deterministic=false."
+    return text
 
 
 def _describe_policy(summary: Summary, best_metric: str) -> str:

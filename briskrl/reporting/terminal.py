@@ -8,7 +8,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from briskrl.reporting.result import describe_result
+from briskrl.reporting.result import describe_limits, describe_result
 from briskrl.storage.folder import ENDED, Row, Summary
 
 _SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_BRIEF_LINES = 5, 30
@@ -109,4 +109,6 @@ class TerminalLogger:
         has_result = summary["status"] in ENDED or ("best" in summary and summary["frames"])
         if self._is_training and has_result:
             results += f". {describe_result(summary, self._best_metric)}"
+        elif limits := describe_limits(summary):
+            results += f". {limits}"
         print(describe_outcome(summary, self._is_training) + results, flush=True)

@@ -9,9 +9,14 @@ from briskrl.agents import noise_layout_of
 from briskrl.backends.stock_tape import StockActor
 from briskrl.devices import CPU
 from briskrl.envs.adapters.gymnasium_vector import VectorEnvs
-from briskrl.episodes import Episode
+from briskrl.episodes import Episode, Info
 from briskrl.rollouts import RolloutStorage
-from briskrl.sampling.evaluation import EvaluationSampler, action_generators, scored_rows
+from briskrl.sampling.evaluation import (
+    EvaluationSampler,
+    action_generators,
+    scored_rows,
+    sums_so_far,
+)
 from briskrl.sampling.on_device import DeviceSampler
 from briskrl.state import State
 
@@ -52,7 +57,7 @@ class SimulatorPasses:
         generators, needed = action_generators(seeds), noise_layout_of(how.agent)
         starts, waiting = storage.starts.numpy(), set(rows)
         ended: dict[int, tuple[int, Episode]] = {}  # with the steps that each took
-        rewards, actions = [], []
+        rewards, actions, sums = [], [], {key: np.zeros(len(rows)) for key in storage.extras}
 
         def is_enough(step: int) -> bool:
             """No further step may be taken, since the simulator may carry it into the next pass."""
@@ -66,6 +71,8 @@ class SimulatorPasses:
             sampler.collect(actor, is_enough)
             rewards.append(storage.rewards.numpy()[:, rows])
             actions.append(storage.actions.numpy()[:, rows])
+            for key, each in storage.extras.items():
+                sums[key] += each.numpy()[: how.max_steps - before, rows].sum(axis=0)
             for (step, env), episode in sampler.ended_at.items():
                 ended.setdefault(env, (before + step + 1, episode))
             waiting -= ended.keys()
@@ -73,8 +80,9 @@ class SimulatorPasses:
                 break
         returns = np.concatenate(rewards)[: how.max_steps].sum(axis=0, dtype=float).tolist()
         taken, episodes = np.concatenate(actions).swapaxes(0, 1), []
-        for env, total, own in zip(rows, returns, taken, strict=True):
-            steps, episode = ended.get(env) or (how.max_steps, _unfinished(how, total))
+        for column, (env, total, own) in enumerate(zip(rows, returns, taken, strict=True)):
+            unfinished = _unfinished(how, total, sums_so_far(sums, column))
+            steps, episode = ended.get(env) or (how.max_steps, unfinished)
             episodes.append(replace(episode, actions=own[:steps]))
         return episodes
 
@@ -85,9 +93,9 @@ class SimulatorPasses:
         self._saved = state
 
 
-def _unfinished(how: EvaluationSampler, total: float) -> Episode:
+def _unfinished(how: EvaluationSampler, total: float, info: Info) -> Episode:
     success = None if how.criterion({}, total) is None else False
     length = how.max_steps
     return Episode(
-        seed=None, return_=total, length=length, success=success, info={}, finished=False
+        seed=None, return_=total, length=length, success=success, info=info, finished=False
     )

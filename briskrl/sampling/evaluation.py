@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,7 +12,7 @@ import torch
 from briskrl.acting import Acting
 from briskrl.agents import Agent, noise_layout_of
 from briskrl.envs.contract import IDLE, Ending, EnvFailure, Envs
-from briskrl.episodes import Episode, Info, Score, SuccessCriterion
+from briskrl.episodes import SUM, Episode, Info, Score, SuccessCriterion
 from briskrl.errors import notify
 from briskrl.sampling.checks import few_numbers_in, require_finite
 from briskrl.seeding import derive_seed, separate_randomness
@@ -100,7 +100,7 @@ class EvaluationSampler:
         needed = noise_layout_of(self.agent)
         noise = None if self.deterministic else np.zeros((count, needed.width), np.float32)
         state, starts = np.zeros((count, self.agent.state_size), np.float32), np.zeros(count, bool)
-        returns = np.zeros(count)
+        returns, sums = np.zeros(count), {key: np.zeros(count) for key in buffers.extras}
         ended: dict[int, Episode] = {}
         rows = list(range(len(seeds)))
         if envs.device and not self.observer:
@@ -139,6 +139,8 @@ class EvaluationSampler:
             if self.observer:
                 self.observer.step(actions, endings)
             returns += buffers.rewards
+            for key, numbers_of_step in buffers.extras.items():
+                sums[key] += numbers_of_step
             starts[:] = False
             for ending in endings:
                 env = ending.env
@@ -150,12 +152,17 @@ class EvaluationSampler:
                 elif envs.seeds_each:
                     lost.append(env)
         for env in scored - {*ended, *lost}:
-            ended[env] = episode_of(env, {}, False, envs.score_so_far(env))
+            ended[env] = episode_of(env, sums_so_far(sums, env), False, envs.score_so_far(env))
         progress.add(len(ended))
         if lost:
             again = self._play_together([seeds[env] for env in lost], progress)
             ended |= zip(lost, again, strict=True)
         return [ended[env] for env in rows]
+
+
+def sums_so_far(sums: Mapping[str, np.ndarray], column: int) -> Info:
+    """Return the info of an unfinished episode, from each key's sum in each column."""
+    return {SUM + key: float(each[column]) for key, each in sums.items() if each[column]}
 
 
 def action_generators(seeds: Sequence[int]) -> list[np.random.Generator]:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from briskrl.episodes import SUM
 from briskrl.storage.checkpoints import digest_of
 from briskrl.storage.files import write_atomically
 from briskrl.storage.folder import BEST, CHECKPOINT, RESULT, Summary
@@ -23,11 +24,13 @@ class Verdict(NamedTuple):
     score: float
     other_score: float | None = None
     episodes: int = 0  # fresh ones, that each policy played
-    broken: str = ""  # the method's limits that even this policy does not meet
+    metrics: dict[str, float] | None = None  # over those, what the method's limits are judged by
 
     def as_summary(self) -> Summary:
         facts = {f"policy/{key}": x for key, x in self._asdict().items() if x is not None}
-        del facts["policy/broken"]
+        for name, value in facts.pop("policy/metrics", {}).items():
+            if name.startswith(f"eval/{SUM}"):
+                facts[name.replace("eval/", "policy/", 1)] = value
         return {"policy": facts.pop("policy/file"), **facts}
 
 

@@ -142,8 +142,35 @@ def test_a_run_that_never_meets_its_limits_says_so(tmp_path, capsys, eval_interv
         assert Trainer.main(settings) == -math.inf
 
 
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"eval_steps": 5, "stop_at": -1}, "cut at eval_steps"),
+        ({"env_kwargs": {"ending": None}, "eval_interval": None}, "no episode has ended with"),
+        ({"constraints": {"cots": 99}, "num_frames": 128}, "no episode has ended with a sum/cots"),
+    ],
+)
+def test_a_cost_that_is_not_known_meets_no_limit(fit, settings, cause):
+    given = {"env": Offers, "constraints": {"cost": 99}, "eval_interval": 256} | settings
+    summary = fit(**given)
+    assert cause in summary["broken_limits"] and summary["frames"] == given.get("num_frames", 512)
+
+
+def test_an_unfinished_episode_counts_with_its_cost_so_far(fit, tmp_path, capsys):
+    fit(**OFFERS, env_kwargs={"base_cost": 10})
+    played = train(mode="eval", load_path=tmp_path / "a", eval_steps=3, log_dir="b", **QUIET)
+    assert 30 <= played["eval/sum/cost"] <= 33 and "over its limit of 5" in capsys.readouterr().out
+    assert (tmp_path / "b/episodes.csv").read_text().splitlines()[0].endswith(",sum/cost")
+
+
+def test_a_minus_makes_a_lower_limit(fit):
+    settings = {"env_kwargs": {"reward_unit": -1}, "learning_rate": 3e-3, "num_frames": 8000}
+    summary = fit(env=Offers, constraints={"-cost": -15}, **settings)
+    assert summary["train/sum/cost"] > 12 and summary["multiplier/-cost"] > 0
+
+
 def test_the_multiplier_falls_again_after_a_long_breach():
-    constraint = Constraint(1.0)
+    constraint = Constraint("cost", 1.0)
     for costs, updates in (([100.0], 5000), ([0.0], 1000)):
         for _ in range(updates):
             constraint.control(costs)
@@ -161,7 +188,8 @@ class WithoutCallbacks(PPOAlgorithm):
     [
         ({"constraints": {"cots": 5}}, "Did you mean cost"),
         ({"algorithm": WithoutCallbacks}, "PPO's own callbacks"),
-        ({"sampler": "async", "num_workers": 1}, "corrects lag"),
+        ({"sampler": "async", "num_workers": 1}, "this is async"),
+        ({"env_kwargs": {"cost_unit": math.nan}}, r"Environment 0: info\['cost'\] is nan"),
         ({"env": "pettingzoo:classic/tictactoe-v3"}, "no game"),
         ({"constraints": {"cost": math.nan}}, "must be a mapping"),
     ],

@@ -89,6 +89,31 @@ def test_a_monitor_of_the_vector_is_weighted_too(fit):
     assert run["train/return"] == 6
 
 
+def test_a_dataset_of_unknown_weights_fills_no_replay_buffer():
+    settings = {"env": Objectives, "reward_weights": [1, 1], "dataset": {"path": "a.npz"}}
+    with pytest.raises(UserError, match="its weights are not known"):
+        train(algorithm="dqn", use_wandb=False, **settings)
+
+
+class ListedInfos(gymnasium.Wrapper):
+    def reset(self, **options):
+        return self.env.reset(**options)[0], [{}, {}]
+
+    def step(self, action):
+        return *self.env.step(action)[:4], [{"success": True}, {"success": False}]
+
+
+class ListedSuccess(gymnasium.Wrapper):
+    def step(self, action):
+        return *self.env.step(action)[:4], {"success": [True, False]}
+
+
+@pytest.mark.parametrize("wrapper", [ListedInfos, ListedSuccess])
+def test_each_agent_has_its_own_success(fit, wrapper):
+    run = fit(env=Echoes, wrappers=[wrapper], multi_agent={"from_spaces": True})
+    assert run["train/success"] == 0.5
+
+
 def test_an_objective_can_be_limited(fit):
     run = fit(env=Objectives, reward_weights=[0, 1], constraints={"reward_1": 0.5})
     assert run["multiplier/reward_1"] > 0

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from briskrl.envs.adapters.old_gym import convert_space, five_values, with_info
 from briskrl.envs.wrapping import GymEnv, layers, owner_of
-from briskrl.episodes import Info
+from briskrl.episodes import SUCCESS_KEYS, Info
 from briskrl.errors import UserError
 from briskrl.spaces.actions import ActionLayout
 from briskrl.spaces.observations import MASK_KEY
@@ -63,6 +63,8 @@ class AgentsInSpaces:
     def reset(self, seed: int | None = None, **options: Any) -> tuple[ByAgent, ByAgent]:
         result: Any = self.env.reset(seed=seed, **options)
         observations, info = with_info(result, convert_space(self.env.observation_space))
+        if observations is result and _has_listed_infos(result):
+            observations, info = result
         self.agents = list(self.possible_agents)
         self._observations = self._each(observations, "observation")
         return self._observations, self._infos(info)
@@ -106,13 +108,15 @@ class AgentsInSpaces:
         if isinstance(info, list | tuple):
             return self._each(info, "info")
         shared = {key: x for key, x in (info or {}).items() if key not in self._keys.values()}
-        masks = shared.pop(MASK_KEY, None)
-        masks = self._masker.action_masks() if self._masker else masks
+        if self._masker:
+            shared[MASK_KEY] = self._masker.action_masks()
         infos = {
             agent: {**shared, **(info or {}).get(key, {})} for agent, key in self._keys.items()
         }
-        for agent, mask in ({} if masks is None else self._each(masks, "action mask")).items():
-            infos[agent][MASK_KEY] = mask
+        for name in shared.keys() & {MASK_KEY, *SUCCESS_KEYS}:
+            by_agent = self._each(shared[name], name, may_be_shared=name != MASK_KEY)
+            for agent, value in by_agent.items():
+                infos[agent][name] = value
         return infos
 
     def state(self) -> np.ndarray:
@@ -132,6 +136,12 @@ class AgentsInSpaces:
 
     def close(self) -> None:
         self.env.close()
+
+
+def _has_listed_infos(result: Any) -> bool:
+    """No agent's observation is a list of dicts."""
+    infos = result[1] if isinstance(result, tuple) and len(result) == 2 else None
+    return isinstance(infos, list | tuple) and all(isinstance(each, Mapping) for each in infos)
 
 
 def _any_action(space: Space) -> object:
