@@ -68,7 +68,7 @@ def test_a_closed_loop_from_c_equals_mode_eval(export, settings):
 
 
 def test_any_keys_give_clean_c_with_two_names_and_no_heap(export):
-    folder = export(env=lambda: tasks.Strict(ODD, NESTED))
+    folder = export(env=lambda: tasks.Strict(ODD, NESTED), hidden_size=[300])
     subprocess.run(["cc", *STRICT, "-c", "policy.c", "policy_test.c"], cwd=folder, check=True)
     symbols = subprocess.check_output(["nm", "-g", "policy.o"], cwd=folder, text=True)
     assert set(re.findall(r" [A-TV-Z] (\w+)", symbols)) == {"policy_act", "policy_reset"}

@@ -34,6 +34,8 @@ _LARGEST_CONTROL = 7.0  # a multiplier of 1,000. The reward counts for nothing b
 # It aims under the limit by the smaller of these shares of the limit and of the error's size, or
 # half of all policies would be over it.
 _MARGIN_OF_LIMIT, _MARGIN_OF_ERROR = 0.05, 0.25
+_LEAST_SIZE = 0.3  # of the error, as a share of the limit. A small one would else set it swinging
+_OVERSHOOT = 0.3  # the weight of an action's distance beyond its bounds, beside a cost
 _FEATURES = "constraints/features"
 _MEMORY = 20  # updates, over which a running size is taken
 _ROWS_AT_ONCE = 8192
@@ -79,6 +81,7 @@ class Constraint:
         excess = np.array(costs) - self.limit
         size = self.sizes["error"].add(float(np.square(excess).mean()), _MEMORY / updates)
         margin = min(_MARGIN_OF_LIMIT * abs(self.limit), _MARGIN_OF_ERROR * size)
+        size = max(size, _LEAST_SIZE * abs(self.limit))
         rise = (float(excess.mean()) + margin) / size - self.error
         self.error += rise * min(1, updates / _SMOOTHING)
         self.integral = _bounded(self.integral + INTEGRAL * updates * self.error)
@@ -119,8 +122,9 @@ class ConstrainedPPOLearner(PPOLearner):
         super().__init__(parts, ppo)
         self.constraints = {key: Constraint(key, limit) for key, limit in limits.items()}
         self._keys, self._reward_size = tuple(limits), RunningSize()
+        self._clocks, self._longest = torch.zeros_like(rollouts.rewards[0]), 1.0
         first = {name: field[:1] for name, field in rollouts.observations.items()}
-        inputs = self._features(first, rollouts.states[0], rollouts.starts[:1])[0].shape[-1]
+        inputs = self._features(first, rollouts.states[0], rollouts.starts[:1])[0].shape[-1] + 1
         network = NetworkOptions(activation=config.activation, orthogonal_init=True)
         size = config.critic_hidden_size or config.hidden_size
         widths = [size] * config.num_layers if isinstance(size, int) else size
@@ -155,7 +159,7 @@ class ConstrainedPPOLearner(PPOLearner):
     @torch.no_grad()
     def add_penalties(self, rollouts: RolloutStorage) -> None:
         """Take each cost's advantages, times its multiplier, from those of the reward."""
-        features, finals = self._all_features(rollouts)
+        features, finals = self._with_time(*self._all_features(rollouts), rollouts)
         rollouts.extras[_FEATURES] = features[:-1]
         endings = rollouts.terminated, rollouts.truncated
         gamma, zeros = self.ppo.gamma, torch.zeros_like(rollouts.values)
@@ -178,7 +182,35 @@ class ConstrainedPPOLearner(PPOLearner):
             rollouts.extras[f"{key}/returns"] = advantages + values[:-1]
             size = sizes["advantages"].add(self._mean_square(advantages, rollouts))
             rollouts.advantages -= constraint.multiplier * reward_size / size * advantages
-        rollouts.advantages /= 1 + sum(each.multiplier for each in self.constraints.values())
+        total = sum(each.multiplier for each in self.constraints.values())
+        rollouts.advantages -= total * reward_size * _OVERSHOOT * self._overshoot(rollouts)
+        rollouts.advantages /= 1 + total
+
+    def _overshoot(self, rollouts: RolloutStorage) -> Tensor:
+        """Return how far each action was beyond its bounds, in half their distance.
+
+        A Gaussian can get there before its multiplier has risen. All its actions are then clipped
+        to the same one, and no cost could bring it back.
+        """
+        actions = self.agent.layout.actions
+        values = rollouts.actions[..., len(actions.categories) :]
+        low, high, units = (values.new_tensor(x) for x in (*actions.bounds, actions.units))
+        return ((values - values.clamp(low, high)).abs() / units).sum(dim=2)
+
+    def _with_time(
+        self, features: Tensor, finals: Tensor, rollouts: RolloutStorage
+    ) -> tuple[Tensor, Tensor]:
+        """Add each episode's age. What is still to be paid depends on it, observed or not."""
+        steps = torch.arange(rollouts.steps + 1, device=features.device)[:, None]
+        begun = torch.where(rollouts.starts, steps, -self._clocks).cummax(dim=0).values
+        clocks = steps - begun
+        self._clocks = clocks[-1]
+        self._longest = max(self._longest, *self.group.gather(float(clocks.max())))
+        at_end = clocks.flatten()[rollouts.final_rows] + 1
+        return (
+            torch.cat([features, clocks[..., None] / self._longest], dim=2),
+            torch.cat([finals, at_end[:, None] / self._longest], dim=1),
+        )
 
     def _mean_square(self, numbers: Tensor, rollouts: RolloutStorage) -> float:
         """Over all ranks. It is scaled first, since a float32 may not hold the squares."""
@@ -226,11 +258,14 @@ class ConstrainedPPOLearner(PPOLearner):
             "constraints": {key: each.state_dict() for key, each in self.constraints.items()},
             "critics": self.critics.state_dict(),
             "reward_size": asdict(self._reward_size),
+            "clocks": self._clocks,
+            "longest": self._longest,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.critics.load_state_dict(state["critics"])
         self._reward_size = RunningSize(**state["reward_size"])
+        self._clocks, self._longest = state["clocks"].to(self._clocks), state["longest"]
         for key, each in self.constraints.items():
             each.load_state_dict(state["constraints"][key])

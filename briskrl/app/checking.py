@@ -208,7 +208,7 @@ def _by_gymnasium(env: object) -> Iterator[Finding]:
             check_env(env, skip_render_check=True, skip_close_check=True)
             texts = []
         except Exception as error:
-            texts = [str(error) or type(error).__name__]
+            texts = [f"its checker, which ignores masks, met {error!r}"]
     texts += [re.sub(r"\x1b\[\d+m|WARN: ", "", str(each.message)) for each in caught]
     texts = [text for text in dict.fromkeys(texts) if not re.search(_IGNORED_ADVICE, text)]
     yield from (Finding("note", "Gymnasium", textwrap.shorten(text, 300)) for text in texts[:3])

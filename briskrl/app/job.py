@@ -137,6 +137,11 @@ class Job:
         cause.log_dir = self.folder.path
         if self.process.group.size > 1:
             cause.wanted = None
+        for name, capacity in cause.wanted.capacities.items() if cause.wanted else ():
+            notify(
+                f"the set {name} has outgrown its room. The run will stop, and go on by itself with"
+                f" room for {capacity:,}."
+            )
         return cause.wanted is not None
 
     def _record(self, error: BaseException) -> None:

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Mapping
 
 from briskrl.app.routing import Router
-from briskrl.errors import notify
 from briskrl.spaces.sets import Room, TooManyElements
 from briskrl.storage.folder import Summary
 
@@ -19,9 +18,6 @@ def making_room(router: Router, run: Callable[[Router], Summary]) -> Summary:
             router = with_room(router, error.wanted)
             if error.log_dir:
                 router = router.replace(log_dir=error.log_dir)
-            ((name, capacity),) = error.wanted.capacities.items()
-            where = " in evaluation" * error.wanted.evaluating
-            notify(f"{name} has outgrown its room{where}. Going on with room for {capacity:,}.")
 
 
 def with_room(router: Router, more: Room) -> Router:

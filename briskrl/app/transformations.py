@@ -7,6 +7,7 @@ import numpy as np
 from briskrl.agents import Agent
 from briskrl.envs.contract import Identity
 from briskrl.networks.normalizers import normalizers_of
+from briskrl.spaces.parts import name_of
 from briskrl.spaces.tree import dotted
 
 
@@ -19,9 +20,9 @@ def transformations(agent: Agent, env: Identity) -> Iterator[str]:
     if hidden := [dotted(part.path) for part in observations.every_part if part.critic_only]:
         yield f"only the critic sees {', '.join(hidden)}"
     for each in observations.sets:
-        yield f"{each.name} is padded to {each.capacity:,} elements"
+        yield f"{name_of(each.path)} is padded to {each.capacity:,} elements"
     if choosing := agent.layout.choosing:
-        yield f"the action picks one of {choosing.elements.name}"
+        yield f"the action picks one of {name_of(choosing.elements.path)}"
     if normalizers_of(agent):
         yield "observations are normalised"
     if any(part.space.dtype == np.uint8 for part in observations.images):

@@ -36,10 +36,10 @@ from briskrl.errors import UserError, notify_once
 from briskrl.seeding import derive_seed
 from briskrl.spaces.choosing import of_any_size
 from briskrl.spaces.layout import Encoding, KeptInfo, Layout
-from briskrl.spaces.observations import INFO, MASK_KEY, UNSUPPORTED
+from briskrl.spaces.observations import INFO, MASK_KEY, UNSUPPORTED, refuse_undeclared
 from briskrl.spaces.parts import Fields
 from briskrl.spaces.resolution import watching
-from briskrl.spaces.tree import Space, comparison_key, leaves, undeclared_keys
+from briskrl.spaces.tree import Space, comparison_key, leaves
 from briskrl.spaces.values import as_flag, as_number
 from briskrl.state import State, is_storable
 
@@ -260,7 +260,7 @@ class Shard:
         self._write(row, observation)
         if self._checks_keys:
             self._checks_keys = False
-            _refuse_undeclared(self._layout.observation_space, observation)
+            refuse_undeclared(self._layout.observation_space, observation)
         if self._kept_infos:
             self._buffers.observations[INFO][row] = 0
         if row == 0:
@@ -474,14 +474,6 @@ class Shard:
 def _bootstraps(env: GymEnv, encoding: Encoding) -> bool:
     """See adapters/maniskill.py. Its `CPUGymWrapper` makes a single environment of a task."""
     return encoding.env_conventions and is_from(env, "mani_skill")
-
-
-def _refuse_undeclared(space: Space, observation: object) -> None:
-    if keys := undeclared_keys(space, observation):
-        raise UserError(
-            f"its observation has {', '.join(keys)}, which its space lacks, so the policy would not"
-            " see it. Add it to the space, and to ignore_keys if it is not wanted."
-        )
 
 
 def _spaces(env: GymEnv) -> tuple[Space, Space]:

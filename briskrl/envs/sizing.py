@@ -10,6 +10,7 @@ from briskrl.envs.adapters.old_gym import five_values
 from briskrl.envs.variants import EnvSlot
 from briskrl.episodes import Info
 from briskrl.spaces.layout import Layout
+from briskrl.spaces.observations import UNSUPPORTED, refuse_undeclared
 from briskrl.spaces.sets import FEWEST_ELEMENTS, MOST_ELEMENTS, count_elements, given_limits
 from briskrl.spaces.values import as_flag
 
@@ -28,7 +29,9 @@ def with_room(
     limits, room = given_limits(encoding.max_entities, sets), encoding.room
     known = limits.keys() | (() if room.evaluating else room.capacities.keys())
     found, latest = dict.fromkeys(layout.capacities.keys() - known, 0), None
-    for counts, latest in _random_steps(layout, slot, seed) if found else ():  # noqa: B007
+    for counts, latest in _random_steps(layout, slot, seed) if found else ():
+        if encoding.ignore_keys != UNSUPPORTED:  # a first observation may have no element
+            refuse_undeclared(layout.observation_space, latest[0])
         found = {name: max(most, counts[name]) for name, most in found.items()}
     capacities = {
         name: min(max(FEWEST_ELEMENTS, math.ceil(_SPARE * most)), MOST_ELEMENTS)

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -74,7 +75,7 @@ def export_c(policy: Policy, layout: Layout, stem: Path, origin: Origin) -> Path
         "mark": _MARK,
         "name": prefix,
         "origin": origin,
-        "description": describe_policy(layout, origin),
+        "description": describe_policy(layout, origin, is_fixed=True),
         "capacities": _unique({x.counts.name: x.shape[0] for x in greedy.inputs if x.counts}),
         "inputs": inputs,
         "outputs": outputs,
@@ -109,14 +110,42 @@ def _translate(model: "ModelProto") -> str:
     from emx_onnx_cgen.compiler import Compiler, CompilerOptions
 
     _number_tensors(model)
-    options = CompilerOptions(model_name="network", large_weight_threshold=0)  # no file of weights
+    # With no thresholds, it puts no weights in a file, and no buffers on the heap.
+    options = CompilerOptions(
+        model_name="network", large_weight_threshold=0, large_temp_threshold_bytes=0
+    )
     try:
         source: str = Compiler(options).compile(model)
     except (CodegenError, ShapeInferenceError, UnsupportedOpError) as error:
         raise UserError(f"This agent cannot be written as C: {error}. ONNX may serve.") from None
+    if re.search(r"\b[cm]alloc\(", source):
+        raise UserError("This agent cannot be written as C without a heap. ONNX may serve.")
+    functions, signature, body = source.rpartition("\nvoid network(")
+    source = functions + signature + _with_shared_buffers(body)
     source = re.sub(r"^extern const .*\n", "", source, flags=re.MULTILINE)
     source = re.sub(r"^_Bool network_load\(.*?^}\n", "", source, flags=re.MULTILINE | re.DOTALL)
     return re.sub(r"^(const EMX_UNUSED |void network\()", r"static \1", source, flags=re.MULTILINE)
+
+
+def _with_shared_buffers(body: str) -> str:
+    """Make the function's buffers static, and let those of one type that are free be used again."""
+    declaration = re.compile(r"^    (\w+) (tmp\d+\w*)(\S*);\n", re.MULTILINE)
+    types = {name: (kind, axes) for kind, name, axes in declaration.findall(body)}
+    signature, *calls = declaration.sub("", body).splitlines(keepends=True)
+    uses = [[name for name in re.findall(r"\w+", call) if name in types] for call in calls]
+    last_use = {name: number for number, names in enumerate(uses) for name in names}
+    shared: dict[str, str] = {}  # by the name of each, that of the one whose memory it takes
+    free: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for number, names in enumerate(uses):
+        for name in (name for name in names if name not in shared):
+            shared[name] = free[types[name]].pop() if free[types[name]] else name
+        for name in (name for name in dict.fromkeys(names) if last_use[name] == number):
+            free[types[name]].append(shared[name])
+    buffers = (
+        f"    static {types[x][0]} {x}{types[x][1]};\n" for x in dict.fromkeys(shared.values())
+    )
+    rest = re.sub(r"\w+", lambda word: shared.get(word[0], word[0]), "".join(calls))
+    return signature + "".join(buffers) + rest
 
 
 def _number_tensors(model: "ModelProto") -> None:

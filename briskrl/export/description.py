@@ -27,11 +27,11 @@ class Origin(NamedTuple):
     wrappers: list[str]
 
 
-def describe_policy(layout: Layout, origin: Origin) -> dict[str, Any]:
-    """Return plain data, which JSON can hold."""
+def describe_policy(layout: Layout, origin: Origin, is_fixed: bool) -> dict[str, Any]:
+    """Return what JSON can hold. `is_fixed` says that no set may exceed its capacity."""
     return origin._asdict() | {
         "observation_space": _plain(describe(layout.observation_space)),
-        "action_space": _plain(describe(layout.action_space)),
+        "action_space": _plain(describe(layout.actions.space if is_fixed else layout.action_space)),
         "choose_from": layout.encoding.choose_from,
     }
 

@@ -40,7 +40,7 @@ def export_onnx(policy: Policy, layout: Layout, stem: Path, origin: Origin) -> P
     examples = {name: 5 + number for number, name in enumerate(layout.capacities)}
     greedy = Greedy(policy, layout.with_capacities(examples), is_dynamic=True).eval()
     model = checked_model(greedy, draw_cases(greedy, policy, CASES))
-    for key, value in describe_policy(layout, origin).items():
+    for key, value in describe_policy(layout, origin, is_fixed=False).items():
         model.metadata_props.add(key=key, value=json.dumps(value))
     write_files({path: model.SerializeToString()})
     inputs, outputs = (", ".join(x.name for x in each) for each in (greedy.inputs, greedy.outputs))

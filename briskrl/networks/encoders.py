@@ -165,8 +165,6 @@ class UserEncoder(nn.Module):
         hidden = (SetEncoder(each, 0, sizes) for each in layout.structures if each.critic_only)
         self.sets = nn.ModuleList(hidden).to(device)
         example = {name: to_device(array, device) for name, array in layout.allocate(2).items()}
-        for each in layout.sets:
-            example[each.mask][:] = True
         was_training = module.training
         try:
             with torch.no_grad():
@@ -178,8 +176,32 @@ class UserEncoder(nn.Module):
                 f"The encoder asks for {error}, and is given {', '.join(given)}. It gets neither"
                 " the action mask nor what only the critic sees."
             ) from error
+        if self._sets:
+            self._check_sets(example, actor)
         self.train(was_training)
         self.actor_size, self.critic_size = actor.shape[1], critic.shape[1]
+
+    @torch.no_grad()
+    def _check_sets(self, example: Observations, features: Tensor) -> None:
+        """`features` are those of the example, whose sets are empty."""
+        padded = {name for each in self.layout.sets for name in each.fields}
+        larger = {
+            k: torch.cat([x, x[:, :1]], dim=1) if k in padded else x for k, x in example.items()
+        }
+        try:
+            fits = self(larger)[0].shape == features.shape
+        except RuntimeError:
+            fits = False
+        if not fits:
+            raise UserError(
+                "The encoder must take a set with any room, since that may grow. Pool over its"
+                " elements, and do not flatten them."
+            )
+        if not features.isfinite().all():
+            raise UserError(
+                "The encoder's features are not finite for an empty set. Divide by a count of at"
+                " least 1, and mask with a large number in place of -inf."
+            )
 
     def forward(self, observations: Observations) -> tuple[Tensor, Tensor]:
         parts = {part.path: self._read(part, observations) for part in self._parts}

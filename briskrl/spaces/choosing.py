@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from briskrl.errors import UserError, did_you_mean
 from briskrl.spaces.observations import MASK_KEY, ObservationLayout
-from briskrl.spaces.parts import Fields
+from briskrl.spaces.parts import Fields, name_of
 from briskrl.spaces.tree import Space, dotted
 from briskrl.spaces.values import as_array
 
@@ -52,7 +52,7 @@ class Choosing:
         """
         if count > choices:
             raise UserError(
-                f"{self.elements.name} has {count} elements, but the action space has only"
+                f"{name_of(self.elements.path)} has {count} elements, but the action space has only"
                 f" {choices} choices. Give it one for each element that there can be."
             )
         if mask is None or not count:
@@ -69,7 +69,7 @@ class Choosing:
         return whole
 
     def _checked(self, mask: np.ndarray, count: int) -> np.ndarray:
-        name = self.elements.name
+        name = name_of(self.elements.path)
         if mask.dtype.kind not in "biuf" or len(mask) < count or not mask.min() >= 0:
             raise UserError(
                 f"the action mask is {mask}. For each of the {count} elements of {name}, it needs 1"

@@ -33,7 +33,7 @@ from briskrl.spaces.parts import (
 )
 from briskrl.spaces.sets import Room, SetLayout, Sets, is_set, lay_out_sets
 from briskrl.spaces.text import tokenize
-from briskrl.spaces.tree import Path, Space, dotted, is_text, leaves
+from briskrl.spaces.tree import Path, Space, dotted, is_text, leaves, undeclared_keys
 
 Images = Literal["none", "uint8", "all"]
 
@@ -243,6 +243,14 @@ def _ignored(found: list[tuple[Path, Space]], keys: Sequence[str], reads_text: b
     return [path for path, _ in found if path in named]
 
 
+def refuse_undeclared(space: Space, observation: object) -> None:
+    if keys := undeclared_keys(space, observation):
+        raise UserError(
+            f"its observation has {', '.join(keys)}, which its space lacks, so the policy would not"
+            " see it. Add it to the space, and to ignore_keys if it is not wanted."
+        )
+
+
 def _is_image(space: Space, images: Images) -> bool:
     if images == "none" or not isinstance(space, spaces.Box) or not 2 <= len(space.shape) <= 4:
         return False
@@ -258,6 +266,8 @@ def match_keys(keys: Sequence[str], paths: list[Path], setting: str) -> set[Path
     for key in keys:
         under = {path for path in paths if f"{dotted(path)}.".startswith(f"{key}.")}
         if not under:
+            if outer := next((x for x in map(dotted, paths) if str(key).startswith(f"{x}.")), None):
+                raise UserError(f"{setting} names {key!r}, but takes {outer} only as a whole.")
             hint = did_you_mean(str(key), map(dotted, paths))
             raise UserError(f"{setting} names {key!r}, which the observation lacks.{hint}")
         matched |= under

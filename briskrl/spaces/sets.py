@@ -108,7 +108,7 @@ class SetLayout(Columns):
 
     def _too_many(self, count: int) -> UserError:
         where = " in evaluation" * self._room.evaluating
-        problem = f"The set {self.name} has {count:,} elements{where}"
+        problem = f"The {name_of(self.path)} has {count:,} elements{where}"
         if count > MOST_ELEMENTS:
             return UserError(f"{problem}, which is over the limit of {MOST_ELEMENTS:,}.")
         wanted = min(2 * count, MOST_ELEMENTS)
@@ -237,13 +237,13 @@ def given_limits(max_entities: MaxEntities, sets: Sequence[SetLayout]) -> dict[s
         return {}
     if isinstance(max_entities, int):
         return {each.name: max_entities for each in sets if not each.is_edges}
-    names = [each.name for each in sets]
-    for name, limit in max_entities.items():
+    names, limits = [each.name for each in sets], {str(k): x for k, x in max_entities.items()}
+    for name, limit in limits.items():
         if name not in names:
             raise UserError(f"max_entities names {name!r}. The sets are: {', '.join(names)}.")
         if not 0 < limit <= MOST_ELEMENTS:
             raise UserError(f"max_entities for {name} must be from 1 to {MOST_ELEMENTS:,}.")
-    return dict(max_entities)
+    return limits
 
 
 def padded(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Walk nested spaces, and describe them as plain data for a checkpoint."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,22 @@ def dotted(path: Path) -> str:
 
 
 def undeclared_keys(space: Space, value: object) -> list[str]:
-    """Return the dotted keys that a value has, and its Dict space lacks."""
+    """Return the dotted keys that a value has, and a Dict in its space lacks."""
+    if isinstance(space, spaces.Sequence) and isinstance(value, Mapping | Sequence):
+        elements = [value] if isinstance(value, Mapping) else value
+        return [key for each in elements[:1] for key in undeclared_keys(space.feature_space, each)]
+    if isinstance(space, spaces.Graph):
+        parts = {"nodes": space.node_space, "edges": space.edge_space}
+        return [
+            f"{name}.{key}"
+            for name, part in parts.items()
+            for key in (
+                undeclared_keys(part, getattr(value, name, None)) if part is not None else ()
+            )
+        ]
+    if isinstance(space, spaces.Tuple) and isinstance(value, Sequence):
+        children = enumerate(zip(space.spaces, value, strict=False))
+        return [f"{place}.{key}" for place, pair in children for key in undeclared_keys(*pair)]
     if not (isinstance(space, spaces.Dict) and isinstance(value, Mapping)):
         return []
     found = [str(key) for key in value if key not in space.spaces]

@@ -135,6 +135,23 @@ def test_predict_takes_a_list_and_sets_of_any_size(fit):
         policy.predict(observations[2])
 
 
+class Flattening(torch.nn.Module):
+    def forward(self, inputs):
+        return inputs["jobs"].values.flatten(1)
+
+
+class Averaging(torch.nn.Module):
+    def forward(self, inputs):
+        return inputs["jobs"].values.sum(dim=1) / inputs["jobs"].mask.sum(dim=1, keepdim=True)
+
+
+def with_colours(env):
+    def colour(observation):
+        return observation | {"jobs": [each | {"colour": 1} for each in observation["jobs"]]}
+
+    return gymnasium.wrappers.TransformObservation(env, colour, None)
+
+
 class OwnDistribution(Agent):
     def build_distribution(self, features, mask):
         return super().build_distribution(features, mask)
@@ -153,6 +170,10 @@ class WithOwnDistribution(Trainer):
         ({"choose_from": "jobs", "trainer": WithOwnDistribution}, "scores each element"),
         ({"choose_from": "jobs", "env_kwargs": {"actions": "box"}}, "one Discrete action"),
         ({"choose_from": "jobs", "env": "CartPole-v1"}, "has none"),
+        ({"encoder": Flattening}, "any room"),
+        ({"encoder": Averaging}, "not finite for an empty set"),
+        ({"ignore_keys": ["jobs.kind"]}, "takes jobs only as a whole"),
+        ({"wrappers": [with_colours]}, "has jobs.colour, which its space lacks"),
         ({"frame_stack": 2}, "frame_stack cannot stack"),
         ({"reward_model": "rnd"}, "Name the other parts in rnd.keys"),
         ({"max_entities": {"job": 3}}, "The sets are: jobs, net.nodes, net.edges"),
