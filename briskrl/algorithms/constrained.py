@@ -27,14 +27,16 @@ from briskrl.policies import Parts
 from briskrl.ppo import PPO, PPOLearner
 from briskrl.rollouts import Batch, RolloutStorage, gae
 
-PROPORTIONAL, INTEGRAL, DERIVATIVE = 0.3, 0.015, 0.3  # the gains, for an error of about 1
+PROPORTIONAL, INTEGRAL, DERIVATIVE = 0.8, 0.028, 1.5  # the gains, for an error of about 1
 _SMOOTHING = 3  # updates, over which the error is averaged
 _LONGEST_WAIT = 10  # updates without an episode that the integral makes up for
 _LARGEST_CONTROL = 7.0  # a multiplier of 1,000. The reward counts for nothing by then
 # It aims under the limit by the smaller of these shares of the limit and of the error's size, or
 # half of all policies would be over it.
 _MARGIN_OF_LIMIT, _MARGIN_OF_ERROR = 0.05, 0.25
-_LEAST_SIZE = 0.3  # of the error, as a share of the limit. A small one would else set it swinging
+# The error's size counts as at least this share of the limit, or of its own largest if that is less.
+# The gains would else grow as the error shrinks, and set it swinging.
+_LEAST_SIZE = 0.7
 _OVERSHOOT = 0.3  # the weight of an action's distance beyond its bounds, beside a cost
 _FEATURES = "constraints/features"
 _MEMORY = 20  # updates, over which a running size is taken
@@ -69,6 +71,7 @@ class Constraint:
         self.limit, self.multiplier = limit, 0.0
         self.costs: list[float] = []  # of the episodes that have ended since the last update
         self.error = self.integral = 0.0
+        self.largest = 0.0  # that the error's size has been
         self.waited = 0  # updates since an episode ended
         self.sizes = {k: RunningSize() for k in ("error", "returns", "advantages")}
 
@@ -81,9 +84,11 @@ class Constraint:
         excess = np.array(costs) - self.limit
         size = self.sizes["error"].add(float(np.square(excess).mean()), _MEMORY / updates)
         margin = min(_MARGIN_OF_LIMIT * abs(self.limit), _MARGIN_OF_ERROR * size)
-        size = max(size, _LEAST_SIZE * abs(self.limit))
-        rise = (float(excess.mean()) + margin) / size - self.error
-        self.error += rise * min(1, updates / _SMOOTHING)
+        self.largest = max(self.largest, size)
+        size = max(size, _LEAST_SIZE * min(abs(self.limit), self.largest))
+        error = (float(excess.mean()) + margin) / size
+        rise = (error - self.error) * min(1, updates / _SMOOTHING)
+        self.error += rise
         self.integral = _bounded(self.integral + INTEGRAL * updates * self.error)
         control = PROPORTIONAL * self.error + self.integral + DERIVATIVE * max(0.0, rise)
         self.multiplier = math.expm1(_bounded(control))  # so a large one is soon reached

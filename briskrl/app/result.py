@@ -29,6 +29,9 @@ from briskrl.storage.probes import find_difference
 from briskrl.storage.verdict import Verdict
 
 _FEWEST_PASSES, _MOST_PASSES = 3, 12
+# A cost is meant to be near its limit, so it takes more to tell which side it is on. Those beyond
+# `_MOST_PASSES` may have this share of the run's frames.
+_FEWEST_WITH_LIMITS, _MOST_WITH_LIMITS, _SHARE_OF_FRAMES = 6, 100, 0.25
 _MOST_SET_ASIDE = 3
 # The passes stop once it is this sure that choosing the leader loses under this share of its score.
 _CONFIDENCE, _TOLERANCE = 0.95, 0.02
@@ -92,7 +95,10 @@ def _play_off(job: Job, run: Run, rivals: Mapping[str, State]) -> Verdict | None
     def rank(file: str) -> tuple[float, float]:
         return job.progress.limits.excess(means(file)), -sign * fmean(scores(file))
 
-    for number in range(_MOST_PASSES):
+    fewest, most = (
+        (_FEWEST_WITH_LIMITS, _MOST_WITH_LIMITS) if limits else (_FEWEST_PASSES, _MOST_PASSES)
+    )
+    for number in range(most):
         seed = derive_seed(job.config["seed"], "verdict", number)
         router = job.router.replace(seed=seed, eval_seeds=None)
         for file, player in players.items():
@@ -106,8 +112,10 @@ def _play_off(job: Job, run: Run, rivals: Mapping[str, State]) -> Verdict | None
         pairs = [(scores(leader), scores(other)) for other in others]
         for limit, played in product(limits, passes.values()):
             pairs.append((list(map(limit.value_in, played)), [limit.most] * len(played)))
-        fewest = _FEWEST_PASSES * (2 if limits else 1)  # a cost is meant to be near its limit
         if number + 1 >= fewest and all(_is_decided(*pair) for pair in pairs):
+            break
+        lengths = [fmean(x.get("eval/length", math.inf) for x in each) for each in passes.values()]
+        if number + 1 >= _MOST_PASSES and episodes * sum(lengths) > _SHARE_OF_FRAMES * run.frames:
             break
     other = next(iter(others), None) if leader == CHECKPOINT else CHECKPOINT
     return Verdict(
