@@ -164,8 +164,8 @@ class Agent(nn.Module):
             starts: (batch,), true on the first observation of an episode.
             with_values: if false the critic's layers are skipped, and the values are empty.
         """
-        observations = self.normalize(observations)
-        actor_features, critic_features, state = self.features(observations, state, starts)
+        observations = self.normalized_observations(observations)
+        actor_features, critic_features, state = self.encoded_features(observations, state, starts)
 
         if self.trunk:
             is_same = critic_features is actor_features
@@ -181,12 +181,12 @@ class Agent(nn.Module):
         values = self.critic(critic_features).float().squeeze(1) if with_values else _NO_VALUES
         return Output(policy, values, state)
 
-    def normalize(self, observations: Observations) -> Observations:
+    def normalized_observations(self, observations: Observations) -> Observations:
         """Return the observations as the encoder takes them."""
         normalized = {name: each(observations[name]) for name, each in normalizers_of(self).items()}
         return {**observations, **normalized}
 
-    def features(
+    def encoded_features(
         self, normalized: Observations, state: Tensor, starts: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return what the encoder and any memory give the actor and the critic; and the state."""

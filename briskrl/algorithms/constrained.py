@@ -251,8 +251,10 @@ class ConstrainedPPOLearner(PPOLearner):
     ) -> tuple[Tensor, Tensor]:
         """Take fields of (steps, envs, ...). Return the critic's inputs likewise, and the state."""
         agent = self.agent.eval()
-        flat = agent.normalize({name: each.flatten(0, 1) for name, each in observations.items()})
-        _, features, state = agent.features(flat, state, starts.flatten())
+        flat = agent.normalized_observations(
+            {name: each.flatten(0, 1) for name, each in observations.items()}
+        )
+        _, features, state = agent.encoded_features(flat, state, starts.flatten())
         return features.unflatten(0, starts.shape), state
 
     def present_metrics(self) -> dict[str, float]:

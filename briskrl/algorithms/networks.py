@@ -104,6 +104,10 @@ class OffPolicyAgent(Agent):
         if options.normalize_reward:
             self.reward_normalizer = RewardNormalizer(clip=options.reward_clip, epsilon=epsilon)
 
+    def normalize(self, observations: Observations) -> Observations:
+        """Return the observations as the networks and the target networks take them."""
+        return self.normalized_observations(observations)
+
 
 @contextmanager
 def keeping_statistics(network: nn.Module) -> Iterator[None]:

@@ -75,7 +75,7 @@ def launch(
     def job(cfg: DictConfig) -> object:
         return launched_job(main, cfg, launcher)
 
-    is_placed = any(each.startswith(("log_dir=", "hydra.sweep.dir=")) for each in typed)
+    is_placed = any(each.lstrip("+").startswith(("log_dir=", "hydra.sweep.dir=")) for each in typed)
     whole = list(typed)
     if is_sweep_command(typed) and not is_placed:  # the folder is named here, to name it again
         name = search_name(typed) if is_search else f"{datetime.now():%Y-%m-%d/%H-%M-%S-%f}"
