@@ -273,7 +273,7 @@ class FailureBuffer:
     priority: Literal["failure", "plr"] = option("failure", "Which episodes to replay: failure keeps failed episodes until they are solved; plr is Prioritized Level Replay.")
     target: float = option(0.75, "For failure: replay often enough to keep the overall success rate near this value.", least=0, most=1)
     share: float = option(0.5, "For plr: the fraction of episodes that are replays.", least=0, most=0.99)
-    temperature: float = option(0.1, "For plr: the temperature of rank-based sampling. Lower values favour the top-ranked episodes more.", above=0)
+    temperature: float = option(1.0, "For plr: the temperature of rank-based sampling. Lower values favour the top-ranked episodes more.", above=0)
     staleness: float = option(0.3, "For plr: the staleness coefficient, which favours episodes that have not been played for a while.", least=0, most=1)
     load_path: Path | None = option(None, "Fill the buffer at the start from a failure_buffer.jsonl, or from a run folder that has one.", shapes=START)
 

@@ -45,8 +45,8 @@ STUDIES = {
             "no buffer": {},
             "failure buffer": {"failure_buffer": {"size": 200}},
             "plr": {"failure_buffer": {"size": 200, "priority": "plr"}},
-            "plr, temperature 1": {
-                "failure_buffer": {"size": 200, "priority": "plr", "temperature": 1}
+            "plr, temperature 0.1": {
+                "failure_buffer": {"size": 200, "priority": "plr", "temperature": 0.1}
             },
         },
         "seeds": range(1, 11),

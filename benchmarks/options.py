@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 
 from benchmarks.one_core import ONE_CORE
@@ -53,10 +54,11 @@ def sb3_with_gsde(seed: int) -> float:
     return fmean(returns)
 
 
-car = partial(ours, "eval/return", experiment="mountain_car_continuous")
+car = partial(ours, "eval/return", config_file=Path(__file__).with_name("zoo_mountain_car.yaml"))
 errand = partial(ours, "eval/success", experiment="fetch")
 STUDIES: dict[str, dict[str, Callable[[int], float]]] = {
     "gsde": {
+        "the preset": partial(ours, "eval/return", experiment="mountain_car_continuous"),
         "gSDE": car,
         "white noise": partial(car, exploration="white"),
         "SB3 with gSDE": sb3_with_gsde,

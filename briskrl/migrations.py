@@ -30,7 +30,7 @@ FORMER_DEFAULTS: dict[int, dict[str, object]] = {
         "eval_interval": 50_000,
         "log_interval": 10_000,
     },
-    2: {},
+    2: {"failure_buffer_temperature": 0.1},
 }
 # The keys of b92ae86. Any other that it stored was a trainer's own option.
 _FIRST_KEYS = """
@@ -58,6 +58,7 @@ FIRST_KEYS = frozenset(_FIRST_KEYS.split())
 OWN = "own_"  # before the name of a trainer's option that has since become a key of briskrl's
 # A config.yaml of b92ae86 lists these, its own defaults, though nobody chose them.
 FIRST_DEFAULTS: dict[str, object] = {"log_std_init": 0.0, "schedule_learning_rate": "constant"}
+FIRST_DEFAULTS |= {"failure_buffer_temperature": 0.1}
 # What `experiment=atari` has come to set since b92ae86.
 _LATER_IN_ATARI = {"atari_protocol", "env_kwargs", "normalize_reward"}
 _LATER_IN_ATARI |= {"clip_value", "value_loss_coef"}
@@ -68,11 +69,15 @@ def former_defaults(version: int) -> dict[str, object]:
     return {key: value for table in later for key, value in table.items()}
 
 
-def later_in_presets(record: State, settings: Mapping[str, object]) -> set[str]:
+def later_in_presets(
+    record: State, saved: Mapping[str, object], now: Mapping[str, object]
+) -> set[str]:
     """Return the keys that the run's own command has come to give, through a changed preset."""
-    return (
-        _LATER_IN_ATARI if record["trainer"] is None and settings.get("atari_protocol") else set()
-    )
+    if record["trainer"] is None and now.get("atari_protocol"):
+        return _LATER_IN_ATARI
+    if (saved.get("env"), saved.get("exploration")) == ("MountainCarContinuous-v0", "gsde"):
+        return {"exploration", "noise_beta"}
+    return set()
 
 
 def migrate_settings(settings: Mapping[str, Any], record: State) -> tuple[State, State]:

@@ -73,9 +73,8 @@ def with_runs_own(
     So a default that changes, in `conf/` or in a later release, neither alters nor refuses the run.
     """
     options, added, folder = run.options, schema.added, run.path.parent
-    given = (
-        {*given} - later_in_presets(run.record, config) - {*filter(schema.is_free, of_experiment)}
-    )
+    later = later_in_presets(run.record, run.settings, config)
+    given = {*given} - {key for key in of_experiment if key in later or schema.is_free(key)}
     if config.get("load_path") in (folder, folder / CHECKPOINT):  # that only says "continue"
         given -= {"load_path"}
     names = {key: each.name for key, each in options.items() if not each.per_call}

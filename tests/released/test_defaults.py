@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from briskrl import UserError, train
 from briskrl.app.schema import DEFAULTS
 from briskrl.migrations import FORMAT, former_defaults
+from tests.helpers import ROOT, checkpoint_of
 
 PINNED = json.loads((Path(__file__).parent / "defaults.json").read_text())
 
@@ -33,3 +35,12 @@ def test_a_key_that_a_stored_run_lacks_has_the_value_that_it_had(version):
 
 def test_a_changed_default_and_a_new_key_are_both_caught():
     assert mismatches(FORMAT, DEFAULTS | {"gamma": 0.9, "new": 1}) == {"gamma", "new"}
+
+
+def test_the_command_of_a_changed_preset_continues_its_old_run():
+    quick = {"log_dir": "a", "eval_interval": None, "use_wandb": False}
+    train(config_file=ROOT / "benchmarks/zoo_mountain_car.yaml", num_frames=16, **quick)
+    assert train(experiment="mountain_car_continuous", num_frames=32, **quick)["frames"] == 32
+    assert checkpoint_of("a")["settings"]["exploration"] == "gsde"
+    with pytest.raises(UserError, match="exploration"):
+        train(exploration="colored", num_frames=48, **quick)

@@ -98,7 +98,11 @@ def with_info(result: Any, space: Space) -> tuple[Any, Info]:
 def five_values(result: Any) -> tuple[Any, Any, bool, bool, Info]:
     """Read what `step` returns, with one flag or with two."""
     if not isinstance(result, tuple | list) or len(result) not in (4, 5):
-        raise UserError("step must return (observation, reward, terminated, truncated, info).")
+        has_cost = isinstance(result, tuple | list) and len(result) == 6  # as Safety-Gymnasium's
+        hint = ' Give a cost as info["cost"], and limit it with constraints.' if has_cost else ""
+        raise UserError(
+            f"step must return (observation, reward, terminated, truncated, info).{hint}"
+        )
     if len(result) == 5:
         return result  # type: ignore[return-value]
     observation, reward, done, info = result
