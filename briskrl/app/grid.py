@@ -86,7 +86,8 @@ def _infer_record(folder: Path, job: Record, is_own: bool) -> Record | None:
     if settings.get("mode", "train") != "train":
         return None
     trainer = {_TRAINER: record["trainer"] or job.settings[_TRAINER]}
-    silent = {*record["unused"], *later_in_presets(record, job.settings)} & job.settings.keys()
+    later = later_in_presets(record, settings, job.settings)
+    silent = {*record["unused"], *later} & job.settings.keys()
     settings = DEFAULTS | record["defaults"] | settings | {k: job.settings[k] for k in silent}
     # What its user had set is not known: under the job's own name, it is taken to be the same keys.
     given = [] if is_own else sorted(written.keys() & job.settings.keys())

@@ -159,6 +159,23 @@ def test_each_agent_gets_its_own_mask(fit, named):
     assert run["train/return"] == 4
 
 
+class OldGame:
+    observation_space = [spaces.Discrete(2)] * 3
+    action_space = [spaces.Discrete(2)] * 3
+
+    def reset(self):
+        self.steps = 0
+        return [0, 0, 0]
+
+    def step(self, actions):
+        self.steps += 1
+        return [0, 0, 0], [1.0, 2.0, 3.0], [self.steps == 5] * 3, {"n": [{}] * 3}
+
+
+def test_an_old_game_with_lists_of_spaces_and_flags_is_read(fit):
+    assert fit(env=OldGame, multi_agent={"from_spaces": True})["train/return"] == pytest.approx(10)
+
+
 BOTH = "reward_weights.*multi_agent.from_spaces"
 FROM_SPACES = {"multi_agent": {"from_spaces": True}}
 
@@ -169,6 +186,7 @@ FROM_SPACES = {"multi_agent": {"from_spaces": True}}
         ({}, BOTH),
         ({"env_kwargs": {"kind": "dict"}}, BOTH),
         ({"env": Echoes}, BOTH),
+        ({"env": OldGame}, BOTH),
         ({"reward_weights": [1, 1, 1]}, "for 3 reward_weights"),
         ({"reward_weights": []}, "is empty"),
         ({"reward_weights": [1, 1], "env_kwargs": {"kind": "number"}}, "for 2 reward_weights"),

@@ -1,9 +1,11 @@
 """Adapt environments written for `gym`, of any age, to Gymnasium."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any, cast
 
 import gymnasium
+import numpy as np
 from gymnasium import spaces
 
 from briskrl.envs.wrapping import GymEnv, kinds_of, layers
@@ -17,6 +19,8 @@ def convert_space(space: Any) -> Space:
     """Return the Gymnasium twin of a `gym` space, without importing `gym`."""
     if isinstance(space, spaces.Space):
         return space
+    if isinstance(space, list | tuple):  # older games give a space for each agent
+        return spaces.Tuple(map(convert_space, space))
     kinds = kinds_of(space)
     if "Box" in kinds:
         return spaces.Box(space.low, space.high, dtype=space.dtype)
@@ -106,6 +110,8 @@ def five_values(result: Any) -> tuple[Any, Any, bool, bool, Info]:
     if len(result) == 5:
         return result  # type: ignore[return-value]
     observation, reward, done, info = result
+    if type(done) is not bool and (isinstance(done, Mapping) or np.size(done) > 1):
+        return observation, reward, done, False, info  # a flag for each agent
     done, info = as_flag(done, "done"), {} if info is None else info
     truncated = done and as_flag(info.get("TimeLimit.truncated"), "TimeLimit.truncated")
     return observation, reward, done and not truncated, truncated, info

@@ -20,8 +20,6 @@ ByAgent = dict[str, Any]
 
 
 def _spaces_by_key(space: Any) -> dict[Any, Space]:
-    if isinstance(space, list | tuple):  # as older environments give them
-        return dict(enumerate(map(convert_space, space)))
     space = convert_space(space)
     if isinstance(space, spaces.Tuple):
         return dict(enumerate(space.spaces))
