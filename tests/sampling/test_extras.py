@@ -369,7 +369,7 @@ def test_a_misspelt_name_is_refused(fit, backend):
 @SLOW
 @pytest.mark.parametrize("settings", [{"env": Counting}, vector("NextStep")])
 def test_a_key_that_no_info_has_is_refused(fit, settings):
-    with pytest.raises(UserError, match=r"names 'costs'.*Did you mean cost\?"):
+    with pytest.raises(UserError, match=r"name the info 'costs'.*Did you mean cost\?"):
         fit(**SHORT | settings | {"step_infos": ["cost", "costs"]})
 
 
