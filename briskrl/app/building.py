@@ -386,8 +386,9 @@ def build_agent(
             " your own, return super().build_agent(encoder=module), or subclass"
             " briskrl.agents.Agent."
         )
-    for normalizer in normalizers_of(agent).values() if router.config["freeze_normalizer"] else ():
-        normalizer.is_frozen = True
+    if router.config["freeze_normalizer"]:
+        for normalizer in normalizers_of(agent).values():
+            normalizer.is_frozen = True
     move_module(agent, device)
     return agent
 

@@ -137,12 +137,14 @@ class Job:
         cause.log_dir = self.folder.path
         if self.process.group.size > 1:
             cause.wanted = None
-        for name, capacity in cause.wanted.capacities.items() if cause.wanted else ():
+        if cause.wanted is None:
+            return False
+        for name, capacity in cause.wanted.capacities.items():
             notify(
                 f"the set {name} has outgrown its room. The run will stop, and go on by itself with"
                 f" room for {capacity:,}."
             )
-        return cause.wanted is not None
+        return True
 
     def _record(self, error: BaseException) -> None:
         text = f"{error}\n" if isinstance(error, UserError) else traceback.format_exc()

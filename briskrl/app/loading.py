@@ -100,8 +100,9 @@ def start_agent_from(agent: Agent, state: State, router: Router, env: Identity |
         notify(
             "the bounds of the actions have changed, and the policy is stretched to the new ones."
         )
-    for normalizer in normalizers_of(agent).values() if "obs_clip" in router.given else ():
-        normalizer.clip.fill_(config["obs_clip"] or CLIP)  # it is among the weights
+    if "obs_clip" in router.given:
+        for normalizer in normalizers_of(agent).values():
+            normalizer.clip.fill_(config["obs_clip"] or CLIP)  # it is among the weights
 
     is_new = config["log_std_init"] != state["settings"].get("log_std_init", 0)
     if log_std is not None and (config["reset_std"] or is_new):

@@ -74,10 +74,8 @@ class Progress:
         sign, excess = self.sign, self.limits.excess(metrics)
         if self.stop_at is not None and sign * value >= sign * self.stop_at and not excess:
             self.stopped = self.has_reached_goal = True
-        if self.best is not None and (-excess, sign * value) < (
-            -self.best_excess,
-            sign * self.best,
-        ):
+        rank = excess, -sign * value  # lower is better
+        if self.best is not None and rank > (self.best_excess, -sign * self.best):
             return False
         self.best, self.best_excess = float(value), excess
         return True

@@ -27,7 +27,7 @@ from briskrl.envs.identity import identify, is_from
 from briskrl.envs.infos import merger, note_step_infos, plain_info, warn_of_late_mask
 from briskrl.envs.make import EnvFactory, seeding_is_costly
 from briskrl.envs.scores import score_in
-from briskrl.envs.sizing import with_room
+from briskrl.envs.sizing import with_sets_sized
 from briskrl.envs.threads import Threads
 from briskrl.envs.variants import EnvSlot, Variant, constructor_seed
 from briskrl.envs.wrapping import GymEnv, owner_of
@@ -140,7 +140,7 @@ class Shard:
         layout = Layout(*_spaces(slot.env), encoding, offers_masks)
         if layout.observations.sets:
             with blaming(self.indices[0], "in step or reset"):
-                layout, latest = with_room(layout, slot, derive_seed(self._seed, "sizes"))
+                layout, latest = with_sets_sized(layout, slot, derive_seed(self._seed, "sizes"))
             self._probed = latest or self._probed
         return Traits(layout, identity, seeding_is_costly(slot.env))
 

@@ -18,7 +18,7 @@ _STEPS = 256
 _SPARE = 1.5
 
 
-def with_room(
+def with_sets_sized(
     layout: Layout, slot: EnvSlot, seed: int
 ) -> tuple[Layout, tuple[object, Info] | None]:
     """Return the layout with its capacities, and the last observation and info if it has played.
@@ -29,10 +29,11 @@ def with_room(
     limits, room = given_limits(encoding.max_entities, sets), encoding.room
     known = limits.keys() | (() if room.evaluating else room.capacities.keys())
     found, latest = dict.fromkeys(layout.capacities.keys() - known, 0), None
-    for counts, latest in _random_steps(layout, slot, seed) if found else ():
-        if encoding.ignore_keys != UNSUPPORTED:  # a first observation may have no element
-            refuse_undeclared(layout.observation_space, latest[0])
-        found = {name: max(most, counts[name]) for name, most in found.items()}
+    if found:
+        for counts, latest in _random_steps(layout, slot, seed):
+            if encoding.ignore_keys != UNSUPPORTED:  # a first observation may have no element
+                refuse_undeclared(layout.observation_space, latest[0])
+            found = {name: max(most, counts[name]) for name, most in found.items()}
     capacities = {
         name: min(max(FEWEST_ELEMENTS, math.ceil(_SPARE * most)), MOST_ELEMENTS)
         for name, most in found.items()

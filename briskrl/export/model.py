@@ -137,9 +137,8 @@ class Greedy(nn.Module):
         self.outputs = outputs_of(layout, self.state_size)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return self.compute(tensors, _AnyBatchSize(tensors) if self.is_dynamic else nullcontext())[
-            0
-        ]
+        guard = _AnyBatchSize(tensors) if self.is_dynamic else nullcontext()
+        return self.compute(tensors, guard)[0]
 
     def compute(
         self, tensors: Sequence[Tensor], guard: AbstractContextManager[object]
@@ -161,12 +160,13 @@ class Greedy(nn.Module):
         if observes_action:
             state = torch.cat([*([state] if size else []), rows, torch.ones(count, 1)], dim=1)
 
-        for each in (*scores_of(policy), rows, *([state] if self.state_size else [])):
+        scores = scores_of(policy)
+        for each in (*scores, rows, *([state] if self.state_size else [])):
             faults.finite(each)  # a huge observation may overflow inside
         valid = ~reduce(torch.logical_or, faults.rows)
         actions = self._actions(torch.where(valid[:, None], rows, self._neutral(fields, count)))
         states = [torch.where(valid[:, None], state, before)] if self.state_size else []
-        return (*actions, *states, valid), scores_of(policy)
+        return (*actions, *states, valid), scores
 
     def _fields(self, given: Tensors, count: int, faults: _Faults) -> Tensors:
         layout, pieces = self.layout.observations, dict[str, list[Tensor]]()

@@ -81,8 +81,9 @@ class SimulatorPasses:
         returns = np.concatenate(rewards)[: how.max_steps].sum(axis=0, dtype=float).tolist()
         taken, episodes = np.concatenate(actions).swapaxes(0, 1), []
         for column, (env, total, own) in enumerate(zip(rows, returns, taken, strict=True)):
-            unfinished = _unfinished(how, total, sums_so_far(sums, column))
-            steps, episode = ended.get(env) or (how.max_steps, unfinished)
+            if env not in ended:
+                ended[env] = how.max_steps, _unfinished(how, total, sums_so_far(sums, column))
+            steps, episode = ended[env]
             episodes.append(replace(episode, actions=own[:steps]))
         return episodes
 

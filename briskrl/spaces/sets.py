@@ -102,7 +102,9 @@ class SetLayout(Columns):
         for name in self.fields:
             fields[name][row, count:] = 0
         fields[self.mask][row, :count] = True
-        for part in self.parts if count else ():
+        if not count:
+            return
+        for part in self.parts:
             target = fields[f"{self.name}/{part.field}"][row, :count]
             self.write_numbers(target, part, part.read(stacked, (count,)), (count,))
 
@@ -123,9 +125,8 @@ class SetLayout(Columns):
         return TooManyElements(problem, Room({self.name: wanted}, self._room.evaluating))
 
     def count(self, stacked: Any) -> int:
-        if (stacked is None and self.is_edges) or (
-            isinstance(stacked, tuple | list) and not stacked
-        ):
+        is_empty = isinstance(stacked, tuple | list) and not stacked
+        if is_empty or (stacked is None and self.is_edges):
             return 0
         return len(pick(stacked, self.parts[0].path))
 

@@ -57,9 +57,8 @@ def undeclared_keys(space: Space, value: object) -> list[str]:
         return [
             f"{name}.{key}"
             for name, part in parts.items()
-            for key in (
-                undeclared_keys(part, getattr(value, name, None)) if part is not None else ()
-            )
+            if part is not None
+            for key in undeclared_keys(part, getattr(value, name, None))
         ]
     if isinstance(space, spaces.Tuple) and isinstance(value, Sequence):
         children = enumerate(zip(space.spaces, value, strict=False))

@@ -238,7 +238,7 @@ class RunFolder:
 
     def _identify(self) -> str:
         marker = self.path / _ID
-        if not marker.exists() or not marker.read_text() or self._is_copy(marker):
+        if not read_run_id(self.path) or self._is_copy(marker):
             write_atomically(marker, secrets.token_hex(6).encode())
         return marker.read_text()
 

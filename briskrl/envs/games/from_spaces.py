@@ -19,8 +19,7 @@ _EVERYONE = "__all__"  # RLlib's key for the end of the whole episode
 ByAgent = dict[str, Any]
 
 
-def _spaces_by_key(space: Any) -> dict[Any, Space]:
-    space = convert_space(space)
+def _spaces_by_key(space: Space) -> dict[Any, Space]:
     if isinstance(space, spaces.Tuple):
         return dict(enumerate(space.spaces))
     return dict(space.spaces) if isinstance(space, spaces.Dict) else {}
@@ -34,14 +33,15 @@ class AgentsInSpaces:
 
     def __init__(self, env: GymEnv) -> None:
         self.env = env
-        observed, acted = map(_spaces_by_key, (env.observation_space, env.action_space))
+        self._joint_space, actions = map(convert_space, (env.observation_space, env.action_space))
+        observed, acted = map(_spaces_by_key, (self._joint_space, actions))
         if not acted or observed.keys() != acted.keys():
             raise UserError(
                 "multi_agent.from_spaces needs two Tuple or Dict spaces, with an entry for each"
                 f" agent. The observations are {env.observation_space}, and the actions"
                 f" {env.action_space}."
             )
-        self._is_dict = isinstance(convert_space(env.action_space), spaces.Dict)
+        self._is_dict = isinstance(actions, spaces.Dict)
         self._keys = {str(key) if self._is_dict else f"agent_{key}": key for key in acted}
         self._observed, self._acted = observed, acted
         self.possible_agents, self.agents = list(self._keys), list[str]()
@@ -60,7 +60,7 @@ class AgentsInSpaces:
 
     def reset(self, seed: int | None = None, **options: Any) -> tuple[ByAgent, ByAgent]:
         result: Any = self.env.reset(seed=seed, **options)
-        observations, info = with_info(result, convert_space(self.env.observation_space))
+        observations, info = with_info(result, self._joint_space)
         if observations is result and _has_listed_infos(result):
             observations, info = result
         self.agents = list(self.possible_agents)
