@@ -121,7 +121,7 @@ class Network:
     num_layers: int = option(2, "The number of hidden layers, if hidden_size or critic_hidden_size is a single number.", least=0, most=MOST_LAYERS, shapes=POLICY)
     critic_hidden_size: int | list[int] | None = option(None, "The critic's hidden_size, if it differs from the actor's.", least=1, shapes=POLICY)
     shared_layers: int = option(0, "How many of the first hidden layers the actor and the critic share.", least=0, shapes=POLICY)
-    activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = option("tanh", "The activation function: tanh, relu, elu, gelu or silu.", shapes=POLICY)
+    activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = option("tanh", "The activation function: tanh, relu, elu, gelu or silu. In a turn-based game the default is relu.", shapes=POLICY)
     layer_norm: bool = option(False, "Add a LayerNorm before each hidden layer's activation.", shapes=POLICY)
     orthogonal_init: bool = option(True, "Initialise weights orthogonally, with a small gain in the actor's last layer. false uses PyTorch's default initialisation.", shapes=AGENT)
     recurrent: bool | Literal["gru", "lstm"] = option(False, "false, gru (or true) or lstm. The actor and the critic each get a recurrent layer before their hidden layers.", shapes=POLICY)

@@ -73,9 +73,11 @@ class Policies:
     Attributes:
         helpers: objects of the user's that take part, by a name for the checkpoint.
         episode_columns: what episodes.csv lists beside the usual.
+        take_turns: whether they play a turn-based game.
     """
 
     episode_columns: tuple[str, ...] = ()
+    take_turns = False
 
     def __init__(self, envs: Envs) -> None:
         self.envs = envs

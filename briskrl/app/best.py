@@ -2,9 +2,9 @@
 
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 from briskrl.app.code import edited_code
+from briskrl.app.progress import Best
 from briskrl.app.routing import Config
 from briskrl.app.schema import OPTIONS
 from briskrl.errors import UserError, notify
@@ -15,11 +15,6 @@ from briskrl.storage.files import unused_name, write_atomically
 from briskrl.storage.folder import BEST, SET_ASIDE
 
 _OF_THE_SCORE = {key for key, each in OPTIONS.items() if SCORE in each.shapes}
-
-
-class Best(NamedTuple):
-    score: float | None = None
-    excess: float = 0.0  # over the method's limits
 
 
 def _measured_by(settings: Config) -> Config:

@@ -19,6 +19,7 @@ from briskrl.app.compatibility import (
     shortfalls_of_learner,
 )
 from briskrl.app.critic_warmup import CriticWarmup
+from briskrl.app.env_defaults import apply_env_defaults
 from briskrl.app.environments import (
     make_envs,
     make_eval_envs,
@@ -87,14 +88,13 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     # The environments. The curriculum's first task decides how they are built.
     source = start_curriculum(router, resume)
     envs, eval_envs = _build_envs(job, source)
-    if envs.identity.is_judged_by_success and eval_envs and not resume:
-        _follow_success(job)
     seeded = config["seed_episodes"]
     if seeded == "auto":
         seeded = envs.seeds_each and not envs.seeding_is_costly
 
     # Each policy's agent, rollout storage and learner.
     policies = policies_of(router, envs, resume)
+    apply_env_defaults(job, policies, is_evaluated=eval_envs is not None)
     views = policies.views()
     view = next(iter(views.values()))
     batch_size = minibatch_size(view.moves_per_step, config)
@@ -293,16 +293,6 @@ def _build_rewards(router: Router, parts: Parts, learner: Learner) -> LearnedRew
         raise UserError("A reward model needs one agent that plays: no game, and no cloning.")
     settings, generator = router.method.read(RewardSettings), np.random.default_rng(seed)
     return learned_rewards(model, settings, learner, parts.options, parts.group, generator)
-
-
-def _follow_success(job: Job) -> None:
-    """Rank policies by their success, unless the user has chosen a metric or a score to stop at."""
-    router = job.router
-    if "best_metric" not in router.given and job.config["stop_at"] is None:
-        job.progress.best_metric = "eval/success"
-        for settings in (router.config, job.settings):
-            cast(dict[str, object], settings)["best_metric"] = job.progress.best_metric
-        notify("best.pt follows eval/success, as this simulator's returns do not rank policies.")
 
 
 def _finished_at(resume: Checkpoint | None) -> int | None:

@@ -98,8 +98,7 @@ class BackgroundEvaluator(Evaluator):
         self._cadence.record(run)
         self._callbacks.fire("on_evaluation", run, metrics)
         if job.progress.track_best(metrics):
-            state = frozen.state_dict()  # the frozen state itself
-            state["best"], state["best_excess"] = job.progress.best, job.progress.best_excess
+            frozen.state_dict().update(job.progress.best.stored())  # the frozen state itself
             job.router.call("save_checkpoint", run=frozen, path=run.log_dir / BEST)
         job.reports.add_to_summary(metrics)
         metrics |= run.timer.metrics(run.frames)

@@ -128,8 +128,8 @@ class Reports:
 
     def summary(self, status: str) -> Summary:
         summary = {key: x for key, x in self.latest.items() if key not in _OF_THE_ENDING}
-        if self._progress.best is not None:
-            summary["best"] = self._progress.best
+        if self._progress.best.score is not None:
+            summary["best"] = self._progress.best.score
         if self.verdict:
             summary |= self.verdict.as_summary()
         if (limits := self._progress.limits).most and status in ENDED:

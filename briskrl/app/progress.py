@@ -3,9 +3,20 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from briskrl.app.limits import Limits
 from briskrl.reporting.result import sign_of
+
+
+class Best(NamedTuple):
+    """The best `best_metric` so far, among the policies with the least excess over any limits."""
+
+    score: float | None = None
+    excess: float = 0.0
+
+    def stored(self) -> dict[str, float | None]:
+        return {"best": self.score, "best_excess": self.excess}
 
 
 @dataclass
@@ -36,8 +47,7 @@ class Progress:
     stopped: bool = False  # by `stop_at`, or by a call of `run.stop`
     has_reached_goal: bool = False  # that is, `stop_at`
     limits: Limits = field(default_factory=Limits)
-    best: float | None = None  # of `best_metric`, among the policies with the least excess
-    best_excess: float = 0.0  # over the limits
+    best: Best = field(default_factory=Best)
     pending: Pending | None = None
     is_between_updates: bool = False  # so that the parts' state is one that a run can go on from
 
@@ -75,7 +85,7 @@ class Progress:
         if self.stop_at is not None and sign * value >= sign * self.stop_at and not excess:
             self.stopped = self.has_reached_goal = True
         rank = excess, -sign * value  # lower is better
-        if self.best is not None and rank > (self.best_excess, -sign * self.best):
+        if self.best.score is not None and rank > (self.best.excess, -sign * self.best.score):
             return False
-        self.best, self.best_excess = float(value), excess
+        self.best = Best(float(value), excess)
         return True

@@ -1,4 +1,16 @@
-"""What made a run: its trainer, its own parts, and their code. docs/resuming.md lists the keys."""
+"""What made a run: its trainer, its own parts, and their code. The record has these keys:
+
+trainer, module, hooks, parts   the class, the hooks that it overrides, and the types of own parts
+code                            a hash for each hook, setting and callback with the user's code,
+                                and one for ppo.py and agents.py
+environment, wrappers           as they were built
+dataset                         its episodes, steps and hash
+versions, git                   of Python and the main packages; the user's commit, and any changes
+own_options, defaults           the subclass's keys, and their defaults
+tuples, unused                  the settings that were tuples; the keys that had no effect
+of_algorithm, passed            the algorithm's keys; the values that hooks gave to `super()`
+earlier                         the code and versions before a resume with others
+"""
 
 import importlib.metadata
 import inspect

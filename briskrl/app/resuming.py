@@ -32,9 +32,7 @@ def progress_so_far(
     )
     if not folder.resume:
         if settings["mode"] == "train":
-            progress.best, progress.best_excess = best_of_lost_attempt(
-                folder.path, settings, provenance
-            )
+            progress.best = best_of_lost_attempt(folder.path, settings, provenance)
         return progress
     state = folder.resume.state
     progress.frames = progress.previous_frames = state["frames"]
@@ -47,7 +45,7 @@ def progress_so_far(
     record = None if "code" in settings["resume_ignore"] else provenance
     if record:
         _check_code(folder, state, record, goes_on)
-    progress.best, progress.best_excess = best_so_far(folder.path, settings, record, goes_on)
+    progress.best = best_so_far(folder.path, settings, record, goes_on)
     return progress
 
 

@@ -132,7 +132,7 @@ class Training:
     def _warn_of_missing_best(self) -> None:
         progress, metric = self.job.progress, self.job.progress.best_metric
         was_expected = metric != "eval/return" or self.run.eval_envs is not None
-        if progress.frames and progress.best is None and was_expected:
+        if progress.frames and progress.best.score is None and was_expected:
             hint = did_you_mean(metric.lstrip("-"), self.job.reports.latest)
             notify(f"best_metric={metric} was never reported, so there is no best.pt.{hint}")
 

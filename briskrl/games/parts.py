@@ -93,6 +93,7 @@ class GamePolicies(Policies):
         super().__init__(envs)
         self.lineup, self._self_play, self._searches = lineup, self_play, searches
         self._opponents, self.helpers = opponents, opponents.functions
+        self.take_turns = lineup.record.is_turn_based
         self.league: League | None = None
         self._met_in_evaluation: list[Player] | None = None
 

@@ -1,4 +1,30 @@
-"""The checkpoint file: tensors and plain data, with a version and a digest."""
+"""The checkpoint file: tensors and plain data, with a version and a digest.
+
+It is a `torch.save` zip, whose comment is `sha256:` and the hash of all bytes before it. A file
+without that is verified by the zip's own checksums. NumPy arrays, deques, sets, Counters,
+OrderedDicts and defaultdicts are dicts with the key `__numpy__`, `__deque__`, `__set__`,
+`__counter__`, `__ordered__` or `__default__`. migrations.py converts older formats. Format 2 has:
+
+    format, frames, stopped, best   the version, and the run's progress
+    settings, summary               the flat config, in OmegaConf's syntax; the last metrics
+    pending                         what a resume must still do after the last update
+    older                           the digests of the numbered checkpoints that the run wrote
+    agent                           weights and normalisers, by name
+    agent_class, layout, signature  to rebuild the agent, and to hold it to an environment
+    provenance, probes              what made the run; test inputs with their outputs
+    optimizer                       its state by parameter name, and its groups
+    attributes, frozen              the user's state, by path; parameters frozen or thawed
+    generators, sampler, schedules, curriculum, callbacks, evaluation
+                                    each part's state. An environment on the tape is `simulator`
+    ppo, dqn, r2d1, sac, td3, alphazero, learner or learners
+                                    the learner's state, with any target networks
+    game, policies, opponents       each policy's agents; the further policies' keys from `agent`
+                                    to `probes`; the saved runs that are opponents
+    replay_buffer                   its chunks' names, positions, newest observations and priorities
+    ranks                           these keys for each further rank. best.pt has none, nor chunks
+    episodes, replays, infos, means, timer, step_infos
+                                    the metrics since the last report; the keys that infos have had
+"""
 
 import hashlib
 import io

@@ -344,3 +344,35 @@ def test_a_stock_game_is_stepped_as_its_parallel_wrapper_would(name):
             actions = {key: len(key) * seed % 5 for key in theirs.agents}
             np.testing.assert_equal(game._step(actions), theirs.step(actions))
             assert ours.agents == theirs.agents
+
+
+def test_a_turn_based_game_has_relu_unless_its_activation_is_chosen(tmp_path):
+    class Plain(Trainer):
+        @classmethod
+        def build_agent(cls, activation="tanh"):
+            return super().build_agent(activation=activation)
+
+    def layers_of(name, trainer=Trainer, **settings):
+        quick = {"num_frames": 1, "eval_interval": None, "use_wandb": False, "ppo_epoch": 1}
+        trainer.train(**quick | settings, log_dir=tmp_path / name)
+        policy = trainer.load_policy(tmp_path / name)
+        agent = next(iter(getattr(policy, "policies", {"": policy}).values())).agent
+        return {type(each).__name__ for each in agent.actor} - {"Linear"}
+
+    nim = {"env": "examples.custom_game:Nim"}
+    assert layers_of("default", **nim) == layers_of("default", num_frames=2000) == {"ReLU"}
+    assert layers_of("given", **nim, activation="tanh") == {"Tanh"}
+    assert layers_of("given", **nim, num_frames=2000) == {"Tanh"}
+    assert layers_of("loaded", load_path=tmp_path / "given") == {"Tanh"}
+    assert layers_of("trainer's", Plain, **nim) == {"Tanh"}
+    assert layers_of("experiment's", **nim, experiment="sb3_ppo", rollout_steps=64) == {"Tanh"}
+    assert layers_of("no game") == {"Tanh"}
+
+
+@pytest.mark.slow
+def test_tic_tac_toe_hardly_loses_to_random_play_at_the_defaults():
+    judged = {"eval_interval": 10**6, "eval_episodes": 500, "eval_num_envs": 50}
+    summary = Trainer.train(
+        env="openspiel:tic_tac_toe", entropy_coef=0.05, use_wandb=False, **judged
+    )
+    assert summary["eval/loss"] < 0.03
