@@ -62,7 +62,7 @@ def briskrl(shape: Shape, where: str, lap: Lap, **settings: object) -> None:
         own |= {"ppo_epoch": shape.epochs, "rollout_steps": shape.steps, "log_std_init": 0}
         own["schedule"] = {"learning_rate": "constant"}
     else:
-        own |= {"algorithm": "sac", "layer_norm": False, "sac": {"critic_layer_norm": False}}
+        own |= {"experiment": "sb3_sac"}
         own["replay_buffer"] = {"start": 100, "n_step": 1, "updates_per_frame": shape.update_rate}
     if shape.env == "frames":
         own["env"] = peers.Frames

@@ -9,7 +9,7 @@ from benchmarks.workloads import Workload
 Lap = Callable[[int], bool]  # takes the frames so far, and tells whether to stop
 _BUFFER, _START, _BUDGET, _EPSILON_FRAMES = 10**6, 100, 10**9, 10_000
 _LIKE_SB3: dict[str, dict[str, Any]] = {
-    "sac": {"learning_rate": 3e-4, "sac": {"critic_layer_norm": False}},
+    "sac": {"experiment": "sb3_sac"},
     "dqn": {
         "learning_rate": 1e-4,
         "dqn": {

@@ -37,7 +37,9 @@ class Arm:
 
 _NO_MEMORY = {"algorithm": "dqn"}
 ARMS = {
-    "sac_half_cheetah": Arm("sac_half_cheetah", 6156, seeds=3, episodes=16),
+    "sac_half_cheetah": Arm("sac_half_cheetah", 7744, seeds=3, episodes=16),
+    "sac_hopper": Arm("sac_half_cheetah", 1813, 3, 16, settings={"env": "Hopper-v4"}),
+    "sac_walker": Arm("sac_half_cheetah", 2277, 3, 16, settings={"env": "Walker2d-v4"}),
     "dqn_breakout": Arm("dqn_breakout", 9, seeds=3),
     "dqn_cartpole": Arm("dqn_cartpole", 500),
     "dqn_acrobot": Arm("dqn_acrobot", -76.6),

@@ -27,8 +27,8 @@ _QUIET_ON_ONE_CORE = _QUIET | {"num_threads": 1, "num_workers": 0}
 _PPO: Settings = {"env": "CartPole-v1", "num_frames": 60_000}
 _A2C: Settings = {"env": "CartPole-v1", "num_frames": 40_000, "algorithm": "a2c"}
 _DQN: Settings = {"env": "CartPole-v1", "num_frames": 20_000, "algorithm": "dqn"}
-_SAC: Settings = {"env": "Pendulum-v1", "num_frames": 5000, "algorithm": "sac", "hidden_size": 64}
-_SAC |= {"replay_buffer": {"start": 200}}
+_SAC: Settings = {"env": "Pendulum-v1", "num_frames": 5000, "hidden_size": 64}
+_SAC |= {"experiment": "sb3_sac", "replay_buffer": {"start": 200}}
 _SHORT_SAC = _SAC | {"num_frames": 700}
 
 

@@ -16,7 +16,7 @@ from briskrl.errors import UserError
 from briskrl.interfaces import Sampler
 from briskrl.learner import Learner
 from briskrl.memory import require_room
-from briskrl.policies import Parts
+from briskrl.policies import Parts, Policies
 from briskrl.rollouts import RolloutStorage
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.settings.options import Option, Section, options_of, read_section
@@ -147,6 +147,10 @@ class Algorithm(ABC):
     @classmethod
     def defaults_after(cls, later: type["Algorithm"], flat: Mapping[str, Any]) -> dict[str, object]:
         """Return the defaults of a run that is given this algorithm's policy as `load_path`."""
+        return {}
+
+    def defaults_for(self, policies: Policies) -> dict[str, object]:
+        """Return the defaults that depend on the environment, once that is built."""
         return {}
 
     def log_std_init(self, layout: Layout) -> float:

@@ -54,7 +54,7 @@ TABLE = (
     Row("`sac.learn_temperature`", "", "autotune"),
     Row("`sac.target_entropy`", "target_entropy"),
     Row("`sac.critics` or `td3.critics`", "n_critics"),
-    Row("`td3.policy_delay`", "policy_delay", "policy_frequency"),
+    Row("`sac.policy_delay` or `td3.policy_delay`", "policy_delay", "policy_frequency"),
     Row("`td3.action_noise`", "action_noise noise_std", "exploration_noise"),
     Row("`td3.target_noise`", "target_policy_noise", "policy_noise"),
     Row("`td3.target_noise_clip`", "target_noise_clip", "noise_clip"),

@@ -69,7 +69,8 @@ def off_policy(model, name):
         }
     if name == "sac":
         temperature = model.log_ent_coef.exp().item()
-        return found | {"sac_tau": model.tau, "sac_temperature": temperature}
+        own = {"sac_tau": model.tau, "sac_temperature": temperature}
+        return found | own | {"sac_policy_delay": 1, "sac_atoms": None}
     return found | {
         "td3_tau": model.tau,
         "td3_policy_delay": model.policy_delay,

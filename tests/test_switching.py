@@ -214,6 +214,9 @@ def test_an_off_policy_entry_is_converted_under_any_name(name, monkeypatch, caps
         "temperature": 0.5,
         "learn_temperature": True,
         "critics": 3,
+        "atoms": None,
+        "critic_layer_norm": False,
+        "policy_delay": 1,
     }
     assert settings["replay_buffer"] == {"start": 100, "updates_per_frame": 0.25}
     assert (settings["rollout_steps"], settings["critic_hidden_size"]) == (8, [4])

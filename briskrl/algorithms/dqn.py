@@ -24,6 +24,7 @@ from briskrl.algorithms.off_policy import OffPolicyLearner, OffPolicyParts, Stat
 from briskrl.algorithms.replaying import OffPolicyAlgorithm
 from briskrl.config import Config
 from briskrl.errors import UserError
+from briskrl.networks.categorical import cross_entropy, expected, project, share_outside
 from briskrl.networks.distributions import EpsilonGreedy, best_legal
 from briskrl.networks.encoders import Encoder, Observations, UserEncoder
 from briskrl.networks.layers import initialize_as_pytorch
@@ -128,7 +129,7 @@ class QAgent(OffPolicyAgent):
         """Turn a `QNetwork`'s outputs into (batch, actions)."""
         if self.support is None:
             return outputs.squeeze(-1)
-        return (outputs.softmax(dim=-1) * self.support).sum(dim=-1)
+        return expected(outputs, self.support)
 
     def forward(
         self, observations: Observations, state: Tensor, starts: Tensor, with_values: bool = True
@@ -143,20 +144,6 @@ class QAgent(OffPolicyAgent):
 def of_actions(outputs: Tensor, actions: Tensor) -> Tensor:
     """Pick (batch, atoms) from (batch, actions, atoms), by (batch, 1) indices."""
     return outputs.gather(1, actions[:, :, None].expand(-1, 1, outputs.shape[2])).squeeze(1)
-
-
-def project(probabilities: Tensor, returns: Tensor, support: Tensor) -> Tensor:
-    """Share each return's probability between its two neighbours (Bellemare et al., algorithm 1).
-
-    Args:
-        probabilities, returns: (batch, atoms).
-    """
-    last = len(support) - 1
-    places = ((returns - support[0]) * (last / (support[-1] - support[0]))).clamp(0, last)
-    below = places.nan_to_num().floor().clamp(max=last - 1)  # a NaN must reach the loss
-    above = probabilities * (places - below)
-    targets = torch.zeros_like(probabilities).scatter_add(1, below.long(), probabilities - above)
-    return targets.scatter_add(1, below.long() + 1, above)
 
 
 def dqn_loss(
@@ -179,9 +166,8 @@ def dqn_loss(
         returns = batch.returns[:, None] + batch.discounts[:, None] * agent.support
         chances = next_outputs.softmax(dim=1)
         targets = project(chances, returns, agent.support)
-        losses = errors = -(targets * outputs.log_softmax(dim=1)).sum(dim=1)
-        is_outside = (returns < agent.support[0]) | (returns > agent.support[-1])
-        statistics["clipped"] = (chances * is_outside).sum(dim=1)
+        losses = errors = cross_entropy(outputs, targets)
+        statistics["clipped"] = share_outside(chances, returns, agent.support)
 
     loss = (batch.weights * losses).mean()
     statistics |= {"critic": loss, "q_value": values, "td_error": errors}

@@ -17,6 +17,7 @@ from briskrl.agents import Agent
 from briskrl.errors import UserError
 from briskrl.imports import named_by
 from briskrl.networks.bounded import Bounds
+from briskrl.networks.categorical import expected
 from briskrl.networks.encoders import (
     Encoder,
     EncoderSetting,
@@ -142,25 +143,47 @@ class Actor(nn.Module):
 
 
 class Critics(nn.Module):
-    """Several Q-functions on one encoder. They take actions in [-1, 1]."""
+    """Several Q-functions on one encoder. They take actions in [-1, 1].
+
+    Attributes:
+        support: the returns to which they give probabilities, if they are categorical.
+    """
+
+    support: Tensor | None
 
     def __init__(
-        self, layout: Layout, options: NetworkOptions, count: int, layer_norm: bool
+        self,
+        layout: Layout,
+        options: NetworkOptions,
+        count: int,
+        layer_norm: bool,
+        support: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.encoder = options.build_encoder(layout, is_second=True)
         inputs = self.encoder.critic_size + layout.actions.continuous
+        outputs = 1 if support is None else len(support)
         self.members = nn.ModuleList(
-            options.build_mlp(inputs, options.critic_widths, 1, 1.0, layer_norm)
+            options.build_mlp(inputs, options.critic_widths, outputs, 1.0, layer_norm)
             for _ in range(count)
         )
+        self.register_buffer("support", support)
 
     def forward(
         self, observations: Observations, actions: Tensor, count: int | None = None
     ) -> list[Tensor]:
         """Return each one's values, (batch,); or only the first `count` ones'."""
+        return [self.value_of(each) for each in self.outputs(observations, actions, count)]
+
+    def outputs(
+        self, observations: Observations, actions: Tensor, count: int | None = None
+    ) -> list[Tensor]:
+        """Return each one's logits, (batch, atoms), or else its values, (batch, 1)."""
         inputs = torch.cat([self.encoder(observations)[1], actions], dim=1)
-        return [member(inputs).float().squeeze(1) for member in list(self.members)[:count]]
+        return [member(inputs).float() for member in list(self.members)[:count]]
+
+    def value_of(self, outputs: Tensor) -> Tensor:
+        return outputs.squeeze(1) if self.support is None else expected(outputs, self.support)
 
 
 def squared_errors(
@@ -194,6 +217,7 @@ class ActorCritic(OffPolicyAgent):
         outputs_per_action: int,
         critics: int,
         critic_layer_norm: bool,
+        support: Tensor | None = None,
     ) -> None:
         super().__init__(layout, options)
         actions = layout.actions
@@ -218,7 +242,7 @@ class ActorCritic(OffPolicyAgent):
         beta = options.noise_beta if options.exploration == "colored" else 0
         self.noise_layout = Noise(normals=actions.continuous, beta=beta)
         self.actor = Actor(layout, options, outputs_per_action * actions.continuous)
-        self.critic = Critics(layout, options, critics, critic_layer_norm)
+        self.critic = Critics(layout, options, critics, critic_layer_norm, support)
         self.action_bounds, self.spans_bounds = Bounds(actions, "squashed"), True
         self.register_buffer("is_warming_up", torch.zeros(()))
 

@@ -15,7 +15,7 @@ from briskrl.config import Config
 from briskrl.errors import UserError
 from briskrl.games.settings import SelfPlaySettings
 from briskrl.learner import Learner
-from briskrl.policies import Parts
+from briskrl.policies import Parts, Policies
 from briskrl.ppo import PPOLearner, ppo_loss
 from briskrl.rollouts import Batch
 from briskrl.spaces.layout import Layout
@@ -57,6 +57,13 @@ class PPOAlgorithm(Algorithm):
     def limits(self) -> dict[str, float]:
         named = (self.config.constraints or {}).items()
         return {re.sub("^-?", r"\g<0>sum/", key): limit for key, limit in named}
+
+    def defaults_for(self, policies: Policies) -> dict[str, object]:
+        """Under tanh, self-play settles on its moves before it has learnt to read a board.
+
+        ReLU is no default elsewhere: on MountainCar and Acrobot, some seeds never find the goal.
+        """
+        return {"activation": "relu"} if policies.take_turns else {}
 
     def log_std_init(self, layout: Layout) -> float:
         return initial_log_std(layout.actions.continuous)

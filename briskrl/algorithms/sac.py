@@ -1,9 +1,13 @@
-"""Soft actor-critic, with a learned temperature (Haarnoja et al. 2018, arXiv:1812.05905)."""
+"""Soft actor-critic, with a learned temperature (Haarnoja et al. 2018, arXiv:1812.05905).
+
+Its preset has categorical critics on scaled rewards (Lee et al. 2025, arXiv:2502.15280).
+"""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import reduce
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +16,7 @@ from briskrl.agents import Output
 from briskrl.algorithms.networks import (
     NO_VALUES,
     ActorCritic,
+    Critics,
     NetworkOptions,
     auxiliary_loss,
     keeping_statistics,
@@ -21,15 +26,24 @@ from briskrl.algorithms.networks import (
 )
 from briskrl.algorithms.off_policy import ActorCriticLearner, OffPolicyParts, Statistics
 from briskrl.algorithms.replaying import ActorCriticAlgorithm
+from briskrl.config import Config
+from briskrl.errors import UserError
 from briskrl.networks.bounded import SquashedGaussian, log_tanh_slope
+from briskrl.networks.categorical import cross_entropy, most_cautious, project, share_outside
 from briskrl.networks.distributions import HALF_LOG_2_PI
 from briskrl.networks.encoders import Observations
+from briskrl.networks.normalizers import BoundedRewardNormalizer
+from briskrl.policies import Policies
 from briskrl.replay.batches import Transitions
 from briskrl.replay.selection import Arrays
 from briskrl.settings.options import POLICY, option
 from briskrl.spaces.layout import Layout
 
 _LOG_STDS = (-20, 2)
+_UNKNOWN_RANGE = "sac.atoms needs the range of the values, which is not known with"
+# In units of the normalised reward: the last atom, and the largest return so far. The gap is for
+# the entropy bonus, and for a policy that is better than any that has played.
+_SUPPORT, _LARGEST_RETURN = 5.0, 4.0
 
 
 # fmt: off
@@ -39,11 +53,13 @@ class SACSettings:
 
     section = "sac"
     tau: float = option(0.005, "The Polyak coefficient of the target critics, applied at each gradient step.", above=0, most=1)
-    temperature: float = option(1.0, "The initial entropy coefficient (alpha).", above=0)
+    policy_delay: int = option(1, "Critic updates per actor update.", least=1)
+    temperature: float = option(1.0, "The initial entropy coefficient (alpha), in units of any normalised reward.", above=0)
     learn_temperature: bool = option(True, "Tune the temperature automatically, so that the entropy stays near target_entropy.")
     target_entropy: float | None = option(None, "The target entropy, for actions scaled to [-1, 1]. null means minus the action dimension.", needs=lambda run: run.sac_learn_temperature)
     critics: int = option(2, "The number of Q-networks. Their minimum is used.", least=1, most=64, shapes=POLICY)
     critic_layer_norm: bool = option(False, "Like layer_norm, but only in the critics.", shapes=POLICY)
+    atoms: int | None = option(None, "Categorical critics: the number of atoms in each return distribution. It needs normalize_reward. null learns only the mean.", least=2, most=1001, shapes=POLICY)
 # fmt: on
 
 
@@ -51,7 +67,12 @@ class SACAgent(ActorCritic):
     """Its policy is the tanh of a Gaussian, whose mean and deviation the actor computes."""
 
     def __init__(self, layout: Layout, options: NetworkOptions, settings: SACSettings) -> None:
-        super().__init__(layout, options, 2, settings.critics, settings.critic_layer_norm)
+        support = torch.linspace(-_SUPPORT, _SUPPORT, settings.atoms) if settings.atoms else None
+        super().__init__(layout, options, 2, settings.critics, settings.critic_layer_norm, support)
+        if settings.atoms:
+            self.reward_normalizer = BoundedRewardNormalizer(
+                _LARGEST_RETURN, options.reward_clip, options.normalize_epsilon
+            )
         self.log_temperature = nn.Parameter(
             torch.tensor(math.log(settings.temperature)), requires_grad=settings.learn_temperature
         )
@@ -101,6 +122,29 @@ def critic_loss(
     return loss + auxiliary_loss(agent.critic.encoder), statistics
 
 
+def categorical_critic_loss(
+    agent: SACAgent, target: Critics, batch: Transitions
+) -> tuple[Tensor, Statistics]:
+    """As `critic_loss`, with the whole distribution of the most cautious target critic."""
+    support = agent.critic.support
+    assert batch.noise is not None and support is not None
+    with torch.no_grad(), keeping_statistics(agent.actor):
+        after = agent.normalize(batch.next_observations)
+        actions, log_probs = agent.sample(after, batch.noise[:, 0])
+        chances = most_cautious(target.outputs(after, actions), support)
+        next_values = support - (agent.log_temperature.exp() * log_probs)[:, None]
+        returns = batch.returns[:, None] + batch.discounts[:, None] * next_values
+        targets = project(chances, returns, support)
+
+    logits = agent.critic.outputs(agent.normalize(batch.observations), agent.to_unit(batch.actions))
+    losses = reduce(torch.add, [cross_entropy(each, targets) for each in logits])
+    loss, values = (batch.weights * losses).mean(), agent.critic.value_of(logits[0].detach())
+    statistics = {"critic": loss, "q_value": values}
+    statistics["td_error"] = (values - (targets * support).sum(dim=1)).abs()
+    statistics["clipped"] = share_outside(chances, returns, support)
+    return loss + auxiliary_loss(agent.critic.encoder), statistics
+
+
 def actor_loss(
     agent: SACAgent, batch: Transitions, settings: SACSettings
 ) -> tuple[Tensor, Statistics]:
@@ -129,7 +173,8 @@ class SAC(ActorCriticLearner):
     def critic_loss(
         self, agent: SACAgent, batch: Transitions, settings: SACSettings
     ) -> tuple[Tensor, Statistics]:
-        return critic_loss(agent, self.target["critic"], batch)
+        loss = critic_loss if agent.critic.support is None else categorical_critic_loss
+        return loss(agent, cast(Critics, self.target["critic"]), batch)
 
     def actor_loss(
         self, agent: SACAgent, batch: Transitions, settings: SACSettings
@@ -139,9 +184,15 @@ class SAC(ActorCriticLearner):
     def target_names(self) -> tuple[str, ...]:
         return ("critic",)
 
+    def build_steps(self) -> None:
+        if self.agent.critic.support is not None and self.replay_buffer.reader.relabel:
+            raise UserError(f"{_UNKNOWN_RANGE} a reward model. Give normalize_reward=false.")
+        super().build_steps()
+
     def learn(self, drawn: Arrays) -> None:
         self.take(self.critic_step, drawn)
-        self.take(self.actor_step, drawn)
+        if self.updates % self.settings.policy_delay == 0:
+            self.take(self.actor_step, drawn)
         self.update_target(self.settings.tau)
 
 
@@ -151,3 +202,34 @@ class SACAlgorithm(ActorCriticAlgorithm):
         **ActorCriticAlgorithm.search_space,
         "sac.tau": "tag(log, interval(0.001, 0.05))",
     }
+
+    @classmethod
+    def derived_settings(cls, flat: Mapping[str, Any], given: frozenset[str]) -> dict[str, object]:
+        """Where the range of the values is not known, the preset's critics give way to plain ones."""
+        derived = super().derived_settings(flat, given)
+        if flat["sac_atoms"] and "sac_atoms" not in given and _beyond_support(flat):
+            derived["sac_atoms"] = None
+            if "normalize_reward" not in given:
+                derived["normalize_reward"] = False
+        return derived
+
+    def defaults_for(self, policies: Policies) -> dict[str, object]:
+        """After too few random frames, a body with many joints keeps its first gait, however poor."""
+        actions = max(each.layout.actions.continuous for each in policies.views().values())
+        return {"replay_buffer_start": 1000 * min(actions, 5)}
+
+    def check(self, config: Config) -> None:
+        super().check(config)
+        if self.settings.atoms and (cause := _beyond_support(self.flat)):
+            raise UserError(f"{_UNKNOWN_RANGE} {cause}. Give sac.atoms=null.")
+
+
+def _beyond_support(flat: Mapping[str, Any]) -> str | None:
+    """Name a setting with which the played returns do not bound the values."""
+    causes = {
+        "normalize_reward=false": not flat["normalize_reward"],
+        "sac.learn_temperature=false": not flat["sac_learn_temperature"],
+        "replay_buffer.hindsight": flat["replay_buffer_hindsight"],
+        "a reward model": flat["reward_model"] is not None,
+    }
+    return next((name for name, holds in causes.items() if holds), None)

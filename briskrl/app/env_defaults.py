@@ -9,6 +9,7 @@ from briskrl.app.job import Job
 from briskrl.app.routing import Router
 from briskrl.errors import notify
 from briskrl.policies import Policies
+from briskrl.settings.layers import flatten
 
 
 def apply_env_defaults(job: Job, policies: Policies, is_evaluated: bool) -> None:
@@ -20,22 +21,21 @@ def apply_env_defaults(job: Job, policies: Policies, is_evaluated: bool) -> None
         job.progress.best_metric = "eval/success"
         _set(job, "best_metric", "eval/success")
         notify("best.pt follows eval/success, as this simulator's returns do not rank policies.")
-    # Under tanh, self-play settles on its moves before it has learnt to read a board. Where a
-    # reward must first be found, ReLU explores less, so it is no default for other tasks.
-    if policies.take_turns and _has_default_activation(router):
-        _set(job, "activation", "relu")
+    if not config["load_path"]:  # which brings its own network, and has learnt already
+        for key, value in router.method.defaults_for(policies).items():
+            if _is_left_open(router, key):
+                _set(job, key, value)
 
 
-def _has_default_activation(router: Router) -> bool:
-    """A loaded policy keeps its own, and an experiment was tuned with the one that it has."""
+def _is_left_open(router: Router, key: str) -> bool:
     schema = router.schema
-    chosen = router.given, *schema.algorithm_defaults(), *schema.trainer_defaults()
-    is_chosen = any("activation" in each for each in chosen)
-    is_default = router.config["activation"] == schema.options["activation"].default
-    return is_default and not (is_chosen or router.of_experiment or router.config["load_path"])
+    layers = *schema.algorithm_defaults(), *schema.trainer_defaults()
+    if key in router.given or any(key in flatten(each, schema.options) for each in layers):
+        return False
+    return bool(router.config[key] == schema.options[key].default)
 
 
-def _set(job: Job, key: str, value: str) -> None:
+def _set(job: Job, key: str, value: object) -> None:
     for settings in (job.config, job.settings, *job.router.routes.values()):
         if key in settings:
             cast(dict[str, object], settings)[key] = value

@@ -118,7 +118,13 @@ class ObservationNormalizer(RunningMoments):
 
 
 class RewardNormalizer(RunningMoments):
-    """Divides rewards by the deviation of the discounted return, and may clip them."""
+    """Divides rewards by the deviation of the discounted return, and may clip them.
+
+    Attributes:
+        spans_time_limits: whether a return goes on past a truncation, as a value does.
+    """
+
+    spans_time_limits = False
 
     def __init__(self, clip: float | None = CLIP, epsilon: float = _EPSILON) -> None:
         super().__init__()
@@ -129,11 +135,40 @@ class RewardNormalizer(RunningMoments):
         """The reward that the critic sees as 1."""
         # The floor is for returns that never vary, where every reward would be huge.
         variance = torch.maximum(self.variance, (self.mean / CLIP).square())
-        return (variance + (self._epsilon or self._least_variance)).sqrt().float()
+        unit = (variance + (self._epsilon or self._least_variance)).sqrt().float()
+        # A replay buffer may give the first reward that is not 0 before it has been merged.
+        return unit if self._epsilon else torch.where(variance > 0, unit, 1)
 
     def forward(self, rewards: Tensor) -> Tensor:
         scaled = rewards / self.unit
         return scaled if self._clip is None else scaled.clamp(-self._clip, self._clip)
+
+
+class BoundedRewardNormalizer(RewardNormalizer):
+    """Its unit is also large enough that no return so far is beyond `bound`, however rare.
+
+    As in SimbaV2 (Lee et al. 2025, arXiv:2502.15280).
+    """
+
+    spans_time_limits = True
+    largest: Tensor
+    divisor: Tensor  # in float32, so that the tape can read it
+
+    def __init__(self, bound: float, clip: float | None, epsilon: float) -> None:
+        super().__init__(clip, epsilon)
+        self._bound = bound
+        self.register_buffer("largest", torch.zeros(()))
+        self.register_buffer("divisor", torch.ones(()))
+
+    @property
+    def unit(self) -> Tensor:
+        return self.divisor
+
+    def merge(self, samples: Tensor, group: ProcessGroup | None = None) -> None:
+        super().merge(samples, group)
+        own = samples.abs().max().item() if len(samples) else 0.0
+        self.largest.clamp_(min=max(group.gather(own)) if group else own)
+        self.divisor.copy_(torch.maximum(super().unit, self.largest / self._bound))
 
 
 class Normalizing(Protocol):

@@ -12,7 +12,7 @@ class ReplaySettings:
 
     section = "replay_buffer"
     size: int = option(1_000_000, "The capacity in frames, summed over all environments. Each episode's final observation also takes one entry.", least=1)
-    start: int = option(1000, "How many frames to collect with random actions before learning starts.", least=0)
+    start: int = option(1000, "How many frames to collect with random actions before learning starts. For SAC the default is 1,000 for each action dimension, up to 5,000.", least=0)
     updates_per_frame: float = option(1.0, "The update-to-data ratio: gradient steps per frame. They are taken after each rollout.", above=0, most=100_000)
     n_step: int = option(1, "The n of n-step returns: how many rewards a target sums before it bootstraps.", least=1, most=1000)
     priority: float = option(0.0, "Prioritised replay's alpha: sample transitions in proportion to their last TD error to this power. 0 samples uniformly.", least=0, most=4)

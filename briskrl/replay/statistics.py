@@ -24,7 +24,7 @@ class NormalizerFeed:
             positions, envs = ring.between(np.maximum(self._seen, ring.oldest), ring.heads)
             rows = ring.rows(positions, envs)
             is_step = ring.get("is_step", rows)
-            rows, envs = rows[is_step], envs[is_step]
+            positions, rows, envs = positions[is_step], rows[is_step], envs[is_step]
 
         def read(name: str) -> np.ndarray:
             field = ring.get(name, rows)
@@ -34,15 +34,26 @@ class NormalizerFeed:
 
         merge_observations(agent, read, self._group)
         if scale := agent.reward_normalizer:
-            scale.merge(self._discounted(rows, envs).to(scale.mean), self._group)
+            returns = self._discounted(positions, envs, scale.spans_time_limits)
+            scale.merge(returns.to(scale.mean), self._group)
         self._seen[:] = ring.heads
 
-    def _discounted(self, rows: np.ndarray, envs: np.ndarray) -> torch.Tensor:
+    def _discounted(
+        self, positions: np.ndarray, envs: np.ndarray, spans_time_limits: bool
+    ) -> torch.Tensor:
         ring, gamma, sums = self._buffer.ring, self._buffer.reader.gamma, []
-        steps = envs, ring.get("rewards", rows), ring.get("starts", rows)
-        for env, reward, is_first in zip(*(each.tolist() for each in steps), strict=True):
-            self._returns[env] = reward + (0 if is_first else gamma * self._returns[env])
-            sums.append(self._returns[env])
+        rows, next_rows = ring.rows(positions, envs), ring.rows(positions + 1, envs)
+        columns = (
+            ring.get("rewards", rows),
+            ring.get("starts", rows),
+            ring.get("is_terminal", next_rows),
+        )
+        steps = zip(envs.tolist(), *(each.tolist() for each in columns), strict=True)
+        for env, reward, is_first, terminates in steps:
+            if is_first and not spans_time_limits:
+                self._returns[env] = 0
+            sums.append(reward + gamma * self._returns[env])
+            self._returns[env] = 0 if terminates else sums[-1]
         return torch.tensor(sums, dtype=torch.float64)
 
     def state_dict(self) -> State:

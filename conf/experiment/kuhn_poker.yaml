@@ -6,6 +6,7 @@ num_envs: 128
 rollout_steps: 16
 minibatch_size: 512
 ppo_epoch: 1
+activation: tanh
 layer_norm: true
 learning_rate: 1e-3
 optimizer_kwargs:

@@ -4,8 +4,8 @@ algorithm: sac
 env: Pendulum-v1
 num_frames: 20_000
 hidden_size: 64
-minibatch_size: 128
-gamma: 0.98
 learning_rate: 2e-3
 schedule:
   learning_rate: linear
+replay_buffer:
+  updates_per_frame: 1

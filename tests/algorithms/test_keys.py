@@ -80,8 +80,10 @@ OTHER = {
     "r2d1_sequence_length": 3,
     "r2d1_value_rescaling": False,
     **dict.fromkeys(("sac_tau", "td3_tau", "sac_temperature", "td3_action_noise"), 0.5),
-    **dict.fromkeys(("sac_critics", "td3_critics", "td3_policy_delay"), 3),
-    **dict.fromkeys(("sac_critic_layer_norm", "td3_critic_layer_norm"), True),
+    **dict.fromkeys(("sac_critics", "td3_critics", "sac_policy_delay", "td3_policy_delay"), 3),
+    "sac_critic_layer_norm": False,
+    "td3_critic_layer_norm": True,
+    "sac_atoms": 11,
     "sac_learn_temperature": False,
     "sac_target_entropy": 5,
     "td3_target_noise": 0.5,
@@ -133,7 +135,7 @@ def test_another_value_gives_other_weights(name):
     np.savez("steps.npz", **steps, actions=generator.uniform(-1, 1, (100, 1)))
     usual, without_effect = weights(name), []
     assert weights(name) == usual
-    others = OTHER | {"normalize_reward": name not in ("ppo", "bc")}
+    others = OTHER | {"normalize_reward": name not in ("ppo", "bc", "sac")}
     for key in (others.keys() & keys_of(name)) - (NOT_IN_CLONING if name == "bc" else set()):
         value, needed = others[key] if isinstance(others[key], tuple) else (others[key], {})
         if name == "alphazero" and key == "stagger_steps":

@@ -25,7 +25,7 @@ CASES = {
     ),
     "sac": (
         {"ent_coef": "auto_0.5"},
-        {"sac": {"tau": TAU, "learn_temperature": True, "target_entropy": None}},
+        {"sac": {"tau": TAU, "policy_delay": 1, "atoms": None, "critic_layer_norm": False}},
     ),
     "td3": (
         {"policy_delay": 2, "target_policy_noise": 0.8, "target_noise_clip": 0.9},

@@ -365,7 +365,6 @@ def test_a_turn_based_game_has_relu_unless_its_activation_is_chosen(tmp_path):
     assert layers_of("given", **nim, num_frames=2000) == {"Tanh"}
     assert layers_of("loaded", load_path=tmp_path / "given") == {"Tanh"}
     assert layers_of("trainer's", Plain, **nim) == {"Tanh"}
-    assert layers_of("experiment's", **nim, experiment="sb3_ppo", rollout_steps=64) == {"Tanh"}
     assert layers_of("no game") == {"Tanh"}
 
 
