@@ -106,7 +106,7 @@ class Workers:
     vec_env: Literal["builtin", "dummy", "subproc"] = option("builtin", "How to vectorise: builtin is briskrl's own pool; dummy and subproc are SB3's DummyVecEnv and SubprocVecEnv.")
     pin_workers: bool = option(False, "Pin each worker to its own CPU core.", per_call=True)
     env_timeout: float | None = option(None, "Treat a worker as hung if a step or reset takes this many seconds. Needs workers.", above=0, inert=True)
-    worker_restarts: int = option(0, "How many times in total to restart an environment or a worker that fails. A deterministic environment's episode is replayed; any other's is excluded from the loss.", least=0, inert=True)
+    worker_restarts: int = option(0, "How many times in total to restart an environment or a worker that fails. A deterministic environment's episode is repeated; any other's is excluded from the loss.", least=0, inert=True)
     restart_wait: float = option(60.0, "After such a failure, keep trying to rebuild the environment for this many seconds.", least=0, inert=True)
     env_threads: bool | int = option(0, "Step each process's environments on this many threads, or with true on one each. It is for thread-safe environments whose steps wait.", least=0, most=4096, per_call=True)
     cluster: object = option(None, "Run the environments on a Dask cluster: its scheduler's address or file, a mapping with the _target_ of a cluster to start, or in Python a Client.", per_call=True)
@@ -186,7 +186,7 @@ class Clipping:
 class Computing:
     """Backend, sampler and device."""
 
-    backend: Literal["auto", "fused", "torch"] = option("auto", "fused traces the networks and the loss, and runs them with compiled CPU kernels; torch is plain PyTorch; auto uses fused where it can. The start-up message says which is used, and why.", inert=True)
+    backend: Literal["auto", "fused", "torch"] = option("auto", "fused records the networks and the loss, and runs them with compiled CPU kernels; torch is plain PyTorch; auto uses fused where it can. The start-up message says which is used, and why.", inert=True)
     sampler: Literal["lockstep", "alternating", "async"] = option("lockstep", "How rollouts are collected: lockstep steps all environments together; alternating steps half of them in workers while the policy acts for the other half; async lets each worker run at its own pace, also during updates.", free=True)
     device: str = option("auto", "cpu, cuda, cuda:1 or mps. auto uses a batched simulator's device; otherwise CUDA, if it is available and the network is large enough to benefit.", per_call=True)
     num_threads: int | Auto = option("auto", "CPU threads for the learner. auto uses as many available cores as help; with the torch backend, all for large networks and one for small ones.", least=1, most=1024, per_call=True)

@@ -1,4 +1,7 @@
-"""SB3 and rsl_rl on the workloads of `accelerator.py`, with the settings that briskrl is given."""
+"""SB3 and rsl_rl on the workloads of `accelerator.py`, with the settings that briskrl is given.
+
+In the batched workload, SB3's critic does not see the puck's mass.
+"""
 
 import time
 from collections.abc import Callable

@@ -3,6 +3,8 @@
     python -m benchmarks.constraints 1 2 3 4 5
 
 The folder's policy plays 100 new episodes. The two runs of a seed are made in turn.
+
+The settings were tuned on seeds from 101.
 """
 
 import contextlib

@@ -1,4 +1,8 @@
-"""Time one trainer on one workload. `speed.py` runs each in a process of its own."""
+"""Time one trainer on one workload. `speed.py` runs each in a process of its own.
+
+A callback times briskrl, so it pays for the guards that any callback turns on. SB3 is spared the
+user's further loss. Rejax also clips its values, and clips its gradient by entry and not by norm.
+"""
 
 import json
 import multiprocessing

@@ -1,6 +1,8 @@
 """Do the curriculum and the failure buffer pay? `python -m benchmarks.curricula STUDY FOLDER`.
 
 Each arm of a study gets the same budget and seeds. Runs that have finished are not made again.
+
+The settings were tuned on seeds from 101.
 """
 
 import argparse

@@ -1,6 +1,8 @@
 """What PPO scores with only `env` and a budget: `python -m benchmarks.defaults STUDY FOLDER`.
 
 Runs that have finished are not made again.
+
+The settings were tuned on seeds from 101.
 """
 
 import argparse

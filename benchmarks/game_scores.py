@@ -2,6 +2,8 @@
 
 Runs that have finished are not made again. Each takes one core. Further `key=value` arguments go to
 every run.
+
+The settings were tuned on seeds from 10.
 """
 
 import argparse

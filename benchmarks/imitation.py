@@ -4,6 +4,8 @@
     python -m benchmarks.imitation speed FOLDER
 
 Runs that have finished are not made again. Each takes one core.
+
+The settings were tuned on seeds from 10.
 """
 
 import argparse

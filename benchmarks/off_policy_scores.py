@@ -2,6 +2,8 @@
 
 Runs that have finished are not made again. It prints the scores, and then each algorithm's return
 against frames and against seconds, which it also draws.
+
+The settings were tuned on seeds from 101.
 """
 
 import argparse

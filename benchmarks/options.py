@@ -1,4 +1,7 @@
-"""Do gSDE and text observations pay? `python -m benchmarks.options [STUDY ...]`."""
+"""Do gSDE and text observations pay? `python -m benchmarks.options [STUDY ...]`.
+
+The settings were tuned on seeds from 101.
+"""
 
 import argparse
 import contextlib

@@ -1,6 +1,8 @@
 """PPO's presets for MinAtar, POPGym and Pong: `python -m benchmarks.pixels_and_memory FOLDER`.
 
 Runs that have finished are not made again.
+
+The settings were tuned on seeds from 101.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""Seconds until training reaches a published score, for briskrl and for SB3 with its preset."""
+"""Seconds until training reaches a published score, for briskrl and for SB3 with its preset.
+
+Training episodes have sampled actions and the mean lags, so this is harder than the greedy score.
+The presets were tuned on briskrl, so the gap to SB3 is not speed alone.
+"""
 
 import json
 import math

@@ -1,6 +1,8 @@
 """Learn the published tasks over seeds 1 to 5: `python -m benchmarks.scores FOLDER`.
 
 Runs that have finished are not made again, and the table holds every run that is in the folder.
+
+The settings were tuned on seeds from 11.
 """
 
 import argparse

@@ -1,6 +1,8 @@
 """Train the travelling salesman on 5 to 20 cities, and compare its tours with nearest neighbour's.
 
 python -m benchmarks.tours 1 2 3
+
+The settings were tuned on seeds from 101.
 """
 
 import sys

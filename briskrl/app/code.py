@@ -1,4 +1,8 @@
-"""The user's code that a run uses, and what follows when that has changed."""
+"""The user's code that a run uses, and what follows when that has changed.
+
+Hooks that only report or save are not hashed. Of an object such as `args`, only the fields that are
+read count, and code without a source file counts only by its name and arguments.
+"""
 
 import inspect
 from collections.abc import Iterator, Mapping

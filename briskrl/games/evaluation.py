@@ -1,4 +1,7 @@
-"""Evaluate on games: in self-play, or from each side against fixed opponents."""
+"""Evaluate on games: in self-play, or from each side against fixed opponents.
+
+A game that is stopped at `eval_steps` is judged by the rewards so far.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

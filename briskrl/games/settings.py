@@ -27,8 +27,8 @@ class SelfPlaySettings:
 
     section = "self_play"
     needs = staticmethod(lambda run: run.envs.identity.is_game)
-    pool_size: int = option(0, "How many past snapshots of the policy to keep as opponents. 0 turns the pool off.", least=0, most=1000)
-    interval: int = option(20_000, "Frames between snapshots. The first snapshot is the untrained policy.", least=1, needs=lambda run: run.self_play_pool_size)
+    pool_size: int = option(0, "How many past versions of the policy to keep as opponents. 0 turns the pool off.", least=0, most=1000)
+    interval: int = option(20_000, "Frames between the versions that join the pool. The first is the untrained policy.", least=1, needs=lambda run: run.self_play_pool_size)
     sampling: Literal["uniform", "prioritized"] = option("uniform", "How to pick each game's opponent: uniform, or prioritized by how often it has recently beaten the policy.", needs=lambda run: run.self_play_pool_size)
     opponent: Factory | Path | None = option(None, "A fixed opponent to train against, in addition to any pool: random, a saved run, or a function as module:name.")
     share: float | None = option(None, "The fraction of games played against an opponent. In the rest, the policy controls every agent. null means 0.5 with a pool, and 1 without.", above=0, most=1, needs=lambda run: run.self_play_pool_size or run.self_play_opponent)

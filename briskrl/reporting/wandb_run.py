@@ -1,4 +1,8 @@
-"""The wandb run of a briskrl run: which one it is, what it holds, and how it ends."""
+"""The wandb run of a briskrl run: which one it is, what it holds, and how it ends.
+
+If a sweep agent's trial calls `train` several times, its run gets all their rows, the first call's
+config and the last call's summary.
+"""
 
 import os
 import shutil

@@ -1,6 +1,9 @@
 """Load what still fits, after an observation or an action has been added or removed.
 
 Inputs and outputs are matched by their keys, and within one Box or Discrete by their positions.
+
+Stacked frames are matched from the newest. With other bounds, a Gaussian policy keeps its actions,
+and a squashed or Beta policy is stretched to them.
 """
 
 import re

@@ -1,4 +1,9 @@
-"""The learner's side: fill the storage with whichever unrolls have come."""
+"""The learner's side: fill the storage with whichever unrolls have come.
+
+A dropped unroll's episodes are logged, but its steps are not trained on, counted as frames or seen
+by the reward normaliser. A new task reaches a worker with the reply to its next unroll. On a
+resume, each environment goes on from the last unroll that the learner took.
+"""
 
 import random
 import time
