@@ -3,7 +3,7 @@
 A2C and IMPALA are this with one pass and no clip: at a ratio of 1, the gradient of the ratio is
 that of the log probability.
 
-Change the loss in `ppo_loss`. It is the only definition: the fused back end records it, and plays
+Change the loss in `ppo_loss`. It is the only definition: the fused backend records it, and plays
 the recording. `PPOAlgorithm`, in briskrl/algorithms/on_policy.py, says which keys apply.
 """
 
@@ -122,7 +122,7 @@ class PPO:
 
 
 class PPOLearner(MinibatchLearner):
-    """Joins `PPO` to the training loop, and to the back end that computes it."""
+    """Joins `PPO` to the training loop, and to the backend that computes it."""
 
     checkpoint_key = "ppo"
     corrects_lag = computes_advantages = True  # `Learner` says what these mean

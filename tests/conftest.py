@@ -74,7 +74,7 @@ def num_workers(request):
 
 @pytest.fixture(params=[("fused", 2), ("torch", 0)], ids=["fused with workers", "torch without"])
 def pairing(request):
-    """Each back end and each place of the environments once, as settings."""
+    """Each backend and each place of the environments once, as settings."""
     return dict(zip(("backend", "num_workers"), request.param, strict=True))
 
 

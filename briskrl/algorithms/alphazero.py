@@ -171,7 +171,7 @@ class AlphaZero(Learner):
         pool = self.replay_buffer
         return {"replay_buffer/size": pool.size, "replay_buffer/updates": self.updates}
 
-    # The back end
+    # The backend
 
     @cached_property
     def _step(self) -> Step:

@@ -8,7 +8,6 @@ import torch
 from briskrl.agents import Agent
 from briskrl.app import provenance, resources
 from briskrl.app.agent_check import check_agent, dropped_options
-from briskrl.app.buffer_files import BufferFiles
 from briskrl.app.cadence import Cadence
 from briskrl.app.callbacks import Callbacks
 from briskrl.app.checkpointing import Checkpointer
@@ -35,6 +34,7 @@ from briskrl.app.loading import list_differences
 from briskrl.app.metrics import Metrics
 from briskrl.app.outputs import open_outputs
 from briskrl.app.recovery import Recovery
+from briskrl.app.replay_buffers import buffer_files_of, replay_buffer_of, use_dataset
 from briskrl.app.rollout_fields import RolloutFields
 from briskrl.app.routing import Router
 from briskrl.app.run import Run
@@ -64,9 +64,6 @@ from briskrl.learner import Learner
 from briskrl.networks.normalizers import normalizers_of
 from briskrl.policies import Parts, Policies
 from briskrl.ppo import PPOLearner
-from briskrl.replay.buffer import ReplayBuffer
-from briskrl.replay.examples import ExamplePool
-from briskrl.replay.prefill import prefill
 from briskrl.rewards.building import learned_rewards
 from briskrl.rewards.learned import LearnedRewards
 from briskrl.rewards.settings import RewardSettings
@@ -76,7 +73,6 @@ from briskrl.settings.yaml_files import stored
 from briskrl.spaces.layout import Layout
 from briskrl.state import State, Stateful
 from briskrl.storage.checkpoints import Checkpoint
-from briskrl.storage.chunks import BUFFER, ChunkFolder
 from briskrl.storage.folder import STEER
 from briskrl.storage.optimizer_state import OptimizerState
 
@@ -114,7 +110,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         Schedules, learner, warmup, auto_decays=decays, finished_at=_finished_at(resume)
     )
     rewards = _build_rewards(router, parts, learner)
-    _use_dataset(job, dataset, learner, rewards)
+    use_dataset(job, dataset, learner, rewards)
 
     buffer: LevelBuffer | None = router.call("build_failure_buffer")
     needs = needs_of(config, source.is_active, buffer, group.size)
@@ -193,7 +189,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
             *source.unsaved(),
             *user_state.unsaved(),
         ],
-        buffer=_buffer_files(job, learner),
+        buffer=buffer_files_of(job, learner),
         user_state=user_state,
     )
     if config["cluster"]:
@@ -223,7 +219,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
         "optimizer": learner.optimizer,
         "rollouts": rollouts,
         "sampler": sampler,
-        "replay buffer": _replay_buffer(learner),
+        "replay buffer": replay_buffer_of(learner),
         "reward model": run.reward_model,
         "failure buffer": buffer,
         "aggregator": aggregator,
@@ -298,41 +294,6 @@ def _build_rewards(router: Router, parts: Parts, learner: Learner) -> LearnedRew
 def _finished_at(resume: Checkpoint | None) -> int | None:
     is_finished = resume is not None and resume.state["summary"]["status"] == "finished"
     return resume.state["frames"] if resume and is_finished else None
-
-
-def _replay_buffer(learner: Learner) -> ReplayBuffer | ExamplePool | None:
-    buffer = learner.replay_buffer
-    return buffer if isinstance(buffer, ReplayBuffer | ExamplePool) else None
-
-
-def _use_dataset(
-    job: Job, source: DatasetSource, learner: Learner, rewards: LearnedRewards | None
-) -> None:
-    """Fill a new run's replay buffer from the dataset, if asked. Refuse one that nothing reads."""
-    buffer, path, choice = learner.replay_buffer, source.settings.path, source.settings.replay
-    is_spare = path and source.dataset is None and not job.router.schema.is_named("dataset_path")
-    is_wanted = choice is True or (choice == "auto" and is_spare)
-    if is_wanted and isinstance(buffer, ReplayBuffer) and not learner.rollouts.num_games:
-        if not job.folder.resume:
-            if job.config["reward_weights"] and source.settings.check:
-                raise UserError(
-                    "A dataset has one reward a step, and its weights are not known. If it was"
-                    " recorded with these reward_weights, add dataset.check=false."
-                )
-            dataset = source.read_with_actions("The replay buffer")
-            if dataset.rewards is None and (rewards is None or rewards.weights.env):
-                raise UserError(f"The replay buffer needs rewards, and {dataset.name} has none.")
-            prefill(buffer.ring, dataset, rewards is not None and rewards.model.ends_at_time_limit)
-    elif is_spare:
-        raise source.unread()
-
-
-def _buffer_files(job: Job, learner: Learner) -> BufferFiles | None:
-    if (buffer := _replay_buffer(learner)) is None:
-        return None
-    folder = ChunkFolder(job.shared_folder, job.process.group.rank)
-    may_drop_frames = BUFFER in job.config["resume_ignore"]
-    return BufferFiles(buffer, folder, job.config["keep_checkpoints"], may_drop_frames)
 
 
 def _wrong_result(hook: str, wanted: str, found: object) -> UserError:

@@ -28,7 +28,7 @@ class Capability(Enum):
     ADVANTAGES = auto()
     ENTROPY_COEF = auto()
     CLIP_PARAM = auto()
-    # Of its back end
+    # Of its backend
     FUSED = auto()
     PORTABLE_ACTOR = auto()
     BUILT_IN_ACTOR = auto()
@@ -156,7 +156,7 @@ def shortfalls_of_backend(learner: Learner) -> Shortfalls:
         shortfalls[Capability.FUSED] = f"is not possible: {info.reason}. Use backend=auto."
     if not (isinstance(learner.actor, MobileActor) and learner.actor.is_portable):
         shortfalls[Capability.PORTABLE_ACTOR] = (
-            f"needs the fused back end, with an actor that is wholly on the tape ({info.reason})."
+            f"needs the fused backend, with an actor that is wholly on the tape ({info.reason})."
         )
     if not type(learner.actor).__module__.startswith("briskrl."):
         name = type(learner.actor).__name__

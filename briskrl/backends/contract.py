@@ -1,4 +1,4 @@
-"""What PPO asks of a back end."""
+"""What PPO asks of a backend."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -1,6 +1,6 @@
 """Give a learner its actor and its gradient steps: on the tape, as CUDA graphs or in PyTorch.
 
-The choice depends on the config and the code, and never on timing. The other two back ends are
+The choice depends on the config and the code, and never on timing. The other two backends are
 imported only if they are chosen, so that a run in PyTorch need not load LLVM.
 """
 
@@ -59,7 +59,7 @@ def _awaits_extras(obstacle: str | None) -> bool:
 
 
 class Engine:
-    """Builds all that one module needs on one back end. Ask for any actor first.
+    """Builds all that one module needs on one backend. Ask for any actor first.
 
     It looks at the module only then, since a callback's `on_start` may yet change that.
     """

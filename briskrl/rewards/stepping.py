@@ -56,7 +56,7 @@ class ModelBackend:
 
     Args:
         example: one step, on the model's device.
-        options: the learner's, of which only the back end applies.
+        options: the learner's, of which only the backend applies.
     """
 
     def __init__(self, model: RewardModel, example: Experience, options: BackendOptions) -> None:

@@ -1,4 +1,4 @@
-"""The random numbers behind actions. They are drawn ahead, so that every back end acts alike."""
+"""The random numbers behind actions. They are drawn ahead, so that every backend acts alike."""
 
 import math
 from dataclasses import dataclass

@@ -35,13 +35,6 @@ class Aggregate:
         return sum(map(len, self.scores))
 
 
-def by_method(groups: list[Group]) -> dict[str, list[Group]]:
-    methods: dict[str, list[Group]] = {}
-    for group in groups:
-        methods.setdefault(group.label, []).append(group)
-    return methods
-
-
 def choose_baseline(methods: dict[str, list[Group]], wanted: str | None) -> str:
     """It is named by its label, or by a part that no other has. By default it has most defaults."""
     if wanted is None:

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from briskrl.errors import UserError, counted
-from briskrl.studies.aggregate import Aggregate, aggregate, by_method, choose_baseline
+from briskrl.studies.aggregate import Aggregate, aggregate, choose_baseline
 from briskrl.studies.figures import short
 from briskrl.studies.groups import Group, group_results
+from briskrl.studies.labels import grouped
 from briskrl.studies.normalizing import Ranges, ranges_of_runs, read_ranges
 from briskrl.studies.results import Result, choose_metric
 from briskrl.studies.statistics import STATISTICS, estimate
@@ -144,7 +145,9 @@ class AcrossTasks:
         cls, table: ByTask, normalize: Path | None, baseline: str | None
     ) -> "AcrossTasks | None":
         methods = {
-            k: x for k, x in by_method(table.comparable).items() if len(x) == len(table.tasks)
+            k: x
+            for k, x in grouped(table.comparable, lambda group: group.label).items()
+            if len(x) == len(table.tasks)
         }
         if not methods:
             return None
@@ -198,7 +201,7 @@ class AcrossTasks:
 
 
 def about_missing_tasks(table: ByTask) -> Iterator[str]:
-    for method, groups in by_method(table.comparable).items():
+    for method, groups in grouped(table.comparable, lambda group: group.label).items():
         if missing := sorted({*table.tasks} - {group.task for group in groups}):
             yield (
                 f"{method} is not compared across tasks: no run of it has ended on"

@@ -12,6 +12,7 @@ from briskrl.settings.layers import leaves
 from briskrl.settings.presets import choices_of, read_preset
 from briskrl.studies.results import Result
 
+Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 _TASK_KEYS = ("env", "env_kwargs", "eval_env_kwargs", "max_episode_steps")
 _INERT = {each.name for each in OPTIONS.values() if each.inert}
@@ -34,9 +35,9 @@ def label_results(results: Sequence[Result]) -> dict[Result, Label]:
     }
 
 
-def grouped(results: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key, list[Result]]:
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     groups = defaultdict(list)
-    for each in results:
+    for each in items:
         groups[key(each)].append(each)
     return dict(groups)
 

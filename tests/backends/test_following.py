@@ -37,7 +37,7 @@ def recordings(monkeypatch):
 
 @pytest.fixture
 def compare(fit, capsys, recordings):
-    """Run a scenario on each back end, and return what the fused run said."""
+    """Run a scenario on each backend, and return what the fused run said."""
 
     def run_both(scenario, **settings):
         runs = []

@@ -1,4 +1,4 @@
-"""PPO's back end on the tape against PyTorch's autograd, over random shapes and options."""
+"""PPO's backend on the tape against PyTorch's autograd, over random shapes and options."""
 
 import copy
 import gc
