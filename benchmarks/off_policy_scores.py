@@ -127,7 +127,8 @@ def print_races(folder: Path) -> None:
                     reached.append(f"{float(f'{above[0]:.2g}'):,g}" if len(above) else "never")
                 print(f"| {task} | {goal:,} | {algorithm} | {' | '.join(reached)} |")
             axes[0].set_title(task)
-            axes[0].legend(frameon=False)
+            if axes[0].lines:
+                axes[0].legend(frameon=False)
         figure.supylabel("training return")
         figure.savefig(folder / "choosing.png", dpi=90)
 
