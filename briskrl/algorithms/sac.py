@@ -77,6 +77,10 @@ class SACAgent(ActorCritic):
             torch.tensor(math.log(settings.temperature)), requires_grad=settings.learn_temperature
         )
 
+    @property
+    def is_categorical(self) -> bool:
+        return getattr(self.critic, "support", None) is not None  # a subclass may have its own
+
     def gaussian(self, observations: Observations) -> tuple[Tensor, Tensor]:
         mean, log_std = self.actor(observations).chunk(2, dim=1)
         return mean, log_std.clamp(*_LOG_STDS)
@@ -173,7 +177,7 @@ class SAC(ActorCriticLearner):
     def critic_loss(
         self, agent: SACAgent, batch: Transitions, settings: SACSettings
     ) -> tuple[Tensor, Statistics]:
-        loss = critic_loss if agent.critic.support is None else categorical_critic_loss
+        loss = categorical_critic_loss if agent.is_categorical else critic_loss
         return loss(agent, cast(Critics, self.target["critic"]), batch)
 
     def actor_loss(
@@ -185,7 +189,7 @@ class SAC(ActorCriticLearner):
         return ("critic",)
 
     def build_steps(self) -> None:
-        if self.agent.critic.support is not None and self.replay_buffer.reader.relabel:
+        if self.agent.is_categorical and self.replay_buffer.reader.relabel:
             raise UserError(f"{_UNKNOWN_RANGE} a reward model. Give normalize_reward=false.")
         super().build_steps()
 
