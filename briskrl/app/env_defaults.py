@@ -36,6 +36,7 @@ def _is_left_open(router: Router, key: str) -> bool:
 
 
 def _set(job: Job, key: str, value: object) -> None:
+    job.router.from_env[key] = value
     for settings in (job.config, job.settings, *job.router.routes.values()):
         if key in settings:
             cast(dict[str, object], settings)[key] = value

@@ -15,7 +15,7 @@ def making_room(router: Router, run: Callable[[Router], Summary]) -> Summary:
         except TooManyElements as error:
             if error.wanted is None:
                 raise
-            router = with_room(router, error.wanted)
+            router = with_room(router, error.wanted).replace(**router.from_env)
             if error.log_dir:
                 router = router.replace(log_dir=error.log_dir)
 

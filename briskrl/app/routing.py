@@ -37,6 +37,7 @@ class Router:
             of the hooks whose built-in version has run.
         called: the hooks of which any version has run.
         passed: the keys for which an override has given the built-in version a value of its own.
+        from_env: the defaults that the environment has decided, once it is built.
         room: the capacities that sets have needed so far, in training (False) and in evaluation.
     """
 
@@ -49,6 +50,7 @@ class Router:
     taken: set[str] = field(default_factory=set)
     called: set[str] = field(default_factory=set)
     passed: dict[str, object] = field(default_factory=dict)
+    from_env: dict[str, object] = field(default_factory=dict)
     room: Mapping[bool, Mapping[str, int]] = field(default_factory=dict)
 
     @property

@@ -283,7 +283,7 @@ def test_under_torchrun_each_rank_has_its_own_buffer(tmp_path, monkeypatch):
     buffers = [each["replay_buffer"] for each in (state, *state["ranks"])]
     assert [each["frames"] for each in buffers] == [200, 200]
     assert not set(buffers[0]["chunks"]) & set(buffers[1]["chunks"])
-    assert state["sac"]["updates"] == 200 - 32
+    assert state["sac"]["updates"] == 2 * (200 - 32)
     # Take back the last checkpoint, as a kill just before it would have.
     (tmp_path / "run/checkpoint-200.pt").replace(tmp_path / "run/checkpoint.pt")
     torch.testing.assert_close(run(400)["agent"], state["agent"], rtol=0, atol=0)

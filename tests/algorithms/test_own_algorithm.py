@@ -147,7 +147,7 @@ def test_a_subclass_adds_to_its_parents_keys_and_defaults():
         defaults = {"gamma": 0.9}
 
     config = configured(algorithm=Gentle, sac={"tau": 0.5}, gentle={"penalty": "1e-2"})
-    assert (config["gamma"], config["hidden_size"]) == (0.9, 256)
+    assert (config["gamma"], config["hidden_size"]) == (0.9, 128)
     settings = Gentle(config).settings
     assert (settings.tau, settings.penalty, settings.sizes) == (0.5, 0.01, (1, 2))
     with pytest.raises(UserError, match="must subclass its parent's Settings"):

@@ -330,7 +330,8 @@ def test_a_pass_over_next_observations_moves_no_statistics(settings, tmp_path):
 
     def check(run):
         (layer,) = run.agent.encoder.module
-        assert layer.num_batches_tracked == run.learner.updates > 0
+        delay = getattr(run.learner.settings, "policy_delay", 1)
+        assert layer.num_batches_tracked == run.learner.updates // delay > 0
 
     summary = Trainer.train(**settings | calling(on_end=check), encoder=encoder, log_dir=tmp_path)
     assert summary["backend"] == "fused"

@@ -142,7 +142,7 @@ def test_a_users_app_lies_under_the_file_and_its_command_line_over():
     [
         ("", ["experiment=sb3_a2c"], {"algorithm": "a2c", "optimizer": "rmsprop"}),
         ("", ["experiment=dqn_cartpole"], {"algorithm": "dqn", "num_envs": 1}),
-        ("gamma: 0.5", ["algorithm=sac"], {"algorithm": "sac", "hidden_size": 256, "gamma": 0.5}),
+        ("gamma: 0.5", ["algorithm=sac"], {"algorithm": "sac", "hidden_size": 128, "gamma": 0.5}),
         ("algorithm: examples.pqn:PQN", [], {"algorithm": "examples.pqn:PQN", "num_envs": 32}),
         ("algorithm: examples.pqn:PQN", ["algorithm=ppo"], {"algorithm": "ppo", "num_envs": 8}),
     ],
