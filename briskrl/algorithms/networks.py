@@ -146,7 +146,9 @@ class Critics(nn.Module):
     """Several Q-functions on one encoder. They take actions in [-1, 1].
 
     Attributes:
-        support: the returns to which they give probabilities, if they are categorical.
+        support: the returns to which they give probabilities, if they are categorical. Then one
+            more output is the cube root of the rest of the value, which the support cannot hold.
+            It is a root so that its noise vanishes while that rest is 0.
     """
 
     support: Tensor | None
@@ -162,7 +164,7 @@ class Critics(nn.Module):
         super().__init__()
         self.encoder = options.build_encoder(layout, is_second=True)
         inputs = self.encoder.critic_size + layout.actions.continuous
-        outputs = 1 if support is None else len(support)
+        outputs = 1 if support is None else len(support) + 1
         self.members = nn.ModuleList(
             options.build_mlp(inputs, options.critic_widths, outputs, 1.0, layer_norm)
             for _ in range(count)
@@ -178,12 +180,24 @@ class Critics(nn.Module):
     def outputs(
         self, observations: Observations, actions: Tensor, count: int | None = None
     ) -> list[Tensor]:
-        """Return each one's logits, (batch, atoms), or else its values, (batch, 1)."""
+        """Return each one's outputs, (batch, atoms + 1), or else its values, (batch, 1)."""
         inputs = torch.cat([self.encoder(observations)[1], actions], dim=1)
         return [member(inputs).float() for member in list(self.members)[:count]]
 
     def value_of(self, outputs: Tensor) -> Tensor:
-        return outputs.squeeze(1) if self.support is None else expected(outputs, self.support)
+        if self.support is None:
+            return outputs.squeeze(1)
+        return expected(outputs[:, :-1], self.support) + outputs[:, -1] ** 3
+
+    def most_cautious(self, observations: Observations, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the smallest value of each row, and the outputs of the critic that gave it."""
+        chosen, *others = self.outputs(observations, actions)
+        lowest = self.value_of(chosen)
+        for other in others:
+            values = self.value_of(other)
+            chosen = torch.where((values < lowest)[:, None], other, chosen)
+            lowest = torch.minimum(lowest, values)
+        return lowest, chosen
 
 
 def squared_errors(

@@ -26,10 +26,8 @@ from briskrl.algorithms.networks import (
 )
 from briskrl.algorithms.off_policy import ActorCriticLearner, OffPolicyParts, Statistics
 from briskrl.algorithms.replaying import ActorCriticAlgorithm
-from briskrl.config import Config
-from briskrl.errors import UserError
 from briskrl.networks.bounded import SquashedGaussian, log_tanh_slope
-from briskrl.networks.categorical import cross_entropy, most_cautious, project, share_outside
+from briskrl.networks.categorical import cross_entropy, project
 from briskrl.networks.distributions import HALF_LOG_2_PI
 from briskrl.networks.encoders import Observations
 from briskrl.networks.normalizers import BoundedRewardNormalizer
@@ -40,7 +38,6 @@ from briskrl.settings.options import POLICY, option
 from briskrl.spaces.layout import Layout
 
 _LOG_STDS = (-20, 2)
-_UNKNOWN_RANGE = "sac.atoms needs the range of the values, which is not known with"
 # In units of the normalised reward: the last atom, and the largest return so far. The gap is for
 # the entropy bonus, and for a policy that is better than any that has played.
 _SUPPORT, _LARGEST_RETURN = 5.0, 4.0
@@ -59,7 +56,7 @@ class SACSettings:
     target_entropy: float | None = option(None, "The target entropy, for actions scaled to [-1, 1]. null means minus the action dimension.", needs=lambda run: run.sac_learn_temperature)
     critics: int = option(2, "The number of Q-networks. Their minimum is used.", least=1, most=64, shapes=POLICY)
     critic_layer_norm: bool = option(False, "Like layer_norm, but only in the critics.", shapes=POLICY)
-    atoms: int | None = option(None, "Categorical critics: the number of atoms in each return distribution. It needs normalize_reward. null learns only the mean.", least=2, most=1001, shapes=POLICY)
+    atoms: int | None = option(None, "Categorical critics: the number of atoms in each return distribution. They suit normalize_reward. null learns only the mean.", least=2, most=1001, shapes=POLICY)
 # fmt: on
 
 
@@ -69,7 +66,7 @@ class SACAgent(ActorCritic):
     def __init__(self, layout: Layout, options: NetworkOptions, settings: SACSettings) -> None:
         support = torch.linspace(-_SUPPORT, _SUPPORT, settings.atoms) if settings.atoms else None
         super().__init__(layout, options, 2, settings.critics, settings.critic_layer_norm, support)
-        if settings.atoms:
+        if settings.atoms and options.normalize_reward:
             self.reward_normalizer = BoundedRewardNormalizer(
                 _LARGEST_RETURN, options.reward_clip, options.normalize_epsilon
             )
@@ -108,16 +105,11 @@ class SACAgent(ActorCritic):
         return Output(policy, values, state)
 
 
-def critic_loss(
-    agent: SACAgent, target: nn.Module, batch: Transitions
-) -> tuple[Tensor, Statistics]:
+def critic_loss(agent: SACAgent, target: Critics, batch: Transitions) -> tuple[Tensor, Statistics]:
     """Each critic learns the soft Bellman target of the most cautious target critic."""
-    assert batch.noise is not None
-    with torch.no_grad(), keeping_statistics(agent.actor):
-        after = agent.normalize(batch.next_observations)
-        actions, log_probs = agent.sample(after, batch.noise[:, 0])
-        next_values = smallest(target(after, actions)) - agent.log_temperature.exp() * log_probs
-        targets = batch.returns + batch.discounts * next_values
+    with torch.no_grad():
+        after, actions, penalties = _next_step(agent, batch)
+        targets = batch.returns + batch.discounts * (smallest(target(after, actions)) - penalties)
 
     values = agent.critic(agent.normalize(batch.observations), agent.to_unit(batch.actions))
     total, errors = squared_errors(values, targets, batch.weights)
@@ -129,24 +121,39 @@ def critic_loss(
 def categorical_critic_loss(
     agent: SACAgent, target: Critics, batch: Transitions
 ) -> tuple[Tensor, Statistics]:
-    """As `critic_loss`, with the whole distribution of the most cautious target critic."""
+    """As `critic_loss`, with the whole distribution of the most cautious target critic.
+
+    What the support cuts off a target is learned as a plain value, so no value is ever clipped.
+    """
     support = agent.critic.support
-    assert batch.noise is not None and support is not None
-    with torch.no_grad(), keeping_statistics(agent.actor):
+    assert support is not None
+    with torch.no_grad():
+        after, actions, penalties = _next_step(agent, batch)
+        next_values, next_outputs = target.most_cautious(after, actions)
+        rewards = batch.returns - batch.discounts * penalties
+        targets = rewards + batch.discounts * next_values
+        returns = rewards[:, None] + batch.discounts[:, None] * support
+        chances = project(next_outputs[:, :-1].softmax(dim=1), returns, support)
+        rests = targets - (chances * support).sum(dim=1)
+
+    observations, actions = agent.normalize(batch.observations), agent.to_unit(batch.actions)
+    outputs = agent.critic.outputs(observations, actions)
+    entropies = reduce(torch.add, [cross_entropy(each[:, :-1], chances) for each in outputs])
+    # The slope of each is its cube's error, so that the cube learns the mean.
+    roots = reduce(torch.add, [each[:, -1] ** 4 / 4 - rests * each[:, -1] for each in outputs])
+    values = agent.critic.value_of(outputs[0].detach())
+    statistics = {"critic": entropies, "q_value": values, "td_error": (values - targets).abs()}
+    loss = (batch.weights * (entropies + roots)).mean()
+    return loss + auxiliary_loss(agent.critic.encoder), statistics
+
+
+def _next_step(agent: SACAgent, batch: Transitions) -> tuple[Observations, Tensor, Tensor]:
+    """Return the next observations, actions drawn for them, and minus their entropy bonus."""
+    assert batch.noise is not None
+    with keeping_statistics(agent.actor):
         after = agent.normalize(batch.next_observations)
         actions, log_probs = agent.sample(after, batch.noise[:, 0])
-        chances = most_cautious(target.outputs(after, actions), support)
-        next_values = support - (agent.log_temperature.exp() * log_probs)[:, None]
-        returns = batch.returns[:, None] + batch.discounts[:, None] * next_values
-        targets = project(chances, returns, support)
-
-    logits = agent.critic.outputs(agent.normalize(batch.observations), agent.to_unit(batch.actions))
-    losses = reduce(torch.add, [cross_entropy(each, targets) for each in logits])
-    loss, values = (batch.weights * losses).mean(), agent.critic.value_of(logits[0].detach())
-    statistics = {"critic": loss, "q_value": values}
-    statistics["td_error"] = (values - (targets * support).sum(dim=1)).abs()
-    statistics["clipped"] = share_outside(chances, returns, support)
-    return loss + auxiliary_loss(agent.critic.encoder), statistics
+    return after, actions, agent.log_temperature.exp() * log_probs
 
 
 def actor_loss(
@@ -188,11 +195,6 @@ class SAC(ActorCriticLearner):
     def target_names(self) -> tuple[str, ...]:
         return ("critic",)
 
-    def build_steps(self) -> None:
-        if self.agent.is_categorical and self.replay_buffer.reader.relabel:
-            raise UserError(f"{_UNKNOWN_RANGE} a reward model. Give normalize_reward=false.")
-        super().build_steps()
-
     def learn(self, drawn: Arrays) -> None:
         self.take(self.critic_step, drawn)
         if self.updates % self.settings.policy_delay == 0:
@@ -209,9 +211,9 @@ class SACAlgorithm(ActorCriticAlgorithm):
 
     @classmethod
     def derived_settings(cls, flat: Mapping[str, Any], given: frozenset[str]) -> dict[str, object]:
-        """Where the range of the values is not known, the preset's critics give way to plain ones."""
+        """The preset's support suits scaled rewards, so on raw ones its critics are plain."""
         derived = super().derived_settings(flat, given)
-        if flat["sac_atoms"] and "sac_atoms" not in given and _beyond_support(flat):
+        if flat["sac_atoms"] and "sac_atoms" not in given and _needs_raw_rewards(flat):
             derived["sac_atoms"] = None
             if "normalize_reward" not in given:
                 derived["normalize_reward"] = False
@@ -222,18 +224,8 @@ class SACAlgorithm(ActorCriticAlgorithm):
         actions = max(each.layout.actions.continuous for each in policies.views().values())
         return {"replay_buffer_start": 1000 * min(actions, 5)}
 
-    def check(self, config: Config) -> None:
-        super().check(config)
-        if self.settings.atoms and (cause := _beyond_support(self.flat)):
-            raise UserError(f"{_UNKNOWN_RANGE} {cause}. Give sac.atoms=null.")
 
-
-def _beyond_support(flat: Mapping[str, Any]) -> str | None:
-    """Name a setting with which the played returns do not bound the values."""
-    causes = {
-        "normalize_reward=false": not flat["normalize_reward"],
-        "sac.learn_temperature=false": not flat["sac_learn_temperature"],
-        "replay_buffer.hindsight": flat["replay_buffer_hindsight"],
-        "a reward model": flat["reward_model"] is not None,
-    }
-    return next((name for name, holds in causes.items() if holds), None)
+def _needs_raw_rewards(flat: Mapping[str, Any]) -> bool:
+    """Whether the run has rewards, or a temperature, that the played returns say nothing of."""
+    is_relabelled = flat["replay_buffer_hindsight"] or flat["reward_model"] is not None
+    return is_relabelled or not (flat["normalize_reward"] and flat["sac_learn_temperature"])

@@ -1,7 +1,5 @@
 """Values as distributions over fixed returns (Bellemare et al. 2017, arXiv:1707.06887)."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -9,15 +7,6 @@ from torch import Tensor
 def expected(logits: Tensor, support: Tensor) -> Tensor:
     """Return the mean of each distribution. The last axis is that of the atoms."""
     return (logits.softmax(dim=-1) * support).sum(dim=-1)
-
-
-def most_cautious(logits: Sequence[Tensor], support: Tensor) -> Tensor:
-    """Return, for each row, the probabilities of the distribution with the lowest mean."""
-    chosen, *others = (each.softmax(dim=1) for each in logits)
-    for other in others:
-        is_lower = ((other - chosen) * support).sum(dim=1, keepdim=True) < 0
-        chosen = torch.where(is_lower, other, chosen)
-    return chosen
 
 
 def project(probabilities: Tensor, returns: Tensor, support: Tensor) -> Tensor:

@@ -34,15 +34,16 @@ class NormalizerFeed:
 
         merge_observations(agent, read, self._group)
         if scale := agent.reward_normalizer:
-            returns = self._discounted(positions, envs, scale.spans_time_limits)
+            returns = self._discounted(
+                rows, ring.rows(positions + 1, envs), envs, scale.spans_time_limits
+            )
             scale.merge(returns.to(scale.mean), self._group)
         self._seen[:] = ring.heads
 
     def _discounted(
-        self, positions: np.ndarray, envs: np.ndarray, spans_time_limits: bool
+        self, rows: np.ndarray, next_rows: np.ndarray, envs: np.ndarray, spans_time_limits: bool
     ) -> torch.Tensor:
         ring, gamma, sums = self._buffer.ring, self._buffer.reader.gamma, []
-        rows, next_rows = ring.rows(positions, envs), ring.rows(positions + 1, envs)
         columns = (
             ring.get("rewards", rows),
             ring.get("starts", rows),

@@ -70,10 +70,7 @@ def warnings_of(rows: Rows, summary: Summary, actions: ActionLayout) -> Iterator
             " observation may lack what the reward depends on: try frame_stack or recurrent."
         )
     if (clipped := _recent(rows, "loss/clipped") or 0) > 0.25:
-        yield (
-            f"{clipped:.0%} of the targets lie outside the critic's range. Widen dqn.value_range,"
-            " or for SAC give sac.atoms=null."
-        )
+        yield f"{clipped:.0%} of the targets lie outside the critic's range. Widen dqn.value_range."
     if early := _about_ending_at_once(rows):
         yield early
     if summary["frames"] and not any("train/return" in row for row in rows):

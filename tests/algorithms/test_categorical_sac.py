@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from briskrl import RewardModel, Trainer, UserError, load_policy, train
-from briskrl.networks.categorical import expected, most_cautious
+from briskrl import RewardModel, Trainer, load_policy, train
+from briskrl.algorithms.sac import SAC
 from tests.algorithms.tasks import Endless
 from tests.helpers import checkpoint_of
 from tests.tasks import Task, vector
@@ -18,9 +18,9 @@ class Lottery(Task):
     """One step, which pays `prize` once in `period` episodes, and first after that many."""
 
     action_space = gymnasium.spaces.Box(-1, 1, (1,))
-    terminates = True
 
-    def __init__(self, prize, period):
+    def __init__(self, prize, period, terminates=True):
+        self.terminates = terminates
         self.prize, self.period, self.length, self.count = prize, period, 1, 0
 
     def observe(self):
@@ -70,11 +70,14 @@ def test_the_first_reward_may_be_drawn_before_the_statistics_have_it(learn, algo
     assert abs(load_policy(summary["dir"]).value(np.zeros(1))) < 0.2
 
 
-def test_the_most_cautious_distribution_is_the_one_with_the_lowest_mean():
-    logits, support = torch.randn(3, 50, 7, generator=torch.manual_seed(0)), torch.arange(7.0)
-    lowest = expected(logits, support).argmin(dim=0)
-    wanted = logits[lowest, torch.arange(50)].softmax(dim=1)
-    assert torch.allclose(most_cautious(list(logits), support), wanted)
+def test_the_most_cautious_critic_is_the_one_with_the_lowest_value(learn):
+    critics = load_policy(learn("sac", sac={"critics": 3}, num_frames=1)["dir"]).agent.critic
+    inputs = torch.randn(50, critics.members[0][0].in_features, generator=torch.manual_seed(0))
+    given = {"vector": inputs[:, :-1]}, inputs[:, -1:]
+    wanted, members = torch.stack(critics(*given)).min(dim=0)
+    values, outputs = critics.most_cautious(*given)
+    assert len(members.unique()) > 1 and torch.equal(values, wanted)
+    assert torch.equal(outputs, torch.stack(critics.outputs(*given))[members, torch.arange(50)])
 
 
 def test_the_actor_waits_for_its_delay(learn):
@@ -88,28 +91,43 @@ def test_the_actor_waits_for_its_delay(learn):
     "settings",
     [{"normalize_reward": False}, {"sac": {"learn_temperature": False}}, {"reward_model": "rnd"}],
 )
-def test_where_the_values_range_is_not_known_the_critics_are_plain(learn, settings):
+def test_on_raw_rewards_the_critics_are_plain(learn, settings):
     folder = learn("sac", **settings, num_frames=100)["dir"]
     stored = checkpoint_of(folder)["settings"]
     assert (stored["sac_atoms"], stored["normalize_reward"]) == (None, False)
     assert train(log_dir=folder, num_frames=120)["frames"] == 120
-    with pytest.raises(UserError, match="range of the values"):
-        learn("sac", **settings | {"sac": settings.get("sac", {}) | {"atoms": 11}})
 
 
-def test_a_hooks_reward_model_is_refused_with_the_way_out(learn):
-    class Bonus(RewardModel):
-        def forward(self, experience):
-            return torch.ones_like(experience.actions[:, 0])
+class Bonus(RewardModel):
+    def forward(self, experience):
+        return torch.full_like(experience.actions[:, 0], 30)
 
-    class Bonuses(Trainer):
-        @classmethod
-        def build_reward_model(cls):
-            return Bonus()
 
-    with pytest.raises(UserError, match="normalize_reward=false"):
-        learn("sac", Bonuses)
-    assert learn("sac", Bonuses, normalize_reward=False)["status"] == "finished"
+class WithBonus(Trainer):
+    @classmethod
+    def build_reward_model(cls):
+        return Bonus()
+
+
+class Fining(SAC):
+    def critic_loss(self, agent, batch, settings):
+        return super().critic_loss(agent, batch._replace(returns=batch.returns - 30), settings)
+
+
+class WithFine(Trainer):
+    @classmethod
+    def build_learner(cls):
+        return super().build_learner(learner_class=Fining)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("trainer", "value"), [(WithBonus, 300), (WithFine, -300)])
+def test_a_users_rewards_count_in_full_far_beyond_the_support(learn, trainer, value):
+    own = {"env": Lottery, "env_kwargs": {"prize": 0, "period": 1, "terminates": False}}
+    own |= {"gamma": 0.9, "sac": {"tau": 0.2, "temperature": 1e-6}}
+    summary = learn("sac", trainer, num_frames=1500, **FAST, **own)
+    assert checkpoint_of(summary["dir"])["settings"]["sac_atoms"] == 101
+    assert load_policy(summary["dir"]).value(np.zeros(1)) == pytest.approx(value, rel=0.03)
 
 
 @pytest.mark.slow
