@@ -1,8 +1,10 @@
 """Do the defaults keep what they have learnt? `python -m benchmarks.keeping FOLDER`.
 
-Each task is given only its budget, and is evaluated ten times. A run has kept its result if the
-last evaluation is within 10% of the best. The best of ten noisy figures is too high, so the two
-policies are also compared on fresh episodes. Runs that have finished are not made again.
+Each task is given only its budget, and is evaluated ten times. The table counts the runs in which
+three things hold: the last evaluation is within 10% of the best; the folder's policy, on fresh
+episodes, is within 10% of that best evaluation; and it is within 5% of the better of the last
+policy and best.pt there. The best of ten noisy figures is too high, so the second is the harder.
+Runs that have finished are not made again.
 """
 
 import argparse
@@ -12,15 +14,14 @@ import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from statistics import fmean
 
+import pandas as pd
 import yaml
 
 from benchmarks.one_core import ONE_CORE
 from briskrl import train
 from briskrl.cores import usable_cores
-from briskrl.reporting.result import has_fallen
-from briskrl.storage.folder import BEST, CHECKPOINT, Summary
+from briskrl.storage.folder import BEST, CHECKPOINT
 
 # By name: the frames, and any further settings. Short episodes get more of them in a pass.
 MANY = {"eval_episodes": 128, "eval_num_envs": 32}
@@ -44,24 +45,30 @@ TASKS: dict[str, tuple[int, dict]] = {
 FRESH = {"mode": "eval", "eval_episodes": 256, "eval_num_envs": 32, "seed": 1000}
 
 
-def learn(folder: Path, task: str, seed: int, changes: dict) -> tuple[Summary, bool, bool]:
-    """Return the summary, and how the last policy and the folder's do on fresh episodes.
-
-    The last is kept if it is within 10% of the best, and the folder's is right within 5% of both.
-    """
+def learn(folder: Path, task: str, seed: int, changes: dict) -> dict[str, float]:
+    """Return one run's cells of the table."""
     frames, own = TASKS[task]
     settings = {"eval_interval": frames // 10, "eval_episodes": 32, "eval_num_envs": 32}
     settings |= {"env": task.partition(",")[0], "num_frames": frames, "log_interval": 2000}
     log_dir = folder / task / str(seed)
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         summary = train(**ONE_CORE | settings | own | changes, seed=seed, log_dir=log_dir)
-        if summary["eval/return"] == summary["best"]:
-            return summary, True, True
-        scores = {name: evaluate(log_dir / name) for name in (CHECKPOINT, BEST)}
-    fresh = {"eval/return": scores[CHECKPOINT], "best": scores[BEST]}
-    better = max(scores.values())
-    is_right = better - scores[summary["policy"]] <= 0.05 * abs(better)
-    return summary, not has_fallen(fresh, "eval/return"), is_right
+        last, best = summary["eval/return"], summary["best"]
+        files = (CHECKPOINT,) if last == best else (CHECKPOINT, BEST)
+        fresh = {name: evaluate(log_dir / name) for name in files}
+    own, better = fresh[summary["policy"]], max(fresh.values())
+    return {
+        "last": last,
+        "best": best,
+        "the folder's": own,
+        "last is near best": is_near(last, best, 0.1),
+        "the folder's is near best": is_near(own, best, 0.1),
+        "the folder's is the better": is_near(own, better, 0.05),
+    }
+
+
+def is_near(score: float, best: float, share: float) -> bool:
+    return bool(best - score <= share * abs(best))
 
 
 def evaluate(checkpoint: Path) -> float:
@@ -77,24 +84,16 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=usable_cores())
     parser.add_argument("--set", type=yaml.safe_load, default={}, help="such as '{gamma: 0.9}'")
     options = parser.parse_args()
-    print("| task | frames | last | best | kept | on fresh episodes | the folder's policy |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    total = total_fresh = total_right = 0
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         jobs = {
             task: [pool.submit(learn, options.folder, task, n, options.set) for n in options.seeds]
             for task in options.tasks
         }
-        for task, own in jobs.items():
-            runs, fresh, right = zip(*(job.result() for job in own), strict=True)
-            total_fresh += sum(fresh)
-            total_right += sum(right)
-            total += (kept := sum(not has_fallen(each, "eval/return") for each in runs))
-            last, best = (fmean(each[key] for each in runs) for key in ("eval/return", "best"))
-            cells = f"{TASKS[task][0]:,} | {last:.4g} | {best:.4g} | {kept} | {sum(fresh)}"
-            print(f"| {task} | {cells} | {sum(right)} |", flush=True)
-    count = len(jobs) * len(options.seeds)
-    print(f"| all {count} runs | | | | {total} | {total_fresh} | {total_right} |")
+        runs = {task: pd.DataFrame(job.result() for job in own) for task, own in jobs.items()}
+    table = pd.concat(runs).groupby(level=0, sort=False)
+    counts = table.sum().iloc[:, 3:]
+    print(table.mean().iloc[:, :3].join(counts).to_string(float_format="{:.4g}".format))
+    print(f"\nOf all {len(jobs) * len(options.seeds)} runs:\n{counts.sum().to_string()}")
 
 
 if __name__ == "__main__":

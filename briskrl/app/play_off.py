@@ -50,11 +50,9 @@ class PlayOff:
         return True
 
     def ranking(self) -> list[str]:
-        """Return the players, the best first. One that is nearer to its limits is better."""
-        limits, sign = self._progress.limits, self._progress.sign
-        return sorted(
-            self._passes, key=lambda x: (limits.excess(self.means(x)), -sign * self.score(x))
-        )
+        """Return the players, the best first."""
+        rank, limits = self._progress.rank, self._progress.limits
+        return sorted(self._passes, key=lambda x: rank(self.score(x), limits.excess(self.means(x))))
 
     def score(self, player: str) -> float:
         return fmean(self._scores(player))

@@ -76,6 +76,10 @@ class Progress:
         """Whether the last round passed a multiple of the interval. Counting so cannot drift."""
         return interval is not None and self.frames // interval > self.previous_frames // interval
 
+    def rank(self, score: float, excess: float) -> tuple[float, float]:
+        """Lower is better. A policy that is nearer to its limits wins, whatever its score."""
+        return excess, -self.sign * score
+
     def track_best(self, metrics: Mapping[str, float]) -> bool:
         """Return whether `best_metric` is the best yet. Stop if it has reached `stop_at`."""
         value = metrics.get(self.best_metric.lstrip("-"))
@@ -84,8 +88,8 @@ class Progress:
         sign, excess = self.sign, self.limits.excess(metrics)
         if self.stop_at is not None and sign * value >= sign * self.stop_at and not excess:
             self.stopped = self.has_reached_goal = True
-        rank = excess, -sign * value  # lower is better
-        if self.best.score is not None and rank > (self.best.excess, -sign * self.best.score):
+        best = self.best
+        if best.score is not None and self.rank(value, excess) > self.rank(best.score, best.excess):
             return False
         self.best = Best(float(value), excess)
         return True
