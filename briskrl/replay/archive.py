@@ -69,7 +69,7 @@ class Archive:
 
     def _read(self, positions: np.ndarray, envs: np.ndarray) -> dict[str, np.ndarray]:
         rows = self._ring.rows(positions, envs)
-        return {name: self._ring.get(name, rows) for name in self._ring.columns}
+        return {name: self._ring.get(name, rows) for name in self._ring.arrays}
 
     def state_dict(self) -> State:
         ring = self._ring
@@ -92,7 +92,7 @@ class Archive:
             kept = positions >= oldest[envs]
             # A chunk from before an extra was given lacks it, or has an earlier one of its name.
             lacking = [EXTRA + name for name, since in extras_from.items() if (ends <= since).all()]
-            for name in set(ring.columns).difference(lacking):
+            for name in ring.arrays.keys() - lacking:
                 self._put(name, ring.rows(positions[kept], envs[kept]), arrays[name][kept])
             # An old chunk that is kept for one environment may lie before a gap in another's slots.
             # A larger ring has room for both sides, but only what follows the gap is whole.

@@ -7,6 +7,7 @@ from briskrl.replay.batches import SequenceReader, TransitionReader
 from briskrl.replay.hindsight import Hindsight
 from briskrl.replay.ring import Ring
 from briskrl.replay.selection import Arrays, Uniform
+from briskrl.replay.writer import RingWriter
 from briskrl.rollouts import RolloutStorage
 from briskrl.state import State
 from briskrl.storage.chunks import Chunk, Contents
@@ -28,7 +29,7 @@ class ReplayBuffer:
     ) -> None:
         self.ring, self.selection, self.reader, self.hindsight = ring, selection, reader, hindsight
         self.frames = 0
-        self._archive = Archive(ring)
+        self._writer, self._archive = RingWriter(ring), Archive(ring)
 
     @property
     def size(self) -> int:
@@ -44,7 +45,7 @@ class ReplayBuffer:
         return self.ring.shape.nbytes
 
     def add(self, rollouts: RolloutStorage) -> None:
-        self.ring.add(rollouts)
+        self._writer.add(rollouts)
         self.frames += rollouts.frames
 
     def draw(self, count: int, generator: np.random.Generator) -> Arrays:

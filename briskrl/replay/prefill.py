@@ -1,11 +1,12 @@
 """Put a dataset's episodes into a replay buffer, as if they had been played."""
 
 import numpy as np
-import torch
 
 from briskrl.datasets.dataset import Dataset
+from briskrl.devices import CPU
 from briskrl.errors import UserError
 from briskrl.replay.ring import Ring
+from briskrl.replay.writer import RingWriter
 from briskrl.rollouts import RolloutStorage
 
 _STEPS_AT_ONCE = 1024  # about how many go into one rollout
@@ -31,21 +32,22 @@ def prefill(ring: Ring, dataset: Dataset, ends_at_time_limit: bool = False) -> N
             f"The dataset's {lengths.sum():,} steps do not fit the replay buffer. Raise"
             f" replay_buffer.size to {int(most) * shape.num_envs:,} or more."
         )
+    writer = RingWriter(ring)
     for env in np.unique(owners).tolist():
         own = episodes[owners == env]
         pieces = np.cumsum(lengths[own]) // _STEPS_AT_ONCE
         for some in np.split(own, np.flatnonzero(np.diff(pieces)) + 1):
             rollouts = _as_rollouts(dataset, some, lengths[some], terminated[some], ring)
             rollouts.env_ids = np.array([env])
-            ring.add(rollouts)
+            writer.add(rollouts)
 
 
 def _as_rollouts(
     dataset: Dataset, episodes: np.ndarray, lengths: np.ndarray, terminated: np.ndarray, ring: Ring
 ) -> RolloutStorage:
-    ends, cpu = np.cumsum(lengths), torch.device("cpu")
+    ends = np.cumsum(lengths)
     rows = np.arange(ends[-1]) + np.repeat(dataset.firsts[episodes] - (ends - lengths), lengths)
-    rollouts = RolloutStorage(len(rows), 1, dataset.layout, ring.shape.state_size, cpu)
+    rollouts = RolloutStorage(len(rows), 1, dataset.layout, ring.shape.state_size, CPU)
     rollouts.extras.clear()
     for name, field in dataset.observations.items():
         rollouts.observations[name].numpy()[:-1, 0] = field[rows]
