@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -89,10 +89,11 @@ class InfosAggregator(Means):
                 self._add_numbers(f"{prefix}{key}/", value)
 
 
-def mean_interval(values: list[float]) -> tuple[float, float]:
-    """Student's 95% interval of the mean."""
+def mean_interval(values: Sequence[float], comparisons: int = 1) -> tuple[float, float]:
+    """Student's 95% interval of the mean, widened as Bonferroni's for several comparisons."""
     error = statistics.stdev(values) / math.sqrt(len(values))
-    mean, half_width = statistics.fmean(values), float(stdtrit(len(values) - 1, 0.975)) * error
+    quantile = float(stdtrit(len(values) - 1, 1 - 0.025 / comparisons))
+    mean, half_width = statistics.fmean(values), quantile * error
     return mean - half_width, mean + half_width
 
 

@@ -3,14 +3,12 @@
 The best of many noisy scores is too high, so a trial's own score is never the result.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
-
-from scipy.special import stdtrit
+from statistics import fmean
 
 from briskrl.errors import counted
+from briskrl.reporting.aggregators import mean_interval
 from briskrl.search.space import Space
 from briskrl.search.trials import Trial
 from briskrl.studies.tables import number
@@ -36,12 +34,7 @@ def scores_of(trial: Trial) -> list[float]:
 
 
 def interval(values: Sequence[float], comparisons: int = 1) -> tuple[float, float] | None:
-    """Return Student's 95% interval of the mean, widened as Bonferroni's for several."""
-    if len(values) < 2:
-        return None
-    quantile = float(stdtrit(len(values) - 1, 1 - 0.025 / comparisons))
-    margin = quantile * stdev(values) / math.sqrt(len(values))
-    return fmean(values) - margin, fmean(values) + margin
+    return mean_interval(values, comparisons) if len(values) > 1 else None
 
 
 def describe(values: Sequence[float], sign: int = 1, comparisons: int = 1) -> str:
