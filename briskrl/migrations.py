@@ -107,7 +107,7 @@ def set_own_options_apart(
     return {key: x for key, x in settings.items() if key not in claimed} | off | own
 
 
-def unknown_provenance(own_options: Collection[str] = ()) -> State:
+def unknown_provenance() -> State:
     """Return the record of a run that has none."""
     return {
         "format": FORMAT,
@@ -119,7 +119,7 @@ def unknown_provenance(own_options: Collection[str] = ()) -> State:
         "code": None,
         "versions": {},
         "git": None,
-        "own_options": list(own_options),
+        "own_options": [],
         "of_algorithm": [],
         "passed": {},
         "defaults": {},
@@ -133,8 +133,8 @@ def _provenance_from_1(record: State, settings: Mapping[str, Any]) -> State:
     if not record:
         # To b92ae86 a later name could only be a trainer's option. Any later release lists all.
         is_first = not {"text_length", "advantage_noise"} <= settings.keys()
-        record = unknown_provenance(sorted(settings.keys() - FIRST_KEYS) if is_first else ())
-        return record | {"wrappers": _wrappers_in(settings)}
+        own_options = sorted(settings.keys() - FIRST_KEYS) if is_first else []
+        return {"own_options": own_options, "wrappers": _wrappers_in(settings)}
     # Digests of bytecode tell runs of format 1 apart, but cannot be compared with today's.
     bytecode = record["code"] | record.get("part_code", {})
     bytecode.pop("ppo.py and agents.py", None)
@@ -142,8 +142,7 @@ def _provenance_from_1(record: State, settings: Mapping[str, Any]) -> State:
         bytecode.pop("optimizer", None)
     kept = {key: value for key, value in record.items() if key != "part_code"}
     earlier = [each | {"code": None, "changed": None} for each in record.get("earlier", [])]
-    changes = {"code": None, "bytecode": bytecode, "earlier": earlier}
-    return unknown_provenance() | kept | changes
+    return kept | {"code": None, "bytecode": bytecode, "earlier": earlier}
 
 
 def _wrappers_in(settings: Mapping[str, Any]) -> list[str]:
