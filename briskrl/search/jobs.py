@@ -31,9 +31,8 @@ class Jobs:
         config: Any = sweeper.config
         self._launcher, self.sweep_folder = config.hydra.launcher, Path(config.hydra.sweep.dir)
         self._kind = str(self._launcher._target_).rpartition(".")[2]
-        with writing(
-            self.sweep_folder
-        ):  # as Hydra's own sweepers do. Jobs read what is swept there
+        # As Hydra's own sweepers do. Jobs read what is swept there.
+        with writing(self.sweep_folder):
             self.sweep_folder.mkdir(parents=True, exist_ok=True)
             OmegaConf.save(config, self.sweep_folder / "multirun.yaml")
 

@@ -53,7 +53,7 @@ _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, set, dict,
 
 
 class Checkpoint(NamedTuple):
-    """A file and its contents. docs/resuming.md lists the keys."""
+    """A file and its contents. This module's docstring lists the keys."""
 
     path: Path
     state: State

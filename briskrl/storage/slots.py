@@ -2,7 +2,6 @@
 
 import enum
 import logging
-import random
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -18,10 +17,10 @@ from torch import Tensor, nn
 
 from briskrl.credentials import Secret
 from briskrl.definitions import functions_of, is_built_in, is_library, names_in, package_of
+from briskrl.storage.values import GENERATORS
 
 Path = tuple[Any, ...]  # the part's name, and then the attributes or keys that lead to a value
 SCALARS = (bool, int, float, str, bytes, np.generic, type(None))
-GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _SETTINGS = (slice, range, PurePath, Space, torch.device, torch.dtype, np.dtype)
 _TOOLS = (ModuleType, logging.Logger)
 _OF_A_RESOURCE = ("close", "flush", "finish", "acquire", "writerow")  # a file, a client or a lock

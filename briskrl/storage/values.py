@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 NEW_GENERATORS: dict[str, Callable[[], object]] = {
     "numpy.Generator": np.random.default_rng,
     "numpy.RandomState": np.random.RandomState,
@@ -19,10 +20,8 @@ NEW_GENERATORS: dict[str, Callable[[], object]] = {
 
 
 def kind_of_generator(value: object) -> str:
-    classes = np.random.Generator, np.random.RandomState, random.Random, torch.Generator
-    return next(
-        name for name, x in zip(NEW_GENERATORS, classes, strict=True) if isinstance(value, x)
-    )
+    kinds = zip(NEW_GENERATORS, GENERATORS, strict=True)
+    return next(name for name, kind in kinds if isinstance(value, kind))
 
 
 def generator_state(generator: Any) -> object:
