@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from briskrl import Trainer, UserError, train
 from briskrl.settings.layers import interpolate
 from briskrl.settings.yaml_files import stored
-from tests.helpers import QUICK, arguments, run_forked
+from tests.helpers import QUICK, arguments, checkpoint_of, run_forked
 
 SECRET = "FAKE-0123456789"
 
@@ -135,3 +135,20 @@ def test_what_the_shell_has_expanded_is_neither_stored_nor_printed(word, monkeyp
 def test_a_games_own_words_are_no_secrets():
     given = {"secret": "crane", "pad_token": "</s>", "key": "blue_door_of_room", "seed_key": 7}
     assert stored(given) == given
+
+
+def test_the_failure_buffers_file_holds_no_secret_and_loads_with_the_same_tasks(fit):
+    task = {"env_kwargs": {"api_key": SECRET}}
+    settings = {
+        "env": lambda api_key: gym.make("CartPole-v1") if api_key == SECRET else None,
+        "curriculum": {"kind": "adaptive", "tasks": [task]},
+        "success_return": 999,
+        "num_frames": 128,
+        "backend": "torch",
+    }
+    first = fit(**settings, failure_buffer={"size": 9})["dir"]
+    assert not holders()
+    second = fit(**settings, failure_buffer={"size": 99, "load_path": first}, seed=1)["dir"]
+    assert len(checkpoint_of(second)["curriculum"]["tasks"]) == 1
+    lines = [(each / "failure_buffer.jsonl").read_text().splitlines() for each in (first, second)]
+    assert lines[0] and set(lines[0]) < set(lines[1])
