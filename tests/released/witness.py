@@ -38,3 +38,14 @@ class Witness(Callback):
 
     def load_state_dict(self, state):
         self.count = state["count"]
+
+
+class Tally(Callback):
+    """Has no `state_dict`, so its attributes are saved for it."""
+
+    def __init__(self):
+        self.lengths, self.total = [], 0.0
+
+    def on_episode(self, run, episode):
+        self.lengths.append(episode.length)
+        self.total += episode.return_

@@ -1,0 +1,136 @@
+mode: train
+export_format: onnx
+algorithm: dqn
+seed: 0
+num_frames: 64
+env: tests.released.tasks:Cues
+env_kwargs: {}
+eval_env_kwargs: {}
+wrappers: []
+max_episode_steps: null
+frame_stack: 1
+round_actions: true
+atari_preprocessing: false
+atari_protocol: false
+use_action_masks: true
+ignore_keys: []
+choose_from: null
+reward_weights: null
+step_infos:
+- misses
+env_conventions: true
+observe_previous_action: false
+seed_episodes: auto
+fresh_instances: false
+stagger_steps: 0
+success_return: null
+success_rule: last
+num_envs: 1
+num_workers: 0
+vec_env: builtin
+pin_workers: false
+env_timeout: null
+worker_restarts: 0
+restart_wait: 60.0
+env_threads: 0
+encoder: auto
+hidden_size: 4
+num_layers: 2
+activation: relu
+layer_norm: true
+orthogonal_init: false
+normalize_obs: true
+normalize_reward: false
+obs_clip: null
+normalize_epsilon: 0.0
+rollout_steps: 4
+minibatch_size: 8
+learning_rate: 0.0005
+max_grad_norm: 10.0
+gamma: 0.99
+optimizer: adam
+optimizer_kwargs: {}
+backend: torch
+sampler: lockstep
+device: cpu
+num_threads: 1
+cuda_deterministic: false
+bf16: false
+compile: false
+eval_interval: 32
+eval_episodes: 2
+eval_num_envs: auto
+eval_seeds: null
+eval_steps: 27000
+eval_deterministic: true
+eval_suites: {}
+best_metric: eval/return
+stop_at: null
+render: false
+render_eval: false
+render_episodes: 1
+render_interval: 100000
+load_path: null
+vec_normalize_path: null
+load_partial: false
+freeze_normalizer: false
+resume_ignore: []
+log_interval: 32
+save_interval: 500000
+save_minutes: 3.0
+keep_checkpoints: 2
+callbacks:
+- _target_: tests.released.witness.Tally
+html_report: false
+tensorboard: false
+use_wandb: false
+name: null
+group: null
+schedule:
+  learning_rate: auto
+curriculum:
+  kind: none
+  tasks: []
+  window: 100
+  threshold: 0.8
+  rehearsal: 0.1
+  floor: 0.1
+failure_buffer:
+  size: null
+  priority: failure
+  target: 0.75
+  share: 0.5
+  temperature: 1.0
+  staleness: 0.3
+  load_path: null
+actors:
+  inference: auto
+  min_batch: 1
+  max_batch: 1024
+  timeout: 0.002
+  queue: 2
+  max_lag: 1000000000
+wandb:
+  project: null
+  entity: null
+  tags: []
+  mode: auto
+  save_best: false
+replay_buffer:
+  size: 256
+  start: 16
+  updates_per_frame: 0.25
+  n_step: 3
+  priority: 0.5
+  importance: 0.6
+  hindsight: 0
+dqn:
+  double: true
+  dueling: true
+  target_interval: 100
+  tau: 1.0
+  epsilon_start: 1.0
+  epsilon_end: 0.05
+  epsilon_frames: 10000
+  atoms: null
+  value_range: null
