@@ -12,9 +12,9 @@ from omegaconf import OmegaConf
 
 from briskrl.app.configuration import configure
 from briskrl.app.routing import Router
-from briskrl.cores import allowed_cores
 from briskrl.errors import UserError, quietly
 from briskrl.settings.composition import from_config
+from briskrl.settings.hydra_job import jobs_at_once, kind_of
 from briskrl.settings.joblib_jobs import waiting_for_jobs
 from briskrl.storage.files import writing
 from briskrl.studies.results import Result
@@ -29,20 +29,12 @@ class Jobs:
         self._trainer, self._fixed, self._launched = trainer, fixed, 0
         self._sweeper: Any = sweeper
         config: Any = sweeper.config
-        self._launcher, self.sweep_folder = config.hydra.launcher, Path(config.hydra.sweep.dir)
-        self._kind = str(self._launcher._target_).rpartition(".")[2]
+        self.sweep_folder, self._kind = Path(config.hydra.sweep.dir), kind_of(config.hydra.launcher)
+        self.at_once = jobs_at_once(config.hydra.launcher, _AT_ONCE_ON_A_CLUSTER)
         # As Hydra's own sweepers do. Jobs read what is swept there.
         with writing(self.sweep_folder):
             self.sweep_folder.mkdir(parents=True, exist_ok=True)
             OmegaConf.save(config, self.sweep_folder / "multirun.yaml")
-
-    @property
-    def at_once(self) -> int:
-        if self._kind == "JoblibLauncher" and self._launcher.n_jobs > 0:
-            return int(self._launcher.n_jobs)
-        if self._kind in ("JoblibLauncher", "LocalLauncher"):
-            return len(allowed_cores())
-        return 1 if self._kind == "BasicLauncher" else _AT_ONCE_ON_A_CLUSTER
 
     def configure(self, overrides: Sequence[str] = ()) -> Router:
         """Return the settings that such a job would have."""

@@ -118,18 +118,26 @@ def sweep_labels() -> tuple[str | None, str | None]:
     return "/".join(Path(job.sweep.dir).absolute().parts[-2:]), name or None
 
 
+def kind_of(launcher: DictConfig) -> str:
+    return str(launcher.get("_target_")).rpartition(".")[2]
+
+
 def is_joblib_job() -> bool:
-    job: Any = _sweep_job()
-    return bool(job) and str(job.launcher.get("_target_")).endswith("JoblibLauncher")
+    return (job := _sweep_job()) is not None and kind_of(job.launcher) == "JoblibLauncher"
+
+
+def jobs_at_once(launcher: DictConfig, on_a_cluster: int) -> int:
+    kind = kind_of(launcher)
+    if kind == "JoblibLauncher" and launcher.n_jobs > 0:
+        return int(launcher.n_jobs)
+    if kind in ("JoblibLauncher", "LocalLauncher"):
+        return len(allowed_cores())
+    return 1 if kind == "BasicLauncher" else on_a_cluster
 
 
 def jobs_on_this_machine() -> int:
     """Return how many of a sweep's jobs may run here at once."""
-    launcher: Any = job.launcher if (job := _sweep_job()) else {}
-    kind = str(launcher.get("_target_")).rpartition(".")[2]
-    if kind == "JoblibLauncher" and launcher.n_jobs > 0:
-        return int(launcher.n_jobs)
-    return len(allowed_cores()) if kind in ("JoblibLauncher", "LocalLauncher") else 1
+    return jobs_at_once(job.launcher, on_a_cluster=1) if (job := _sweep_job()) else 1
 
 
 def refuse_if_searching(metric: str) -> None:
