@@ -1,6 +1,7 @@
 """Keep a second process out of a run's folder, for as long as the first one lives."""
 
 import errno
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 from briskrl.errors import UserError, notify
 
 LEASE_SECONDS = 30.0
+_GLANCE_SECONDS = 0.25  # `is_locked` takes the lock for an instant
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
@@ -25,7 +27,7 @@ def lock_folder(folder: Path) -> BaseFileLock:
 def _acquire(folder: Path) -> BaseFileLock:
     lock: BaseFileLock = FileLock(folder / ".lock", fallback_to_soft=False)
     try:
-        lock.acquire(blocking=False)
+        lock.acquire(timeout=_GLANCE_SECONDS)
         return lock
     except OSError as error:
         if error.errno not in _NO_FLOCK:
@@ -43,11 +45,12 @@ def _acquire(folder: Path) -> BaseFileLock:
 def is_locked(folder: Path) -> bool:
     """Whether a process holds the folder now."""
     with suppress(OSError):
+        if time.time() - (folder / ".lease").stat().st_mtime < LEASE_SECONDS:
+            return True
+    try:
         if (folder / ".lock").exists():
-            try:
-                FileLock(folder / ".lock", fallback_to_soft=False).acquire(
-                    blocking=False
-                ).lock.release()
-            except Timeout:
-                return True
+            with FileLock(folder / ".lock", blocking=False, fallback_to_soft=False):
+                return False
+    except OSError as error:
+        return isinstance(error, Timeout)
     return False

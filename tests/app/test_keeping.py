@@ -5,6 +5,7 @@ import fcntl
 import os
 import signal
 import sys
+import threading
 from collections import Counter, OrderedDict, defaultdict, namedtuple
 from pathlib import Path
 
@@ -182,6 +183,15 @@ def test_a_command_is_quoted_for_windows(monkeypatch):
     )
 
 
+def test_a_lock_that_is_held_for_an_instant_refuses_nobody(tmp_path):
+    with open(tmp_path / ".lock", "w") as glance:
+        fcntl.flock(glance, fcntl.LOCK_EX)
+        assert lock.is_locked(tmp_path)
+        threading.Timer(0.01, fcntl.flock, (glance, fcntl.LOCK_UN)).start()
+        lock.lock_folder(tmp_path).release()
+    assert not lock.is_locked(tmp_path)
+
+
 @pytest.mark.slow
 def test_without_flock_a_live_lock_holds_and_a_dead_nodes_runs_out(tmp_path, monkeypatch):
     def unsupported(*_):
@@ -192,8 +202,10 @@ def test_without_flock_a_live_lock_holds_and_a_dead_nodes_runs_out(tmp_path, mon
     held = lock.lock_folder(tmp_path)
     with pytest.raises(UserError, match="Another process"):
         lock.lock_folder(tmp_path)
+    assert lock.is_locked(tmp_path)
     marker = (tmp_path / ".lease").read_text()
     held.release()
+    assert not lock.is_locked(tmp_path)
     (tmp_path / ".lease").write_text(marker.replace(os.uname().nodename, "another-node"))
     held = lock.lock_folder(tmp_path)
     assert held.is_locked
