@@ -141,7 +141,11 @@ class Algorithm(ABC):
 
     @classmethod
     def derived_settings(cls, flat: Mapping[str, Any], given: frozenset[str]) -> dict[str, object]:
-        """Return the values that follow from other keys. They are stored with the run."""
+        """Return the values that follow from other keys. They are stored with the run.
+
+        Args:
+            given: the keys that the user has set, or an earlier run hands down.
+        """
         return {}
 
     @classmethod

@@ -25,7 +25,10 @@ def import_module(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if error.name is None or not f"{name}.".startswith(f"{error.name}."):
             raise  # the module exists, and one of its own imports failed
-        raise UserError(f"There is no module {name!r}, installed or in {folder}.") from None
+        message = f"There is no module {name!r}, installed or in {folder}."
+        if error.name == "examples":
+            message += " briskrl's own examples are not installed, so run those in its repository."
+        raise UserError(message) from None
 
 
 def locate(path: str) -> Any:

@@ -1,6 +1,6 @@
 """From composed settings to a router: the one path of the command line, `main` and `train`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,14 +61,17 @@ def _configure(draft: Draft, log_dir: Path | None) -> Router:
 
     own = config = merge(defaults, chosen)
     given = settings.given.intersection(chosen)
+    stored: Collection[str] = ()
     if continued:
         run = continued_run(schema, continued)
         config = with_runs_own(schema, own, given, settings.of_experiment, run)
+        stored = run.settings
     elif source:
         keys = schema.keys(AGENT) | (set() if mode == "export" else schema.keys(ENV))
-        config = with_inherited(defaults, chosen, keys, stored_run(schema, source))
+        run = stored_run(schema, source)
+        config, stored = with_inherited(defaults, chosen, keys, run), run.settings.keys() & keys
     draft.remember(schema, own, config)
-    return _route(schema, config, checkpoints, given, settings.of_experiment)
+    return _route(schema, config, checkpoints, given, stored, settings.of_experiment)
 
 
 def _for_mode(mode: str, chosen: Flat) -> Flat:
@@ -101,7 +104,7 @@ def configure_policy(
     chosen = {key: value for key, value in layered.chosen.items() if key in layered.given}
     inherited = stored_run(schema, checkpoint).inherit(schema.keys(AGENT), chosen)
     draft.remember(schema, chosen, chosen)
-    return _route(schema, chosen | inherited, checkpoints, layered.given), checkpoint
+    return _route(schema, chosen | inherited, checkpoints, layered.given, inherited), checkpoint
 
 
 def _route(
@@ -109,8 +112,11 @@ def _route(
     settings: Flat,
     checkpoints: CheckpointReader,
     given: frozenset[str],
+    stored: Collection[str],
     of_experiment: frozenset[str] = frozenset(),
 ) -> Router:
-    router = Router(schema, schema.validate(settings, given), checkpoints, given, of_experiment)
+    """`stored` has the keys whose values come from an earlier run."""
+    flat = schema.validate(settings, settled=given.union(stored))
+    router = Router(schema, flat, checkpoints, given, of_experiment)
     router.routes = router.call("structure_config", config=dict(router.config))
     return router

@@ -84,14 +84,21 @@ def start_agent_from(agent: Agent, state: State, router: Router, env: Identity |
     fresh_log_std = None if log_std is None else log_std.detach().clone()
     bounds = getattr(agent, "action_bounds", None)
     own_bounds = copy.deepcopy(bounds.state_dict()) if bounds else {}
-    if "scale_actions" in _changed_network(state, router):
+    changed = _changed_network(state, router)
+    if "scale_actions" in changed:
         raise Mismatch("scale_actions is a part of what the saved weights mean. Leave it out.")
     if config["load_partial"]:
         load_what_fits(agent, state, config["frame_stack"])
     else:
-        load_agent(agent, state)
+        try:
+            load_agent(agent, state)
+        except Mismatch as error:
+            if not changed:
+                raise
+            names = ", ".join(map(router.schema.name_of, changed))
+            raise Mismatch(f"The loaded run has another {names}. {error}") from None
         if difference := _difference(agent, state):
-            if not (changed := _changed_network(state, router)):
+            if not changed:
                 raise _refusal(state, difference, "load_partial=true")
             notify(f"with another {', '.join(changed)} this is not the saved policy: {difference}.")
 
@@ -100,6 +107,9 @@ def start_agent_from(agent: Agent, state: State, router: Router, env: Identity |
         notify(
             "the bounds of the actions have changed, and the policy is stretched to the new ones."
         )
+    # Rewards may now be far smaller. In the old unit, the critic's values would drown them.
+    if agent.reward_normalizer:
+        agent.reward_normalizer.restart()
     if "obs_clip" in router.given:
         for normalizer in normalizers_of(agent).values():
             normalizer.clip.fill_(config["obs_clip"] or CLIP)  # it is among the weights

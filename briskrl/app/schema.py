@@ -135,7 +135,7 @@ class Schema:
     def is_free(self, key: str) -> bool:
         return key in self.options and self.options[key].free
 
-    def validate(self, settings: Mapping[str, Any], given: frozenset[str] = frozenset()) -> Flat:
+    def validate(self, settings: Mapping[str, Any], settled: frozenset[str]) -> Flat:
         """Fill in the defaults, check each value, and refuse what cannot go together."""
         if settings.get("curriculum_tasks") and "curriculum_kind" not in settings:
             raise UserError("curriculum.tasks is given, so add curriculum=staged or adaptive.")
@@ -150,7 +150,7 @@ class Schema:
         for key in flat.keys() - {"algorithm"}:  # which has been found already
             refuse_placeholders(key, flat[key])
         flat |= {key: each.check(flat[key]) for key, each in self.options.items()}
-        flat = config.validate(flat | self.algorithm.derived_settings(flat, given))
+        flat = config.validate(flat | self.algorithm.derived_settings(flat, settled))
         method = self.algorithm(flat)
         method.check(method.config)
         return flat

@@ -139,6 +139,10 @@ class RewardNormalizer(RunningMoments):
         # A replay buffer may give the first reward that is not 0 before it has been merged.
         return unit if self._epsilon else torch.where(variance > 0, unit, 1)
 
+    def restart(self) -> None:
+        """Let the next returns replace the statistics. Until then, the unit stays."""
+        self.count.zero_()
+
     def forward(self, rewards: Tensor) -> Tensor:
         scaled = rewards / self.unit
         return scaled if self._clip is None else scaled.clamp(-self._clip, self._clip)
@@ -163,6 +167,10 @@ class BoundedRewardNormalizer(RewardNormalizer):
     @property
     def unit(self) -> Tensor:
         return self.divisor
+
+    def restart(self) -> None:
+        super().restart()
+        self.largest.zero_()
 
     def merge(self, samples: Tensor, group: ProcessGroup | None = None) -> None:
         super().merge(samples, group)

@@ -136,7 +136,7 @@ def refuse_changes(
     changes = [f"  {name}: {x}" for name, x in changes_between(saved, now, free).items()]
     way = "leave these settings out"
     if maker:
-        way = f"run it through {maker}, and {way}"
+        way = f"start it as before, through {maker}, and give no other value for these"
     elif "<" in "".join(changes):
         way = "pass the same Python objects as before"
     if changes:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from briskrl import RewardModel, Trainer, load_policy, train
+from briskrl import RewardModel, Trainer, UserError, load_policy, train
 from briskrl.algorithms.sac import SAC
 from tests.algorithms.tasks import Endless
 from tests.helpers import checkpoint_of
@@ -148,3 +148,21 @@ def test_more_actions_get_more_random_frames(actions, start):
     for trainer, wanted in ((Trainer, start), (Eager, 1000)):
         folder = trainer.train(**quick, use_wandb=False)["log_dir"]
         assert checkpoint_of(folder)["settings"]["replay_buffer_start"] == wanted
+
+
+@pytest.mark.parametrize("algorithm", ["sac", "td3"])
+def test_a_fine_tune_finds_the_unit_of_its_own_rewards(learn, algorithm):
+    own = {"env": pendulum, "normalize_reward": True, "num_frames": 200}
+    source = learn(algorithm, env_kwargs={"unit": 1e6}, **own)["dir"]
+    tuned = learn(algorithm, env_kwargs={"unit": 1}, load_path=source, **own)["dir"]
+    assert 1 < load_policy(tuned).agent.reward_normalizer.unit < 1000
+
+
+def test_an_earlier_runs_critics_stay_whatever_the_default_would_be(learn):
+    source = learn("sac", normalize_reward=False, sac={"atoms": 11}, num_frames=100)["dir"]
+    assert len(load_policy(source).agent.critic.support) == 11
+    assert train(log_dir=source, num_frames=120)["frames"] == 120
+    tuned = learn("sac", load_path=source, reward_model="rnd", num_frames=100)["dir"]
+    assert checkpoint_of(tuned)["settings"]["sac_atoms"] == 11
+    with pytest.raises(UserError, match="has another normalize_reward"):
+        learn("sac", load_path=source, normalize_reward=True)

@@ -128,3 +128,15 @@ def test_tuples_come_back_as_tuples(fit):
     kwargs = {"sizes": [(1, (2, 3)), [4]]}
     folder = fit(env="tests.tasks:wants_tuples", env_kwargs=kwargs, num_frames=1)["dir"]
     assert fit(mode="eval", load_path=folder, eval_episodes=1)["eval/return"] > 0
+
+
+def test_the_rewards_unit_is_found_anew(fit):
+    def scaled(unit):
+        return gym.wrappers.TransformReward(gym.make("Pendulum-v1"), lambda r: unit * r)
+
+    def weights(unit):
+        tuned = fit(env=scaled, env_kwargs={"unit": unit}, load_path=source)["dir"]
+        return checkpoint_of(tuned)["agent"]["actor.0.weight"]
+
+    source = fit(env=scaled, env_kwargs={"unit": 1})["dir"]
+    assert torch.equal(weights(1), weights(2.0**-20))
