@@ -49,9 +49,8 @@ class RemoteProcess:
 
     @property
     def in_touch_since(self) -> float:
-        if time.monotonic() - self._called_at > 2 * self._patience:
-            self._blocked_at = time.monotonic()
-        return self._blocked_at
+        now = time.monotonic()
+        return now if now - self._called_at > 2 * self._patience else self._blocked_at
 
     def _run(self, client: Client) -> None:
         try:
@@ -74,9 +73,9 @@ class RemoteProcess:
     def _receive(self, relay: Any) -> None:
         try:
             while not self._ending:
+                self._blocked_at = self.in_touch_since  # the last call may have been late
                 self._called_at = time.monotonic()
                 messages, ending = relay.receive(self._patience).result(self._silence)
-                _ = self.in_touch_since
                 self._sockets.write(messages)
                 if ending:
                     self._end(WorkerLost, f"on {self.name}, {ending}")
