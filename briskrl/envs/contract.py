@@ -6,7 +6,8 @@ observation, and `buffers.final` the true last one. No array is shared with an e
 
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict
@@ -195,6 +196,15 @@ class HostLost(WorkerLost):
 
 class HostRefused(HostLost):
     """A worker of a cluster has other code or versions."""
+
+
+@contextmanager
+def blaming(envs: int | range, doing: str, kind: type[EnvFailure] = EnvFailure) -> Iterator[None]:
+    """Turn whatever the block raises into a failure of the environments with these indices."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise kind.caused_by(error, [envs] if isinstance(envs, int) else envs, doing) from error
 
 
 class Envs(ABC):

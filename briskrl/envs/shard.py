@@ -2,8 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -15,11 +14,11 @@ from briskrl.envs.adapters.old_gym import convert_space, five_values
 from briskrl.envs.contract import (
     IDLE,
     Buffers,
-    BuildFailure,
     Ending,
     EnvFailure,
     Identity,
     OwnState,
+    blaming,
 )
 from briskrl.envs.games.env import GameAsEnv
 from briskrl.envs.goal_infos import describe_infos, keys_read, random_infos, write_info
@@ -29,7 +28,7 @@ from briskrl.envs.make import EnvFactory, seeding_is_costly
 from briskrl.envs.scores import score_in
 from briskrl.envs.sizing import with_sets_sized
 from briskrl.envs.threads import Threads
-from briskrl.envs.variants import EnvSlot, Variant, constructor_seed
+from briskrl.envs.variants import EnvSlot, Variant, build_env
 from briskrl.envs.wrapping import GymEnv, owner_of
 from briskrl.episodes import Info, Score
 from briskrl.errors import UserError, notify_once
@@ -53,20 +52,6 @@ class Traits(NamedTuple):
     layout: Layout
     identity: Identity
     seeding_is_costly: bool
-
-
-@contextmanager
-def blaming(index: int, doing: str, kind: type[EnvFailure] = EnvFailure) -> Iterator[None]:
-    """Turn whatever the block raises into a failure of the environment with that index."""
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        raise kind.caused_by(error, [index], doing) from error
-
-
-def build_env(factory: EnvFactory, index: int, seed: int) -> object:
-    with blaming(index, "while being built", BuildFailure):
-        return factory(rank=index, seed=constructor_seed(seed, index))
 
 
 class Shard:

@@ -13,12 +13,12 @@ from functools import partial
 import numpy as np
 
 from briskrl.envs.channel import Pulse
-from briskrl.envs.contract import IDLE, UNSEEDED, Ending, EnvFailure
+from briskrl.envs.contract import IDLE, UNSEEDED, Ending, EnvFailure, blaming
 from briskrl.envs.identity import identify
 from briskrl.envs.journal import History, Journal
 from briskrl.envs.make import EnvFactory
 from briskrl.envs.restarts import TIMES_TO_BE_SURE, Outage, Supervision, as_repeated
-from briskrl.envs.shard import Result, Shard, Traits, blaming
+from briskrl.envs.shard import Result, Shard, Traits
 from briskrl.envs.variants import EnvSlot, Variant
 from briskrl.errors import UserError
 from briskrl.seeding import derive_seed

@@ -10,10 +10,11 @@ from weakref import WeakValueDictionary
 from gymnasium.wrappers import PassiveEnvChecker
 
 from briskrl.envs.adapters.old_gym import as_gymnasium, with_info
+from briskrl.envs.contract import BuildFailure, blaming
 from briskrl.envs.games.contract import is_game
 from briskrl.envs.games.env import GameAsEnv, GameOptions
 from briskrl.envs.games.from_spaces import AgentsInSpaces
-from briskrl.envs.make import is_batched
+from briskrl.envs.make import EnvFactory, is_batched
 from briskrl.envs.objectives import RewardWeights, WeightedRewards
 from briskrl.envs.scores import keep_score
 from briskrl.envs.statistics import statistics_of
@@ -67,8 +68,13 @@ class Variant:
         return built
 
 
-def constructor_seed(seed: int, index: int) -> int:
+def _constructor_seed(seed: int, index: int) -> int:
     return derive_seed(seed, "constructor", index)
+
+
+def build_env(factory: EnvFactory, index: int, seed: int) -> object:
+    with blaming(index, "while being built", BuildFailure):
+        return factory(rank=index, seed=_constructor_seed(seed, index))
 
 
 @dataclass(frozen=True)
@@ -130,7 +136,7 @@ class EnvSlot:
         self._renew_world = _WORLDS.get(type(layers(self.env)[-1]).__module__)
 
     def _build(self, variant: Variant) -> None:
-        env = self._adopt(variant(self._index, constructor_seed(self._seed, self._index)))
+        env = self._adopt(variant(self._index, _constructor_seed(self._seed, self._index)))
         self._built[variant.key] = env
         for name, value in self._attributes.items():
             _set(env, name, value)

@@ -21,7 +21,7 @@ from briskrl.envs.pace import Pace
 from briskrl.envs.pool import Pool
 from briskrl.envs.probing import probe
 from briskrl.envs.restarts import Restarts, Supervision
-from briskrl.envs.shard import build_env
+from briskrl.envs.variants import build_env
 from briskrl.errors import UserError
 from briskrl.seeding import GlobalGenerators, derive_seed, separate_randomness
 from briskrl.spaces.layout import Encoding

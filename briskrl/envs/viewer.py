@@ -17,10 +17,9 @@ from pathlib import Path
 import numpy as np
 
 from briskrl.envs.adapters.old_gym import five_values
-from briskrl.envs.contract import EnvFailure
+from briskrl.envs.contract import EnvFailure, blaming
 from briskrl.envs.games.env import GameAsEnv
-from briskrl.envs.shard import blaming, build_env
-from briskrl.envs.variants import EnvSlot, Variant
+from briskrl.envs.variants import EnvSlot, Variant, build_env
 from briskrl.errors import UserError
 from briskrl.spaces.actions import ActionLayout
 from briskrl.spaces.values import as_array, as_flag, as_number

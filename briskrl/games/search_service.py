@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from briskrl.envs.contract import blaming
 from briskrl.envs.games.env import GameAsEnv
 from briskrl.envs.games.search import Evaluate, Evaluation, Search, SearchResult, SearchSettings
 from briskrl.envs.games.seats import Seats
 from briskrl.envs.services import Server, Service
-from briskrl.envs.shard import blaming
 from briskrl.spaces.parts import Fields
 
 if TYPE_CHECKING:

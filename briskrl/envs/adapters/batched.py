@@ -1,15 +1,14 @@
 """What the adapters of vector environments share."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from briskrl.envs.adapters.batch_scores import BatchScores
-from briskrl.envs.contract import Buffers, Ending, EnvFailure, Envs, Indices, OwnState
+from briskrl.envs.contract import Buffers, Ending, Envs, Indices, OwnState, blaming
 from briskrl.envs.identity import identify, single_envs, vector_layers
 from briskrl.envs.statistics import statistics_of
 from briskrl.envs.wrapping import layers
@@ -37,6 +36,7 @@ class BatchedEnvs(Envs):
     def __init__(self, env: Any, encoding: Encoding, seed: int) -> None:
         self.env, self.num_envs = env, int(env.num_envs)
         self.description, self.identity = type(vector_layers(env)[0]).__name__, identify(env)
+        self.blaming = partial(blaming, range(self.num_envs))
         self._scores = BatchScores(env, self._monitors_game)
         with self.blaming("in reset"):
             offers_masks = self._probe(derive_seed(seed, "probe"))
@@ -66,13 +66,6 @@ class BatchedEnvs(Envs):
     @abstractmethod
     def _monitors_game(self, index: int) -> bool:
         """Tell whether that environment, in another process, has a monitor that has seen steps."""
-
-    @contextmanager
-    def blaming(self, doing: str) -> Iterator[None]:
-        try:
-            yield
-        except (Exception, SystemExit) as error:
-            raise EnvFailure.caused_by(error, range(self.num_envs), doing) from error
 
     def reset(self, indices: Indices = None) -> None:
         seed = int(self.buffers.seeds[0])
