@@ -42,7 +42,14 @@ class _Watched(dict[str, Any]):
         return True
 
 
-def keys_read(env: GymEnv, infos: Sequence[Info]) -> list[str]:
+def find_goal_infos(env: GymEnv, reset: Callable[[int], object], seed: int) -> tuple[KeptInfo, ...]:
+    if not _keys_read(env, [{}]):
+        return ()
+    infos = list(_random_infos(env, reset, seed))
+    return _describe_infos(_keys_read(env, [{}, *infos]), infos)
+
+
+def _keys_read(env: GymEnv, infos: Sequence[Info]) -> list[str]:
     """Ask each function about goals that are met, and others that are not."""
     asked: dict[str, None] = {}
     space = getattr(convert_space(env.observation_space), "spaces", {})
@@ -57,7 +64,7 @@ def keys_read(env: GymEnv, infos: Sequence[Info]) -> list[str]:
     return list(asked)
 
 
-def random_infos(env: GymEnv, reset: Callable[[int], object], seed: int) -> Iterator[Info]:
+def _random_infos(env: GymEnv, reset: Callable[[int], object], seed: int) -> Iterator[Info]:
     """Play some steps at random, over as many episodes as they take."""
     space = copy.deepcopy(convert_space(env.action_space))
     space.seed(seed)
@@ -70,7 +77,7 @@ def random_infos(env: GymEnv, reset: Callable[[int], object], seed: int) -> Iter
                 reset(seed + step)
 
 
-def describe_infos(keys: Sequence[str], infos: Sequence[Info]) -> tuple[KeptInfo, ...]:
+def _describe_infos(keys: Sequence[str], infos: Sequence[Info]) -> tuple[KeptInfo, ...]:
     """A key that none of these infos has is taken to be one number."""
     kept = []
     for key in keys:

@@ -3,55 +3,42 @@
 import copy
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from contextlib import closing
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-from gymnasium.spaces import Box
 
-from briskrl.envs.adapters.old_gym import convert_space, five_values
+from briskrl.envs.adapters.old_gym import five_values
 from briskrl.envs.contract import (
     IDLE,
     Buffers,
     Ending,
     EnvFailure,
-    Identity,
     OwnState,
     blaming,
 )
 from briskrl.envs.games.env import GameAsEnv
-from briskrl.envs.goal_infos import describe_infos, keys_read, random_infos, write_info
-from briskrl.envs.identity import identify, is_from
+from briskrl.envs.goal_infos import write_info
 from briskrl.envs.infos import merger, note_step_infos, plain_info, warn_of_late_mask
-from briskrl.envs.make import EnvFactory, seeding_is_costly
+from briskrl.envs.make import EnvFactory
 from briskrl.envs.scores import score_in
-from briskrl.envs.sizing import with_sets_sized
 from briskrl.envs.threads import Threads
+from briskrl.envs.traits import Traits, bootstraps_every_ending, check_spaces, examine
 from briskrl.envs.variants import EnvSlot, Variant, build_env
 from briskrl.envs.wrapping import GymEnv, owner_of
 from briskrl.episodes import Info, Score
-from briskrl.errors import UserError, notify_once
+from briskrl.errors import notify_once
 from briskrl.seeding import derive_seed
-from briskrl.spaces.choosing import of_any_size
-from briskrl.spaces.layout import Encoding, KeptInfo, Layout
-from briskrl.spaces.observations import INFO, MASK_KEY, UNSUPPORTED, refuse_undeclared
+from briskrl.spaces.layout import Encoding, Layout
+from briskrl.spaces.observations import INFO, UNSUPPORTED, refuse_undeclared
 from briskrl.spaces.parts import Fields
 from briskrl.spaces.resolution import watching
-from briskrl.spaces.tree import Space, comparison_key, leaves
 from briskrl.spaces.values import as_flag, as_number
 from briskrl.state import State, is_storable
 
 Result = TypeVar("Result")
 _LONGEST_PLAY_OUT = 100_000  # steps
-
-
-class Traits(NamedTuple):
-    """What a first reset shows of an environment."""
-
-    layout: Layout
-    identity: Identity
-    seeding_is_costly: bool
 
 
 class Shard:
@@ -102,38 +89,8 @@ class Shard:
         return [slot.env for slot in self._slots]
 
     def traits(self, encoding: Encoding) -> Traits:
-        slot = self._slots[0]
-        has_choices = any(not isinstance(leaf, Box) for _, leaf in leaves(_spaces(slot.env)[1]))
-        with blaming(self.indices[0], "in reset"):
-            slot.switch(self._variants[0])
-            kept_infos = self._goal_infos(slot) if encoding.keeps_goal_infos else ()
-            if has_choices and slot.masker is None:  # only an info can tell
-                self._probed = slot.reset(derive_seed(self._seed, "probe"))
-        offers_masks = MASK_KEY in self._probed[1] if self._probed else slot.masker is not None
-        used = frozenset(getattr(self._variants[0].build, "keys_used", ()))
-        identity = identify(slot.env)._replace(keys_used=used, offers_state=bool(slot.stateful))
-        identity = identity._replace(bootstraps_every_ending=_bootstraps(slot.env, encoding))
-        encoding = replace(encoding, kept_infos=kept_infos)
-        if identity.is_game:  # the rest applies to each policy's own layout
-            encoding = replace(
-                encoding,
-                critic_only_keys=(),
-                ignore_keys=(),
-                step_infos=(),
-                observe_previous_action=False,
-            )
-        layout = Layout(*_spaces(slot.env), encoding, offers_masks)
-        if layout.observations.sets:
-            with blaming(self.indices[0], "in step or reset"):
-                layout, latest = with_sets_sized(layout, slot, derive_seed(self._seed, "sizes"))
-            self._probed = latest or self._probed
-        return Traits(layout, identity, seeding_is_costly(slot.env))
-
-    def _goal_infos(self, slot: EnvSlot) -> tuple[KeptInfo, ...]:
-        if not keys_read(slot.env, [{}]):
-            return ()
-        infos = list(random_infos(slot.env, slot.reset, derive_seed(self._seed, "probe")))
-        return describe_infos(keys_read(slot.env, [{}, *infos]), infos)
+        traits, self._probed = examine(self._slots[0], self._variants[0], encoding, self._seed)
+        return traits
 
     def attach(self, layout: Layout, buffers: Buffers) -> None:
         """Take the rows of the buffers that belong to these environments."""
@@ -146,7 +103,7 @@ class Shard:
         self._merge_info = merger(layout.encoding.success_rule)
         self._kept_infos = layout.encoding.kept_infos
         self._has_side_fields = bool(layout.has_mask or self._kept_infos or buffers.extras)
-        self._bootstraps = _bootstraps(self.envs[0], layout.encoding)
+        self._bootstraps = bootstraps_every_ending(self.envs[0], layout.encoding)
         self._checks_keys = layout.encoding.ignore_keys != UNSUPPORTED
         is_game = isinstance(self.envs[0], GameAsEnv)
         if 0 in self.indices and layout.observations.vector_size and not is_game:
@@ -155,18 +112,10 @@ class Shard:
             self._buffers.final["mask"][:] = True
         for index, slot in zip(self.indices, self._slots, strict=True):
             with blaming(index, "while being built"):
-                self._check_spaces(slot.env)
+                check_spaces(slot.env, layout)
 
     def _write_plainly(self, write: Callable[[int, object], None]) -> None:
         self._write = write
-
-    def _check_spaces(self, env: GymEnv) -> None:
-        ours = self._layout.observation_space, self._layout.action_space
-        for theirs, expected, is_action in zip(_spaces(env), ours, (False, True), strict=True):
-            if self._layout.choosing:  # a task may have more elements, and so more choices
-                theirs, expected = (of_any_size(each, is_action) for each in (theirs, expected))
-            if comparison_key(theirs, is_action) != comparison_key(expected, is_action):
-                raise UserError(f"its space {theirs} differs from the first one's, {expected}.")
 
     def define_task(self, number: int, variant: Variant) -> bool:
         """Learn of a task, and check any new kind of environment. Tell if that offers a state."""
@@ -175,12 +124,11 @@ class Shard:
         self._keys.add(variant.key)
         if not is_known and 0 in self.indices:
             built = build_env(variant, 0, self._seed)
-            with blaming(0, "while being built"):
-                trial = EnvSlot(0, self._seed, variant, built)
-                try:
-                    self._check_spaces(trial.env)
-                finally:
-                    trial.close()
+            with (
+                blaming(0, "while being built"),
+                closing(EnvSlot(0, self._seed, variant, built)) as trial,
+            ):
+                check_spaces(trial.env, self._layout)
             return trial.stateful is not None
         return False
 
@@ -454,12 +402,3 @@ class Shard:
             self._threads.close()
         while self._slots:
             self._slots.pop().close()
-
-
-def _bootstraps(env: GymEnv, encoding: Encoding) -> bool:
-    """See adapters/maniskill.py. Its `CPUGymWrapper` makes a single environment of a task."""
-    return encoding.env_conventions and is_from(env, "mani_skill")
-
-
-def _spaces(env: GymEnv) -> tuple[Space, Space]:
-    return convert_space(env.observation_space), convert_space(env.action_space)

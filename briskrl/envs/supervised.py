@@ -18,7 +18,8 @@ from briskrl.envs.identity import identify
 from briskrl.envs.journal import History, Journal
 from briskrl.envs.make import EnvFactory
 from briskrl.envs.restarts import TIMES_TO_BE_SURE, Outage, Supervision, as_repeated
-from briskrl.envs.shard import Result, Shard, Traits
+from briskrl.envs.shard import Result, Shard
+from briskrl.envs.traits import Traits
 from briskrl.envs.variants import EnvSlot, Variant
 from briskrl.errors import UserError
 from briskrl.seeding import derive_seed

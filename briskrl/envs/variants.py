@@ -106,7 +106,7 @@ class EnvSlot:
     """
 
     def __init__(self, index: int, seed: int, variant: Variant, built: object) -> None:
-        self._index, self._seed = index, seed
+        self.index, self._seed = index, seed
         self._built = {variant.key: self._adopt(built)}
         self._attributes: dict[str, object] = {}
         self._waiting: dict[str, list[State]] = {}  # the states of environments that are not built
@@ -136,7 +136,7 @@ class EnvSlot:
         self._renew_world = _WORLDS.get(type(layers(self.env)[-1]).__module__)
 
     def _build(self, variant: Variant) -> None:
-        env = self._adopt(variant(self._index, _constructor_seed(self._seed, self._index)))
+        env = self._adopt(variant(self.index, _constructor_seed(self._seed, self.index)))
         self._built[variant.key] = env
         for name, value in self._attributes.items():
             _set(env, name, value)
