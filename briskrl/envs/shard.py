@@ -35,7 +35,7 @@ from briskrl.spaces.observations import INFO, UNSUPPORTED, refuse_undeclared
 from briskrl.spaces.parts import Fields
 from briskrl.spaces.resolution import watching
 from briskrl.spaces.values import as_flag, as_number
-from briskrl.state import State, is_storable
+from briskrl.state import State
 
 Result = TypeVar("Result")
 _LONGEST_PLAY_OUT = 100_000  # steps
@@ -66,11 +66,8 @@ class Shard:
             self.close()
             raise
         self._infos: list[Info] = [{} for _ in indices]
-        self._states_at_reset: list[list[State] | None] = [None] * len(indices)
         self._restored: dict[int, OwnState] = {}
         self._playing = list(range(len(indices)))
-        # What is set before the first reset is set again by each process, so it is not saved.
-        self._changes: list[dict[str, object]] = [{} for _ in indices]
         self._has_begun = False
         self._builds = [0] * len(indices)  # of fresh instances that had no seed
         self._probed: tuple[object, Info] | None = None
@@ -169,7 +166,7 @@ class Shard:
         if slot.stateful is not None:
             if state is not None:
                 slot.stateful.load_state_dict(copy.deepcopy(state))
-            self._states_at_reset[row] = copy.deepcopy(slot.stateful.state_dict())
+            slot.state_at_reset = copy.deepcopy(slot.stateful.state_dict())
         try:
             first = slot.reset(None if seed < 0 else seed)
         except Exception as error:
@@ -337,41 +334,17 @@ class Shard:
                 going = False
             if not going:
                 break
-        self._load_state(row, restored["now"] if restored else None)
+        self._slots[row].load_state(restored["now"] if restored else None)
         return going
 
     def own_states(self) -> list[OwnState | None]:
-        states: list[OwnState | None] = []
-        for row, slot in enumerate(self._slots):
-            if (by_task := slot.states_by_task()) or self._changes[row]:
-                states.append(
-                    OwnState(
-                        now=slot.stateful.state_dict() if slot.stateful else None,
-                        at_reset=self._states_at_reset[row],
-                        set=self._changes[row],
-                        by_task=by_task if len(self._keys) > 1 else {},
-                    )
-                )
-            else:
-                states.append(None)
-        return states
+        return [slot.own_state(has_tasks=len(self._keys) > 1) for slot in self._slots]
 
     def restore_own_states(self, states: Sequence[OwnState | None]) -> None:
         self._has_begun = True
         self._restored = {row: state for row, state in enumerate(states) if state}
         for row, state in self._restored.items():
-            for name, value in state["set"].items():
-                self.set_attr(self.indices[row], name, value)
-            if by_task := state.get("by_task"):
-                with blaming(self.indices[row], "in load_state_dict"):
-                    self._slots[row].load_states_by_task(by_task)
-            else:
-                self._load_state(row, state["now"])
-
-    def _load_state(self, row: int, state: list[State] | None) -> None:
-        if state is not None and (stateful := self._slots[row].stateful) is not None:
-            with blaming(self.indices[row], "in load_state_dict"):
-                stateful.load_state_dict(copy.deepcopy(state))
+            self._slots[row].restore_own_state(state)
 
     def score_so_far(self, index: int) -> Score | None:
         keeper = self._slots[index - self.indices.start].scorekeeper
@@ -384,11 +357,8 @@ class Shard:
         return getattr(owner, name)
 
     def set_attr(self, index: int, name: str, value: object) -> None:
-        row = index - self.indices.start
-        self._slots[row].set_attr(name, value)
-        self._changes[row].pop(name, None)
-        if self._has_begun and is_storable(value):
-            self._changes[row][name] = copy.deepcopy(value)
+        # What is set before the first reset is set again by each process, so it is not saved.
+        self._slots[index - self.indices.start].set_attr(name, value, is_saved=self._has_begun)
 
     def env_method(
         self, index: int, name: str, args: tuple[object, ...], kwargs: dict[str, object]

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 from gymnasium.wrappers import PassiveEnvChecker
 
 from briskrl.envs.adapters.old_gym import as_gymnasium, with_info
-from briskrl.envs.contract import BuildFailure, blaming
+from briskrl.envs.contract import BuildFailure, OwnState, blaming
 from briskrl.envs.games.contract import is_game
 from briskrl.envs.games.env import GameAsEnv, GameOptions
 from briskrl.envs.games.from_spaces import AgentsInSpaces
@@ -24,7 +24,7 @@ from briskrl.errors import UserError
 from briskrl.seeding import derive_seed
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.observations import MASK_KEY
-from briskrl.state import State, Stateful
+from briskrl.state import State, Stateful, is_storable
 
 _KEPT = 8  # built environments per slot. A curriculum may go back to any of its tasks
 _in_use: WeakValueDictionary[int, object] = WeakValueDictionary()  # open environments, by id
@@ -109,6 +109,8 @@ class EnvSlot:
         self.index, self._seed = index, seed
         self._built = {variant.key: self._adopt(built)}
         self._attributes: dict[str, object] = {}
+        self._saved_attributes: dict[str, object] = {}
+        self.state_at_reset: list[State] | None = None
         self._waiting: dict[str, list[State]] = {}  # the states of environments that are not built
         self._used: set[str] = set()  # the keys of those that have been reset
         self._use(variant.key)
@@ -213,21 +215,43 @@ class EnvSlot:
         if self.scorekeeper and (owner := owner_of(self.env, "was_real_done")):
             owner.was_real_done = True
 
-    def states_by_task(self) -> dict[str, list[State]]:
+    def own_state(self, has_tasks: bool) -> OwnState | None:
         built = {key: StatefulLayers.of(env) for key, env in self._built.items()}
-        return self._waiting | {key: each.state_dict() for key, each in built.items() if each}
+        by_task = self._waiting | {key: each.state_dict() for key, each in built.items() if each}
+        if not (by_task or self._saved_attributes):
+            return None
+        return OwnState(
+            now=self.stateful.state_dict() if self.stateful else None,
+            at_reset=self.state_at_reset,
+            set=self._saved_attributes,
+            by_task=by_task if has_tasks else {},
+        )
 
-    def load_states_by_task(self, states: dict[str, list[State]]) -> None:
-        for key, state in copy.deepcopy(states).items():
-            if key not in self._built:
-                self._waiting[key] = state
-            elif stateful := StatefulLayers.of(self._built[key]):
-                stateful.load_state_dict(state)
+    def restore_own_state(self, own: OwnState) -> None:
+        for name, value in own["set"].items():
+            self.set_attr(name, value, is_saved=True)
+        if not (by_task := own.get("by_task")):
+            self.load_state(own["now"])
+            return
+        with blaming(self.index, "in load_state_dict"):
+            for key, state in copy.deepcopy(by_task).items():
+                if key not in self._built:
+                    self._waiting[key] = state
+                elif stateful := StatefulLayers.of(self._built[key]):
+                    stateful.load_state_dict(state)
 
-    def set_attr(self, name: str, value: object) -> None:
+    def load_state(self, state: list[State] | None) -> None:
+        if state is not None and self.stateful is not None:
+            with blaming(self.index, "in load_state_dict"):
+                self.stateful.load_state_dict(copy.deepcopy(state))
+
+    def set_attr(self, name: str, value: object, is_saved: bool) -> None:
         self._attributes[name] = value
         for env in self._built.values():
             _set(env, name, value)
+        self._saved_attributes.pop(name, None)
+        if is_saved and is_storable(value):
+            self._saved_attributes[name] = copy.deepcopy(value)
 
     def close(self) -> None:
         while self._built:
