@@ -94,7 +94,8 @@ class Buffers:
             tasks=zeros((count,), np.int64),
         )
 
-    def rows(self, rows: slice) -> "Buffers":
+    def rows(self, indices: range) -> "Buffers":
+        rows = slice(indices.start, indices.stop)
         return Buffers(
             {name: array[rows] for name, array in self.observations.items()},
             {name: array[rows] for name, array in self.final.items()},
@@ -110,10 +111,10 @@ class Buffers:
         self.seeds[row] = UNSEEDED if seed is None else seed
         self.tasks[row] = task
 
-    def note_actions(self, actions: np.ndarray, rows: list[int] | slice) -> None:
-        """Before a step, store its actions as `previous_action`, a field of the layout."""
+    def note_actions(self, rows: int | list[int] | slice, actions: np.ndarray) -> None:
+        """Before a step, store these rows' actions as `previous_action`, a field of the layout."""
         for fields in (self.observations, self.final):
-            fields[PREVIOUS_ACTION][rows, :-1] = actions[rows]
+            fields[PREVIOUS_ACTION][rows, :-1] = actions
             fields[PREVIOUS_ACTION][rows, -1] = 1
 
     def forget_actions(self, rows: int | list[int] | slice) -> None:

@@ -128,7 +128,7 @@ class Pool(Envs):
 
     def _mirror(self, worker: Worker) -> None:
         if self.rules.is_remote:
-            worker.buffers = self.buffers.rows(slice(worker.indices.start, worker.indices.stop))
+            worker.buffers = self.buffers.rows(worker.indices)
 
     def share_arrays(self, build: Callable[[Allocator], Arrays]) -> Shared[Arrays]:
         assert self.crew.memory is not None

@@ -92,7 +92,7 @@ class Shard:
     def attach(self, layout: Layout, buffers: Buffers) -> None:
         """Take the rows of the buffers that belong to these environments."""
         self._layout = layout
-        self._buffers = buffers.rows(slice(self.indices.start, self.indices.stop))
+        self._buffers = buffers.rows(self.indices)
         self._observes_actions = layout.encoding.observe_previous_action
         self._decode = layout.actions.decoder()
         self._write = layout.observations.writer(self._buffers.observations)
@@ -223,7 +223,7 @@ class Shard:
     def step(self, actions: np.ndarray) -> list[Ending]:
         """Step each environment that is not idle."""
         if self._observes_actions:
-            self._buffers.note_actions(actions, self._playing)
+            self._buffers.note_actions(self._playing, actions[self._playing])
         if not self._threads:
             return self._step(self._decode(actions), self._playing)
         decoded = self._decode(actions)
@@ -232,7 +232,7 @@ class Shard:
 
     def _step_one(self, row: int, action: np.ndarray) -> list[Ending]:
         if self._observes_actions:
-            self._buffers.rows(slice(row, row + 1)).note_actions(action[None], [0])
+            self._buffers.note_actions(row, action)
         return self._step({row: self._decode(action[None])[0]}, (row,))
 
     def _step(

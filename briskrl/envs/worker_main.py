@@ -65,9 +65,7 @@ class WorkerServer(Server):
             if message[:1] == INPUTS:
                 inputs, message = pickle.loads(message[1:])
                 if not self.service.plays_unasked:
-                    own = self.buffers.rows(
-                        slice(self.shard.indices.start, self.shard.indices.stop)
-                    )
+                    own = self.buffers.rows(self.shard.indices)
                     inputs.write(own)
             if message == STEP:
                 result = endings = self.shard.step(self.actions)

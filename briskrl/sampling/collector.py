@@ -54,7 +54,7 @@ class Collector:
         step_envs: StepEnvs | None = None,
     ) -> None:
         self._envs, self._buffers, self.scheduler, self.unroll = envs, buffers, scheduler, unroll
-        own = buffers.rows(slice(unroll.envs.start, unroll.envs.stop))
+        own = buffers.rows(unroll.envs)
         # What is copied after each step: all but the observations, if `observe` stores those.
         self._copies = [(_rows(unroll.rewards), own.rewards.data.cast("B"))]
         self._copies += [(_rows(unroll.extras[k]), x.data.cast("B")) for k, x in own.extras.items()]

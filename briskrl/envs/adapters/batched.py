@@ -132,7 +132,7 @@ class BatchedEnvs(Envs):
 
     def step(self, actions: np.ndarray) -> list[Ending]:
         if self.layout.encoding.observe_previous_action:
-            self.buffers.note_actions(actions, EVERY_ROW)
+            self.buffers.note_actions(EVERY_ROW, actions)
         with self.blaming("in step"):
             endings = self._step(self.layout.actions.decode_batch(actions))
             endings = [self._scores.complete(ending) for ending in endings]
