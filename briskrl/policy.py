@@ -22,7 +22,7 @@ from briskrl.errors import UserError, notify
 from briskrl.sampling.checks import few_numbers_in
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.observations import MASK_KEY, PREVIOUS_ACTION
-from briskrl.spaces.sets import MOST_ELEMENTS, count_elements, is_one_value
+from briskrl.spaces.sets import MOST_ELEMENTS, Elements, is_one_value, read_sets
 from briskrl.spaces.tree import pick
 from briskrl.spaces.values import as_array
 
@@ -194,9 +194,11 @@ class Policy:
             with suppress(LookupError, TypeError, ValueError):  # writing it names what is wrong
                 observation = self.front.with_channels_first(observation)
         layout, batch = self._layout, self.batch_shape(observation)
-        count, has_sets = batch[0] if batch else 1, bool(layout.observations.structures)
-        if has_sets:
-            layout = self._with_room_for(observation if batch else [observation], acting)
+        count = batch[0] if batch else 1
+        if structures := layout.observations.structures:
+            needed = [each for each in structures if not (acting and each.critic_only)]
+            sets = [read_sets(needed, each) for each in (observation if batch else [observation])]
+            layout = self._with_room_for(sets)
         is_given = masks is not None or (acting and layout.mask_in_observation)
         has_mask = is_given or layout.choosing is not None
         if forward is None or count != 1:
@@ -207,10 +209,10 @@ class Policy:
             call = self._calls[forward, has_mask, layout] = _Call(self.agent, layout, 1, has_mask)
 
         fields = call.fields
-        if has_sets:
+        if structures:
             rows = _by_row(observation, masks) if batch else [(observation, masks)]
             for row, (each, mask) in enumerate(rows):
-                layout.observations.write(fields, row, each, acting)
+                layout.observations.write(fields, row, each, acting, sets[row])
                 mask = each[MASK_KEY] if is_given and mask is None else mask
                 if layout.choosing:
                     fields["mask"][row] = layout.choosing.mask_for(fields, row, mask)
@@ -243,13 +245,12 @@ class Policy:
         if self.front and "vector" in fields:
             fields["vector"][:] = self.front(torch.from_numpy(fields["vector"])).numpy()
 
-    def _with_room_for(self, observations: Sequence[object], acting: bool) -> Layout:
+    def _with_room_for(self, sets: Sequence[Elements]) -> Layout:
         """Return the agent's layout, or one whose capacities have been doubled until these fit."""
         own = self._layout.capacities
-        read = [x for x in self._layout.observations.structures if not (acting and x.critic_only)]
         capacities = dict(own)
-        for each in observations:
-            for name, count in count_elements(read, each).items():
+        for each in sets:
+            for name, (_, count) in each.items():
                 while capacities[name] < min(count, MOST_ELEMENTS):
                     capacities[name] *= 2
         if capacities == own:

@@ -11,7 +11,7 @@ from briskrl.envs.variants import EnvSlot
 from briskrl.episodes import Info
 from briskrl.spaces.layout import Layout
 from briskrl.spaces.observations import UNSUPPORTED, refuse_undeclared
-from briskrl.spaces.sets import FEWEST_ELEMENTS, MOST_ELEMENTS, count_elements, given_limits
+from briskrl.spaces.sets import FEWEST_ELEMENTS, MOST_ELEMENTS, Elements, given_limits, read_sets
 from briskrl.spaces.values import as_flag
 
 _STEPS = 256
@@ -30,10 +30,10 @@ def with_sets_sized(
     known = limits.keys() | (() if room.evaluating else room.capacities.keys())
     found, latest = dict.fromkeys(layout.capacities.keys() - known, 0), None
     if found:
-        for counts, latest in _random_steps(layout, slot, seed):
+        for elements, latest in _random_steps(layout, slot, seed):
             if encoding.ignore_keys != UNSUPPORTED:  # a first observation may have no element
                 refuse_undeclared(layout.observation_space, latest[0])
-            found = {name: max(most, counts[name]) for name, most in found.items()}
+            found = {name: max(most, elements[name][1]) for name, most in found.items()}
     capacities = {
         name: min(max(FEWEST_ELEMENTS, math.ceil(_SPARE * most)), MOST_ELEMENTS)
         for name, most in found.items()
@@ -49,16 +49,17 @@ def with_sets_sized(
 
 def _random_steps(
     layout: Layout, slot: EnvSlot, seed: int
-) -> Iterator[tuple[dict[str, int], tuple[object, Info]]]:
-    """Yield the size of each set, with the observation and the info."""
+) -> Iterator[tuple[Elements, tuple[object, Info]]]:
+    """Yield each set's elements, with the observation and the info."""
     generator = np.random.default_rng(seed)
     observation, info = slot.reset(seed)
     for step in range(1, _STEPS):
-        counts = count_elements(layout.observations.structures, observation)
-        yield counts, (observation, info)
+        elements = read_sets(layout.observations.structures, observation)
+        yield elements, (observation, info)
         given = slot.mask(layout, observation, info) if layout.masked else None
         if choosing := layout.choosing:
-            legal = choosing.legal(counts[choosing.elements.name], given, slot.choices)
+            _, count = elements[choosing.elements.name]
+            legal = choosing.legal(count, given, slot.choices)
             action = choosing.action_space.start + generator.choice(np.flatnonzero(legal))
         else:
             mask = None if given is None else layout.read_mask(given)[None]
@@ -67,4 +68,4 @@ def _random_steps(
         if as_flag(terminated, "terminated") or as_flag(truncated, "truncated"):
             observation, info = slot.reset(seed + step)
         info = info or {}
-    yield count_elements(layout.observations.structures, observation), (observation, info)
+    yield read_sets(layout.observations.structures, observation), (observation, info)

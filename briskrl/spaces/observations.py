@@ -31,7 +31,7 @@ from briskrl.spaces.parts import (
     is_numeric,
     name_of,
 )
-from briskrl.spaces.sets import Room, SetLayout, Sets, is_set, lay_out_sets
+from briskrl.spaces.sets import Elements, Room, SetLayout, Sets, is_set, lay_out_sets
 from briskrl.spaces.text import tokenize
 from briskrl.spaces.tree import Path, Space, dotted, is_text, leaves, undeclared_keys
 
@@ -165,16 +165,25 @@ class ObservationLayout(Columns):
         return fields
 
     def write(
-        self, fields: Fields, row: int | slice, observation: Any, actor_only: bool = False
+        self,
+        fields: Fields,
+        row: int | slice,
+        observation: Any,
+        actor_only: bool = False,
+        sets: Elements | None = None,
     ) -> None:
-        """Copy one observation into a row of the fields, or a batch into a slice. Not the mask."""
+        """Copy one observation into a row of the fields, or a batch into a slice. Not the mask.
+
+        Args:
+            sets: the observation's, if they have been read already.
+        """
         for part in self.parts:
             if not (actor_only and part.critic_only):
                 self.write_part(fields, row, part, observation)
         for structure in self.structures:
             if not (actor_only and structure.critic_only):
                 assert not isinstance(row, slice), "sets are written one observation at a time"
-                structure.write(fields, row, observation)
+                structure.write(fields, row, observation, sets or structure.read(observation))
 
     def write_part(self, fields: Fields, row: int | slice, part: Part, observation: Any) -> None:
         target = fields[part.field][row]

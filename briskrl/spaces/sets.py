@@ -20,6 +20,7 @@ from briskrl.spaces.tree import Path, Space, assemble, dotted, leaves, pick
 from briskrl.spaces.values import as_array, check_whole
 
 MaxEntities = int | str | Mapping[str, int]  # the setting
+Elements = dict[str, tuple[Any, int]]  # by a set's name: its stacked elements, and their number
 MOST_ELEMENTS = 2**20
 FEWEST_ELEMENTS = 8  # that there is room for, unless the user gives a number
 _MALFORMED = (AttributeError, KeyError, IndexError, TypeError, ValueError)
@@ -144,18 +145,17 @@ class Sets(NamedTuple):
     def sets(self) -> list[SetLayout]:
         return [self.elements, self.edges] if self.edges else [self.elements]
 
-    def read(self, observation: Any) -> list[tuple[Any, int]]:
-        """Return each set's stacked elements, and their number."""
+    def read(self, observation: Any) -> Elements:
         try:
             value = pick(observation, self.path)
             if self.edges is None:
                 stacked = self._stacked(value)
-                return [(stacked, self.elements.count(stacked))]
+                return {self.elements.name: (stacked, self.elements.count(stacked))}
             nodes, edges, links = value.nodes, value.edges, value.edge_links
-            return [
-                (nodes, self.elements.count(nodes)),
-                (edges, 0 if links is None else len(links)),
-            ]
+            return {
+                self.elements.name: (nodes, self.elements.count(nodes)),
+                self.edges.name: (edges, 0 if links is None else len(links)),
+            }
         except _MALFORMED:
             wanted = "a GraphInstance" if self.edges else "a sequence of like elements"
             raise UserError(
@@ -171,14 +171,16 @@ class Sets(NamedTuple):
         columns = ([pick(each, part.path) for each in value] for part in self.elements.parts)
         return assemble(space, columns)
 
-    def write(self, fields: Fields, row: int, observation: Any) -> None:
-        found = self.read(observation)
-        if self.edges:
-            links = self._links(pick(observation, self.path), nodes=found[0][1])
-        for layout, (stacked, count) in zip(self.sets, found, strict=True):
-            layout.write(fields, row, stacked, count)
-        if self.edges:
-            fields[self.edges.links][row, : len(links)] = links
+    def write(self, fields: Fields, row: int, observation: Any, found: Elements) -> None:
+        """`found` is what `read` has given for this observation."""
+        elements, count = found[self.elements.name]
+        if self.edges is None:
+            self.elements.write(fields, row, elements, count)
+            return
+        links = self._links(pick(observation, self.path), nodes=count)
+        self.elements.write(fields, row, elements, count)
+        self.edges.write(fields, row, *found[self.edges.name])
+        fields[self.edges.links][row, : len(links)] = links
 
     def draw(self, fields: Fields, generator: np.random.Generator) -> None:
         """Make a batch's sets full and valid. Their `vector` is left as it is."""
@@ -223,13 +225,8 @@ def lay_out_sets(path: Path, space: Space, critic_only: bool, room: Room) -> Set
     return Sets(path, space, critic_only, nodes, edges)
 
 
-def count_elements(structures: Iterable[Sets], observation: Any) -> dict[str, int]:
-    """Return the size of each set, by its name."""
-    return {
-        layout.name: count
-        for each in structures
-        for layout, (_, count) in zip(each.sets, each.read(observation), strict=True)
-    }
+def read_sets(structures: Iterable[Sets], observation: Any) -> Elements:
+    return {name: found for each in structures for name, found in each.read(observation).items()}
 
 
 def given_limits(max_entities: MaxEntities, sets: Sequence[SetLayout]) -> dict[str, int]:
