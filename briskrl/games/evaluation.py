@@ -19,7 +19,7 @@ from briskrl.games.players import NetworkPlayer, Player
 from briskrl.games.results import episodes_of
 from briskrl.games.table import OURS, Table
 from briskrl.reporting.aggregators import EpisodeAggregator, mean_interval
-from briskrl.sampling.evaluation import PassProgress
+from briskrl.sampling.evaluation import PassProgress, action_generators
 from briskrl.seeding import derive_seed, separate_randomness
 from briskrl.spaces.noise import Noise
 
@@ -79,8 +79,7 @@ class GameEvaluation:
             buffers.seeds[game] = seed
         envs.reset()
         buffers.seeds[:] = IDLE
-        # A generator per game, so that a seed plays the same whatever is played beside it.
-        generators = [np.random.default_rng(derive_seed(seed, "actions")) for _, seed in games]
+        generators = action_generators([seed for _, seed in games])
 
         def draw(noise: Noise, chosen: np.ndarray) -> np.ndarray:
             return np.stack([noise.draw(generators[game]) for game in chosen.tolist()])

@@ -1,8 +1,7 @@
 """Search every game of a pool: each in the process that holds it."""
 
-from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from briskrl.backends.engine import BackendOptions
 from briskrl.backends.inference import Inference
 from briskrl.envs.games.search import Evaluation, SearchResult, SearchSettings
 from briskrl.envs.games.seats import Seats
-from briskrl.envs.pool import Arguments, Pool, WorkerReplaced
+from briskrl.envs.pool import Pool, WorkerReplaced
 from briskrl.envs.worker import Worker
 from briskrl.games.search_rollouts import evaluating
 from briskrl.games.search_service import ShardSearch
@@ -65,11 +64,10 @@ class Searchers:
             )
             self._served = list(envs.workers)
         if copy:
-            self._call("load_weights", lambda s: None if s == own else (copy.tape.weights(),))
+            envs.call_services(
+                "load_weights", lambda s: None if s == own else (copy.tape.weights(),)
+            )
         self._is_current = True
-
-    def _call(self, name: str, arguments: Callable[[range], Arguments | None]) -> list[Any]:
-        return self._envs.call_services(name, arguments)
 
     def _evaluate(self, leaves: Fields) -> Evaluation:
         results = self._network(leaves)
@@ -84,13 +82,13 @@ class Searchers:
         if self._served != self._envs.workers or not self._is_current:
             self._serve()
         if self._copy or not self._envs.workers:
-            results = self._call("search", lambda s: (noise[s.start : s.stop],))
+            results = self._envs.call_services("search", lambda s: (noise[s.start : s.stop],))
         else:
             results = self._search_together(noise)
         return SearchResult(*map(np.concatenate, zip(*results, strict=True)))
 
     def _search_together(self, noise: np.ndarray) -> list[SearchResult]:
-        found = self._call("begin_search", lambda s: (noise[s.start : s.stop],))
+        found = self._envs.call_services("begin_search", lambda s: (noise[s.start : s.stop],))
         for _ in range(self._settings.simulations + 1):
             leaves = {name: np.concatenate([each[name] for each in found]) for name in found[0]}
             bounds = np.cumsum([len(next(iter(each.values()))) for each in found])[:-1]
@@ -98,5 +96,5 @@ class Searchers:
             evaluations = dict(
                 zip(self._envs.shares, zip(priors, values, strict=True), strict=True)
             )
-            found = self._call("advance_search", evaluations.get)
-        return self._call("search_result", lambda _: ())
+            found = self._envs.call_services("advance_search", evaluations.get)
+        return self._envs.call_services("search_result", lambda _: ())

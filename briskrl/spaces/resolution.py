@@ -10,7 +10,7 @@ from briskrl.spaces.observations import ObservationLayout
 
 Write = Callable[[int, object], None]
 
-OBSERVATIONS = 256  # how many are checked, at the start of a run
+_OBSERVATIONS = 256  # how many are checked, at the start of a run
 _ROUNDING = 1e-14  # a smaller relative change is only the rounding of float64
 _LEAST_STEPS = 8  # how many float32 values an entry's range should span
 
@@ -22,17 +22,21 @@ class Resolution:
         self._parts = [part for part in layout.parts if part.field == "vector"]
         self._lows = np.full(layout.vector_size, np.inf)
         self._highs = -self._lows
-        self.count = 0
+        self.is_done, self._count = False, 0
 
     def see(self, observation: Any, batch: tuple[int, ...] = ()) -> None:
-        self.count += batch[0] if batch else 1
+        """Warn of any finding, once enough have been seen."""
+        self._count += batch[0] if batch else 1
         for part in self._parts:
             lows, highs = self._lows[part.columns], self._highs[part.columns]
             values = part.read(observation, batch).reshape(-1, len(lows))
             np.minimum(lows, values.min(axis=0), out=lows)
             np.maximum(highs, values.max(axis=0), out=highs)
+        self.is_done = self._count >= _OBSERVATIONS
+        if self.is_done and (finding := self._finding()):
+            warn(finding)
 
-    def finding(self) -> str | None:
+    def _finding(self) -> str | None:
         with np.errstate(all="ignore"):
             spreads, sizes = self._highs - self._lows, np.maximum(-self._lows, self._highs)
             is_coarse = spreads < _LEAST_STEPS * np.spacing(sizes.astype(np.float32))
@@ -56,10 +60,9 @@ def watching(write: Write, layout: ObservationLayout, when_done: Callable[[Write
 
     def write_and_watch(row: int, observation: object) -> None:
         write(row, observation)
-        resolution.see(observation)
-        if resolution.count == OBSERVATIONS:
+        if not resolution.is_done:
+            resolution.see(observation)
+        else:
             when_done(write)
-            if finding := resolution.finding():
-                warn(finding)
 
     return write_and_watch

@@ -17,7 +17,7 @@ from briskrl.errors import warn
 from briskrl.seeding import derive_seed
 from briskrl.spaces.layout import Encoding, Layout
 from briskrl.spaces.observations import MASK_KEY
-from briskrl.spaces.resolution import OBSERVATIONS, Resolution
+from briskrl.spaces.resolution import Resolution
 from briskrl.spaces.tree import Space
 from briskrl.state import Stateful
 
@@ -77,10 +77,8 @@ class BatchedEnvs(Envs):
 
     def _write(self, observations: object) -> None:
         self.layout.observations.write(self.buffers.observations, EVERY_ROW, observations)
-        if self._resolution.count < OBSERVATIONS:
+        if not self._resolution.is_done:
             self._resolution.see(observations, (self.num_envs,))
-            if self._resolution.count >= OBSERVATIONS and (finding := self._resolution.finding()):
-                warn(finding)
 
     def _look_inside(self, has_attribute: Callable[[str], bool], is_monitored: bool) -> None:
         """Know the wrappers of the single environments by their attributes, wherever those run."""

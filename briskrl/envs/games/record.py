@@ -17,7 +17,8 @@ from briskrl.envs.games.contract import Game, View
 from briskrl.errors import UserError
 from briskrl.spaces.actions import ActionLayout
 from briskrl.spaces.observations import MASK_KEY
-from briskrl.spaces.tree import Path, Space, assemble, choices, comparison_key, dotted, leaves, pick
+from briskrl.spaces.parts import name_of
+from briskrl.spaces.tree import Path, Space, assemble, choices, comparison_key, leaves, pick
 from briskrl.spaces.values import as_array
 
 ZERO, ONE = 0, 1  # the entries of a row that always hold 0 and 1, to build one-hot inputs from
@@ -124,7 +125,7 @@ class GameRecord:
                 try:
                     row[entries] = _flat(pick(observation, path), entries.stop - entries.start)
                 except (KeyError, IndexError, TypeError, ValueError) as error:
-                    name = f"observation[{dotted(path)}]" if path else "observation"
+                    name = name_of(path)
                     raise UserError(f"{seat.name}'s {name} does not fit {space}: {error}") from None
         if seat.actions.logits:
             row[seat.mask] = 1 if mask is None else self._mask(seat, mask)

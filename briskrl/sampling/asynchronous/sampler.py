@@ -157,10 +157,7 @@ class AsyncSampler(BaseSampler):
             self._announce()
         for worker in list(self.envs.workers):
             worker.ask_service("use_actor", self._copy_for(worker), self._shared, self._weights())
-            try:
-                worker.receive(timed=False)
-            except WorkerLost as failure:
-                self._restart(worker, failure)
+            self._wait_for(worker)
 
     def _start_workers(self, workers: list[Worker]) -> None:
         cuts = self._pending_cuts()
@@ -182,10 +179,13 @@ class AsyncSampler(BaseSampler):
             )
             worker.ask("start_service", AsyncWorker, config)
         for worker in workers:
-            try:
-                worker.receive(timed=False)
-            except WorkerLost as failure:
-                self._restart(worker, failure)
+            self._wait_for(worker)
+
+    def _wait_for(self, worker: Worker) -> None:
+        try:
+            worker.receive(timed=False)
+        except WorkerLost as failure:
+            self._restart(worker, failure)
 
     def _weights(self) -> Weights | None:
         is_remote = self.envs.rules.is_remote
