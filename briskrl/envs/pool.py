@@ -86,10 +86,11 @@ class Pool(Envs):
         self.shares = [range(start, stop) for start, stop in pairwise(bounds)]
         places = ["this process"] if parent_steps else []
         if workers:
-            places.append(counted(workers, "worker") + " on the cluster" * self.rules.is_remote)
+            where = " on the cluster" if self.rules.is_remote else ""
+            places.append(counted(workers, "worker") + where)
         self.description = " and ".join(places)
         if (threads := min(self._worker_config.threads, max(map(len, self.shares)))) > 1:
-            self.description += f", on {threads} threads{' each' * (processes > 1)}"
+            self.description += f", on {threads} threads{' each' if processes > 1 else ''}"
         self.are_all_in_workers = not parent_steps
         self.can_alternate = self.are_all_in_workers and self.num_envs // 2 in bounds[1:-1]
         self.crew.start(factory, self.shares[1:] if parent_steps else self.shares)

@@ -88,10 +88,8 @@ class BaseGameSampler(BaseSampler):
     def _observe(self, steps_done: int) -> None:
         require_finite(self._record, self._rows)
         if steps_done:
-            endings, self._endings_seen = (
-                self._unroll.endings[self._endings_seen :],
-                len(self._unroll.endings),
-            )
+            endings = self._unroll.endings[self._endings_seen :]
+            self._endings_seen = len(self._unroll.endings)
             rows = rows_after_step(self.envs, [ending.env for ending in endings])
             if endings:
                 require_finite(self._record, rows)

@@ -66,8 +66,9 @@ class SimulatorPasses:
             return not waiting or before + step == how.max_steps
 
         for before in range(0, how.max_steps, storage.steps):
-            for noise in () if how.deterministic else actor.noise:
-                noise[rows] = [needed.draw(each) for each in generators]
+            if not how.deterministic:
+                for noise in actor.noise:
+                    noise[rows] = [needed.draw(each) for each in generators]
             sampler.collect(actor, is_enough)
             rewards.append(storage.rewards.numpy()[:, rows])
             actions.append(storage.actions.numpy()[:, rows])

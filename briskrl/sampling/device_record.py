@@ -60,10 +60,8 @@ def _entries(info: Mapping[Any, object], path: Path, num_envs: int) -> Iterator[
             if is_numeric and tuple(value.shape) in ((), (1,), (num_envs,), (num_envs, 1)):
                 yield (*path, key), value
         elif isinstance(value, int | float | np.number | np.bool_):
-            yield (
-                (*path, key),
-                cast(Any, value.__class__)(value),
-            )  # it may be a tape's stand-in for one
+            # It may be a tape's stand-in for a number.
+            yield (*path, key), cast(Any, value.__class__)(value)
 
 
 def _python_type(dtype: torch.dtype) -> type:

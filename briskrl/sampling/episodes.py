@@ -86,11 +86,8 @@ class EpisodeTracker:
     def _record_few(self, unroll: Unroll) -> dict[tuple[int, int], Episode]:
         """As `record`, for a few steps of one environment, where NumPy's calls would cost most."""
         game, rewards = unroll.envs.start, unroll.rewards.ravel().tolist()
-        length, total, pieces = (
-            self.lengths.item(game),
-            self._returns.item(game),
-            self._actions[game],
-        )
+        length, total = self.lengths.item(game), self._returns.item(game)
+        pieces = self._actions[game]
         actions, first, episodes = unroll.actions[:, 0].copy(), 0, {}
         unroll.void.fill(False)
         for ending in unroll.endings:

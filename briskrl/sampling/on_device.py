@@ -207,8 +207,9 @@ class DeviceSampler:
         gave_final = records.gave_final()
         watch.is_satisfied |= bool(gave_final.any())
         with self.envs.blaming("in step"):
-            for row in () if watch.is_satisfied else ended:
-                watch.see(row)
+            if not watch.is_satisfied:
+                for row in ended:
+                    watch.see(row)
         rollouts.void[:steps] = void
         rollouts.extras.update(self._step.extras)
         self._store_finals(ended & ~void, truncated, gave_final)

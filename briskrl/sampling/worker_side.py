@@ -145,7 +145,7 @@ class WorkerSideSampler(LockstepSampler):
             except EnvFailure as failure:
                 steps_done = self._board.arrays.steps_done
                 frame = (self._tracker.clocks + steps_done)[failure.envs[0]] * self.envs.num_envs
-                known = "in the rollout from " * self.envs.rules.is_remote
+                known = "in the rollout from " if self.envs.rules.is_remote else ""
                 failure.where = f" ({known}frame {frame + failure.envs[0]})"
                 steps_done[:] = self.rollouts.steps
                 raise

@@ -110,7 +110,7 @@ class SetLayout(Columns):
             self.write_numbers(target, part, part.read(stacked, (count,)), (count,))
 
     def _too_many(self, count: int) -> UserError:
-        where = " in evaluation" * self._room.evaluating
+        where = " in evaluation" if self._room.evaluating else ""
         problem = f"The {name_of(self.path)} has {count:,} elements{where}"
         if count > MOST_ELEMENTS:
             return UserError(f"{problem}, which is over the limit of {MOST_ELEMENTS:,}.")

@@ -88,9 +88,10 @@ class AsyncWorker(Service):
                 return
             if ready:
                 message = self._server.unrolls.recv()
-                (self._take_weights if isinstance(message, Weights) else self._take_receipt)(
-                    message
-                )
+                if isinstance(message, Weights):
+                    self._take_weights(message)
+                else:
+                    self._take_receipt(message)
                 continue
             try:
                 next(self._steps)
@@ -107,12 +108,8 @@ class AsyncWorker(Service):
 
     def _play(self) -> Iterator[None]:
         """Make one unroll after another. It pauses at each step, and after each unroll."""
-        server, config, scheduler, unroll = (
-            self._server,
-            self._config,
-            self._scheduler,
-            self._unroll,
-        )
+        server, config = self._server, self._config
+        scheduler, unroll = self._scheduler, self._unroll
         collector = Collector(server.shard, server.buffers, scheduler, unroll)
         seed = derive_seed(scheduler.run_seed, "actions", config.position, *scheduler.drawn)
         process = NoiseProcess(config.noise, np.random.default_rng(seed), len(unroll.envs))
