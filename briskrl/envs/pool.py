@@ -68,8 +68,9 @@ class Pool(Envs):
         self.local: Server | None = None
         self._may_have_state, self._task_has_state = True, False
         self._variants: dict[int, EnvFactory] = {}  # for a worker that is restarted
-        self._attributes: list[dict[str, object]] = [{} for _ in range(num_envs)]  # likewise
         self._last_states: list[OwnState | None] = []  # likewise
+        # Likewise, by the index, the name, and whether it was set after the first reset.
+        self._attributes: dict[tuple[int, str, bool], object] = {}
         try:
             self._start(factory, first)
             traits = self._call(0, "traits", encoding, timed=False)
@@ -120,12 +121,16 @@ class Pool(Envs):
         new.call("attach", self.layout, shared)
         for number, variant in self._variants.items():
             new.call("define_task", number, variant)
+        self._repeat_set_attr(new, has_begun=False)
         if any(states := self._last_states[new.indices.start : new.indices.stop]):
             new.call("restore_own_states", states)
-        for index in new.indices:
-            for name, value in self._attributes[index].items():
-                new.call("set_attr", index, name, value)
+        self._repeat_set_attr(new, has_begun=True)
         self._mirror(new)
+
+    def _repeat_set_attr(self, new: Worker, has_begun: bool) -> None:
+        for (index, name, had_begun), value in self._attributes.items():
+            if index in new.indices and had_begun == has_begun:
+                new.call("set_attr", index, name, value, has_begun)
 
     def _mirror(self, worker: Worker) -> None:
         if self.rules.is_remote:
@@ -248,8 +253,8 @@ class Pool(Envs):
         self._may_have_state = True
         kept = copy.deepcopy(value) if self.rules.recovers else None
         for index in self.selected(indices):
-            self._call(index, "set_attr", index, name, value)
-            self._attributes[index][name] = kept
+            self._call(index, "set_attr", index, name, value, self._has_begun)
+            self._attributes[index, name, self._has_begun] = kept
         if not is_storable(value):
             self._note_change(f"the {type(value).__name__} that set_attr gave as {name}")
 

@@ -68,7 +68,6 @@ class Shard:
         self._infos: list[Info] = [{} for _ in indices]
         self._restored: dict[int, OwnState] = {}
         self._playing = list(range(len(indices)))
-        self._has_begun = False
         self._builds = [0] * len(indices)  # of fresh instances that had no seed
         self._probed: tuple[object, Info] | None = None
         self.before_reset: Callable[[int], None] | None = None  # may yet set the seed and the task
@@ -131,7 +130,7 @@ class Shard:
 
     def reset(self, indices: Sequence[int]) -> None:
         rows = [index - self.indices.start for index in indices]
-        self._playing, self._has_begun = sorted({*self._playing, *rows}), True
+        self._playing = sorted({*self._playing, *rows})
         self._each(self._start_game, rows)
 
     def _start_game(self, row: int, state: list[State] | None = None) -> None:
@@ -341,7 +340,6 @@ class Shard:
         return [slot.own_state(has_tasks=len(self._keys) > 1) for slot in self._slots]
 
     def restore_own_states(self, states: Sequence[OwnState | None]) -> None:
-        self._has_begun = True
         self._restored = {row: state for row, state in enumerate(states) if state}
         for row, state in self._restored.items():
             self._slots[row].restore_own_state(state)
@@ -356,9 +354,9 @@ class Shard:
             raise AttributeError(f"Environment {index} and its wrappers have no {name!r}.")
         return getattr(owner, name)
 
-    def set_attr(self, index: int, name: str, value: object) -> None:
+    def set_attr(self, index: int, name: str, value: object, has_begun: bool) -> None:
         # What is set before the first reset is set again by each process, so it is not saved.
-        self._slots[index - self.indices.start].set_attr(name, value, is_saved=self._has_begun)
+        self._slots[index - self.indices.start].set_attr(name, value, is_saved=has_begun)
 
     def env_method(
         self, index: int, name: str, args: tuple[object, ...], kwargs: dict[str, object]

@@ -238,7 +238,6 @@ class SupervisedShard(Shard):
 
     def take_over(self, histories: Mapping[int, History]) -> int | None:
         """Go on from where a lost worker was. Return the bytes replayed, unless some were lost."""
-        self._has_begun = any(each.seed != IDLE for each in histories.values()) or self._has_begun
         self._playing = [row for row, x in enumerate(self.indices) if histories[x].seed != IDLE]
         for index, history in histories.items():
             self.journal.note(index, history)
