@@ -6,7 +6,8 @@ observation, and `buffers.final` the true last one. No array is shared with an e
 
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict
@@ -93,7 +94,8 @@ class Buffers:
             tasks=zeros((count,), np.int64),
         )
 
-    def rows(self, rows: slice) -> "Buffers":
+    def rows(self, indices: range) -> "Buffers":
+        rows = slice(indices.start, indices.stop)
         return Buffers(
             {name: array[rows] for name, array in self.observations.items()},
             {name: array[rows] for name, array in self.final.items()},
@@ -109,10 +111,10 @@ class Buffers:
         self.seeds[row] = UNSEEDED if seed is None else seed
         self.tasks[row] = task
 
-    def note_actions(self, actions: np.ndarray, rows: list[int] | slice) -> None:
-        """Before a step, store its actions as `previous_action`, a field of the layout."""
+    def note_actions(self, rows: int | list[int] | slice, actions: np.ndarray) -> None:
+        """Before a step, store these rows' actions as `previous_action`, a field of the layout."""
         for fields in (self.observations, self.final):
-            fields[PREVIOUS_ACTION][rows, :-1] = actions[rows]
+            fields[PREVIOUS_ACTION][rows, :-1] = actions
             fields[PREVIOUS_ACTION][rows, -1] = 1
 
     def forget_actions(self, rows: int | list[int] | slice) -> None:
@@ -195,6 +197,15 @@ class HostLost(WorkerLost):
 
 class HostRefused(HostLost):
     """A worker of a cluster has other code or versions."""
+
+
+@contextmanager
+def blaming(envs: int | range, doing: str, kind: type[EnvFailure] = EnvFailure) -> Iterator[None]:
+    """Turn whatever the block raises into a failure of the environments with these indices."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise kind.caused_by(error, [envs] if isinstance(envs, int) else envs, doing) from error
 
 
 class Envs(ABC):

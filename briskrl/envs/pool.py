@@ -68,8 +68,9 @@ class Pool(Envs):
         self.local: Server | None = None
         self._may_have_state, self._task_has_state = True, False
         self._variants: dict[int, EnvFactory] = {}  # for a worker that is restarted
-        self._attributes: list[dict[str, object]] = [{} for _ in range(num_envs)]  # likewise
         self._last_states: list[OwnState | None] = []  # likewise
+        # Likewise, by the index, the name, and whether it was set after the first reset.
+        self._attributes: dict[tuple[int, str, bool], object] = {}
         try:
             self._start(factory, first)
             traits = self._call(0, "traits", encoding, timed=False)
@@ -86,10 +87,11 @@ class Pool(Envs):
         self.shares = [range(start, stop) for start, stop in pairwise(bounds)]
         places = ["this process"] if parent_steps else []
         if workers:
-            places.append(counted(workers, "worker") + " on the cluster" * self.rules.is_remote)
+            where = " on the cluster" if self.rules.is_remote else ""
+            places.append(counted(workers, "worker") + where)
         self.description = " and ".join(places)
         if (threads := min(self._worker_config.threads, max(map(len, self.shares)))) > 1:
-            self.description += f", on {threads} threads{' each' * (processes > 1)}"
+            self.description += f", on {threads} threads{' each' if processes > 1 else ''}"
         self.are_all_in_workers = not parent_steps
         self.can_alternate = self.are_all_in_workers and self.num_envs // 2 in bounds[1:-1]
         self.crew.start(factory, self.shares[1:] if parent_steps else self.shares)
@@ -119,16 +121,20 @@ class Pool(Envs):
         new.call("attach", self.layout, shared)
         for number, variant in self._variants.items():
             new.call("define_task", number, variant)
+        self._repeat_set_attr(new, has_begun=False)
         if any(states := self._last_states[new.indices.start : new.indices.stop]):
             new.call("restore_own_states", states)
-        for index in new.indices:
-            for name, value in self._attributes[index].items():
-                new.call("set_attr", index, name, value)
+        self._repeat_set_attr(new, has_begun=True)
         self._mirror(new)
+
+    def _repeat_set_attr(self, new: Worker, has_begun: bool) -> None:
+        for (index, name, had_begun), value in self._attributes.items():
+            if index in new.indices and had_begun == has_begun:
+                new.call("set_attr", index, name, value, has_begun)
 
     def _mirror(self, worker: Worker) -> None:
         if self.rules.is_remote:
-            worker.buffers = self.buffers.rows(slice(worker.indices.start, worker.indices.stop))
+            worker.buffers = self.buffers.rows(worker.indices)
 
     def share_arrays(self, build: Callable[[Allocator], Arrays]) -> Shared[Arrays]:
         assert self.crew.memory is not None
@@ -247,8 +253,8 @@ class Pool(Envs):
         self._may_have_state = True
         kept = copy.deepcopy(value) if self.rules.recovers else None
         for index in self.selected(indices):
-            self._call(index, "set_attr", index, name, value)
-            self._attributes[index][name] = kept
+            self._call(index, "set_attr", index, name, value, self._has_begun)
+            self._attributes[index, name, self._has_begun] = kept
         if not is_storable(value):
             self._note_change(f"the {type(value).__name__} that set_attr gave as {name}")
 

@@ -2,71 +2,43 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-from gymnasium.spaces import Box
 
-from briskrl.envs.adapters.old_gym import convert_space, five_values
+from briskrl.envs.adapters.old_gym import five_values
 from briskrl.envs.contract import (
     IDLE,
     Buffers,
-    BuildFailure,
     Ending,
     EnvFailure,
-    Identity,
     OwnState,
+    blaming,
 )
 from briskrl.envs.games.env import GameAsEnv
-from briskrl.envs.goal_infos import describe_infos, keys_read, random_infos, write_info
-from briskrl.envs.identity import identify, is_from
+from briskrl.envs.goal_infos import write_info
 from briskrl.envs.infos import merger, note_step_infos, plain_info, warn_of_late_mask
-from briskrl.envs.make import EnvFactory, seeding_is_costly
+from briskrl.envs.make import EnvFactory
 from briskrl.envs.scores import score_in
-from briskrl.envs.sizing import with_sets_sized
 from briskrl.envs.threads import Threads
-from briskrl.envs.variants import EnvSlot, Variant, constructor_seed
+from briskrl.envs.traits import Traits, bootstraps_every_ending, check_spaces, examine
+from briskrl.envs.variants import EnvSlot, Variant, build_env
 from briskrl.envs.wrapping import GymEnv, owner_of
 from briskrl.episodes import Info, Score
-from briskrl.errors import UserError, notify_once
+from briskrl.errors import notify_once
 from briskrl.seeding import derive_seed
-from briskrl.spaces.choosing import of_any_size
-from briskrl.spaces.layout import Encoding, KeptInfo, Layout
-from briskrl.spaces.observations import INFO, MASK_KEY, UNSUPPORTED, refuse_undeclared
+from briskrl.spaces.layout import Encoding, Layout
+from briskrl.spaces.observations import INFO, UNSUPPORTED, refuse_undeclared
 from briskrl.spaces.parts import Fields
 from briskrl.spaces.resolution import watching
-from briskrl.spaces.tree import Space, comparison_key, leaves
 from briskrl.spaces.values import as_flag, as_number
-from briskrl.state import State, is_storable
+from briskrl.state import State
 
 Result = TypeVar("Result")
 _LONGEST_PLAY_OUT = 100_000  # steps
-
-
-class Traits(NamedTuple):
-    """What a first reset shows of an environment."""
-
-    layout: Layout
-    identity: Identity
-    seeding_is_costly: bool
-
-
-@contextmanager
-def blaming(index: int, doing: str, kind: type[EnvFailure] = EnvFailure) -> Iterator[None]:
-    """Turn whatever the block raises into a failure of the environment with that index."""
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        raise kind.caused_by(error, [index], doing) from error
-
-
-def build_env(factory: EnvFactory, index: int, seed: int) -> object:
-    with blaming(index, "while being built", BuildFailure):
-        return factory(rank=index, seed=constructor_seed(seed, index))
 
 
 class Shard:
@@ -94,12 +66,8 @@ class Shard:
             self.close()
             raise
         self._infos: list[Info] = [{} for _ in indices]
-        self._states_at_reset: list[list[State] | None] = [None] * len(indices)
         self._restored: dict[int, OwnState] = {}
         self._playing = list(range(len(indices)))
-        # What is set before the first reset is set again by each process, so it is not saved.
-        self._changes: list[dict[str, object]] = [{} for _ in indices]
-        self._has_begun = False
         self._builds = [0] * len(indices)  # of fresh instances that had no seed
         self._probed: tuple[object, Info] | None = None
         self.before_reset: Callable[[int], None] | None = None  # may yet set the seed and the task
@@ -117,43 +85,13 @@ class Shard:
         return [slot.env for slot in self._slots]
 
     def traits(self, encoding: Encoding) -> Traits:
-        slot = self._slots[0]
-        has_choices = any(not isinstance(leaf, Box) for _, leaf in leaves(_spaces(slot.env)[1]))
-        with blaming(self.indices[0], "in reset"):
-            slot.switch(self._variants[0])
-            kept_infos = self._goal_infos(slot) if encoding.keeps_goal_infos else ()
-            if has_choices and slot.masker is None:  # only an info can tell
-                self._probed = slot.reset(derive_seed(self._seed, "probe"))
-        offers_masks = MASK_KEY in self._probed[1] if self._probed else slot.masker is not None
-        used = frozenset(getattr(self._variants[0].build, "keys_used", ()))
-        identity = identify(slot.env)._replace(keys_used=used, offers_state=bool(slot.stateful))
-        identity = identity._replace(bootstraps_every_ending=_bootstraps(slot.env, encoding))
-        encoding = replace(encoding, kept_infos=kept_infos)
-        if identity.is_game:  # the rest applies to each policy's own layout
-            encoding = replace(
-                encoding,
-                critic_only_keys=(),
-                ignore_keys=(),
-                step_infos=(),
-                observe_previous_action=False,
-            )
-        layout = Layout(*_spaces(slot.env), encoding, offers_masks)
-        if layout.observations.sets:
-            with blaming(self.indices[0], "in step or reset"):
-                layout, latest = with_sets_sized(layout, slot, derive_seed(self._seed, "sizes"))
-            self._probed = latest or self._probed
-        return Traits(layout, identity, seeding_is_costly(slot.env))
-
-    def _goal_infos(self, slot: EnvSlot) -> tuple[KeptInfo, ...]:
-        if not keys_read(slot.env, [{}]):
-            return ()
-        infos = list(random_infos(slot.env, slot.reset, derive_seed(self._seed, "probe")))
-        return describe_infos(keys_read(slot.env, [{}, *infos]), infos)
+        traits, self._probed = examine(self._slots[0], self._variants[0], encoding, self._seed)
+        return traits
 
     def attach(self, layout: Layout, buffers: Buffers) -> None:
         """Take the rows of the buffers that belong to these environments."""
         self._layout = layout
-        self._buffers = buffers.rows(slice(self.indices.start, self.indices.stop))
+        self._buffers = buffers.rows(self.indices)
         self._observes_actions = layout.encoding.observe_previous_action
         self._decode = layout.actions.decoder()
         self._write = layout.observations.writer(self._buffers.observations)
@@ -161,7 +99,7 @@ class Shard:
         self._merge_info = merger(layout.encoding.success_rule)
         self._kept_infos = layout.encoding.kept_infos
         self._has_side_fields = bool(layout.has_mask or self._kept_infos or buffers.extras)
-        self._bootstraps = _bootstraps(self.envs[0], layout.encoding)
+        self._bootstraps = bootstraps_every_ending(self.envs[0], layout.encoding)
         self._checks_keys = layout.encoding.ignore_keys != UNSUPPORTED
         is_game = isinstance(self.envs[0], GameAsEnv)
         if 0 in self.indices and layout.observations.vector_size and not is_game:
@@ -170,18 +108,10 @@ class Shard:
             self._buffers.final["mask"][:] = True
         for index, slot in zip(self.indices, self._slots, strict=True):
             with blaming(index, "while being built"):
-                self._check_spaces(slot.env)
+                check_spaces(slot.env, layout)
 
     def _write_plainly(self, write: Callable[[int, object], None]) -> None:
         self._write = write
-
-    def _check_spaces(self, env: GymEnv) -> None:
-        ours = self._layout.observation_space, self._layout.action_space
-        for theirs, expected, is_action in zip(_spaces(env), ours, (False, True), strict=True):
-            if self._layout.choosing:  # a task may have more elements, and so more choices
-                theirs, expected = (of_any_size(each, is_action) for each in (theirs, expected))
-            if comparison_key(theirs, is_action) != comparison_key(expected, is_action):
-                raise UserError(f"its space {theirs} differs from the first one's, {expected}.")
 
     def define_task(self, number: int, variant: Variant) -> bool:
         """Learn of a task, and check any new kind of environment. Tell if that offers a state."""
@@ -190,18 +120,17 @@ class Shard:
         self._keys.add(variant.key)
         if not is_known and 0 in self.indices:
             built = build_env(variant, 0, self._seed)
-            with blaming(0, "while being built"):
-                trial = EnvSlot(0, self._seed, variant, built)
-                try:
-                    self._check_spaces(trial.env)
-                finally:
-                    trial.close()
+            with (
+                blaming(0, "while being built"),
+                closing(EnvSlot(0, self._seed, variant, built)) as trial,
+            ):
+                check_spaces(trial.env, self._layout)
             return trial.stateful is not None
         return False
 
     def reset(self, indices: Sequence[int]) -> None:
         rows = [index - self.indices.start for index in indices]
-        self._playing, self._has_begun = sorted({*self._playing, *rows}), True
+        self._playing = sorted({*self._playing, *rows})
         self._each(self._start_game, rows)
 
     def _start_game(self, row: int, state: list[State] | None = None) -> None:
@@ -236,7 +165,7 @@ class Shard:
         if slot.stateful is not None:
             if state is not None:
                 slot.stateful.load_state_dict(copy.deepcopy(state))
-            self._states_at_reset[row] = copy.deepcopy(slot.stateful.state_dict())
+            slot.state_at_reset = copy.deepcopy(slot.stateful.state_dict())
         try:
             first = slot.reset(None if seed < 0 else seed)
         except Exception as error:
@@ -293,7 +222,7 @@ class Shard:
     def step(self, actions: np.ndarray) -> list[Ending]:
         """Step each environment that is not idle."""
         if self._observes_actions:
-            self._buffers.note_actions(actions, self._playing)
+            self._buffers.note_actions(self._playing, actions[self._playing])
         if not self._threads:
             return self._step(self._decode(actions), self._playing)
         decoded = self._decode(actions)
@@ -302,7 +231,7 @@ class Shard:
 
     def _step_one(self, row: int, action: np.ndarray) -> list[Ending]:
         if self._observes_actions:
-            self._buffers.rows(slice(row, row + 1)).note_actions(action[None], [0])
+            self._buffers.note_actions(row, action)
         return self._step({row: self._decode(action[None])[0]}, (row,))
 
     def _step(
@@ -404,41 +333,16 @@ class Shard:
                 going = False
             if not going:
                 break
-        self._load_state(row, restored["now"] if restored else None)
+        self._slots[row].load_state(restored["now"] if restored else None)
         return going
 
     def own_states(self) -> list[OwnState | None]:
-        states: list[OwnState | None] = []
-        for row, slot in enumerate(self._slots):
-            if (by_task := slot.states_by_task()) or self._changes[row]:
-                states.append(
-                    OwnState(
-                        now=slot.stateful.state_dict() if slot.stateful else None,
-                        at_reset=self._states_at_reset[row],
-                        set=self._changes[row],
-                        by_task=by_task if len(self._keys) > 1 else {},
-                    )
-                )
-            else:
-                states.append(None)
-        return states
+        return [slot.own_state(has_tasks=len(self._keys) > 1) for slot in self._slots]
 
     def restore_own_states(self, states: Sequence[OwnState | None]) -> None:
-        self._has_begun = True
         self._restored = {row: state for row, state in enumerate(states) if state}
         for row, state in self._restored.items():
-            for name, value in state["set"].items():
-                self.set_attr(self.indices[row], name, value)
-            if by_task := state.get("by_task"):
-                with blaming(self.indices[row], "in load_state_dict"):
-                    self._slots[row].load_states_by_task(by_task)
-            else:
-                self._load_state(row, state["now"])
-
-    def _load_state(self, row: int, state: list[State] | None) -> None:
-        if state is not None and (stateful := self._slots[row].stateful) is not None:
-            with blaming(self.indices[row], "in load_state_dict"):
-                stateful.load_state_dict(copy.deepcopy(state))
+            self._slots[row].restore_own_state(state)
 
     def score_so_far(self, index: int) -> Score | None:
         keeper = self._slots[index - self.indices.start].scorekeeper
@@ -450,12 +354,9 @@ class Shard:
             raise AttributeError(f"Environment {index} and its wrappers have no {name!r}.")
         return getattr(owner, name)
 
-    def set_attr(self, index: int, name: str, value: object) -> None:
-        row = index - self.indices.start
-        self._slots[row].set_attr(name, value)
-        self._changes[row].pop(name, None)
-        if self._has_begun and is_storable(value):
-            self._changes[row][name] = copy.deepcopy(value)
+    def set_attr(self, index: int, name: str, value: object, has_begun: bool) -> None:
+        # What is set before the first reset is set again by each process, so it is not saved.
+        self._slots[index - self.indices.start].set_attr(name, value, is_saved=has_begun)
 
     def env_method(
         self, index: int, name: str, args: tuple[object, ...], kwargs: dict[str, object]
@@ -469,12 +370,3 @@ class Shard:
             self._threads.close()
         while self._slots:
             self._slots.pop().close()
-
-
-def _bootstraps(env: GymEnv, encoding: Encoding) -> bool:
-    """See adapters/maniskill.py. Its `CPUGymWrapper` makes a single environment of a task."""
-    return encoding.env_conventions and is_from(env, "mani_skill")
-
-
-def _spaces(env: GymEnv) -> tuple[Space, Space]:
-    return convert_space(env.observation_space), convert_space(env.action_space)

@@ -13,12 +13,13 @@ from functools import partial
 import numpy as np
 
 from briskrl.envs.channel import Pulse
-from briskrl.envs.contract import IDLE, UNSEEDED, Ending, EnvFailure
+from briskrl.envs.contract import IDLE, UNSEEDED, Ending, EnvFailure, blaming
 from briskrl.envs.identity import identify
 from briskrl.envs.journal import History, Journal
 from briskrl.envs.make import EnvFactory
 from briskrl.envs.restarts import TIMES_TO_BE_SURE, Outage, Supervision, as_repeated
-from briskrl.envs.shard import Result, Shard, Traits, blaming
+from briskrl.envs.shard import Result, Shard
+from briskrl.envs.traits import Traits
 from briskrl.envs.variants import EnvSlot, Variant
 from briskrl.errors import UserError
 from briskrl.seeding import derive_seed
@@ -237,7 +238,6 @@ class SupervisedShard(Shard):
 
     def take_over(self, histories: Mapping[int, History]) -> int | None:
         """Go on from where a lost worker was. Return the bytes replayed, unless some were lost."""
-        self._has_begun = any(each.seed != IDLE for each in histories.values()) or self._has_begun
         self._playing = [row for row, x in enumerate(self.indices) if histories[x].seed != IDLE]
         for index, history in histories.items():
             self.journal.note(index, history)

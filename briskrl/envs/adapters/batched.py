@@ -1,15 +1,14 @@
 """What the adapters of vector environments share."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from briskrl.envs.adapters.batch_scores import BatchScores
-from briskrl.envs.contract import Buffers, Ending, EnvFailure, Envs, Indices, OwnState
+from briskrl.envs.contract import Buffers, Ending, Envs, Indices, OwnState, blaming
 from briskrl.envs.identity import identify, single_envs, vector_layers
 from briskrl.envs.statistics import statistics_of
 from briskrl.envs.wrapping import layers
@@ -18,7 +17,7 @@ from briskrl.errors import warn
 from briskrl.seeding import derive_seed
 from briskrl.spaces.layout import Encoding, Layout
 from briskrl.spaces.observations import MASK_KEY
-from briskrl.spaces.resolution import OBSERVATIONS, Resolution
+from briskrl.spaces.resolution import Resolution
 from briskrl.spaces.tree import Space
 from briskrl.state import Stateful
 
@@ -37,6 +36,7 @@ class BatchedEnvs(Envs):
     def __init__(self, env: Any, encoding: Encoding, seed: int) -> None:
         self.env, self.num_envs = env, int(env.num_envs)
         self.description, self.identity = type(vector_layers(env)[0]).__name__, identify(env)
+        self.blaming = partial(blaming, range(self.num_envs))
         self._scores = BatchScores(env, self._monitors_game)
         with self.blaming("in reset"):
             offers_masks = self._probe(derive_seed(seed, "probe"))
@@ -67,13 +67,6 @@ class BatchedEnvs(Envs):
     def _monitors_game(self, index: int) -> bool:
         """Tell whether that environment, in another process, has a monitor that has seen steps."""
 
-    @contextmanager
-    def blaming(self, doing: str) -> Iterator[None]:
-        try:
-            yield
-        except (Exception, SystemExit) as error:
-            raise EnvFailure.caused_by(error, range(self.num_envs), doing) from error
-
     def reset(self, indices: Indices = None) -> None:
         seed = int(self.buffers.seeds[0])
         with self.blaming("in reset"):
@@ -84,10 +77,8 @@ class BatchedEnvs(Envs):
 
     def _write(self, observations: object) -> None:
         self.layout.observations.write(self.buffers.observations, EVERY_ROW, observations)
-        if self._resolution.count < OBSERVATIONS:
+        if not self._resolution.is_done:
             self._resolution.see(observations, (self.num_envs,))
-            if self._resolution.count >= OBSERVATIONS and (finding := self._resolution.finding()):
-                warn(finding)
 
     def _look_inside(self, has_attribute: Callable[[str], bool], is_monitored: bool) -> None:
         """Know the wrappers of the single environments by their attributes, wherever those run."""
@@ -139,7 +130,7 @@ class BatchedEnvs(Envs):
 
     def step(self, actions: np.ndarray) -> list[Ending]:
         if self.layout.encoding.observe_previous_action:
-            self.buffers.note_actions(actions, EVERY_ROW)
+            self.buffers.note_actions(EVERY_ROW, actions)
         with self.blaming("in step"):
             endings = self._step(self.layout.actions.decode_batch(actions))
             endings = [self._scores.complete(ending) for ending in endings]
