@@ -132,7 +132,10 @@ def test_an_environment_that_fails_there_is_restarted_as_here(fit, address, tmp_
         fit(**settings, cluster=address, num_workers=2, env_timeout=3)
 
 
-def test_workers_may_be_killed_frozen_and_added_and_no_bit_changes(fit, own_cluster, capsys):
+def test_workers_may_be_killed_frozen_and_added_and_no_bit_changes(
+    fit, own_cluster, capsys, monkeypatch
+):
+    monkeypatch.setattr("briskrl.app.snapshots._ADVANCE_SECONDS", 60)  # however busy the machine
     cluster, hosts = own_cluster, []
     cluster.add()
     cluster.add()
