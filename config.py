@@ -69,7 +69,7 @@ class Purpose:
 class Environment:
     """The environment."""
 
-    env: Factory = option("CartPole-v1", "A registered id, module:Id-v0, module:callable, pettingzoo:id, openspiel:name or dm_env_rpc://host:port. A callable is passed rank, seed, evaluating and num_envs if it has such parameters. In Python, also an environment or VecEnv object.", shapes=ENV)
+    env: Factory = option("CartPole-v1", "A registered id, module:Id-v0, module:callable, pettingzoo:id, openspiel:name or dm_env_rpc://host:port. In Python, also an environment or VecEnv object.", shapes=ENV)
     env_kwargs: dict[str, object] = option({}, "Keyword arguments for the environment. A mapping with a _target_ is instantiated.", shapes=ENV)
     eval_env_kwargs: dict[str, object] = option({}, "Overrides of env_kwargs for evaluation.", free=True, shapes=ENV | SCORE)
     wrappers: list[object] = option([], "Wrappers, innermost first: import paths, or mappings with a _target_ and arguments.", names_code=True, shapes=ENV)
@@ -78,7 +78,7 @@ class Environment:
     frame_padding: Literal["first", "zero"] | list[float] | dict[str, list[float]] = option("first", "What a stack holds for the frames before an episode: first repeats its first frame; zero is as SB3's VecFrameStack; or one frame's numbers, for a Dict by key.", shapes=ENV, needs=lambda run: run.frame_stack > 1)
     round_actions: bool = option(True, "Round the actions of an integer Box. false passes them on as floats, as SB3 does.", shapes=ENV)
     atari_preprocessing: bool = option(False, "Standard Atari preprocessing: up to 30 no-ops at reset, a frame skip of 4, and 84x84 greyscale frames.", shapes=ENV)
-    atari_protocol: bool = option(False, "Clip rewards to their sign, end an episode at each lost life, and press FIRE at its start. Logged returns are still the scores of whole games.", shapes=ENV)
+    atari_protocol: bool = option(False, "Clip rewards to their sign, end an episode at each lost life, and press FIRE at its start.", shapes=ENV)
     use_action_masks: bool = option(True, "Mask invalid actions, if the environment gives masks by info['action_mask'], an action_mask observation key or an action_masks() method.", shapes=ENV)
     critic_only_keys: list[str] = option([], "Keys of a Dict observation that only the critic sees (asymmetric actor-critic).", shapes=ENV)
     critic_groups: list[str] = option(["critic", "privileged_state"], "Observation groups of a batched simulator that only the critic sees. Ignored if critic_only_keys is set.", shapes=ENV, needs=lambda run: getattr(run.envs, "hides_groups", False))
@@ -116,7 +116,7 @@ class Workers:
 class Network:
     """The network."""
 
-    encoder: dict[str, Any] | Factory = option("auto", "The feature extractor: auto, mlp, nature, impala, grid, or the import path of your own nn.Module. For images, auto picks nature or grid by their size.", names_code=True, shapes=POLICY)
+    encoder: dict[str, Any] | Factory = option("auto", "The feature extractor: auto, mlp, nature, impala, grid, or the import path of your own nn.Module.", names_code=True, shapes=POLICY)
     hidden_size: int | list[int] = option(64, "The width of the hidden layers, or a list of widths.", least=1, shapes=POLICY)
     num_layers: int = option(2, "The number of hidden layers, if hidden_size or critic_hidden_size is a single number.", least=0, most=MOST_LAYERS, shapes=POLICY)
     critic_hidden_size: int | list[int] | None = option(None, "The critic's hidden_size, if it differs from the actor's.", least=1, shapes=POLICY)
@@ -129,7 +129,7 @@ class Network:
     entity_size: int = option(64, "The width of the layers that each element of a Sequence, or node of a Graph, goes through.", least=2, shapes=POLICY, needs=_has_sets)
     graph_layers: int = option(3, "Rounds of message passing: how many edges away a Graph's node can see.", least=1, most=MOST_LAYERS, shapes=POLICY, needs=_has_graph)
     normalize_obs: bool = option(True, "Normalise Box observations, except images, by their running mean and standard deviation.", shapes=POLICY)
-    normalize_reward: bool = option(True, "Divide rewards by the running standard deviation of the discounted return. Logged returns are not normalised.", shapes=POLICY, needs=lambda run: run.scales_rewards)
+    normalize_reward: bool = option(True, "Divide rewards by the running standard deviation of the discounted return.", shapes=POLICY, needs=lambda run: run.scales_rewards)
     obs_clip: float | None = option(None, "Clip normalised observations to plus or minus this value. null compresses values beyond 10 logarithmically instead.", above=0, shapes=POLICY, needs=_normalizes_obs)
     reward_clip: float | None = option(None, "Clip normalised rewards to plus or minus this value. null does not clip.", above=0, shapes=AGENT, needs=lambda run: run.normalize_reward and run.scales_rewards)
     normalize_epsilon: float = option(0.0, "Added to the variance in observation and reward normalisation. Variation smaller than its square root is then lost.", least=0, shapes=AGENT, needs=lambda run: _normalizes_obs(run) or run.normalize_reward)
@@ -186,7 +186,7 @@ class Clipping:
 class Computing:
     """Backend, sampler and device."""
 
-    backend: Literal["auto", "fused", "torch"] = option("auto", "fused records the networks and the loss, and runs them with compiled CPU kernels; torch is plain PyTorch; auto uses fused where it can. The start-up message says which is used, and why.", inert=True)
+    backend: Literal["auto", "fused", "torch"] = option("auto", "fused records the networks and the loss, and runs them with compiled CPU kernels; torch is plain PyTorch; auto uses fused where it can.", inert=True)
     sampler: Literal["lockstep", "alternating", "async"] = option("lockstep", "How rollouts are collected: lockstep steps all environments together; alternating steps half of them in workers while the policy acts for the other half; async lets each worker run at its own pace, also during updates.", free=True)
     device: str = option("auto", "cpu, cuda, cuda:1 or mps. auto uses a batched simulator's device; otherwise CUDA, if it is available and the network is large enough to benefit.", per_call=True)
     num_threads: int | Auto = option("auto", "CPU threads for the learner. auto uses as many available cores as help; with the torch backend, all for large networks and one for small ones.", least=1, most=1024, per_call=True)
@@ -244,7 +244,7 @@ class Schedules:
     """Schedules."""
 
     section = "schedule"
-    learning_rate: Schedule | Literal["auto", "adaptive"] = option("auto", "A multiplier on learning_rate: auto, which for PPO is 1 / (1 + updates / 250) down to 0.2, and for other algorithms constant; constant; linear or cosine, which decay from 1 to 0 over num_frames; a list of [frames, multiplier] points, interpolated linearly; adaptive, which keeps the KL divergence near kl_target; or in Python, a function of the remaining fraction of num_frames.")
+    learning_rate: Schedule | Literal["auto", "adaptive"] = option("auto", "A multiplier on learning_rate: auto, which for PPO and SAC is 1 / (1 + rounds / 250) down to 0.2, and for other algorithms constant; constant; linear or cosine, which decay from 1 to 0 over num_frames; a list of [frames, multiplier] points, interpolated linearly; adaptive, which keeps the KL divergence near kl_target, within a factor of 30; or in Python, a function of the remaining fraction of num_frames.")
     entropy_coef: Schedule = option("constant", "A multiplier on entropy_coef. Takes the same values as schedule.learning_rate, except auto and adaptive.")
     clip_param: Schedule = option("constant", "A multiplier on clip_param. Takes the same values as schedule.learning_rate, except auto and adaptive.")
     actor_ramp: bool = option(False, "Warm up the actor's learning rate: start at 1% of its setting, and raise it only while the KL divergence stays near kl_target. This protects a loaded policy that is nearly deterministic.")

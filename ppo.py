@@ -125,7 +125,7 @@ class PPOLearner(MinibatchLearner):
     """Joins `PPO` to the training loop, and to the backend that computes it."""
 
     checkpoint_key = "ppo"
-    corrects_lag = computes_advantages = True  # `Learner` says what these mean
+    corrects_lag = computes_advantages = takes_decay = True  # `Learner` says what these mean
 
     def __init__(self, parts: Parts, ppo: PPO) -> None:
         super().__init__(parts, ppo.settings, ppo.minibatch_size)

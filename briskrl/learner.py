@@ -41,6 +41,7 @@ class Learner(ABC):
     corrects_lag = False  # it may be given rollouts that older weights played
     averages_over_ranks = False  # it keeps the ranks' weights equal, under torchrun
     computes_advantages = False  # `update` fills `rollouts.advantages`
+    takes_decay = False  # `schedule.learning_rate=auto` may decay its rate, if its algorithm's does
     sets_mode = False  # it calls the agent's `train` and `eval` itself
     # For rollouts of a few steps: how many frames of them make a round. Signals, schedules,
     # `on_update`, the curriculum and reports come between rounds. If 0, each rollout is a round.

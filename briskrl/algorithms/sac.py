@@ -173,7 +173,7 @@ def actor_loss(
 
 
 class SAC(ActorCriticLearner):
-    checkpoint_key = "sac"
+    checkpoint_key, takes_decay = "sac", True
     agent: SACAgent
     settings: SACSettings
 
@@ -204,6 +204,7 @@ class SAC(ActorCriticLearner):
 
 class SACAlgorithm(ActorCriticAlgorithm):
     Settings, agent_class, learner_class = SACSettings, SACAgent, SAC
+    decays_learning_rate = True
     search_space: ClassVar[Mapping[str, str]] = {
         **ActorCriticAlgorithm.search_space,
         "sac.tau": "tag(log, interval(0.001, 0.05))",

@@ -63,7 +63,6 @@ from briskrl.interfaces import Sampler
 from briskrl.learner import Learner
 from briskrl.networks.normalizers import normalizers_of
 from briskrl.policies import Parts, Policies
-from briskrl.ppo import PPOLearner
 from briskrl.rewards.building import learned_rewards
 from briskrl.rewards.learned import LearnedRewards
 from briskrl.rewards.settings import RewardSettings
@@ -104,7 +103,7 @@ def build_training(job: Job, callbacks: Callbacks) -> Training:
     agent, rollouts = parts.agent, parts.rollouts
 
     # The stages.
-    decays = router.method.decays_learning_rate and isinstance(first_learner, PPOLearner)
+    decays = router.method.decays_learning_rate and first_learner.takes_decay
     warmup = router.build(CriticWarmup, policies.agents.values())
     schedules = router.build(
         Schedules, learner, warmup, auto_decays=decays, finished_at=_finished_at(resume)

@@ -16,7 +16,7 @@ Schedule = str | list[list[float]] | Callable[[float], float]
 _STEP = 1.5  # by which an adaptive rate moves
 _RAMP_START, _RAMP_FLOOR = 0.01, 1e-4  # shares of the actor's rate
 _REACH = 30  # it stays within this factor of its setting
-# `auto` counts updates, since their size in frames varies a thousandfold. It ignores the budget, so
+# `auto` counts rounds, since their size in frames varies a thousandfold. It ignores the budget, so
 # a run can be extended, and a short run learns at nearly the full rate.
 _HALVING_UPDATES, _DECAY_FLOOR = 250, 0.2
 

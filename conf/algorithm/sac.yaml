@@ -12,12 +12,12 @@ activation: relu
 orthogonal_init: false
 normalize_reward: true
 replay_buffer:
-  updates_per_frame: 2
+  updates_per_frame: 4
 sac:
   atoms: 101
   critic_layer_norm: true
   policy_delay: 2
-  tau: 0.015
+  tau: 0.01
   temperature: 0.03
 actors:
   max_lag: 1e9  # with sampler=async, no step is too old for a replay buffer

@@ -9,3 +9,5 @@ schedule:
   learning_rate: linear
 replay_buffer:
   updates_per_frame: 1
+sac:
+  tau: 0.015

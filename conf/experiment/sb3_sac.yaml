@@ -10,6 +10,8 @@ normalize_obs: false
 normalize_reward: false
 frame_padding: zero
 round_actions: false
+schedule:
+  learning_rate: constant
 optimizer_kwargs:
   eps: 1e-8
 replay_buffer:

@@ -27,6 +27,7 @@ OWN = {
     },
     **{name: {"env": "Pendulum-v1", "max_episode_steps": 30} for name in ("sac", "td3", "ddpg")},
 }
+OWN["sac"]["replay_buffer"] = {"updates_per_frame": 1}
 
 
 def small(algorithm, **settings):
