@@ -21,7 +21,7 @@ from briskrl.networks.layers import widths
 from briskrl.optimizers import check_optimizer
 from briskrl.reporting.wandb_labels import check_wandb_labels
 from briskrl.settings.options import AGENT, ENV, POLICY, SCORE, START, option
-from briskrl.settings.yaml_files import plain
+from briskrl.settings.stored_form import plain
 from briskrl.spaces.sets import MOST_ELEMENTS
 from briskrl.spaces.tree import is_text, leaves
 

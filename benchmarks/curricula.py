@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.one_core import ONE_CORE
 from briskrl import train
-from briskrl.reporting import pages
+from briskrl.reporting import plotting
 from briskrl.storage.folder import read_rows
 
 STUDIES = {
@@ -89,7 +89,7 @@ def main() -> None:
         cells = [f"{np.mean(each):.2f} ({', '.join(f'{x:.2f}' for x in each)})" for each in cells]
         print(f"| {arm} | {' | '.join(cells)} |", flush=True)
     for axis in axes:
-        pages.count_axis(axis)
+        plotting.count_axis(axis)
     axes[0].legend()
     figure.savefig(options.folder / f"{options.study}.png", dpi=100)
 

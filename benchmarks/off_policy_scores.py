@@ -21,7 +21,7 @@ from benchmarks.one_core import ONE_CORE
 from benchmarks.scores import cell
 from briskrl import train
 from briskrl.cores import usable_cores
-from briskrl.reporting import pages
+from briskrl.reporting import plotting
 from briskrl.storage.folder import read_summary
 from briskrl.studies.groups import group_results
 from briskrl.studies.results import Result
@@ -108,7 +108,7 @@ def print_scores(folder: Path) -> None:
 
 def print_races(folder: Path) -> None:
     print("\n| task | return | algorithm | frames | seconds |\n|---|--:|---|--:|--:|")
-    with pages.new_figure(11, 5.6) as figure:
+    with plotting.new_figure(11, 5.6) as figure:
         figure.set_layout_engine("constrained")
         columns = figure.subplots(2, len(RACES), sharey="col").T
         for axes, (task, (goal, names)) in zip(columns, RACES.items(), strict=True):

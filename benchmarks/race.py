@@ -10,7 +10,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 
 from briskrl import Callback, train
-from briskrl.reporting import pages
+from briskrl.reporting import plotting
 
 ENV, FRAMES, SEEDS, WINDOW = "CartPole-v1", 30_720, (1, 2, 3), 20
 
@@ -47,7 +47,7 @@ def theirs(seed: int) -> list[tuple[float, float]]:
 
 def main(path: str) -> None:
     torch.set_num_threads(1)  # SB3's fastest setting here
-    with pages.new_figure(7, 2.8) as figure:
+    with plotting.new_figure(7, 2.8) as figure:
         figure.set_layout_engine("constrained")
         axis = figure.add_subplot(
             xlabel="seconds of training", ylabel=f"return, last {WINDOW} episodes"

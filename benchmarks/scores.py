@@ -21,7 +21,7 @@ from benchmarks.one_core import ONE_CORE
 from benchmarks.reaching import FILE, Reaching, Target, learn_with_sb3, seconds_to_reach
 from briskrl import train
 from briskrl.cores import usable_cores
-from briskrl.reporting import pages
+from briskrl.reporting import plotting
 from briskrl.reporting.aggregators import mean_interval
 from briskrl.settings.presets import read_preset
 from briskrl.storage.folder import read_summary
@@ -146,7 +146,7 @@ def report(folder: Path) -> None:
     scores = "task | settings | frames | seeds | training | CleanRL | greedy | RL Zoo"
     print(f"| {scores} | seconds | to the score | SB3's |")
     print("|---|---|--:|--:|--:|---|--:|---|--:|--:|--:|")
-    with pages.new_figure(13, 5.4) as figure:
+    with plotting.new_figure(13, 5.4) as figure:
         figure.set_layout_engine("constrained")
         lines = {}
         for axis, task in zip(figure.subplots(2, 5).flat, TASKS, strict=True):
@@ -160,7 +160,7 @@ def report(folder: Path) -> None:
                 (lines[arm],) = axis.plot(x, mean, color=f"C{colour}", linewidth=1)
                 axis.fill_between(x, low, high, color=f"C{colour}", alpha=0.2, linewidth=0)
             axis.set_title(task)
-            pages.count_axis(axis)
+            plotting.count_axis(axis)
         figure.supylabel("training return")
         figure.legend(lines.values(), lines, loc="outside lower center", ncols=5, frameon=False)
         figure.savefig(folder / "scores.png", dpi=90)

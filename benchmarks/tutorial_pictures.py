@@ -10,7 +10,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from briskrl.reporting import pages
+from briskrl.reporting import plotting
 
 ROOT = Path(__file__).parent.parent
 TRAINING = (
@@ -38,7 +38,7 @@ def train(*settings: str) -> None:
 
 def draw_curves(run: Path) -> Path:
     rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    with pages.new_figure(8, 4.2) as figure:
+    with plotting.new_figure(8, 4.2) as figure:
         figure.set_layout_engine("constrained")
         for axis, keys in zip(figure.subplots(2, 3).flat, PANELS, strict=True):
             for key in keys:
@@ -46,7 +46,7 @@ def draw_curves(run: Path) -> Path:
                 frames, values = [row["frames"] for row in logged], [row[key] for row in logged]
                 axis.plot(frames, values, marker=".", label=key)
             axis.set(title=", ".join(keys), xlabel="frames")
-            pages.count_axis(axis)
+            plotting.count_axis(axis)
             if len(keys) > 1:
                 axis.legend(frameon=False)
         figure.savefig(run / "curves.png", dpi=110)

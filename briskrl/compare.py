@@ -10,7 +10,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from briskrl.errors import UserError
-from briskrl.reporting import pages
+from briskrl.reporting import pages, plotting
 from briskrl.storage.files import write_atomically, writing
 from briskrl.studies import figures
 from briskrl.studies.comparison import AcrossTasks, ByTask, about_missing_tasks
@@ -42,10 +42,10 @@ class _Outputs:
             self.files[f"{name}.tex"] = table.latex()
 
     def add_figure(self, name: str, description: str, draw: Callable[[Figure], None]) -> None:
-        with pages.new_figure(figures.WIDTH, 1) as figure:
+        with plotting.new_figure(figures.WIDTH, 1) as figure:
             draw(figure)
             for kind in dict.fromkeys(["png", *(x for x in self.formats if x != "tex")]):
-                self.files[f"{name}.{kind}"] = pages.render(figure, kind)
+                self.files[f"{name}.{kind}"] = plotting.render(figure, kind)
         self.parts.append(pages.picture(self.files[f"{name}.png"], description))
 
 

@@ -13,7 +13,8 @@ from briskrl.app.schema import ALGORITHMS, DEFAULTS, OPTIONS, Schema
 from briskrl.errors import UserError, did_you_mean, notify
 from briskrl.settings.layers import flatten, nest_by_name
 from briskrl.settings.presets import read_preset
-from briskrl.settings.yaml_files import dump_yaml, read_text, stored
+from briskrl.settings.stored_form import stored
+from briskrl.settings.yaml_files import dump_yaml, read_text
 from briskrl.storage.zoo_files import as_wrappers, read_zoo_file, saved_arguments
 
 Settings = dict[str, Any]  # flat

@@ -68,7 +68,7 @@ from briskrl.rewards.learned import LearnedRewards
 from briskrl.rewards.settings import RewardSettings
 from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.seeding import derive_seed, separate_randomness
-from briskrl.settings.yaml_files import stored
+from briskrl.settings.stored_form import stored
 from briskrl.spaces.layout import Layout
 from briskrl.state import State, Stateful
 from briskrl.storage.checkpoints import Checkpoint

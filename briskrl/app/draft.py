@@ -13,8 +13,8 @@ from briskrl.migrations import FIRST_DEFAULTS
 from briskrl.settings.composition import Composition
 from briskrl.settings.layering import Layering, Settings
 from briskrl.settings.options import name_of
+from briskrl.settings.stored_form import stored
 from briskrl.settings.trust import remember, risks_in
-from briskrl.settings.yaml_files import stored
 from briskrl.storage.checkpoints import Checkpoint
 
 

@@ -15,7 +15,8 @@ from briskrl.settings import command_line, hydra_job
 from briskrl.settings.composition import from_config, from_keywords
 from briskrl.settings.layers import nest_by_name
 from briskrl.settings.resume_command import as_hydra_job
-from briskrl.settings.yaml_files import dump_yaml, stored
+from briskrl.settings.stored_form import stored
+from briskrl.settings.yaml_files import dump_yaml
 from briskrl.storage.folder import Summary
 
 

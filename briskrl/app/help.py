@@ -9,7 +9,7 @@ from briskrl.settings.composition import from_keywords
 from briskrl.settings.options import Option
 from briskrl.settings.presets import CONF, choices_of
 from briskrl.settings.resume_command import program
-from briskrl.settings.yaml_files import plain
+from briskrl.settings.stored_form import plain
 
 _WIDTH = 100
 _USAGE = """\

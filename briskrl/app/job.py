@@ -15,7 +15,7 @@ from briskrl.app.progress import Progress
 from briskrl.app.provenance import describe_trainer
 from briskrl.app.ranks import open_folder
 from briskrl.app.resuming import progress_so_far, refuse_another_run
-from briskrl.app.room import with_room
+from briskrl.app.room import will_make_room, with_room
 from briskrl.app.routing import Config, Router
 from briskrl.app.signals import Signals
 from briskrl.backends.checks import Checks
@@ -29,7 +29,7 @@ from briskrl.settings import hydra_job
 from briskrl.settings.layers import nest_by_name
 from briskrl.settings.resume_command import mark_saved
 from briskrl.settings.yaml_files import dump_yaml
-from briskrl.spaces.sets import Room, TooManyElements
+from briskrl.spaces.sets import Room
 from briskrl.state import State
 from briskrl.storage.files import write_atomically
 from briskrl.storage.folder import (
@@ -107,7 +107,7 @@ class Job:
                     self.folder.write_summary(self.folder.resume.state["summary"])
                     raise
                 cause = self._cause_of(error)
-                goes_on = self._will_make_room(cause)
+                goes_on = will_make_room(cause, self.folder.path, self.process.group.size)
                 status = "interrupted" if goes_on or isinstance(cause, Interrupted) else "failed"
                 if save:
                     self._save_on_the_way_out(save, cause)
@@ -129,22 +129,6 @@ class Job:
             if cause is error:
                 raise
             raise cause from error
-
-    def _will_make_room(self, cause: BaseException) -> bool:
-        """See room.py. One rank cannot make the others start again."""
-        if not isinstance(cause, TooManyElements):
-            return False
-        cause.log_dir = self.folder.path
-        if self.process.group.size > 1:
-            cause.wanted = None
-        if cause.wanted is None:
-            return False
-        for name, capacity in cause.wanted.capacities.items():
-            notify(
-                f"the set {name} has outgrown its room. The run will stop, and go on by itself with"
-                f" room for {capacity:,}."
-            )
-        return True
 
     def _record(self, error: BaseException) -> None:
         text = f"{error}\n" if isinstance(error, UserError) else traceback.format_exc()

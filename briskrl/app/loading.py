@@ -14,7 +14,7 @@ from briskrl.envs.contract import Identity
 from briskrl.errors import Mismatch, notify
 from briskrl.networks.normalizers import CLIP, normalizers_of
 from briskrl.settings.options import AGENT, START
-from briskrl.settings.yaml_files import stored
+from briskrl.settings.stored_form import stored
 from briskrl.spaces.layout import Layout
 from briskrl.state import State
 from briskrl.storage.checkpoints import Checkpoint

@@ -9,7 +9,7 @@ from briskrl.errors import UserError
 from briskrl.imports import locate
 from briskrl.settings.composition import Composition
 from briskrl.settings.presets import Layer, check_choices, is_import_path, spell_choice
-from briskrl.settings.yaml_files import plain, refuse_placeholders
+from briskrl.settings.stored_form import plain, refuse_placeholders
 
 
 @dataclass(frozen=True)

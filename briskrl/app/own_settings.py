@@ -13,7 +13,8 @@ from briskrl.settings.inherit import StoredRun, refuse_changes
 from briskrl.settings.layers import flatten, nest_by_name
 from briskrl.settings.options import AGENT
 from briskrl.settings.spellings import Flat
-from briskrl.settings.yaml_files import read_yaml, stored
+from briskrl.settings.stored_form import stored
+from briskrl.settings.yaml_files import read_yaml
 from briskrl.storage.checkpoints import Checkpoint
 from briskrl.storage.folder import CHECKPOINT, CONFIG, checkpoints_in, read_provenance, was_killed
 from briskrl.storage.sources import CheckpointReader

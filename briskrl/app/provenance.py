@@ -32,7 +32,7 @@ from briskrl.envs.contract import Identity
 from briskrl.errors import Mismatch
 from briskrl.migrations import unknown_provenance
 from briskrl.settings.layers import leaves
-from briskrl.settings.yaml_files import plain, stored
+from briskrl.settings.stored_form import plain, stored
 from briskrl.state import State
 from briskrl.storage.files import write_atomically
 from briskrl.storage.folder import PROVENANCE

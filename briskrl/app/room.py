@@ -2,8 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from briskrl.app.routing import Router
+from briskrl.errors import notify
 from briskrl.spaces.sets import Room, TooManyElements
 from briskrl.storage.folder import Summary
 
@@ -18,6 +20,23 @@ def making_room(router: Router, run: Callable[[Router], Summary]) -> Summary:
             router = with_room(router, error.wanted).replace(**router.from_env)
             if error.log_dir:
                 router = router.replace(log_dir=error.log_dir)
+
+
+def will_make_room(cause: BaseException, log_dir: Path, ranks: int) -> bool:
+    """Tell `making_room` where the run is. One rank cannot make the others start again."""
+    if not isinstance(cause, TooManyElements):
+        return False
+    cause.log_dir = log_dir
+    if ranks > 1:
+        cause.wanted = None
+    if cause.wanted is None:
+        return False
+    for name, capacity in cause.wanted.capacities.items():
+        notify(
+            f"the set {name} has outgrown its room. The run will stop, and go on by itself with"
+            f" room for {capacity:,}."
+        )
+    return True
 
 
 def with_room(router: Router, more: Room) -> Router:

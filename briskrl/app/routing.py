@@ -17,7 +17,7 @@ from briskrl.definitions import is_built_in
 from briskrl.errors import UserError
 from briskrl.imports import named_by
 from briskrl.migrations import OWN
-from briskrl.settings.yaml_files import stored
+from briskrl.settings.stored_form import stored
 from briskrl.storage.sources import CheckpointReader
 
 Function = TypeVar("Function", bound=Callable[..., object])

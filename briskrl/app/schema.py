@@ -22,7 +22,7 @@ from briskrl.settings.layers import flatten, nest_by_name
 from briskrl.settings.options import Option, Shapes, name_of, options_of
 from briskrl.settings.schema_node import store_schema
 from briskrl.settings.spellings import Flat
-from briskrl.settings.yaml_files import refuse_placeholders
+from briskrl.settings.stored_form import refuse_placeholders
 
 ALGORITHMS: dict[str, type[Algorithm]] = {name: locate(path) for name, path in BUILT_IN.items()}
 _SECTIONS: list[type] = [*config.SECTIONS, ReplaySettings, MultiAgentSettings, SelfPlaySettings]

@@ -15,7 +15,7 @@ from briskrl.errors import UserError, notify, warn
 from briskrl.learner import Learner
 from briskrl.rewards.learned import LearnedRewards, ReplayedRewards
 from briskrl.settings.options import AGENT
-from briskrl.settings.yaml_files import plain
+from briskrl.settings.stored_form import plain
 from briskrl.spaces.layout import Layout
 
 _BUILDERS = (

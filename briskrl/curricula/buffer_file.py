@@ -8,8 +8,9 @@ from briskrl.credentials import NOT_STORED
 from briskrl.curricula.replay import LevelBuffer
 from briskrl.curricula.tasks import TaskTable, key_of
 from briskrl.errors import UserError
+from briskrl.settings.stored_form import stored
 from briskrl.settings.trust import risks_in
-from briskrl.settings.yaml_files import read_text, stored
+from briskrl.settings.yaml_files import read_text
 from briskrl.storage.files import write_atomically
 
 NAME = "failure_buffer.jsonl"

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from briskrl.curricula.tasks import key_of
 from briskrl.settings.layers import interpolate
+from briskrl.settings.stored_form import plain, stored
 from briskrl.settings.trust import Risk, remember, require_trust, risks_in
-from briskrl.settings.yaml_files import plain, stored
 from briskrl.state import State, is_storable
 
 

@@ -8,7 +8,7 @@ from briskrl.curricula.builtin import Curriculum, TrainInfos
 from briskrl.curricula.tasks import Task, TaskTable, Weighted, key_of, weighted
 from briskrl.envs.contract import Envs
 from briskrl.errors import UserError, notify
-from briskrl.settings.yaml_files import holds_placeholder
+from briskrl.settings.stored_form import holds_placeholder
 from briskrl.state import State
 
 

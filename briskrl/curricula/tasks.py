@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any
 
 from briskrl.errors import UserError, did_you_mean
-from briskrl.settings.yaml_files import plain
+from briskrl.settings.stored_form import plain
 
 KEYS = ("env", "env_kwargs", "options", "setting")
 Weighted = list[tuple[object, float]]  # tasks as the user gave them, with their weights

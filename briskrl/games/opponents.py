@@ -13,7 +13,7 @@ from briskrl.errors import UserError, did_you_mean
 from briskrl.games.players import FunctionPlayer, NetworkPlayer, Player, RandomPlayer
 from briskrl.games.policy import GamePolicy
 from briskrl.imports import locate
-from briskrl.settings.yaml_files import plain
+from briskrl.settings.stored_form import plain
 from briskrl.state import State
 from briskrl.storage.checkpoints import pack, write_checkpoint
 from briskrl.storage.folder import CHECKPOINT

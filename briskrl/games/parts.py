@@ -29,7 +29,7 @@ from briskrl.sampling.scheduler import EpisodeScheduler
 from briskrl.sampling.warm_up import FRAMES, random_steps
 from briskrl.seeding import derive_seed, separate_randomness
 from briskrl.settings.options import options_of, read_section
-from briskrl.settings.yaml_files import plain
+from briskrl.settings.stored_form import plain
 from briskrl.spaces.layout import Encoding
 from briskrl.state import State
 from briskrl.storage.weights import describe_agent

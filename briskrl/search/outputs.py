@@ -8,7 +8,7 @@ from typing import Any
 
 from briskrl.app.routing import Router
 from briskrl.errors import counted
-from briskrl.reporting import pages
+from briskrl.reporting import pages, plotting
 from briskrl.reporting.result import sign_of
 from briskrl.search import figures, sampling
 from briskrl.search.confirmation import Confirmation, describe, interval, scores_of
@@ -177,9 +177,9 @@ class Outputs:
             header = "trial", "in the search", "on new seeds", "settings"
             parts += [element("h2", "The result"), pages.table(header, rows)]
         shares = sampling.importances(self._trials, space)
-        with pages.new_figure(1, 1) as figure:
+        with plotting.new_figure(1, 1) as figure:
             figures.draw_search(figure, self._trials, space, shares, metric, self._sign)
-            picture = pages.picture(pages.render(figure), f"{metric} by trial, and by each key")
+            picture = pages.picture(plotting.render(figure), f"{metric} by trial, and by each key")
         parts += [element("h2", "Scores"), picture, element("h2", "The importance of each key")]
         if shares:
             parts.append(

@@ -31,7 +31,7 @@ from briskrl.settings.presets import (
 )
 from briskrl.settings.resolvers import Masked
 from briskrl.settings.schema_node import untouched_defaults
-from briskrl.settings.yaml_files import plain
+from briskrl.settings.stored_form import plain
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from briskrl.credentials import looks_secret
 from briskrl.errors import UserError, notify
 from briskrl.settings.layers import interpolate, leaves, merge
 from briskrl.settings.options import Option
+from briskrl.settings.stored_form import holds_placeholder, stored
 from briskrl.settings.trust import require_trust, risks_in
-from briskrl.settings.yaml_files import holds_placeholder, stored
 from briskrl.state import State
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from briskrl.settings.yaml_files import plain
+from briskrl.settings.stored_form import plain
 
 KeyPath = tuple[str, ...]  # ("schedule", "learning_rate")
 

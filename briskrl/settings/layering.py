@@ -15,7 +15,8 @@ from briskrl.settings.options import Option, is_text, is_text_list, name_of
 from briskrl.settings.own_groups import OwnGroups
 from briskrl.settings.presets import PRIMARY, Layer, check_choices, choices_of
 from briskrl.settings.spellings import RENAMED, SWITCHES, Flat, respell
-from briskrl.settings.yaml_files import plain, read_as_text, read_yaml
+from briskrl.settings.stored_form import plain
+from briskrl.settings.yaml_files import read_as_text, read_yaml
 
 _MINIBATCHES = {"minibatch_size", "num_minibatches"}  # either replaces both
 

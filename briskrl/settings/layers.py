@@ -11,7 +11,7 @@ from briskrl.errors import UserError
 from briskrl.settings.limits import check_references
 from briskrl.settings.options import Option, name_of
 from briskrl.settings.resolvers import Masked
-from briskrl.settings.yaml_files import plain
+from briskrl.settings.stored_form import plain
 
 
 def merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:

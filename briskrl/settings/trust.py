@@ -20,7 +20,7 @@ from briskrl.errors import UserError
 from briskrl.imports import locate
 from briskrl.settings.options import Option
 from briskrl.settings.resolvers import interpolations
-from briskrl.settings.yaml_files import holds_placeholder
+from briskrl.settings.stored_form import holds_placeholder
 
 _SAFE_PACKAGES = ("briskrl.", "torch.nn.", "torch.optim.")
 _SAFE_CLASSES = (torch.nn.Module, torch.optim.Optimizer, gymnasium.Env)

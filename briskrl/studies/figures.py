@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from briskrl.reporting import pages
+from briskrl.reporting import pages, plotting
 from briskrl.studies.aggregate import Aggregate
 from briskrl.studies.groups import Group
 from briskrl.studies.statistics import performance_profile
@@ -93,7 +93,7 @@ def draw_curves(figure: Figure, groups: Sequence[Group], styles: Styles, x: str)
         axis.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
         axis.margins(x=0.02)
         if x == "frames":
-            pages.count_axis(axis)
+            plotting.count_axis(axis)
 
 
 def draw_aggregates(

@@ -18,7 +18,7 @@ from briskrl.app.configuration import configure
 from briskrl.app.routing import hook
 from briskrl.settings import command_line, composition, presets
 from briskrl.settings.composition import from_keywords
-from briskrl.settings.yaml_files import stored
+from briskrl.settings.stored_form import stored
 from tests.helpers import QUICK, ROOT, arguments, checkpoint_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*CartPole-v0 is out of date")

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 from briskrl import Trainer, UserError, train
 from briskrl.settings.layers import interpolate
-from briskrl.settings.yaml_files import stored
+from briskrl.settings.stored_form import stored
 from tests.helpers import QUICK, arguments, checkpoint_of, run_forked
 
 SECRET = "FAKE-0123456789"
