@@ -99,7 +99,8 @@ def test_a_preset_has_the_constructors_defaults(name, tmp_path):
     expected |= {"normalize_obs": False, "normalize_reward": False}
     assert {key: ours.config[key] for key in expected} == expected
     assert name == "a2c" or (ours.config["minibatch_size"] or 64) == model.batch_size
-    assert ours.config["schedule_learning_rate"] == ("constant" if is_on_policy else "auto")
+    would_decay = is_on_policy or name == "sac"
+    assert ours.config["schedule_learning_rate"] == ("constant" if would_decay else "auto")
 
     if is_on_policy:
         theirs, built = [policy.mlp_extractor], [ours.agent.actor, ours.agent.critic]

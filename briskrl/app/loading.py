@@ -77,7 +77,7 @@ def _for_environment(state: State, layout: Layout, env: Identity, router: Router
 
 
 def start_agent_from(agent: Agent, state: State, router: Router, env: Identity | None) -> None:
-    """Load `load_path`."""
+    """Load `load_path`. There is no `env` if the policy is only to be used or exported."""
     if "is_sb3" in state and env and not router.config["load_partial"]:
         state = _for_environment(state, agent.layout, env, router)
     config, log_std = router.config, getattr(agent, "log_std", None)
@@ -108,7 +108,7 @@ def start_agent_from(agent: Agent, state: State, router: Router, env: Identity |
             "the bounds of the actions have changed, and the policy is stretched to the new ones."
         )
     # Rewards may now be far smaller. In the old unit, the critic's values would drown them.
-    if agent.reward_normalizer:
+    if env and agent.reward_normalizer:
         agent.reward_normalizer.restart()
     if "obs_clip" in router.given:
         for normalizer in normalizers_of(agent).values():

@@ -135,7 +135,7 @@ class Schema:
     def is_free(self, key: str) -> bool:
         return key in self.options and self.options[key].free
 
-    def validate(self, settings: Mapping[str, Any], settled: frozenset[str]) -> Flat:
+    def validate(self, settings: Mapping[str, Any], settled: frozenset[str] = frozenset()) -> Flat:
         """Fill in the defaults, check each value, and refuse what cannot go together."""
         if settings.get("curriculum_tasks") and "curriculum_kind" not in settings:
             raise UserError("curriculum.tasks is given, so add curriculum=staged or adaptive.")

@@ -166,3 +166,8 @@ def test_an_earlier_runs_critics_stay_whatever_the_default_would_be(learn):
     assert checkpoint_of(tuned)["settings"]["sac_atoms"] == 11
     with pytest.raises(UserError, match="has another normalize_reward"):
         learn("sac", load_path=source, normalize_reward=True)
+
+
+def test_the_rate_decays_slowly_unless_it_is_sb3s_sac(learn):
+    assert learn("sac")["schedule/learning_rate"] == pytest.approx(1e-3 / (1 + 1 / 250))
+    assert learn("sac", experiment="sb3_sac")["schedule/learning_rate"] == 3e-4

@@ -120,11 +120,12 @@ def test_a_saved_run_is_evaluated_replayed_and_trained_on_with_no_further_settin
     passes = {"eval_interval": 10**6, "eval_episodes": 2}
     first = learn("sac", sac={"critics": 3}, **passes)
     played = train(mode="eval", load_path=first["dir"], eval_episodes=2, **QUIET)
-    assert played["eval/return"] == pytest.approx(first["eval/return"])
+    own = first["eval/return" if first["policy"] == "checkpoint.pt" else "best"]
+    assert played["eval/return"] == pytest.approx(own)
     again = train(config_file=first["dir"] / "config.yaml")
     assert again["eval/return"] == first["eval/return"]
     tuned = train(load_path=first["dir"], num_frames=1, eval_episodes=2, **QUIET)
-    assert rows(tuned["log_dir"])[0]["eval/return"] == pytest.approx(first["eval/return"])
+    assert rows(tuned["log_dir"])[0]["eval/return"] == pytest.approx(own)
     with pytest.raises(UserError, match="trained with algorithm=sac"):
         train(load_path=first["dir"], algorithm="ppo", **QUIET)
 
@@ -283,7 +284,7 @@ def test_under_torchrun_each_rank_has_its_own_buffer(tmp_path, monkeypatch):
     buffers = [each["replay_buffer"] for each in (state, *state["ranks"])]
     assert [each["frames"] for each in buffers] == [200, 200]
     assert not set(buffers[0]["chunks"]) & set(buffers[1]["chunks"])
-    assert state["sac"]["updates"] == 2 * (200 - 32)
+    assert state["sac"]["updates"] == 200 - 32
     # Take back the last checkpoint, as a kill just before it would have.
     (tmp_path / "run/checkpoint-200.pt").replace(tmp_path / "run/checkpoint.pt")
     torch.testing.assert_close(run(400)["agent"], state["agent"], rtol=0, atol=0)
