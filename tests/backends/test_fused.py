@@ -178,11 +178,11 @@ def test_minibatches_too_small_to_share_get_no_thread(fit, capsys, monkeypatch):
 
 
 def test_the_thread_ends_with_its_run(fit):
-    helpers = set()
+    helpers, earlier = set(), set(threading.enumerate())
 
     class Look(Callback):
         def on_update(self, run):
-            helpers.update(each for each in threading.enumerate() if each.name == "tape")
+            helpers.update(x for x in set(threading.enumerate()) - earlier if x.name == "tape")
 
     fit(num_threads=2, callbacks=[Look()])
     gc.collect()
