@@ -310,6 +310,12 @@ class Three(Counting):
         return {"steps": self.steps} | ({"early": 1.5} if self.steps == 1 else {})
 
 
+class Costly(Three):
+    def step(self, action):
+        *result, _ = super().step(action)
+        return *result, {"cost": 0.0 if result[2] or result[3] else 2.5}
+
+
 class Aim(gym.Env):
     """One step, which costs the squared distance from 4.5."""
 

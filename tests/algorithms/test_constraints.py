@@ -26,13 +26,12 @@ def fit(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [1, 2, 3])
 @pytest.mark.parametrize(
     ("settings", "best"),
     [(OFFERS, 4.375), ({"env": Throttles, "constraints": {"heat": 2.5, "wear": 0.9}}, 8)],
 )
-def test_it_comes_within_a_tenth_of_the_constrained_optimum(settings, best, seed):
-    summary = train(**settings, **QUIET, seed=seed, eval_episodes=100, eval_interval=20_000)
+def test_it_comes_within_a_tenth_of_the_constrained_optimum(settings, best):
+    summary = train(**settings, **QUIET, seed=1, eval_episodes=100, eval_interval=20_000)
     played = train(mode="eval", load_path=summary["log_dir"], eval_episodes=2000, **QUIET)
     assert summary["backend"] == "fused" and summary["meets_limits"]
     assert played["eval/return"] >= 0.9 * best

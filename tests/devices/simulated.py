@@ -282,6 +282,10 @@ def _in_bfloat16(op, *args):
 @cache
 def _register():
     backend_registration._setup_privateuseone_for_python_backend(NAME, accelerator)
+    # From now on `torch.manual_seed` is called, which formats the stack for each absent kind.
+    for kind in (torch.cuda, torch.xpu, torch.mtia):
+        if not kind.is_available():
+            kind.manual_seed_all = lambda seed: None
     library = torch.library.Library("aten", "IMPL")
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for full_name in torch._C._dispatch_get_all_op_names():

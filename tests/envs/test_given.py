@@ -14,6 +14,7 @@ from briskrl import UserError, load_policy, train
 from briskrl.reporting.diagnostics import warnings_of
 from briskrl.spaces.actions import ActionLayout
 from tests import tasks
+from tests.tasks import Costly
 
 BOX, QUIET = spaces.Box(-1, 1, (2,)), {"use_wandb": False}
 
@@ -38,12 +39,6 @@ def test_a_key_that_the_space_lacks_is_refused(fit):
 
     with pytest.raises(UserError, match="has goal, which its space lacks"):
         fit(env=env)
-
-
-class Costly(tasks.Three):
-    def step(self, action):
-        *result, _ = super().step(action)
-        return *result, {"cost": 0.0 if result[2] or result[3] else 2.5}
 
 
 @pytest.mark.slow

@@ -7,7 +7,6 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 from stable_baselines3.common.env_util import make_vec_env
 
@@ -20,38 +19,10 @@ from tests.algorithms.conftest import learn  # noqa: F401
 from tests.devices import simulators
 from tests.devices.conftest import device  # noqa: F401
 from tests.helpers import QUICK, Watch, checkpoint_of, have_same_weights, with_loss
+from tests.sampling.counting import AT_RESET, CHOICE, COUNT, Counting, cost_from
 
-COUNT, CHOICE = spaces.Box(0, 9, (1,)), spaces.Discrete(2)
 RAW = {"normalize_obs": False, "step_infos": ["cost"]}
 SHORT = RAW | {"rollout_steps": 8, "num_frames": 96, "backend": "torch"}
-AT_RESET = 99.0
-
-
-def cost_from(count):
-    """Return the cost of the step from this count. That from 1 gives none."""
-    return (10.0 + count) * (count != 1)
-
-
-class Counting(gym.Env):
-    """It shows its count of steps, ends after 3 or 4, and has one info that it reuses."""
-
-    observation_space, action_space = COUNT, CHOICE
-
-    def __init__(self):
-        self.info = {}
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.count, self.length = 0, self.np_random.integers(3, 5)
-        self.info["cost"] = AT_RESET
-        return np.zeros(1, np.float32), self.info
-
-    def step(self, action):
-        self.info = {"cost": cost} if (cost := cost_from(self.count)) else {}
-        self.count += 1
-        is_over = bool(self.count == self.length)
-        flags = is_over and self.length == 3, is_over and self.length == 4
-        return np.full(1, self.count, np.float32), float(action), *map(bool, flags), self.info
 
 
 class Unshared(gym.Wrapper):
@@ -161,14 +132,14 @@ def test_a_simulator_gives_them_on_its_device(fit, device, kind):  # noqa: F811
 
 @pytest.mark.parametrize("settings", [{"env": Counting}, vector("SameStep")])
 def test_an_info_that_is_not_one_number_is_refused(fit, settings, monkeypatch):
-    monkeypatch.setitem(globals(), "cost_from", lambda count: "high")
+    monkeypatch.setattr("tests.sampling.counting.cost_from", lambda count: "high")
     with pytest.raises(UserError, match=r"info\['cost'\] is .*not one number"):
         fit(**SHORT | settings)
 
 
 def test_numpys_flags_count_though_gymnasium_keeps_them_as_objects(fit, monkeypatch):
     costs = Costs(expected=lambda counts: (counts != 1).float())
-    monkeypatch.setitem(globals(), "cost_from", lambda count: np.bool_(count != 1))
+    monkeypatch.setattr("tests.sampling.counting.cost_from", lambda count: np.bool_(count != 1))
     fit(**SHORT | vector("SameStep"), callbacks=[costs])
 
 

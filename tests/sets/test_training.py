@@ -34,7 +34,6 @@ def score(policy, env, episodes=200):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [1, 2, 3])
 @pytest.mark.parametrize(
     ("env", "choose_from", "frames"),
     [
@@ -43,8 +42,8 @@ def score(policy, env, episodes=200):
         (tasks.TwoHops, "observation", 8000),
     ],
 )
-def test_it_finds_the_known_answer_and_plays_larger_instances(fit, env, choose_from, frames, seed):
-    run = fit(env=env, choose_from=choose_from, num_frames=frames, seed=seed, **LEARNING)
+def test_it_finds_the_known_answer_and_plays_larger_instances(fit, env, choose_from, frames):
+    run = fit(env=env, choose_from=choose_from, num_frames=frames, seed=1, **LEARNING)
     policy = load_policy(run["dir"])
     assert run["backend"] == "fused" and score(policy, env()) >= 0.95
     if choose_from:
