@@ -14,7 +14,6 @@ from briskrl import UserError, load_policy, train
 from briskrl.reporting.diagnostics import warnings_of
 from briskrl.spaces.actions import ActionLayout
 from tests import tasks
-from tests.tasks import Costly
 
 BOX, QUIET = spaces.Box(-1, 1, (2,)), {"use_wandb": False}
 
@@ -45,11 +44,11 @@ def test_a_key_that_the_space_lacks_is_refused(fit):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"env": Costly},
-        {"env": Costly, "num_workers": 1},
-        {"env": lambda: make_vec_env(Costly, 4)},
-        {"env": lambda: gym.vector.SyncVectorEnv([Costly] * 4)},
-        {"env": lambda: gym.vector.SyncVectorEnv([Costly] * 4, autoreset_mode="SameStep")},
+        {"env": tasks.Costly},
+        {"env": tasks.Costly, "num_workers": 1},
+        {"env": lambda: make_vec_env(tasks.Costly, 4)},
+        {"env": lambda: gym.vector.SyncVectorEnv([tasks.Costly] * 4)},
+        {"env": lambda: gym.vector.SyncVectorEnv([tasks.Costly] * 4, autoreset_mode="SameStep")},
     ],
 )
 def test_step_infos_are_summed_over_an_episode(fit, settings):

@@ -71,9 +71,7 @@ IN_WORKERS = {"env": Counting, "num_workers": 2}
         *map(vector, ("NextStep", "SameStep", "Disabled")),
     ],
 )
-def test_every_sampler_gives_each_steps_own_number(fit, settings, monkeypatch, request):
-    if "num_workers" in settings:
-        request.getfixturevalue("torch_in_workers")
+def test_every_sampler_gives_each_steps_own_number(fit, settings, monkeypatch):
     monkeypatch.setattr(worker_side, "_SECONDS_IN_LOCKSTEP", 0)
     fit(**SHORT | settings, callbacks=[costs := Costs()])
     assert costs.steps == 96
